@@ -1,0 +1,107 @@
+// Graph's methods. Each records one op and runs nothing; the op keeps its arrays and weights alive.
+#include "ops/graph.h"
+
+#include "bindings/arrays.h"
+#include "ops/attention.h"
+#include "ops/experts.h"
+#include "ops/linear.h"
+#include "ops/rowwise.h"
+
+namespace hm {
+namespace {
+
+using In = Array2<const float>;
+using Out = Array2<float>;
+using Indices = Array1<const int32_t>;
+using Vector = Array1<const float>;
+using Bias = std::optional<Vector>;
+template <class T>
+using Shared = std::shared_ptr<T>;
+
+// Turns `op(context, arguments...)` into a method that records that call.
+template <class... Arguments>
+auto recorder(void (*op)(Context&, const Arguments&...)) {
+    return
+        [op](Graph& graph, Arguments... arguments) { graph.add([=](Context& context) { op(context, arguments...); }); };
+}
+
+}  // namespace
+
+void bind_graph(nb::module_& module) {
+    nb::class_<Graph> graph(module, "Graph");
+    graph.def(nb::init<Shared<Context>>(), nb::arg("context"))
+        .def("replay", &Graph::replay, nb::call_guard<nb::gil_scoped_release>());
+    const auto def = [&](const char* name, auto op, auto... names) { graph.def(name, recorder(+op), names...); };
+
+    def(
+        "embed",
+        [](Context& c, const Shared<Matrix>& table, const Indices& ids, const Out& out) {
+            embed(c, *table, exactly(ids, out.shape(0)), rows(out));
+        },
+        nb::arg("table"), array("ids"), array("out"));
+    def(
+        "linear",
+        [](Context& c, const Shared<Matrix>& matrix, const Bias& bias, const In& x, const Out& out) {
+            linear(c, *matrix, exactly(bias, matrix->rows), rows(x), rows(out));
+        },
+        nb::arg("matrix"), array("bias").none(), array("x"), array("out"));
+    def(
+        "rms_norm",
+        [](Context& c, const In& x, const Vector& weight, const Bias& bias, const float& epsilon, const Out& out) {
+            rms_norm(c, rows(x), exactly(weight, x.shape(1)), exactly(bias, x.shape(1)), epsilon, rows(out));
+        },
+        array("x"), array("weight"), array("bias").none(), nb::arg("epsilon"), array("out"));
+    def(
+        "add", [](Context& c, const In& a, const In& b, const Out& out) { add(c, rows(a), rows(b), rows(out)); },
+        array("a"), array("b"), array("out"));
+    def(
+        "scale", [](Context& c, const In& x, const float& by, const Out& out) { scale(c, rows(x), by, rows(out)); },
+        array("x"), nb::arg("factor"), array("out"));
+    def(
+        "take_rows",
+        [](Context& c, const In& x, const Indices& indices, const Out& out) {
+            take_rows(c, rows(x), exactly(indices, out.shape(0)), rows(out));
+        },
+        array("x"), array("indices"), array("out"));
+    def(
+        "rotary_angles",
+        [](Context& c, const Indices& positions, const Vector& frequencies, const Out& out) {
+            rotary_angles(c, exactly(positions, out.shape(0)), exactly(frequencies, out.shape(1) / 2), rows(out));
+        },
+        array("positions"), array("frequencies"), array("out"));
+    def(
+        "rotary",
+        [](Context& c, const In& x, const In& angles, const Out& out) { rotary(c, rows(x), rows(angles), rows(out)); },
+        array("x"), array("angles"), array("out"));
+    def(
+        "route",
+        [](Context& c, const In& logits, const Array2<int32_t>& ids, const Out& weights) {
+            route(c, rows(logits), rows(ids), rows(weights));
+        },
+        array("logits"), array("ids"), array("weights"));
+    def(
+        "write_kv",
+        [](Context& c, const Shared<KvCache>& cache, const In& keys, const In& values, const Indices& slots) {
+            write_kv(c, *cache, rows(keys), rows(values), exactly(slots, keys.shape(0)));
+        },
+        nb::arg("cache"), array("keys"), array("values"), array("slots"));
+    def(
+        "attention",
+        [](Context& c, const Shared<KvCache>& cache, const Indices& starts, const Indices& lengths,
+           const Array2<const int32_t>& pages, const In& queries, const float& scale, const Out& out) {
+            const Sequences sequences{exactly(starts, pages.shape(0) + 1), exactly(lengths, pages.shape(0)),
+                                      rows(pages)};
+            attention(c, *cache, sequences, rows(queries), scale, rows(out));
+        },
+        nb::arg("cache"), array("query_starts"), array("lengths"), array("pages"), array("queries"), nb::arg("scale"),
+        array("out"));
+    def(
+        "submit",
+        [](Context&, const Shared<Mailbox>& mailbox, const Shared<ExpertLayer>& layer, const In& hidden,
+           const Array2<const int32_t>& ids, const In& weights,
+           const Out& out) { mailbox->submit({layer.get(), rows(hidden), rows(ids), rows(weights), rows(out)}); },
+        nb::arg("mailbox"), nb::arg("layer"), array("hidden"), array("ids"), array("weights"), array("out"));
+    def("wait", [](Context& c, const Shared<Mailbox>& mailbox) { mailbox->wait(c); }, nb::arg("mailbox"));
+}
+
+}  // namespace hm

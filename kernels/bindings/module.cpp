@@ -1,0 +1,88 @@
+// hetero_moe._kernels: the context, weights and caches. The ops are in graph.cpp.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/arrays.h"
+#include "isa/select.h"
+#include "ops/attention.h"
+#include "ops/ceilings.h"
+#include "ops/experts.h"
+
+using namespace hm;
+
+namespace {
+
+template <class Work>
+auto leased(Context& context, Work work) {
+    nb::gil_scoped_release release;
+    Pool::Lease lease(context.pool);
+    return work();
+}
+
+}  // namespace
+
+NB_MODULE(_kernels, module) {
+    nb::set_leak_warnings(false);  // a traceback that outlives the interpreter's modules is not a leak
+    module.attr("PAGE_SIZE") = kPageSize;
+    module.def("supported_isas", [] {
+        std::vector<std::string> names;
+        for (const Isa* isa : supported_isas()) names.push_back(isa->name);
+        return names;
+    });
+
+    nb::class_<Context>(module, "Context")
+        .def(
+            "__init__",
+            [](Context* self, std::vector<int> cpus, const std::string& name) {
+                const Isa& isa = isa_named(name);
+                for (int tokens : {1, 13}) check_against_scalar(isa, 512, tokens, tokens);
+                new (self) Context(std::move(cpus), isa);
+            },
+            nb::arg("cpus"), nb::arg("isa"))
+        .def_prop_ro("isa", [](const Context& self) { return self.isa.name; })
+        .def_prop_ro("threads", [](const Context& self) { return self.pool.threads(); })
+        .def(
+            "quantize",
+            [](Context& self, const std::string& type, Array2<const float> source, Array2<uint8_t> out) {
+                leased(self, [&] { quantize_rows(self, format_named(type), rows(source), rows(out)); });
+            },
+            nb::arg("type"), array("source"), array("out"))
+        .def(
+            "read_bandwidth",
+            [](Context& self, size_t bytes) { return leased(self, [&] { return read_bandwidth(self, bytes); }); },
+            nb::arg("buffer_bytes"))
+        .def("int8_rate", [](Context& self) { return leased(self, [&] { return int8_rate(self); }); });
+
+    nb::class_<Matrix>(module, "Matrix")
+        .def(
+            "__init__",
+            [](Matrix* self, Context& context, const std::string& type, int count, int height, int width) {
+                leased(context, [&] { new (self) Matrix(context, format_named(type), count, height, width); });
+            },
+            nb::arg("context"), nb::arg("type"), nb::arg("count"), nb::arg("rows"), nb::arg("cols"))
+        .def_ro("count", &Matrix::count)
+        .def_ro("rows", &Matrix::rows)
+        .def_ro("cols", &Matrix::cols)
+        .def_prop_ro("nbytes", &Matrix::bytes)
+        .def(
+            "load_rows",
+            [](Matrix& self, Context& context, int64_t first, Array2<const uint8_t> source) {
+                leased(context, [&] { self.load_rows(context, first, rows(source)); });
+            },
+            nb::arg("context"), nb::arg("first"), array("source"))
+        .def(
+            "set_scales",
+            [](Matrix& self, Array1<const float> scales, Array1<const int32_t> biases, float scale, float offset) {
+                const size_t count = size_t{1} * self.count * self.rows;
+                self.set_scales(exactly(scales, count), exactly(biases, count), {scale, offset});
+            },
+            array("scales"), array("biases"), nb::arg("input_scale"), nb::arg("input_offset"));
+
+    using Stack = std::shared_ptr<Matrix>;
+    nb::class_<ExpertLayer>(module, "ExpertLayer")
+        .def(nb::init<Stack, Stack, Stack>(), nb::arg("gate"), nb::arg("up"), nb::arg("down"));
+    nb::class_<Mailbox>(module, "Mailbox").def(nb::init<>());
+    nb::class_<KvCache>(module, "KvCache")
+        .def(nb::init<int, int, int>(), nb::arg("pages"), nb::arg("heads"), nb::arg("head_dim"));
+    bind_graph(module);
+}

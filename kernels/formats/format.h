@@ -1,0 +1,50 @@
+// The table of weight types, and moving rows into and out of tiles.
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+#include "formats/blocks.h"
+
+namespace hm {
+
+struct Format {
+    // A stretch of a block that is interleaved `width` bytes at a time.
+    struct Run {
+        int bytes, width;
+    };
+
+    Type type;
+    const char* name;
+    int block_weights, block_bytes;
+    int header_bytes;  // at the start of each tile
+    Run runs[2];
+    void (*dequantize)(const uint8_t* block, float* weights);
+    void (*quantize)(const float* weights, uint8_t* block);  // null for types that we only read
+
+    size_t row_bytes(int cols) const { return size_t{1} * cols / block_weights * block_bytes; }
+    size_t tile_bytes(int cols) const { return header_bytes + kTileRows * row_bytes(cols); }
+};
+
+constexpr int kMaxBlockBytes = sizeof(BlockQ6_K);
+
+const Format& format_of(Type type);
+const Format& format_named(std::string_view name);
+
+// Copies one row, as files store it, into its place in a tile.
+void put_row(const Format& format, const uint8_t* source, int cols, int row, uint8_t* tile);
+
+// Recovers block number `block` of one row of a tile, as files store it.
+void get_block(const Format& format, const uint8_t* tile, int row, int block, void* out);
+
+// A K-quant block with its bit fields taken apart: weight i = d * scale[i / 16] * q[i] - dmin * min[i / 16].
+struct PlainBlock {
+    float d, dmin;
+    int scale[16], min[16];
+    int8_t q[256];
+};
+
+PlainBlock unpack(const BlockQ4_K& block);
+PlainBlock unpack(const BlockQ6_K& block);
+
+}  // namespace hm

@@ -1,0 +1,35 @@
+// Activations as the integer kernels read them. Data only, so that ISA files can include it.
+//
+// Arrays marked "paired" store each four values in the order 0, 2, 1, 3. A lane of weights splits cheaply into its
+// even and its odd bytes, and this puts their partners side by side for a 16-bit multiply-add.
+#pragma once
+
+#include <cstdint>
+
+namespace hm {
+
+// For K-quants: one scale for 256 values, and the sums that fold minimums and offsets out of the inner loop.
+struct alignas(64) Input256 {
+    int8_t q[256];
+    int16_t sums16[16];  // paired
+    int16_t sums32[8];   // paired
+    float scale;
+};
+
+// For Q8_0. The values are int8, stored wide because a sum of two 8-bit products can overflow 16 bits.
+struct Input32 {
+    int16_t q[32];  // paired
+    float scale;
+};
+
+// For W8A8: this header, then the whole row as paired int16.
+struct alignas(32) InputRow {
+    float scale;
+};
+
+// Static W8A8 takes q = round(x / scale + offset). A scale of 0 asks for one scale a token, max |x| / 127.
+struct InputRange {
+    float scale = 0, offset = 0;
+};
+
+}  // namespace hm

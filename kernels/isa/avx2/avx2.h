@@ -1,0 +1,84 @@
+// What the AVX2 files share. They include no header with inline code outside this namespace: the linker could keep the
+// AVX2 copy of such a function for callers on any CPU.
+#pragma once
+
+#if !defined(__AVX2__) || !defined(__FMA__) || !defined(__F16C__)
+#error "compile this folder with -mavx2 -mfma -mf16c"
+#endif
+
+#include <immintrin.h>
+
+#include "isa/isa.h"
+
+#define HM_INLINE inline __attribute__((always_inline))
+#define HM_UNROLL _Pragma("GCC unroll 64")
+
+namespace hm::avx2 {
+
+using Ints = __m256i;
+using Floats = __m256;
+
+// A tile's 16 rows are two vectors, called halves. One cache line, a step, holds four bytes of each row.
+constexpr int kStepBytes = 64;
+
+extern const Encoder kEncoder256, kEncoder32, kEncoderRow;
+
+void multiply_f32(const TileJob& job);
+void multiply_f16(const TileJob& job);
+void multiply_bf16(const TileJob& job);
+void multiply_i8(const TileJob& job);
+void multiply_q8_0(const TileJob& job);
+void multiply_q4_k(const TileJob& job);
+void multiply_q6_k(const TileJob& job);
+
+HM_INLINE Ints load(const void* at) { return _mm256_loadu_si256(static_cast<const Ints*>(at)); }
+HM_INLINE __m128i load_128(const void* at) { return _mm_loadu_si128(static_cast<const __m128i*>(at)); }
+HM_INLINE Ints load_step(const uint8_t* data, int step, int half) { return load(data + kStepBytes * step + 32 * half); }
+HM_INLINE Floats load_halves(const uint8_t* data, int half) { return _mm256_cvtph_ps(load_128(data + 16 * half)); }
+HM_INLINE void prefetch(const uint8_t* at) { __builtin_prefetch(at, 0, 3); }
+
+// Four bytes in every lane. The float form is a pure load on AMD cores, where the integer one also takes a vector pipe.
+HM_INLINE Ints broadcast(const void* at) {
+    return _mm256_castps_si256(_mm256_broadcast_ss(static_cast<const float*>(at)));
+}
+
+HM_INLINE Ints mask_bytes(Ints x, int mask) { return _mm256_and_si256(x, _mm256_set1_epi8(static_cast<char>(mask))); }
+HM_INLINE Ints even_signed_bytes(Ints x) { return _mm256_srai_epi16(_mm256_slli_epi16(x, 8), 8); }
+HM_INLINE Ints odd_signed_bytes(Ints x) { return _mm256_srai_epi16(x, 8); }
+
+// Stops the compiler from regrouping a chain of integer sums, which it does at the price of spilling the terms.
+HM_INLINE void settle(Ints& sum) { asm("" : "+x"(sum)); }
+
+template <int Tokens>
+HM_INLINE void store_sums(const Floats (&sums)[Tokens][2], const TileJob& job, int first) {
+    HM_UNROLL
+    for (int t = 0; t < Tokens; ++t) {
+        float* out = job.out + (first + t) * job.out_stride;
+        _mm256_storeu_ps(out, sums[t][0]);
+        _mm256_storeu_ps(out + 8, sums[t][1]);
+    }
+}
+
+template <int N>
+struct Count {
+    static constexpr int value = N;
+};
+
+template <int Most, class Run>
+HM_INLINE void with_count(int count, int first, const Run& run) {
+    if (count == Most) return run(Count<Most>{}, first);
+    if constexpr (Most > 1) with_count<Most - 1>(count, first, run);
+}
+
+// Calls run(Count<n>, first token) on groups of at most Most tokens, so that their sums can live in registers. The
+// last two groups share what is left (4 + 1 becomes 3 + 2), because a lone token wastes the most.
+template <int Most, class Run>
+HM_INLINE void for_token_groups(int tokens, const Run& run) {
+    for (int first = 0, count; first < tokens; first += count) {
+        const int left = tokens - first;
+        count = left <= Most ? left : left < 2 * Most ? (left + 1) / 2 : Most;
+        with_count<Most>(count, first, run);
+    }
+}
+
+}  // namespace hm::avx2

@@ -1,0 +1,118 @@
+#include <algorithm>
+#include <random>
+#include <stdexcept>
+#include <string>
+
+#include "formats/format.h"
+#include "formats/half.h"
+#include "isa/select.h"
+#include "runtime/memory.h"
+
+namespace hm {
+namespace {
+
+using Floats = std::vector<float>;
+
+// Twins differ only in float rounding (fused multiply-adds, the exp polynomial): about 1e-6 of the largest value.
+constexpr float kTolerance = 2e-5f;
+
+Floats random_floats(std::mt19937& random, size_t count, float spread) {
+    std::normal_distribution<float> normal(0.2f * spread, spread);
+    Floats values(count);
+    for (float& value : values) value = normal(random);
+    return values;
+}
+
+std::vector<uint8_t> random_tile(std::mt19937& random, const Format& format, int cols) {
+    std::vector<uint8_t> tile(format.tile_bytes(cols)), row(format.row_bytes(cols));
+    for (int r = 0; r < kTileRows; ++r) {
+        const Floats weights = random_floats(random, cols, 1);
+        for (int i = 0; i < cols; i += format.block_weights) {
+            uint8_t* block = &row[format.row_bytes(i)];
+            const Half half =
+                format.type == Type::F16 ? float_to_half(weights[i]) : bit_cast<uint32_t>(weights[i]) >> 16;
+            if (format.quantize)
+                format.quantize(&weights[i], block);
+            else if (format.type == Type::I8)
+                std::generate_n(block, format.block_bytes, std::ref(random));
+            else
+                std::memcpy(block, format.type == Type::F32 ? static_cast<const void*>(&weights[i]) : &half,
+                            format.block_bytes);
+        }
+        put_row(format, row.data(), cols, r, tile.data());
+    }
+    if (format.type == Type::I8) {
+        TileHeaderI8 header;
+        for (int r = 0; r < kTileRows; ++r) header.scale[r] = 1 + r, header.bias[r] = random() % 10000;
+        std::memcpy(tile.data(), &header, sizeof header);
+    }
+    return tile;
+}
+
+Floats multiply(const Matmul& matmul, const uint8_t* tile, const Floats& x, int cols, InputRange range) {
+    const int tokens = x.size() / cols;
+    const size_t stride = matmul.encoder ? matmul.encoder->bytes(cols) : 0;
+    Scratch scratch;
+    uint8_t* encoded = scratch.get<uint8_t>(stride * tokens);
+    std::vector<const void*> inputs;
+    for (int t = 0; t < tokens; ++t) {
+        if (matmul.encoder) matmul.encoder->encode(&x[t * cols], cols, range, encoded + t * stride);
+        inputs.push_back(matmul.encoder ? static_cast<const void*>(encoded + t * stride) : &x[t * cols]);
+    }
+    Floats out(tokens * kTileRows);
+    matmul.multiply({tile, tile, cols, inputs.data(), tokens, out.data(), kTileRows});
+    return out;
+}
+
+template <class Run>
+void compare(const Isa& isa, const std::string& kernel, Run run) {
+    const Floats got = run(isa), want = run(kScalar);
+    float largest = 0;
+    for (float value : want) largest = std::max(largest, std::fabs(value));
+    for (size_t i = 0; i < want.size(); ++i)
+        if (!(std::fabs(got[i] - want[i]) <= kTolerance * largest))
+            throw std::runtime_error(std::string("the ") + isa.name + " " + kernel + " kernel gave " +
+                                     std::to_string(got[i]) + " where its scalar twin gave " + std::to_string(want[i]));
+}
+
+}  // namespace
+
+void check_against_scalar(const Isa& isa, int cols, int tokens, unsigned seed) {
+    std::mt19937 random(seed);
+    const Floats x = random_floats(random, size_t{1} * tokens * cols, 3);
+    for (int type = 0; type < kTypeCount; ++type) {
+        const Format& format = format_of(static_cast<Type>(type));
+        const std::vector<uint8_t> tile = random_tile(random, format, cols);
+        for (InputRange range : {InputRange{}, InputRange{0.04f, -9}})
+            compare(isa, format.name,
+                    [&](const Isa& each) { return multiply(each.matmuls[type], tile.data(), x, cols, range); });
+    }
+
+    const Floats a = random_floats(random, kPageSize, 4), b = random_floats(random, kPageSize, 4);
+    const int visible = 1 + random() % kPageSize;
+    compare(isa, "swiglu", [&](const Isa& each) {
+        Floats out(kTileRows);
+        each.swiglu(a.data(), b.data(), out.data());
+        return out;
+    });
+    compare(isa, "exp_scores", [&](const Isa& each) {
+        Floats out = a;
+        const auto [max, sum] = each.exp_scores(out.data(), visible, 0.5f);
+        out.insert(out.end(), {max, sum});
+        return out;
+    });
+    compare(isa, "blend", [&](const Isa& each) {
+        Floats out = a;
+        each.blend(out.data(), 0.3f, b.data(), 0.9f, kPageSize);
+        return out;
+    });
+    compare(isa, "to_halves", [&](const Isa& each) {
+        Half halves[kPageSize];
+        each.to_halves(a.data(), kPageSize, halves);
+        Floats out(kPageSize);
+        std::transform(halves, halves + kPageSize, out.begin(), half_to_float);
+        return out;
+    });
+}
+
+}  // namespace hm

@@ -1,0 +1,63 @@
+// What an instruction set provides. Kernels have no state, threads or allocation; ops/ schedules them.
+//
+// Every kernel gives one token the same bits whatever other tokens are in the call: integer sums are exact, and float
+// sums run in a fixed order.
+#pragma once
+
+#include <cstddef>
+
+#include "formats/blocks.h"
+#include "formats/inputs.h"
+
+namespace hm {
+
+constexpr int kMaxTileTokens = 64;
+constexpr int kPageSize = 128;
+
+// out[t * out_stride + r] = row r of the tile . inputs[t], for 16 rows and up to kMaxTileTokens tokens.
+struct TileJob {
+    const uint8_t* tile;
+    const uint8_t* next;  // the tile that this thread multiplies next; prefetched, never read
+    int cols;
+    const void* const* inputs;  // encoded rows
+    int tokens;
+    float* out;
+    int out_stride;
+};
+
+// Turns a row of floats into what a matmul kernel reads.
+struct Encoder {
+    size_t (*bytes)(int cols);
+    void (*encode)(const float* x, int cols, InputRange range, void* out);
+};
+
+struct Matmul {
+    const Encoder* encoder;  // null when the kernel reads floats as they are
+    void (*multiply)(const TileJob& job);
+};
+
+struct ScoreStats {
+    float max, sum;
+};
+
+struct Isa {
+    const char* name;
+    Matmul matmuls[kTypeCount];  // in the order of Type
+
+    // out = silu(gate) * up, for one tile's 16 values.
+    void (*swiglu)(const float* gate, const float* up, float* out);
+    // Replaces the first `visible` of a page's scores by exp(scale * score - max), and the rest by 0.
+    ScoreStats (*exp_scores)(float* scores, int visible, float scale);
+    // sum = sum * keep + x * weight. `count` is a multiple of 16, here and below.
+    void (*blend)(float* sum, float keep, const float* x, float weight, int count);
+    void (*to_halves)(const float* x, int count, Half* out);
+
+    // Ceilings for `bench`: read all of `bytes` through several streams; run the peak int8 loop and count its products.
+    uint64_t (*read_streams)(const uint8_t* data, size_t bytes, int streams);
+    int64_t (*multiply_flat_out)(int64_t rounds);
+};
+
+extern const Isa kScalar;
+extern const Isa kAvx2;
+
+}  // namespace hm

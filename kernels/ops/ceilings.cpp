@@ -1,0 +1,44 @@
+#include "ops/ceilings.h"
+
+#include <chrono>
+#include <cstring>
+
+namespace hm {
+namespace {
+
+template <class Work>
+double best_seconds(Context& context, int64_t tasks, const Work& work) {
+    std::chrono::duration<double> best = std::chrono::hours(1);
+    for (int round = 0; round < 5; ++round) {
+        const auto start = std::chrono::steady_clock::now();
+        context.pool.for_each(tasks, work);
+        best = std::min<decltype(best)>(best, std::chrono::steady_clock::now() - start);
+    }
+    return best.count();
+}
+
+}  // namespace
+
+double read_bandwidth(Context& context, size_t bytes) {
+    // Not a power of two, so that a task's streams fall in different cache sets.
+    constexpr size_t kPiece = (4 << 20) + 8 * 37 * 64;
+    const int64_t pieces = ceil_div(bytes, kPiece);
+    const auto buffer = map_huge_pages(pieces * kPiece);
+    context.pool.for_each(pieces, [&](int64_t piece) { std::memset(buffer.get() + piece * kPiece, 1, kPiece); });
+    double best = 0;
+    for (int streams : {1, 2, 4, 8}) {
+        const auto read = [&](int64_t piece) {
+            context.isa.read_streams(buffer.get() + piece * kPiece, kPiece, streams);
+        };
+        best = std::max(best, pieces * kPiece / best_seconds(context, pieces, read));
+    }
+    return best;
+}
+
+double int8_rate(Context& context) {
+    constexpr int64_t kRounds = 1 << 20;
+    const int64_t tasks = 32 * context.pool.threads(), products = kRounds * context.isa.multiply_flat_out(1);
+    return tasks * products / best_seconds(context, tasks, [&](int64_t) { context.isa.multiply_flat_out(kRounds); });
+}
+
+}  // namespace hm

@@ -1,0 +1,129 @@
+#include "ops/experts.h"
+
+#include <numeric>
+
+#include "ops/linear.h"
+
+namespace hm {
+namespace {
+
+// Some of the (token, choice) pairs that chose one expert: as many as one kernel call takes, sharing one read of it.
+struct Group {
+    int expert, first, count;
+};
+
+// The pairs sorted by expert, and cut into groups.
+struct Routing {
+    std::vector<int> token;
+    std::vector<float> weight;
+    std::vector<Group> groups;
+
+    explicit Routing(const ExpertRequest& request) {
+        const int experts = request.layer->gate->count, pairs = request.ids.rows * request.ids.cols;
+        std::vector<int> starts(experts + 1);
+        for (int pair = 0; pair < pairs; ++pair) {
+            require(request.ids.data[pair] >= 0 && request.ids.data[pair] < experts, "an expert id is out of range");
+            ++starts[request.ids.data[pair] + 1];
+        }
+        std::partial_sum(starts.begin(), starts.end(), starts.begin());
+        for (int expert = 0; expert < experts; ++expert) {
+            const Split split = split_tokens(starts[expert + 1] - starts[expert]);
+            for (int part = 0; part < split.parts; ++part)
+                groups.push_back({expert, starts[expert] + split.begin(part), split.end(part) - split.begin(part)});
+        }
+        token.resize(pairs);
+        weight.resize(pairs);
+        for (int pair = 0; pair < pairs; ++pair) {
+            const int place = starts[request.ids.data[pair]]++;
+            token[place] = pair / request.ids.cols;
+            weight[place] = request.weights.data[pair];
+        }
+    }
+};
+
+// middle[pair] = silu(gate x) * (up x). A task is a run of tiles for one group.
+void gate_and_up(Context& context, const ExpertRequest& request, const Routing& routing, Rows<float> middle) {
+    const Matrix &gate = *request.layer->gate, &up = *request.layer->up;
+    const Matmul &gate_kernel = matmul_for(context, gate), &up_kernel = matmul_for(context, up);
+    const Encoded for_gate = encode_for(context, gate, request.hidden, context.encoded[0]);
+    const Encoded for_up = up_kernel.encoder == gate_kernel.encoder
+                               ? for_gate
+                               : encode_for(context, up, request.hidden, context.encoded[1]);
+    const Split tiles = split_tiles(context, gate.tiles(), routing.groups.size(), 16);
+    context.pool.for_each(routing.groups.size() * tiles.parts, [&](int64_t task) {
+        const auto [expert, first, count] = routing.groups[task / tiles.parts];
+        const void *gate_inputs[kMaxTileTokens], *up_inputs[kMaxTileTokens];
+        for (int t = 0; t < count; ++t) {
+            gate_inputs[t] = for_gate[routing.token[first + t]];
+            up_inputs[t] = for_up[routing.token[first + t]];
+        }
+        alignas(64) float gated[kMaxTileTokens][kTileRows], raised[kMaxTileTokens][kTileRows];
+        for (int tile = tiles.begin(task % tiles.parts), end = tiles.end(task % tiles.parts); tile < end; ++tile) {
+            const int next = std::min(tile + 1, end - 1);
+            gate_kernel.multiply(
+                {gate.tile(expert, tile), gate.tile(expert, next), gate.cols, gate_inputs, count, gated[0], kTileRows});
+            up_kernel.multiply(
+                {up.tile(expert, tile), up.tile(expert, next), up.cols, up_inputs, count, raised[0], kTileRows});
+            for (int t = 0; t < count; ++t)
+                context.isa.swiglu(gated[t], raised[t], middle[first + t] + tile * kTileRows);
+        }
+    });
+}
+
+// A task owns a run of output tiles across all the experts, so nothing is reduced between threads and each token's
+// terms are added in the same order in any batch.
+void down_and_sum(Context& context, const ExpertRequest& request, const Routing& routing, Rows<const float> middle) {
+    const Matrix& down = *request.layer->down;
+    const auto multiply = matmul_for(context, down).multiply;
+    const Encoded encoded = encode_for(context, down, middle, context.encoded[0]);
+    const Split tiles = split_tiles(context, down.tiles(), 1, 8);
+    const int tokens = request.out.rows;
+    context.pool.for_each(tiles.parts, [&](int64_t task) {
+        const int begin = tiles.begin(task), end = tiles.end(task), width = (end - begin) * kTileRows;
+        // Summed apart from `out`, whose rows are often a multiple of 4 kB apart and would share a few cache sets.
+        thread_local Scratch scratch;
+        const Rows<float> totals{scratch.get<float>(size_t{1} * tokens * width), tokens, width};
+        std::fill(totals[0], totals[tokens], 0.f);
+        const void* inputs[kMaxTileTokens];
+        alignas(64) float sums[kMaxTileTokens][kTileRows];
+        for (size_t g = 0; g < routing.groups.size(); ++g) {
+            const auto [expert, first, count] = routing.groups[g];
+            const int next_expert = routing.groups[std::min(g + 1, routing.groups.size() - 1)].expert;
+            for (int t = 0; t < count; ++t) inputs[t] = encoded[first + t];
+            for (int tile = begin; tile < end; ++tile) {
+                const uint8_t* next = tile + 1 < end ? down.tile(expert, tile + 1) : down.tile(next_expert, begin);
+                multiply({down.tile(expert, tile), next, down.cols, inputs, count, sums[0], kTileRows});
+                for (int t = 0; t < count; ++t)
+                    context.isa.blend(totals[routing.token[first + t]] + (tile - begin) * kTileRows, 1, sums[t],
+                                      routing.weight[first + t], kTileRows);
+            }
+        }
+        for (int t = 0; t < tokens; ++t) std::copy_n(totals[t], width, request.out[t] + begin * kTileRows);
+    });
+}
+
+}  // namespace
+
+ExpertLayer::ExpertLayer(std::shared_ptr<Matrix> gates, std::shared_ptr<Matrix> ups, std::shared_ptr<Matrix> downs)
+    : gate(std::move(gates)), up(std::move(ups)), down(std::move(downs)) {
+    require(up->count == gate->count && up->rows == gate->rows && up->cols == gate->cols &&
+                down->count == gate->count && down->rows == gate->cols && down->cols == gate->rows,
+            "gate, up and down do not fit together");
+    require(gate->rows % kTileRows == 0 && gate->cols % kTileRows == 0, "an expert's sizes must be multiples of 16");
+    require(gate->input_range.scale == 0 && up->input_range.scale == 0, "experts take dynamic W8A8 only");
+}
+
+void Mailbox::wait(Context& context) {
+    const ExpertRequest request = std::exchange(request_, {});
+    require(request.layer, "wait without a submit");
+    const int tokens = request.hidden.rows, choices = request.ids.cols, width = request.layer->gate->rows;
+    require(request.ids.rows == tokens && request.weights.has_shape(tokens, choices) &&
+                request.out.has_shape(tokens, request.layer->down->rows),
+            "the request's buffers do not fit together");
+    const Routing routing(request);
+    const Rows<float> middle{context.floats.get<float>(size_t{1} * tokens * choices * width), tokens * choices, width};
+    gate_and_up(context, request, routing, middle);
+    down_and_sum(context, request, routing, middle);
+}
+
+}  // namespace hm

@@ -1,0 +1,36 @@
+// The routed experts of one layer, and the mailbox through which a device reaches them.
+#pragma once
+
+#include "ops/matrix.h"
+
+namespace hm {
+
+struct ExpertLayer {
+    ExpertLayer(std::shared_ptr<Matrix> gate, std::shared_ptr<Matrix> up, std::shared_ptr<Matrix> down);
+
+    std::shared_ptr<Matrix> gate, up, down;  // stacks of [I, H], [I, H] and [H, I]
+};
+
+// out[t] = sum over j of weights[t][j] * expert ids[t][j] applied to hidden[t], added in order of expert id.
+struct ExpertRequest {
+    const ExpertLayer* layer;
+    Rows<const float> hidden;   // [T, H]
+    Rows<const int32_t> ids;    // [T, k]
+    Rows<const float> weights;  // [T, k]
+    Rows<float> out;            // [T, H]
+};
+
+// Holds one request. Its buffers belong to the experts from submit until wait returns. On the CPU device one pool is
+// both sides, so the work happens inside wait: a model that reads early or reuses a buffer goes wrong here as it would
+// beside a card.
+class Mailbox {
+public:
+    // Replaces a request that a failed step left behind.
+    void submit(const ExpertRequest& request) { request_ = request; }
+    void wait(Context& context);
+
+private:
+    ExpertRequest request_{};
+};
+
+}  // namespace hm

@@ -1,0 +1,41 @@
+// A weight matrix in tiles, or a stack of them with one for each expert.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "formats/format.h"
+#include "ops/context.h"
+
+namespace hm {
+
+class Matrix {
+public:
+    Matrix(Context& context, const Format& format, int count, int rows, int cols);
+
+    // Re-tiles rows as files store them. `first` counts rows through the whole stack.
+    void load_rows(Context& context, int64_t first, Rows<const uint8_t> source);
+    // For I8: a scale and an integer bias for each row of the stack, and how activations are quantized.
+    void set_scales(const float* scales, const int32_t* biases, InputRange range);
+
+    void dequantize_row(int index, int row, float* out) const;
+
+    int tiles() const { return static_cast<int>(ceil_div(rows, kTileRows)); }  // the last is padded with zeros
+    size_t bytes() const { return tile_bytes * tiles() * count; }
+    const uint8_t* tile(int index, int number) const { return data_.get() + offset(index, number); }
+
+    const Format& format;
+    const int count, rows, cols;
+    const size_t tile_bytes;
+    InputRange input_range;
+
+private:
+    size_t offset(int index, int number) const { return (size_t{1} * index * tiles() + number) * tile_bytes; }
+
+    std::shared_ptr<uint8_t> data_;
+};
+
+// Quantizes rows of floats into rows of standard blocks.
+void quantize_rows(Context& context, const Format& format, Rows<const float> source, Rows<uint8_t> out);
+
+}  // namespace hm

@@ -1,0 +1,44 @@
+// Huge-page memory for weights, and reusable scratch space.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace hm {
+
+constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
+constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
+
+// Zeroed, untouched memory that starts on a huge page.
+std::shared_ptr<uint8_t> map_huge_pages(size_t bytes);
+
+// Packs allocations into shared mappings, so that small matrices get huge pages too. Each keeps its mapping alive.
+class Arena {
+public:
+    std::shared_ptr<uint8_t> allocate(size_t bytes);
+
+private:
+    std::shared_ptr<uint8_t> mapping_;
+    size_t used_ = 0, size_ = 0;
+};
+
+// A cache-line-aligned buffer that only grows. Its contents do not survive a call that makes it grow.
+class Scratch {
+public:
+    template <class T>
+    T* get(size_t count) {
+        if (count * sizeof(T) > size_) {
+            const size_t size = 2 * count * sizeof(T);  // the spare half is never touched, so it costs nothing
+            data_ = map_huge_pages(size);
+            size_ = size;
+        }
+        return reinterpret_cast<T*>(data_.get());
+    }
+
+private:
+    std::shared_ptr<uint8_t> data_;
+    size_t size_ = 0;
+};
+
+}  // namespace hm

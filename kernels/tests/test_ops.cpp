@@ -1,0 +1,68 @@
+// The ops on ragged shapes and exactly sized buffers, for the sanitizers, with the same bits on any number of threads.
+// Their values are checked against outside references in the Python tests.
+#include <numeric>
+#include <random>
+
+#include "isa/select.h"
+#include "ops/attention.h"
+#include "ops/experts.h"
+#include "ops/linear.h"
+#include "ops/rowwise.h"
+#include "tests/expect.h"
+
+using namespace hm;
+
+struct Buffer : std::vector<float> {
+    Buffer(int rows, int cols) : std::vector<float>(rows * cols), view{data(), rows, cols} {}
+    Rows<float> view;
+};
+
+std::vector<float> run_layer(const Isa& isa, int threads) {
+    constexpr int kTokens = 141, kHidden = 256, kExperts = 3, kHeadDim = 32;
+    Context context(some_cpus(threads), isa);
+    Pool::Lease lease(context.pool);
+    std::mt19937 random(1);
+    const auto fill = [&](Buffer& buffer) {
+        for (float& value : buffer) value = std::normal_distribution<float>(0, 0.3f)(random);
+    };
+    const auto matrix = [&](Type type, int count, int rows, int cols) {
+        const Format& format = format_of(type);
+        Buffer weights(count * rows, cols);
+        fill(weights);
+        std::vector<uint8_t> bytes(count * rows * format.row_bytes(cols));
+        const Rows<uint8_t> blocks{bytes.data(), count * rows, static_cast<int>(format.row_bytes(cols))};
+        quantize_rows(context, format, weights.view, blocks);
+        auto tiled = std::make_shared<Matrix>(context, format, count, rows, cols);
+        tiled->load_rows(context, 0, blocks);
+        return tiled;
+    };
+
+    Buffer x(kTokens, kHidden), kv(kTokens, 2 * kHeadDim), attended(kTokens, kHidden), last(1, kHidden);
+    fill(x);
+    linear(context, *matrix(Type::Q6_K, 1, 2 * kHeadDim, kHidden), nullptr, x.view, kv.view);
+    const KvCache cache(2, 2, kHeadDim);
+    std::vector<int32_t> slots(kTokens);
+    std::iota(slots.begin(), slots.end(), 0);
+    write_kv(context, cache, kv.view, kv.view, slots.data());
+    const int32_t prompt[] = {0, kTokens}, one[] = {0, 1}, pages[] = {0, 1};
+    attention(context, cache, {prompt, prompt + 1, {pages, 1, 2}}, x.view, 0.2f, attended.view);
+    attention(context, cache, {one, prompt + 1, {pages, 1, 2}}, {x.view[kTokens - 1], 1, kHidden}, 0.2f, last.view);
+    EXPECT(std::equal(last.begin(), last.end(), attended.view[kTokens - 1]));
+
+    Buffer logits(kTokens, kExperts), weights(kTokens, 2), out(kTokens, kHidden);
+    std::vector<int32_t> ids(2 * kTokens);
+    const Rows<int32_t> chosen{ids.data(), kTokens, 2};
+    linear(context, *matrix(Type::Q8_0, 1, kExperts, kHidden), nullptr, attended.view, logits.view);
+    route(context, logits.view, chosen, weights.view);
+    const ExpertLayer layer(matrix(Type::Q4_K, kExperts, 96, kHidden), matrix(Type::Q8_0, kExperts, 96, kHidden),
+                            matrix(Type::Q8_0, kExperts, kHidden, 96));
+    Mailbox mailbox;
+    mailbox.submit({&layer, attended.view, chosen, weights.view, out.view});
+    mailbox.wait(context);
+    EXPECT(throws([&] { mailbox.wait(context); }));
+    return out;
+}
+
+int main() {
+    for (const Isa* isa : supported_isas()) EXPECT(run_layer(*isa, 1) == run_layer(*isa, 3));
+}
