@@ -1,0 +1,138 @@
+"""GGUF headers. The `gguf` package's reader takes 9 s and 550 MB on a large vocabulary, so we walk them ourselves."""
+
+import mmap
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGMLQuantizationType
+
+from hetero_moe.errors import InputError
+from hetero_moe.weights.tensor import BLOCKS, Tensor, in_file, row_bytes
+
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_TYPE_NAMES = {type.value: type.name for type in GGMLQuantizationType}
+_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+# Far beyond any real header; they bound the time and memory that a damaged one can take.
+_MAX_HEADER_BYTES = 256 << 20
+_MAX_ITEMS = 4 << 20
+
+
+@dataclass(frozen=True)
+class Gguf:
+    files: list[Path]
+    metadata: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+class _Header:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self.path, self.data, self.at = path, data, 0
+        self.items = 0
+
+    def take(self, size: int) -> bytes:
+        if self.at + size > min(len(self.data), _MAX_HEADER_BYTES):
+            raise InputError(f"{self.path}: the GGUF header is cut short or damaged (at byte {self.at})")
+        self.at += size
+        return self.data[self.at - size : self.at]
+
+    def number(self, code: str) -> Any:
+        return struct.unpack("<" + code, self.take(struct.calcsize(code)))[0]
+
+    def count(self) -> int:
+        count: int = self.number("Q")
+        self.items += count
+        if self.items > _MAX_ITEMS:
+            raise InputError(f"{self.path}: the GGUF header is damaged (it claims {count} items at byte {self.at})")
+        return count
+
+    def string(self) -> str:
+        return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+
+    def value(self, type: int) -> Any:
+        if type in _NUMBERS:
+            return self.number(_NUMBERS[type])
+        if type == _STRING:
+            return self.string()
+        if type == _ARRAY:
+            type, count = self.number("I"), self.count()
+            if type == _STRING:
+                return [self.string() for _ in range(count)]
+            if type in _NUMBERS:
+                dtype = np.dtype("<" + _NUMBERS[type])
+                return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
+        raise InputError(f"{self.path}: the GGUF header is damaged (value type {type} at byte {self.at})")
+
+    def tensor(self) -> tuple[str, str, tuple[int, ...], int]:
+        name, rank = self.string(), self.number("I")
+        if not 1 <= rank <= 4:
+            raise InputError(f"{self.path}: the GGUF header is damaged (tensor {name[:80]!r} has {rank} dimensions)")
+        shape = tuple(reversed([self.number("Q") for _ in range(rank)]))
+        code, offset = self.number("I"), self.number("Q")
+        if code not in _TYPE_NAMES:
+            raise InputError(f"{self.path}: tensor {name[:80]!r} has the unknown GGML type {code}")
+        type = _TYPE_NAMES[code]
+        if shape[-1] % BLOCKS[type][0] or not row_bytes(type, shape[-1]) or 0 in shape:
+            raise InputError(f"{self.path}: tensor {name[:80]!r} cannot be {type} with the shape {shape}")
+        return name, type, shape, offset
+
+
+def is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def _read_file(path: Path) -> Gguf:
+    if not is_gguf(path):
+        raise InputError(f"{path}: not a GGUF file")
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        header = _Header(path, data)
+        header.take(4)
+        if (version := header.number("I")) not in (2, 3):
+            raise InputError(f"{path}: GGUF version {version} is not supported (2 and 3, little-endian, are)")
+        tensor_count, value_count = header.count(), header.count()
+        metadata = {header.string(): header.value(header.number("I")) for _ in range(value_count)}
+        entries = [header.tensor() for _ in range(tensor_count)]
+        size = len(data)
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1:
+        raise InputError(f"{path}: general.alignment is not a positive number")
+    start = -(-header.at // alignment) * alignment
+    tensors = {}
+    for name, type, shape, offset in entries:
+        if name in tensors:
+            raise InputError(f"{path}: tensor {name} appears twice")
+        tensors[name] = in_file(path, name, type, shape, start + offset)
+        if (end := start + offset + tensors[name].nbytes) > size:
+            raise InputError(f"{path}: the file is cut short: it has {size} bytes, and tensor {name} ends at {end}")
+    return Gguf([path], metadata, tensors)
+
+
+def _shards(path: Path) -> tuple[Path, ...]:
+    if match := _SHARD.fullmatch(path.name):
+        count = max(1, int(match[2]))
+        return tuple(path.with_name(f"{match[1]}-{i:05}-of-{match[2]}.gguf") for i in range(1, count + 1))
+    return (path,)
+
+
+def read_gguf(path: Path) -> Gguf:
+    """Opens a file, any shard of a split set, or a folder that holds one model."""
+    if path.is_dir():
+        sets = sorted({_shards(file) for file in path.rglob("*.gguf") if not file.name.startswith((".", "mmproj"))})
+        if len(sets) != 1:
+            names = ", ".join(str(files[0].relative_to(path)) for files in sets)
+            raise InputError(
+                f"{path} holds several GGUF models; name one of {names}" if sets else f"{path}: no GGUF here"
+            )
+        path = sets[0][0]
+    files = _shards(path)
+    if len(files) > 1 and (missing := [file for file in files if not file.exists()]):
+        raise InputError(f"{missing[0]}: this shard is missing ({len(missing)} of {len(files)} are)")
+    parts = [_read_file(file) for file in files]
+    if (count := parts[0].metadata.get("split.count") or 1) != len(files):
+        raise InputError(f"{path} is one of {count} shards, which must keep their names: NAME-00001-of-0000N.gguf")
+    return Gguf(list(files), parts[0].metadata, {name: each for part in parts for name, each in part.tensors.items()})

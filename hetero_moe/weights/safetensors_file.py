@@ -1,0 +1,101 @@
+"""safetensors files as lazy tensors. The library reads and writes tensors whole, and one stack of experts is 3 GB."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
+
+from hetero_moe.errors import InputError, first_problem, parse_json_object, read_json_object
+from hetero_moe.weights.tensor import DTYPES, Tensor, in_file
+
+_MAX_HEADER_BYTES = 100 << 20  # the format's own limit
+
+
+class _Entry(BaseModel, strict=True):
+    dtype: str
+    shape: list[NonNegativeInt]
+    data_offsets: list[NonNegativeInt]
+
+
+_ENTRIES = TypeAdapter(dict[str, _Entry])
+
+
+def read_file(path: Path) -> dict[str, Tensor]:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        length = int.from_bytes(lead := file.read(8), "little")
+        if lead == b"version ":
+            raise InputError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
+        if not 2 <= length <= min(size - 8, _MAX_HEADER_BYTES):
+            raise InputError(f"{path}: not a safetensors file, or cut short")
+        header = parse_json_object(file.read(length), path)
+    header.pop("__metadata__", None)
+    try:
+        entries = _ENTRIES.validate_python(header)
+    except ValidationError as error:
+        raise InputError(f"{path}: the header is damaged ({first_problem(error)})") from None
+    tensors = {}
+    for name, entry in entries.items():
+        if entry.dtype not in DTYPES:
+            raise InputError(f"{path}: tensor {name} has the unsupported type {entry.dtype}")
+        if len(entry.data_offsets) != 2 or len(entry.shape) > 8:
+            raise InputError(f"{path}: the header is damaged (tensor {name})")
+        start, end = (8 + length + offset for offset in entry.data_offsets)
+        tensors[name] = in_file(path, name, entry.dtype, tuple(entry.shape), start)
+        if end - start != tensors[name].nbytes:
+            raise InputError(f"{path}: the header is damaged (the size of tensor {name} does not match its shape)")
+        if end > size:
+            raise InputError(f"{path}: the file is cut short: it has {size} bytes, and tensor {name} ends at {end}")
+    return tensors
+
+
+def find_files(folder: Path) -> list[Path]:
+    """The shards that the folder's index lists, or with no index, all that are there."""
+    indexes = sorted(folder.glob("[!.]*.safetensors.index.json"))
+    if len(indexes) > 1:
+        raise InputError(f"{folder} holds several checkpoints: {', '.join(index.name for index in indexes)}")
+    if not indexes:
+        return sorted(folder.glob("[!.]*.safetensors"))
+    places = read_json_object(indexes[0]).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(name, str) and "/" not in name for name in places.values()):
+        raise InputError(f"{indexes[0]}: weight_map must map tensors to files in the same folder")
+    files = [folder / name for name in sorted(set(places.values()))]
+    if missing := [file for file in files if not file.is_file()]:
+        raise InputError(f"{missing[0]}: this shard is missing ({len(missing)} of {len(files)} are)")
+    return files
+
+
+def read_files(files: list[Path]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for file in files:
+        for name, tensor in read_file(file).items():
+            if tensors.setdefault(name, tensor) is not tensor:
+                raise InputError(f"{tensor.origin} also appears as {tensors[name].origin}")
+    return tensors
+
+
+def serialize(tensors: Mapping[str, Tensor]) -> Iterator[memoryview]:
+    """The bytes of one file, piece by piece. Block types are stored as U8, with a row's bytes as the last axis."""
+    entries, at = {}, 0
+    # Widest elements first, so that every tensor is aligned with no padding, which the format forbids.
+    order = sorted(tensors, key=lambda name: -_element_bytes(tensors[name]))
+    for name in order:
+        tensor = tensors[name]
+        plain = tensor.type in DTYPES
+        entries[name] = {
+            "dtype": tensor.type if plain else "U8",
+            "shape": tensor.shape if plain else (*tensor.shape[:-1], tensor.row_bytes),
+            "data_offsets": (at, at + tensor.nbytes),
+        }
+        at += tensor.nbytes
+    header = json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    yield memoryview(len(header).to_bytes(8, "little") + header)
+    for name in order:
+        for _, chunk in tensors[name].chunks():
+            yield chunk.reshape(-1).data
+
+
+def _element_bytes(tensor: Tensor) -> int:
+    return tensor.row_bytes // tensor.cols if tensor.type in DTYPES else 1

@@ -1,0 +1,141 @@
+"""Lazy tensors. Rows are read only when asked for, so readers, converters and writers compose in bounded memory."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES
+from numpy.typing import NDArray
+
+from hetero_moe.errors import InputError
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
+CHUNK_BYTES = 8 << 20
+FLOAT_TYPES = ("F32", "F16", "BF16")
+# Types with one value an element, under their safetensors names. NumPy has no bfloat16, so those are bit patterns.
+DTYPES = {
+    "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E4M3": "u1",
+    "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U8": "u1", "BOOL": "?",
+}  # fmt: skip
+# Weights and bytes in one block, for those and for GGML's types.
+BLOCKS = {type.name: sizes for type, sizes in GGML_QUANT_SIZES.items()} | {
+    name: (1, np.dtype(dtype).itemsize) for name, dtype in DTYPES.items()
+}
+
+
+def row_bytes(type: str, cols: int) -> int:
+    weights, size = BLOCKS[type]
+    return cols // weights * size
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    type: str
+    shape: tuple[int, ...]  # in values, row-major; blocks run along the last axis
+    origin: str  # file and name, for messages
+    read: Callable[[int, int], Bytes]  # (start, stop) -> [stop - start, row_bytes]; rows count through all leading axes
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def cols(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
+    @property
+    def row_bytes(self) -> int:
+        return row_bytes(self.type, self.cols)
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, Bytes]]:
+        """Yields (first row, rows), a few megabytes at a time and in whole tiles of 16 rows."""
+        stop = self.rows if stop is None else stop
+        step = 16 * max(1, CHUNK_BYTES // (16 * max(1, self.row_bytes)))
+        for first in range(start, stop, step):
+            yield first, self.read(first, min(first + step, stop))
+
+    def values(self) -> NDArray[Any]:
+        """All of a small tensor of a plain type."""
+        return decode(self.type, self.read(0, self.rows)).reshape(self.shape)
+
+    def floats(self) -> Floats:
+        return self.values().astype(np.float32, copy=False)
+
+
+def decode(type: str, data: Bytes) -> NDArray[Any]:
+    values = data.view(DTYPES[type])
+    return np.left_shift(values, 16, dtype=np.uint32).view(np.float32) if type == "BF16" else values
+
+
+def in_file(path: Path, name: str, type: str, shape: tuple[int, ...], offset: int) -> Tensor:
+    """Read, not mapped: a failing disk is then an error instead of SIGBUS, and the file never counts as resident."""
+
+    def read(start: int, stop: int) -> Bytes:
+        out = np.empty((stop - start, tensor.row_bytes), np.uint8)
+        with path.open("rb") as file:
+            file.seek(offset + start * tensor.row_bytes)
+            if file.readinto(out.reshape(-1).data) != out.nbytes:
+                raise InputError(f"{path}: the file ends inside tensor {name}")
+        return out
+
+    tensor = Tensor(type, shape, f"{path}: tensor {name}", read)
+    return tensor
+
+
+def drop_from_page_cache(path: Path) -> None:
+    with path.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def row_range(tensor: Tensor, first: int, count: int) -> Tensor:
+    return replace(
+        tensor, shape=(count, tensor.cols), read=lambda start, stop: tensor.read(first + start, first + stop)
+    )
+
+
+def reordered(tensor: Tensor, order: NDArray[np.intp]) -> Tensor:
+    """Row i becomes the old row order[i]. For local shuffles: it reads the whole span of the rows asked for."""
+
+    def read(start: int, stop: int) -> Bytes:
+        wanted = order[start:stop]
+        first, last = int(wanted.min()), int(wanted.max())
+        return tensor.read(first, last + 1).take(wanted - first, axis=0)
+
+    return replace(tensor, read=read)
+
+
+def stacked(parts: Sequence[Tensor]) -> Tensor:
+    first = parts[0]
+    for part in parts:
+        if (part.type, part.shape) != (first.type, first.shape):
+            raise InputError(f"{part.origin} is {part.type} {part.shape}, unlike its peers: {first.type} {first.shape}")
+    each = first.rows
+
+    def read(start: int, stop: int) -> Bytes:
+        indices = range(start // each, (stop - 1) // each + 1)
+        return _joined([parts[i].read(max(start - i * each, 0), min(stop - i * each, each)) for i in indices])
+
+    return Tensor(first.type, (len(parts), *first.shape), first.origin, read)
+
+
+def mapped(tensor: Tensor, type: str, cols: int, convert: Callable[[Bytes], NDArray[Any]]) -> Tensor:
+    """Each row of the result is `convert` of the same row of `tensor`."""
+
+    def read(start: int, stop: int) -> Bytes:
+        return _joined([convert(chunk).view(np.uint8) for _, chunk in tensor.chunks(start, stop)])
+
+    return Tensor(type, (*tensor.shape[:-1], cols), tensor.origin, read)
+
+
+def _joined(pieces: list[Bytes]) -> Bytes:
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
