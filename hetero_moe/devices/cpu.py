@@ -1,0 +1,183 @@
+"""The CPU device. Its ops compute nothing themselves: each appends to a native graph, which the thread pool replays."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hetero_moe import _kernels
+from hetero_moe.devices.interface import Device, Experts, Forward, HostStep, Norm, Step
+from hetero_moe.errors import InputError
+from hetero_moe.experts.host import load_experts, load_matrix
+from hetero_moe.placement.host import Host
+from hetero_moe.weights.checkpoint import Checkpoint
+from hetero_moe.weights.convert import to_blocks
+from hetero_moe.weights.layout import Role
+from hetero_moe.weights.tensor import FLOAT_TYPES, Floats, Tensor
+from hetero_moe.weights.weight import Weight
+
+log = logging.getLogger(__name__)
+
+
+class Buffer:
+    """A tensor of the CPU device. When the model lets go of one, its memory goes back to `shelf` for later ops.
+
+    Ops run in the order they were recorded and nothing outlives a step, so all graphs share the same few buffers.
+    """
+
+    __slots__ = ("array", "shelf")
+
+    def __init__(self, array: NDArray[Any], shelf: list[Any] | None = None) -> None:
+        self.array, self.shelf = array, shelf
+
+    def __del__(self) -> None:
+        if self.shelf is not None:
+            self.shelf.append(self.array.base)
+
+    @property
+    def rows(self) -> int:
+        return len(self.array)
+
+
+class CpuDevice(Device[Buffer]):
+    def __init__(self, context: _kernels.Context) -> None:
+        self.context = context
+        self.mailbox = _kernels.Mailbox()
+        self.graph = _kernels.Graph(context)  # the one being recorded
+        self._shelves: dict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # free memory, by power of two
+        self._matrices: dict[Tensor, _kernels.Matrix] = {}  # so that a tied embedding and head are held once
+
+    def describe(self) -> str:
+        host = Host.current()
+        huge_pages = "on" if host.has_huge_pages() else "off (slower: see transparent_hugepage in sysfs)"
+        return (
+            f"cpu, ISA {self.context.isa}, {self.context.threads} pinned threads, "
+            f"{host.numa_nodes()} NUMA node(s), huge pages {huge_pages}"
+        )
+
+    def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
+        head = checkpoint.head
+        if not checkpoint.is_quantized or head.main.type not in FLOAT_TYPES or head.main.cols % 32:
+            return checkpoint
+        # W8A8 checkpoints keep the head in 16 bits, which on a small model is over a quarter of what a token reads.
+        log.info("holding the %s output head as Q8_0", head.main.type)
+        module = replace(head.module, name="output", role=Role.HEAD)
+        narrow = Weight(module, {**head.tensors, "weight": to_blocks(self.context, head.main, "Q8_0")})
+        return replace(checkpoint, weights={**checkpoint.weights, "output": narrow})
+
+    def spare_bytes(self, checkpoint: Checkpoint) -> int:
+        available = Host.current().available_bytes()
+        if checkpoint.nbytes > available:
+            raise InputError(
+                f"{checkpoint.path}: the weights need {checkpoint.nbytes / 1e9:.1f} GB of memory, "
+                f"and {available / 1e9:.1f} GB are available"
+            )
+        return available - checkpoint.nbytes
+
+    def empty(self, rows: int, cols: int, dtype: type[np.float32 | np.int32] = np.float32) -> Buffer:
+        size = 1 << (4 * rows * cols - 1).bit_length()
+        shelf = self._shelves[size]
+        memory = shelf.pop() if shelf else np.empty(size + 63, np.uint8)
+        return Buffer(np.ndarray((rows, cols), dtype, memory, -memory.ctypes.data % 64), shelf)
+
+    def record(self, op: Callable[..., None], shape: tuple[int, ...], *operands: Any) -> Buffer:
+        """Appends op(*operands, out) to the graph, and returns `out`."""
+        out = self.empty(shape[0], shape[1])
+        op(self.graph, *(each.array if isinstance(each, Buffer) else each for each in operands), out.array)
+        return out
+
+    def _matrix(self, weight: Weight) -> _kernels.Matrix:
+        if weight.main not in self._matrices:
+            self._matrices[weight.main] = load_matrix(self.context, weight)
+        return self._matrices[weight.main]
+
+    def load_embedding(self, weight: Weight) -> Callable[[Buffer], Buffer]:
+        table = self._matrix(weight)
+        return lambda ids: self.record(_kernels.Graph.embed, (ids.rows, table.cols), table, ids)
+
+    def load_linear(self, weight: Weight) -> Callable[[Buffer], Buffer]:
+        matrix, bias = self._matrix(weight), weight.bias()
+        return lambda x: self.record(_kernels.Graph.linear, (x.rows, matrix.rows), matrix, bias, x)
+
+    def load_norm(self, weight: Weight, epsilon: float) -> Norm[Buffer]:
+        return _Norm(self, weight, epsilon)
+
+    def load_rotary(self, frequencies: Floats) -> Callable[[Buffer], Buffer]:
+        width = 2 * len(frequencies)
+        return lambda at: self.record(_kernels.Graph.rotary_angles, (at.rows, width), at, frequencies)
+
+    def load_experts(self, gate: Weight, up: Weight, down: Weight) -> Experts[Buffer]:
+        return _Experts(self, load_experts(self.context, gate, up, down))
+
+    def new_attention(
+        self, pages: int, kv_heads: int, head_dim: int, scale: float
+    ) -> Callable[[Buffer, Buffer, Buffer, Step[Buffer]], Buffer]:
+        cache = _kernels.KvCache(pages, kv_heads, head_dim)
+
+        def attend(queries: Buffer, keys: Buffer, values: Buffer, step: Step[Buffer]) -> Buffer:
+            self.graph.write_kv(cache, keys.array, values.array, step.slots.array)
+            sequences = step.query_starts, step.lengths, step.pages
+            return self.record(_kernels.Graph.attention, queries.array.shape, cache, *sequences, queries, scale)
+
+        return attend
+
+    def rotary(self, x: Buffer, angles: Buffer) -> Buffer:
+        return self.record(_kernels.Graph.rotary, x.array.shape, x, angles)
+
+    def route(self, logits: Buffer, k: int) -> tuple[Buffer, Buffer]:
+        ids = self.empty(logits.rows, k, np.int32)
+        return ids, self.record(_kernels.Graph.route, (logits.rows, k), logits, ids)
+
+    def scale(self, x: Buffer, factor: float) -> Buffer:
+        return self.record(_kernels.Graph.scale, x.array.shape, x, factor)
+
+    def take_rows(self, x: Buffer, rows: Buffer) -> Buffer:
+        return self.record(_kernels.Graph.take_rows, (rows.rows, x.array.shape[1]), x, rows)
+
+    def run(self, forward: Forward[Buffer], step: HostStep) -> Floats:
+        return self.capture(forward, step)(step)
+
+    def capture(self, forward: Forward[Buffer], example: HostStep) -> Callable[[HostStep], Floats]:
+        inputs = {name: array.copy() for name, array in vars(example).items()}
+        self.graph = graph = _kernels.Graph(self.context)
+        logits = forward(Step(**{name: Buffer(array) for name, array in inputs.items()})).array
+
+        def replay(step: HostStep) -> Floats:
+            for name, array in vars(step).items():
+                inputs[name][..., : array.shape[-1]] = array
+            graph.replay()
+            return logits
+
+        return replay
+
+
+class _Norm(Norm[Buffer]):
+    def __init__(self, device: CpuDevice, weight: Weight, epsilon: float) -> None:
+        self._device, self._constants = device, (weight.main.floats(), weight.bias(), epsilon)
+
+    def __call__(self, x: Buffer) -> Buffer:
+        return self._device.record(_kernels.Graph.rms_norm, x.array.shape, x, *self._constants)
+
+    def after_adding(self, x: Buffer, residual: Buffer) -> tuple[Buffer, Buffer]:
+        total = self._device.record(_kernels.Graph.add, x.array.shape, x, residual)
+        return self(total), total
+
+
+class _Experts(Experts[Buffer]):
+    def __init__(self, device: CpuDevice, layer: _kernels.ExpertLayer) -> None:
+        self._device, self._layer = device, layer
+
+    def submit(self, x: Buffer, ids: Buffer, weights: Buffer) -> Callable[[], Buffer]:
+        device, lent = self._device, [x, ids, weights]
+        out = device.record(_kernels.Graph.submit, x.array.shape, device.mailbox, self._layer, *lent)
+
+        def wait() -> Buffer:
+            device.graph.wait(device.mailbox)
+            lent.clear()  # only now may other ops reuse them
+            return out
+
+        return wait

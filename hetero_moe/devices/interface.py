@@ -1,0 +1,115 @@
+"""What a model may ask of a device. Each call is one fused vendor op on an Ascend card, or a short fixed run of them.
+
+`T` is the device's tensor type, and models know nothing about it: they cannot slip in an operation that a captured
+graph would miss, or look at a value in the middle of a step. Activations are [tokens, width], with heads side by side.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hetero_moe.weights.checkpoint import Checkpoint
+from hetero_moe.weights.tensor import Floats
+from hetero_moe.weights.weight import Weight
+
+PAGE_SIZE = 128  # legal in every mode of Ascend's attention op
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Step(Generic[T]):
+    """A flat batch of tokens from several sequences. All are int32."""
+
+    tokens: T  # [tokens]
+    positions: T  # [tokens]
+    slots: T  # [tokens]: page * PAGE_SIZE + offset, where each token's key and value go
+    query_starts: T  # [sequences + 1]: sequence s has the tokens from query_starts[s] to query_starts[s + 1]
+    lengths: T  # [sequences], these tokens included
+    pages: T  # [sequences, pages]
+    logit_rows: T  # [at least 1]: the tokens whose logits are wanted
+
+
+HostStep = Step[NDArray[np.int32]]
+Forward = Callable[[Step[T]], T]
+
+
+class Norm(ABC, Generic[T]):
+    @abstractmethod
+    def __call__(self, x: T) -> T:
+        """RMS norm, plus the norm's bias if it has one."""
+
+    @abstractmethod
+    def after_adding(self, x: T, residual: T) -> tuple[T, T]:
+        """Returns the norm of x + residual, and that sum."""
+
+
+class Experts(ABC, Generic[T]):
+    @abstractmethod
+    def submit(self, x: T, ids: T, weights: T) -> Callable[[], T]:
+        """Hands tokens to the routed experts. The result waits for their sum; call it before the next submit."""
+
+
+class Device(ABC, Generic[T]):
+    """The `load_` methods and `new_attention` run at start. What they return, and the rest, run inside a step."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """For the start-up report."""
+
+    @abstractmethod
+    def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The weights in the types that this device will hold. Reads nothing, and logs each conversion."""
+
+    @abstractmethod
+    def spare_bytes(self, checkpoint: Checkpoint) -> int:
+        """The memory left for the KV cache once these weights are loaded. Refuses weights that cannot fit."""
+
+    @abstractmethod
+    def load_embedding(self, weight: Weight) -> Callable[[T], T]:
+        """Token ids to rows."""
+
+    @abstractmethod
+    def load_linear(self, weight: Weight) -> Callable[[T], T]:
+        """Float, W8A8 (static or dynamic) or blocks, with its bias."""
+
+    @abstractmethod
+    def load_norm(self, weight: Weight, epsilon: float) -> Norm[T]: ...
+
+    @abstractmethod
+    def load_rotary(self, frequencies: Floats) -> Callable[[T], T]:
+        """Positions to the angles that `rotary` takes; called once a step."""
+
+    @abstractmethod
+    def load_experts(self, gate: Weight, up: Weight, down: Weight) -> Experts[T]: ...
+
+    @abstractmethod
+    def new_attention(self, pages: int, kv_heads: int, head_dim: int, scale: float) -> Callable[[T, T, T, Step[T]], T]:
+        """One layer's 16-bit paged cache. The result takes queries, keys and values; it stores and attends."""
+
+    @abstractmethod
+    def rotary(self, x: T, angles: T) -> T:
+        """Turns each head's first half with its second."""
+
+    @abstractmethod
+    def route(self, logits: T, k: int) -> tuple[T, T]:
+        """The ids of each token's k best experts, and the softmax among them."""
+
+    @abstractmethod
+    def scale(self, x: T, factor: float) -> T: ...
+
+    @abstractmethod
+    def take_rows(self, x: T, rows: T) -> T: ...
+
+    @abstractmethod
+    def run(self, forward: Forward[T], step: HostStep) -> Floats:
+        """Runs one step of any shape. The logits are valid until the next step."""
+
+    @abstractmethod
+    def capture(self, forward: Forward[T], example: HostStep) -> Callable[[HostStep], Floats]:
+        """Records `forward` over static buffers, running nothing. The result replays it, like `run`, on any step that
+        has the example's shapes and a page table no wider."""

@@ -1,0 +1,85 @@
+"""Prefill and decode rates of a loaded engine, beside what this machine's memory and int8 units allow."""
+
+import random
+import statistics
+import time
+from dataclasses import dataclass
+
+from hetero_moe.engine.engine import Engine
+from hetero_moe.engine.messages import Failure, Request, Sampling
+from hetero_moe.errors import InputError
+from hetero_moe.placement.host import start_kernels
+from hetero_moe.weights.checkpoint import Checkpoint
+from hetero_moe.weights.layout import Role
+
+DECODE_PROMPT_TOKENS = 16
+_BANDWIDTH_BUFFER_BYTES = 2 << 30  # several times the largest L3
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    read_bytes_per_s: float
+    int8_macs_per_s: float
+
+
+@dataclass(frozen=True)
+class Result:
+    case: str
+    tokens_per_s: float
+    ceiling_tokens_per_s: float
+    bound_by: str
+
+
+def measure_ceilings(threads: int | None, isa: str | None) -> Ceilings:
+    """Uses a pool of its own, which is gone on return."""
+    context = start_kernels(threads, isa)
+    return Ceilings(context.read_bandwidth(_BANDWIDTH_BUFFER_BYTES), context.int8_rate())
+
+
+def step_work(checkpoint: Checkpoint, tokens: int, logit_rows: int) -> tuple[float, float]:
+    """The bytes read and the multiply-adds of one step's matmuls, if tokens choose their experts independently."""
+    config, head = checkpoint.config, checkpoint.head.main
+    chosen = config.num_experts_per_tok / config.num_local_experts
+    read, macs = float(head.nbytes), float(logit_rows * head.rows * head.cols)
+    for weight in checkpoint.weights.values():
+        module = weight.module
+        if module.role in (Role.LINEAR, Role.ROUTER, Role.EXPERTS):
+            # The last layer's MLP runs only on rows whose logits are wanted.
+            rows = logit_rows if module.name.startswith(f"blk.{config.num_hidden_layers - 1}.ffn") else tokens
+            share = chosen if module.role is Role.EXPERTS else 1
+            read += weight.nbytes * (1 - (1 - share) ** rows)
+            macs += weight.main.rows * weight.main.cols * share * rows
+    return read, macs
+
+
+def _timed_steps(engine: Engine, rng: random.Random, requests: int, prompt: int, output: int) -> list[float]:
+    """The time of the whole prefill, then that of each decode step."""
+    for id in range(requests):
+        tokens = [rng.randrange(engine.limits.vocab_size) for _ in range(prompt)]
+        engine.add(Request(id, tokens, Sampling(max_tokens=output, temperature=0)))
+    times, start = [], time.perf_counter()
+    while not engine.is_idle:
+        if results := engine.step():
+            times.append(time.perf_counter() - start)
+            start = time.perf_counter()
+        for result in results:
+            if isinstance(result, Failure):
+                raise InputError(f"{engine.checkpoint.path}: {result.message}")
+    return times
+
+
+def run_cases(engine: Engine, ceilings: Ceilings, prompt: int, output: int, batch: int, rounds: int) -> list[Result]:
+    rng = random.Random(0)
+
+    def result(case: str, rates: list[float], tokens: int, logit_rows: int) -> Result:
+        read, macs = step_work(engine.checkpoint, tokens, logit_rows)
+        seconds, bound = max((read / ceilings.read_bytes_per_s, "memory"), (macs / ceilings.int8_macs_per_s, "int8"))
+        return Result(case, statistics.median(rates), tokens / seconds, bound)
+
+    _timed_steps(engine, rng, 1, prompt, 1)  # touches the buffers and the cache
+    rates = [prompt / _timed_steps(engine, rng, 1, prompt, 1)[0] for _ in range(rounds)]
+    results = [result(f"prefill-{prompt}", rates, prompt, 1)]
+    for size in sorted({1, batch}):
+        runs = [_timed_steps(engine, rng, size, DECODE_PROMPT_TOKENS, output + 1)[1:] for _ in range(rounds)]
+        results.append(result(f"decode-{size}", [size / statistics.mean(run) for run in runs], size, size))
+    return results

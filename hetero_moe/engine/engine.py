@@ -1,0 +1,116 @@
+"""The engine: add and cancel requests, and call `step` to schedule, run and sample."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hetero_moe.devices.interface import PAGE_SIZE
+from hetero_moe.devices.select import open_device
+from hetero_moe.engine.messages import EngineConfig, Failure, Finish, Limits, Logprobs, Output, Request, Sampling
+from hetero_moe.engine.runner import Runner
+from hetero_moe.engine.sampler import Sampler, logprobs_of
+from hetero_moe.engine.scheduler import Chunk, Scheduler, Sequence
+from hetero_moe.engine.sizing import size_cache
+from hetero_moe.errors import InputError
+from hetero_moe.models.decoder import Decoder, page_bytes
+from hetero_moe.weights.sources import open_checkpoint
+from hetero_moe.weights.tensor import Floats, drop_from_page_cache
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Active:
+    sequence: Sequence
+    sampling: Sampling
+    sampler: Sampler
+    end: int  # the most tokens that it may reach, prompt included
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+
+
+class Engine:
+    def __init__(self, config: EngineConfig) -> None:
+        if config.max_num_batched_tokens < config.max_num_seqs:
+            raise InputError("--max-num-batched-tokens must be at least --max-num-seqs")
+        self.device = open_device(config.device, config.threads, config.isa)
+        log.info("device: %s", self.device.describe())
+        self.checkpoint = checkpoint = self.device.prepare(open_checkpoint(config.model))
+        page = page_bytes(checkpoint.config)
+        spare = self.device.spare_bytes(checkpoint)
+        length, pages = size_cache(config, checkpoint.config.max_position_embeddings, page, spare)
+        sizes: Counter[str] = Counter()
+        for weight in checkpoint.weights.values():
+            sizes[weight.main.type] += weight.nbytes
+        listing = ", ".join(f"{type} {size / 1e6:,.0f} MB" for type, size in sizes.most_common())
+        log.info("weights: %s from %s (%s)", checkpoint.config.model_type, checkpoint.kind, listing)
+        log.info("KV cache: %d tokens (up to %.1f GB), context %d", pages * PAGE_SIZE, pages * page / 1e9, length)
+
+        model = Decoder(self.device, checkpoint, pages)
+        for file in checkpoint.files:
+            drop_from_page_cache(file)  # the tiles are the only copy that we need
+        self.limits = Limits(checkpoint.config.vocab_size, length)
+        self.scheduler = Scheduler(pages, config.max_num_seqs, config.max_num_batched_tokens)
+        self.runner = Runner(self.device, model, config.max_num_seqs, length)
+        log.info("graphs: decode captured for batch sizes 1 to %d", config.max_num_seqs)
+        self._active: dict[int, _Active] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._active
+
+    def add(self, request: Request) -> None:
+        sampling = request.sampling
+        if problem := self.limits.problem(request.prompt, sampling):
+            raise InputError(problem)
+        end = self.limits.max_model_len
+        if sampling.max_tokens is not None:
+            end = min(end, len(request.prompt) + sampling.max_tokens)
+        sequence = Sequence(request.id, list(request.prompt), wants_all_logits=sampling.prompt_logprobs)
+        self._active[request.id] = _Active(sequence, sampling, Sampler(sampling), end)
+        self.scheduler.add(sequence)
+
+    def cancel(self, id: int) -> None:
+        """Does nothing if the request has already ended."""
+        if active := self._active.pop(id, None):
+            self.scheduler.remove(active.sequence)
+
+    def step(self) -> list[Output | Failure]:
+        """At most one result a request. Call it only while the engine is not idle."""
+        chunks = self.scheduler.schedule()
+        logits = self.runner.run(chunks)
+        results = []
+        for chunk in chunks:
+            rows, logits = logits[: chunk.logit_rows], logits[chunk.logit_rows :]
+            if result := self._advance(chunk, rows):
+                results.append(result)
+                if isinstance(result, Failure) or result.finish:
+                    self.cancel(chunk.sequence.id)
+        return results
+
+    def _advance(self, chunk: Chunk, logits: Floats) -> Output | Failure | None:
+        sequence = chunk.sequence
+        active, tokens = self._active[sequence.id], sequence.tokens
+        sampling = active.sampling
+        sequence.computed = chunk.stop
+        if not np.isfinite(logits).all():
+            return Failure(sequence.id, "the model's output is NaN or infinite; its weights may be damaged")
+        if sequence.wants_all_logits:
+            # After a preemption, the rows that were scored before come round again.
+            for at in range(max(chunk.start, len(active.prompt_logprobs)), min(chunk.stop, len(tokens) - 1)):
+                scores = logprobs_of(logits[at - chunk.start], tokens[at + 1], sampling.logprobs or 0)
+                active.prompt_logprobs.append(scores)
+        if chunk.stop < len(tokens):
+            return None
+        prompt_logprobs = active.prompt_logprobs if sequence.wants_all_logits else None
+        sequence.wants_all_logits = False
+        if len(tokens) == active.end:
+            return Output(sequence.id, None, "length", None, prompt_logprobs)
+        token = active.sampler.sample(logits[-1])
+        tokens.append(token)
+        finish: Finish | None = (
+            "stop" if token in sampling.stop_tokens else "length" if len(tokens) == active.end else None
+        )
+        logprobs = None if sampling.logprobs is None else logprobs_of(logits[-1], token, sampling.logprobs)
+        return Output(sequence.id, token, finish, logprobs, prompt_logprobs)

@@ -1,0 +1,1 @@
+"""The expert engine: weights in host memory, and the hand-off to them."""

@@ -1,0 +1,24 @@
+"""Loading weights into the native kernels' tiles."""
+
+from hetero_moe import _kernels
+from hetero_moe.errors import InputError
+from hetero_moe.weights.weight import Weight
+
+
+def load_matrix(context: _kernels.Context, weight: Weight) -> _kernels.Matrix:
+    """A matrix or a stack of them, re-tiled a chunk at a time by the whole pool."""
+    tensor = weight.main
+    matrix = _kernels.Matrix(context, tensor.type, tensor.rows // tensor.shape[-2], *tensor.shape[-2:])
+    for first, rows in tensor.chunks():
+        matrix.load_rows(context, first, rows)
+    if tensor.type == "I8":
+        int8 = weight.int8_scales()
+        matrix.set_scales(int8.scales, int8.biases, int8.input_scale, int8.input_offset)
+    return matrix
+
+
+def load_experts(context: _kernels.Context, gate: Weight, up: Weight, down: Weight) -> _kernels.ExpertLayer:
+    for weight in (gate, up, down):
+        if weight.is_static:
+            raise InputError(f"{weight.main.origin}: routed experts cannot be static W8A8")
+    return _kernels.ExpertLayer(*(load_matrix(context, weight) for weight in (gate, up, down)))
