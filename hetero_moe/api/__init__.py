@@ -1,0 +1,1 @@
+"""The HTTP API: one module a protocol, each mapped onto `generation.Job`."""

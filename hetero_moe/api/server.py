@@ -1,0 +1,60 @@
+"""The HTTP process: its socket, its application, and its life beside the engine's."""
+
+import asyncio
+import logging
+import socket
+from contextlib import closing
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from hetero_moe.api import openai
+from hetero_moe.api.generation import Service
+from hetero_moe.engine.client import EngineError
+from hetero_moe.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_GRACE_S = 5  # for replies under way when the server is told to stop
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPI(title="hetero-moe", openapi_url=None)
+    app.include_router(openai.routes(service))
+
+    @app.get("/health")
+    async def health() -> Response:
+        if service.engine.death:
+            raise HTTPException(503, service.engine.death)
+        return JSONResponse({"status": "ok"})
+
+    async def on_error(_: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            return JSONResponse(openai.error_body(error.status_code, error.detail), error.status_code, error.headers)
+        status = 400 if isinstance(error, InputError) else 500
+        message = str(error) if isinstance(error, InputError | EngineError) else "internal error; see the server's log"
+        return JSONResponse(openai.error_body(status, message), status)
+
+    for kind in (HTTPException, InputError, EngineError, Exception):
+        app.add_exception_handler(kind, on_error)
+    return app
+
+
+def serve(service: Service, listener: socket.socket) -> None:
+    """Returns after SIGINT or SIGTERM. Raises if the engine dies."""
+    config = uvicorn.Config(create_app(service), log_config=None, access_log=False, timeout_graceful_shutdown=_GRACE_S)
+    server = uvicorn.Server(config)
+
+    async def run() -> None:
+        service.engine.listen(on_death=lambda: setattr(server, "should_exit", True))
+        listener.listen(config.backlog)
+        host, port = listener.getsockname()[:2]
+        log.info("ready: serving %s at http://%s:%d/v1", service.name, f"[{host}]" if ":" in host else host, port)
+        await server.serve([listener])
+
+    with closing(listener):
+        asyncio.run(run())
+    if service.engine.death:
+        raise EngineError(service.engine.death)

@@ -1,0 +1,80 @@
+"""Options and steps that several commands share."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, TextColumn, TimeRemainingColumn
+from rich.progress import Progress as Bar
+
+from hetero_moe.errors import InputError
+from hetero_moe.placement.host import start_kernels
+from hetero_moe.weights.checkpoint import Kind
+from hetero_moe.weights.output import Progress
+from hetero_moe.weights.quantize import cache_folder, is_finished, quantize_merged
+from hetero_moe.weights.sources import locate, open_checkpoint
+
+log = logging.getLogger(__name__)
+
+_MODEL_HELP = "A merged folder, a GGUF, a W8A8 folder, or a float checkpoint or hub id (quantized once and cached)."
+ModelArgument = Annotated[
+    str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.", show_default=False)
+]
+Model = Annotated[str | None, typer.Option(help=_MODEL_HELP)]
+Device = Annotated[str, typer.Option(help="auto or cpu.")]
+Threads = Annotated[
+    int | None, typer.Option(min=1, help="Kernel threads. Default: one for each allowed physical core.")
+]
+Isa = Annotated[str | None, typer.Option(help="avx2 or scalar. Default: the fastest that this CPU runs.")]
+
+
+def one_model(argument: str | None, option: str | None) -> str:
+    if not (model := argument or option) or (argument and option):
+        raise InputError("name the model once: as MODEL or with --model")
+    return model
+
+
+@contextmanager
+def progress(label: str) -> Iterator[Progress]:
+    """A bar on a terminal; in a log file, a line for each tenth."""
+    if sys.stderr.isatty():
+        columns = TextColumn(label), BarColumn(), DownloadColumn(), TimeRemainingColumn()
+        with Bar(*columns, console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task(label, total=None)
+            yield lambda done, total: bar.update(task, completed=done, total=total)
+        return
+    reported = 0
+
+    def report(done: int, total: int) -> None:
+        nonlocal reported
+        if (tenths := 10 * done // total) > reported:
+            reported = tenths
+            log.info("%s: %d%% of %.2f GB", label, 10 * tenths, total / 1e9)
+
+    yield report
+
+
+def servable(model: str, threads: int | None) -> Path:
+    """The path that the engine should load, after downloading and quantizing if need be."""
+    checkpoint = open_checkpoint(locate(model))
+    if checkpoint.kind is not Kind.FLOAT:
+        return checkpoint.path
+    folder = cache_folder(checkpoint, model_name(model))
+    if is_finished(folder):
+        log.info("using the quantized copy in %s", folder)
+        return folder
+    log.info("quantizing %s once, into %s", model, folder)
+    with progress("quantizing") as report:
+        quantize_merged(checkpoint, folder, start_kernels(threads), report)
+    return folder
+
+
+def model_name(model: str) -> str:
+    """A hub id as it is; a path without its folders."""
+    path = Path(model).expanduser()
+    return path.absolute().name.removesuffix(".gguf") if path.exists() else model

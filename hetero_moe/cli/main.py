@@ -1,0 +1,51 @@
+"""The entry point, and the one place where a user's fault becomes a message and an exit status."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from hetero_moe import __version__
+from hetero_moe.cli.bench import bench
+from hetero_moe.cli.merge import merge
+from hetero_moe.cli.quantize import quantize
+from hetero_moe.cli.serve import serve
+from hetero_moe.engine.client import EngineError
+from hetero_moe.errors import InputError, plain_message
+from hetero_moe.logs import start_logging
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={
+        "token_normalize_func": lambda flag: flag.replace("_", "-"),
+        "help_option_names": ["-h", "--help"],
+    },
+)
+for command in (serve, merge, quantize, bench):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"hetero-moe {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Serve large mixture-of-experts models on one box."""
+
+
+def main() -> None:
+    start_logging()
+    try:
+        app()
+    except (InputError, EngineError, OSError, MemoryError) as error:
+        message = str(error) if isinstance(error, EngineError) else plain_message(error)
+        # Names come from files, and a terminal would obey their control characters.
+        sys.exit("error: " + "".join(each if each.isprintable() else ascii(each)[1:-1] for each in message))
