@@ -1,0 +1,109 @@
+"""Ways to run a model in a test: as bare logits, as an engine, and as a real server."""
+
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import openai
+import psutil
+import torch
+import transformers
+
+from hetero_moe.engine.engine import Engine
+from hetero_moe.engine.messages import EngineConfig, Request
+from hetero_moe.engine.scheduler import Chunk, Sequence, pages_for
+
+COMMAND = str(Path(sys.executable).with_name("hetero-moe"))
+
+
+def no_progress(done, total):
+    pass
+
+
+def engine_for(path, **options):
+    return Engine(EngineConfig(path, **{"max_model_len": 1024, "max_num_seqs": 4, **options}))
+
+
+def random_tokens(count, seed=0, vocabulary=300):
+    return np.random.default_rng(seed).integers(2, vocabulary, count).tolist()
+
+
+def logits_of(engine, tokens, chunks=None):
+    """Every position's logits, computed in steps of the given sizes, on pages that are out of order."""
+    sequence = Sequence(0, tokens, wants_all_logits=True, pages=list(reversed(range(pages_for(len(tokens))))))
+    stops = np.cumsum(chunks or [len(tokens)]).tolist()
+    assert stops[-1] == len(tokens)
+    spans = zip([0, *stops], stops, strict=False)
+    return np.concatenate([engine.runner.run([Chunk(sequence, start, stop)]).copy() for start, stop in spans])
+
+
+def reference_logits(folder, tokens):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def row_errors(got, want):
+    return np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)
+
+
+def generate(engine, jobs):
+    """Runs (prompt, sampling) pairs together, and returns each one's outputs."""
+    outputs = [[] for _ in jobs]
+    for id, (prompt, sampling) in enumerate(jobs):
+        engine.add(Request(id, prompt, sampling))
+    while not engine.is_idle:
+        for output in engine.step():
+            outputs[output.id].append(output)
+    return outputs
+
+
+def run_command(*arguments, **options):
+    return subprocess.run([COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return result
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    url: str
+    log: Path
+
+    @property
+    def client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=120)
+
+    @property
+    def engine_process(self):
+        (child,) = psutil.Process(self.process.pid).children()
+        return child
+
+
+@contextmanager
+def serving(model, log, *flags, env=None):
+    with log.open("w") as file:
+        process = subprocess.Popen(
+            [COMMAND, "serve", "--model", str(model), "--port", "0", *flags], stderr=file, env=env
+        )
+
+    def address():
+        assert process.poll() is None, log.read_text()
+        return re.search(r"ready: .* at (http://\S+)/v1", log.read_text())
+
+    try:
+        yield Server(process, wait_for(address, 600)[1], log)
+    finally:
+        process.terminate()
+        process.wait(60)

@@ -1,0 +1,200 @@
+"""The official client, and raw HTTP, against a real server on a small merged model."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import openai
+import pytest
+import torch
+
+from hetero_moe.text.tokenizer import load_tokenizer
+from tests import builders
+from tests.running import engine_for, logits_of, random_tokens, serving, wait_for
+
+MESSAGES = [{"role": "user", "content": "the quick fox"}]
+ENDLESS = {"extra_body": {"ignore_eos": True}}
+
+
+@pytest.fixture(scope="module")
+def server(merged_folder, tmp_path_factory):
+    flags = "--served-model-name", "small", "--max-num-seqs", "3", "--max-model-len", "600", "--kv-cache-tokens", "640"
+    with serving(merged_folder, tmp_path_factory.mktemp("log") / "log", *flags) as server:
+        yield server
+    assert "Traceback" not in server.log.read_text()
+
+
+@pytest.fixture(scope="module")
+def tokenizer(merged_folder):
+    return load_tokenizer(merged_folder)
+
+
+def complete(server, **options):
+    return server.client.completions.create(
+        **{"model": "any", "prompt": "the fox", "max_tokens": 30, **ENDLESS, **options}
+    )
+
+
+def test_health_and_models(server):
+    assert httpx.get(f"{server.url}/health").status_code == 200
+    assert [model.id for model in server.client.models.list()] == [server.client.models.retrieve("a/b").id] == ["small"]
+
+
+def test_streamed_chat_is_the_whole_one(server, tokenizer):
+    options = {
+        "model": "x",
+        "messages": MESSAGES,
+        "max_completion_tokens": 60,
+        "seed": 4,
+        "logprobs": True,
+        "top_logprobs": 2,
+    }
+    whole = server.client.chat.completions.create(**options, **ENDLESS)
+    *chunks, last = server.client.chat.completions.create(
+        **options, **ENDLESS, stream=True, stream_options={"include_usage": True}
+    )
+    choices, (choice,) = [chunk.choices[0] for chunk in chunks], whole.choices
+    assert choices[0].delta.role == choice.message.role == "assistant"
+    assert "".join(each.delta.content for each in choices) == choice.message.content
+    assert [token for each in choices[1:] for token in each.logprobs.content] == choice.logprobs.content
+    assert [each.finish_reason for each in choices] == [None] * (len(choices) - 1) + ["length"]
+    assert (last.choices, last.usage) == ([], whole.usage)
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(tokenizer.encode_chat(MESSAGES)), 60)
+    assert all(len(token.top_logprobs) == 2 for token in choice.logprobs.content)
+
+
+def test_stream_framing(server):
+    reply = httpx.post(
+        f"{server.url}/v1/completions", content=json.dumps({"prompt": [5], "max_tokens": 9, "stream": True})
+    )
+    *events, done, rest = reply.text.split("\n\n")
+    assert reply.headers["content-type"] == "text/event-stream" and (done, rest) == ("data: [DONE]", "")
+    assert events and all("usage" not in json.loads(event.removeprefix("data: ")) for event in events)
+
+
+def test_characters_split_across_tokens_arrive_whole(server, tokenizer):
+    bias = dict.fromkeys(tokenizer.encode("é"), 100)  # its two bytes, in random order
+    chunks = list(complete(server, logit_bias=bias, temperature=5, seed=1, max_tokens=80, stream=True, logprobs=0))
+    tokens = [token for chunk in chunks for token in chunk.choices[0].logprobs.tokens]
+    expected = bytes.fromhex("".join(token.removeprefix("bytes:\\x") for token in tokens)).decode(errors="replace")
+    assert "é" in expected and "".join(chunk.choices[0].text for chunk in chunks) == expected
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_stop_strings(server, tokenizer, stream):
+    options = {"logit_bias": {tokenizer.encode(letter)[0]: 100 for letter in "xyz"}, "temperature": 9, "seed": 2}
+    text = complete(server, **options).choices[0].text
+    reply = complete(server, **options, stop=["never", text[10:15]], stream=stream)
+    choices = [chunk.choices[0] for chunk in (reply if stream else [reply])]
+    assert "".join(each.text for each in choices) == text[: text.index(text[10:15])]
+    assert choices[-1].finish_reason == "stop"
+
+
+def test_the_end_token_stops_unless_ignored(server):
+    ended, ignored = complete(server, logit_bias={0: 100}, extra_body={}), complete(server, logit_bias={0: 100})
+    assert (ended.choices[0].text, ended.choices[0].finish_reason, ended.usage.completion_tokens) == ("", "stop", 1)
+    assert (ignored.choices[0].finish_reason, ignored.usage.completion_tokens) == ("length", 30)
+
+
+def test_seeds(server):
+    first, again, other = (complete(server, seed=seed).choices[0].text for seed in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize("max_tokens", [0, 3])
+def test_echo_scores_the_prompt(server, tokenizer, merged_folder, max_tokens):
+    text = "the lazy dog jumps over the quick brown fox, " * 20
+    prompt = tokenizer.encode(text)
+    (choice,) = complete(server, prompt=[prompt], echo=True, logprobs=1, max_tokens=max_tokens, temperature=0).choices
+    scores, count = choice.logprobs, len(prompt)
+    expected = torch.tensor(logits_of(engine_for(merged_folder), prompt)).log_softmax(-1)
+    assert choice.text.startswith(text) and len(scores.tokens) == count + max_tokens
+    assert scores.token_logprobs[0] is None and scores.top_logprobs[0] is None
+    np.testing.assert_allclose(scores.token_logprobs[1:count], expected[range(count - 1), prompt[1:]], atol=1e-5)
+    np.testing.assert_allclose(
+        [max(top.values()) for top in scores.top_logprobs[1:count]], expected[:-1].amax(1), atol=1e-5
+    )
+    assert all(text.startswith(token, at) for token, at in zip(scores.tokens[:count], scores.text_offset, strict=False))
+
+
+def test_many_clients_get_what_they_would_alone(server):
+    """More of them than run at once, and more tokens than the pool holds."""
+
+    def ask(seed):
+        return complete(server, prompt=random_tokens(100, seed), max_tokens=200, seed=seed).choices[0].text
+
+    with ThreadPoolExecutor(7) as pool:
+        assert list(pool.map(ask, range(7))) == [ask(seed) for seed in range(7)]
+
+
+def test_what_clients_add_is_tolerated(server):
+    messages = [{"role": "developer", "content": [{"type": "text", "text": "hi"}]}, {"role": "user", "content": None}]
+    body = {"messages": messages, "max_tokens": 1, "stop": None, "n": 1, "tools": [], "top_k": -1, "novel": {"a": 1}}
+    assert httpx.post(f"{server.url}/v1/chat/completions", json=body).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "message"),
+    [
+        ("completions", b"{", "Invalid JSON"),
+        ("completions", b"[]", "object"),
+        ("completions", b'{"prompt": "\\ud800"}', "Invalid JSON"),
+        ("completions", b'{"prompt": "a", "temperature": NaN}', "temperature"),
+        ("completions", {}, "prompt: Field required"),
+        ("completions", {"prompt": ""}, "empty"),
+        ("completions", {"prompt": [5, 331]}, "token id 331"),
+        ("completions", {"prompt": [-1], "stream": True}, "token id -1"),
+        ("completions", {"prompt": [10**30]}, "token id"),
+        ("completions", {"prompt": [5, "a"]}, "prompt.1"),
+        ("completions", {"prompt": ["a", "b"]}, "one prompt"),
+        ("completions", {"prompt": [5] * 600}, "600 tokens"),
+        ("completions", {"prompt": "a" * 10**6}, "context of 600"),
+        ("completions", {"prompt": "a", "logit_bias": {"9999": 1}}, "logit_bias"),
+        ("completions", {"prompt": "a", "logit_bias": {"x": 1}}, "logit_bias"),
+        ("completions", {"prompt": "a", "top_p": 2}, "top_p"),
+        ("completions", {"prompt": "a", "max_tokens": -1}, "max_tokens"),
+        ("completions", {"prompt": "a", "n": 2}, "n: this server does not support"),
+        ("chat/completions", {"messages": []}, "messages"),
+        ("chat/completions", {"messages": [{"role": "<|end|>", "content": "a"}]}, "messages.0.role"),
+        ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ("chat/completions", {"messages": [{"role": "user", "content": "refuse"}]}, "no thanks"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_bad_requests(server, route, body, message):
+    reply = httpx.post(f"{server.url}/v1/{route}", content=body if isinstance(body, bytes) else json.dumps(body))
+    error = reply.json()["error"]
+    assert (reply.status_code, error["type"]) == (400, "invalid_request_error") and message in error["message"]
+    assert complete(server, max_tokens=1).usage.completion_tokens == 1
+
+
+def test_other_errors_have_openais_shape(server):
+    with pytest.raises(openai.NotFoundError):
+        server.client.embeddings.create(model="x", input="a")
+    for method, content, status in [("GET", None, 405), ("POST", bytes(33 << 20), 413)]:
+        reply = httpx.request(method, f"{server.url}/v1/completions", content=content)
+        assert reply.status_code == status and reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_cancels_the_work(tmp_path, stream):
+    """There is one seat, and left alone these requests would hold it for hours."""
+    path = builders.save_gguf(
+        builders.save_model(tmp_path / "long", max_position_embeddings=10**6), tmp_path / "long.gguf"
+    )
+    with serving(path, tmp_path / "log", "--max-num-seqs", "1") as server:
+        for prompt in ([5], [5] * 900_000):  # in decode, and in prefill; each has a twin in the queue
+            body = json.dumps({"prompt": prompt, "ignore_eos": True, "stream": stream}).encode()
+            before = server.engine_process.cpu_times().user
+            connections = [socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) for _ in range(2)]
+            for connection in connections:
+                connection.sendall(
+                    b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(body) + body
+                )
+            wait_for(lambda before=before: server.engine_process.cpu_times().user > before + 0.5)
+            for connection in connections:
+                connection.close()
+            assert complete(server).usage.completion_tokens == 30
+    assert "Traceback" not in server.log.read_text()

@@ -1,0 +1,86 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from hetero_moe.engine.messages import EngineConfig, Failure, Request, Sampling
+from hetero_moe.engine.sizing import size_cache
+from hetero_moe.errors import InputError
+from tests import builders
+from tests.running import engine_for, generate, logits_of, random_tokens
+
+
+def without_ids(outputs):
+    return [replace(output, id=0) for output in outputs]
+
+
+def test_preemption_and_batching_change_no_output(merged_folder):
+    jobs = [
+        (random_tokens(length, length), Sampling(max_tokens=150, seed=length, logprobs=2, prompt_logprobs=length > 110))
+        for length in (100, 120, 5, 127, 250)
+    ]
+    roomy = engine_for(merged_folder)
+    alone = [generate(roomy, [job])[0] for job in jobs]
+    tight = engine_for(merged_folder, max_model_len=512, kv_cache_tokens=512, max_num_batched_tokens=40)
+    assert [without_ids(each) for each in generate(tight, jobs)] == alone
+    assert tight.scheduler.preemptions > 1 and len(tight.scheduler.free_pages) == 4
+
+
+def test_prompt_logprobs_survive_a_preemption_in_mid_prompt(merged_folder):
+    engine, job = (
+        engine_for(merged_folder),
+        (random_tokens(300), Sampling(max_tokens=0, logprobs=0, prompt_logprobs=True)),
+    )
+    engine.add(Request(0, *job))
+    assert engine.step() == []
+    (sequence,) = engine.scheduler.running
+    engine.scheduler.remove(sequence)
+    engine.scheduler.add(sequence)
+    while not (outputs := engine.step()):
+        pass
+    expected = torch.tensor(logits_of(engine, job[0])).log_softmax(-1)[range(299), job[0][1:]]
+    np.testing.assert_allclose([each.chosen for each in outputs[0].prompt_logprobs], expected, atol=1e-5)
+    assert (outputs[0].token, outputs[0].finish) == (None, "length")
+
+
+def test_a_reply_ends_at_a_stop_token_or_a_full_context(merged_folder):
+    jobs = [([5] * 120, Sampling(max_tokens=999)), ([5], Sampling(logit_bias={9: 100}, stop_tokens=frozenset({9})))]
+    full, stopped = generate(engine_for(merged_folder, max_model_len=128), jobs)
+    assert [each.finish for each in full] == [None] * 7 + ["length"]
+    assert [(each.token, each.finish) for each in stopped] == [(9, "stop")]
+
+
+def test_nan_fails_its_own_request_and_leaves_nothing_in_the_cache(tmp_path):
+    def poison(tensors):
+        tensors["model.embed_tokens.weight"][7] = float("nan")
+
+    source = builders.save_model(tmp_path / "float", tie_word_embeddings=False)
+    engine = engine_for(builders.edited_copy(source, tmp_path / "nan", poison))
+    good = ([5, 6], Sampling(max_tokens=5, temperature=0, logprobs=0))
+    (before,) = generate(engine, [good])
+    bad, beside = generate(engine, [([7] * 100, Sampling(max_tokens=5)), good])
+    assert isinstance(bad[0], Failure) and "NaN" in bad[0].message
+    assert without_ids(beside) == before == generate(engine, [good])[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "spare_pages", "expected"),
+    [
+        ({}, 10_000, (1024, 128)),
+        ({}, 40, (1024, 20)),
+        ({}, 10, (640, 5)),
+        ({"max_model_len": 1000}, 10, (1000, 8)),
+        ({"kv_cache_tokens": 200}, 10, (256, 2)),
+        ({"max_model_len": 1025}, 99, "model's own context"),
+        ({"max_model_len": 1000}, 7, "lower --max-model-len"),
+        ({"max_model_len": 1000, "kv_cache_tokens": 200}, 99, "cannot hold one context"),
+    ],
+)
+def test_cache_sizing(tmp_path, flags, spare_pages, expected):
+    arguments = EngineConfig(tmp_path, **flags), 1024, 1000, 1000 * spare_pages
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            size_cache(*arguments)
+    else:
+        assert size_cache(*arguments) == expected

@@ -1,0 +1,220 @@
+"""The native ops, on every instruction set, against `gguf`, NumPy and torch."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from hetero_moe import _kernels
+from hetero_moe.devices.interface import PAGE_SIZE
+
+TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_K", "Q6_K"]
+# Where each block type keeps its float16 scales, which must stay finite; every other byte may be anything.
+HALVES = {"Q8_0": [0], "Q4_K": [0, 2], "Q6_K": [208]}
+
+
+def random_rows(rng, type, rows, cols, fill=None):
+    """Rows as a file stores them, and their values according to `gguf`."""
+    kind = gguf.GGMLQuantizationType[type]
+    if type in HALVES:
+        weights, size = gguf.GGML_QUANT_SIZES[kind]
+        data = rng.integers(0, 256, (rows * cols // weights, size), np.uint8)
+        if fill is not None:
+            data[:] = fill
+        for at in HALVES[type]:
+            data[:, at : at + 2] = rng.normal(0, 1e-3, (len(data), 1)).astype(np.float16).view(np.uint8)
+        data = data.reshape(rows, -1)
+    else:
+        data = gguf.quantize(rng.normal(0, 0.1, (rows, cols)).astype(np.float32), kind).view(np.uint8)
+    return data, gguf.dequantize(data, kind).astype(np.float64)
+
+
+def tiled(context, type, data, cols, count=1):
+    matrix = _kernels.Matrix(context, type, count, len(data) // count, cols)
+    matrix.load_rows(context, 0, data[:5])  # pieces need not be whole tiles
+    matrix.load_rows(context, 5, data[5:])
+    return matrix
+
+
+def run(context, op, shape, *operands):
+    graph, out = _kernels.Graph(context), np.full(shape, np.nan, np.float32)
+    getattr(graph, op)(*operands, out)
+    graph.replay()
+    return out
+
+
+def exact_activations(rng, tokens, cols):
+    """Values that int8 holds exactly under any grouping, so that a comparison sees the kernel and not the rounding."""
+    levels = rng.integers(-127, 128, (tokens, cols))
+    levels[:, ::32] = 127
+    return (levels * 2.0 ** rng.integers(-8, 0, (tokens, 1))).astype(np.float32)
+
+
+def assert_product(got, x, weights):
+    """float32 sums are good to about 1e-7 of the size of their terms."""
+    assert np.all(np.abs(got - x @ weights.T) <= 2e-6 * (np.abs(x) @ np.abs(weights).T))
+
+
+def test_page_size_is_the_kernels():
+    assert PAGE_SIZE == _kernels.PAGE_SIZE
+
+
+@pytest.mark.parametrize("type", TYPES)
+def test_tiles_hold_what_gguf_dequantizes(context, type):
+    data, values = random_rows(np.random.default_rng(0), type, 37, 512)
+    ids = np.arange(37, dtype=np.int32)[::-1].copy()
+    got = run(context, "embed", (37, 512), tiled(context, type, data, 512), ids)
+    np.testing.assert_array_equal(got, values[ids])
+
+
+@pytest.mark.parametrize("type", TYPES)
+def test_matmul_agrees_with_gguf_and_not_with_its_batch(context, type):
+    rng = np.random.default_rng(1)
+    data, values = random_rows(rng, type, 37, 768)
+    matrix, x = tiled(context, type, data, 768), exact_activations(rng, 70, 768)
+    whole = run(context, "linear", (70, 37), matrix, None, x)
+    assert_product(whole, x, values)
+    for tokens in range(1, 15):
+        np.testing.assert_array_equal(run(context, "linear", (tokens, 37), matrix, None, x[-tokens:]), whole[-tokens:])
+
+
+@pytest.mark.parametrize("type", HALVES)
+@pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
+@pytest.mark.parametrize("tokens", [2, 12])
+def test_extreme_values_do_not_overflow(context, type, fill, tokens):
+    data, values = random_rows(np.random.default_rng(2), type, 16, 512, fill)
+    x = np.repeat(np.float32([[127], [-127]] * (tokens // 2)), 512, axis=1)
+    assert_product(run(context, "linear", (tokens, 16), tiled(context, type, data, 512), None, x), x, values)
+
+
+@pytest.mark.parametrize("type", TYPES)
+def test_nan_reaches_its_own_token_only(context, type):
+    data, _ = random_rows(np.random.default_rng(3), type, 16, 256)
+    x = np.ones((3, 256), np.float32)
+    x[1, 77], x[2] = np.nan, 0
+    out = run(context, "linear", (3, 16), tiled(context, type, data, 256), None, x)
+    assert np.isfinite(out[0]).all() and np.isnan(out[1]).all() and not out[2].any()
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_w8a8_follows_the_vendors_arithmetic(context, static):
+    rng = np.random.default_rng(4)
+    weights = rng.integers(-128, 128, (21, 96), np.int8)
+    x = rng.normal(0, 3, (7, 96)).astype(np.float32)
+    weights[0], x[0] = -128, -50  # the one product that does not fit a signed byte's tricks
+    scales, biases = rng.uniform(0.1, 1, 21).astype(np.float32), rng.integers(-9999, 9999, 21, np.int32) * static
+    matrix = tiled(context, "I8", weights.view(np.uint8), 96)
+    matrix.set_scales(scales, biases, 0.05 * static, 11 * static)
+    if static:
+        levels, factor = np.clip(np.rint(x / np.float32(0.05) + np.float32(11)), -128, 127), 1
+    else:
+        factor = np.abs(x).max(axis=1, keepdims=True) / np.float32(127)
+        levels = np.rint(x / factor)
+    want = (levels.astype(np.int64) @ weights.T + biases) * scales * factor
+    np.testing.assert_allclose(run(context, "linear", (7, 21), matrix, None, x), want, rtol=3e-7)
+
+
+@pytest.mark.parametrize("types", [("F32", "BF16", "F16"), ("Q4_K", "Q4_K", "Q6_K"), ("Q6_K", "Q8_0", "Q4_K")])
+def test_expert_layer(context, types):
+    rng = np.random.default_rng(5)
+    experts, hidden, inner, tokens = 4, 512, 256, 150  # over 64 tokens an expert, which is several kernel calls
+    stacks, values = [], []
+    for type, (rows, cols) in zip(types, [(inner, hidden), (inner, hidden), (hidden, inner)], strict=True):
+        data, each = random_rows(rng, type, experts * rows, cols)
+        stacks.append(tiled(context, type, data, cols, experts))
+        values.append(torch.tensor(each).reshape(experts, rows, cols))
+    x = exact_activations(rng, tokens, hidden) / np.float32(256)
+    ids = np.argsort(rng.random((tokens, experts)), axis=1)[:, :2].astype(np.int32)
+    weights = rng.random((tokens, 2), np.float32)
+
+    graph, mailbox, out = _kernels.Graph(context), _kernels.Mailbox(), np.zeros((tokens, hidden), np.float32)
+    graph.submit(mailbox, _kernels.ExpertLayer(*stacks), x, ids, weights, out)
+    graph.wait(mailbox)
+    graph.replay()
+
+    gate, up = (torch.einsum("th,eih->tei", torch.tensor(x).double(), each) for each in values[:2])
+    middle = torch.nn.functional.silu(gate) * up
+    if types[2].startswith("Q"):
+        step = middle.abs().amax(-1, keepdim=True) / 127
+        middle = (middle / step).round() * step
+    each = torch.einsum("tei,ehi->teh", middle, values[2]).numpy()
+    want = (np.take_along_axis(each, ids[:, :, None], 1) * weights[:, :, None]).sum(1)
+    errors = np.linalg.norm(out - want, axis=1) / np.linalg.norm(want, axis=1)
+    assert np.median(errors) < 1e-5 and errors.max() < 1e-2  # now and then an activation rounds the other way
+
+    ids[3, 1] = experts
+    with pytest.raises(ValueError, match="expert id is out of range"):
+        graph.replay()
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 64), (7, 1, 48), (2, 2, 128), (64, 1, 16)])
+def test_paged_attention_agrees_with_torch(context, heads, kv_heads, dim):
+    rng = np.random.default_rng(6)
+    cache = _kernels.KvCache(8, kv_heads, dim)
+    pages, lengths, news = np.int32([[5, 0, 3], [7, 2, 0], [1, 0, 0]]), np.int32([300, 129, 1]), [181, 1, 1]
+    queries, wanted = [], []
+    for table, length, new in zip(pages, lengths, news, strict=True):
+        q, k, v = (rng.normal(0, 1.5, (length, n, dim)).astype(np.float32) for n in (heads, kv_heads, kv_heads))
+        at = np.arange(length, dtype=np.int32)
+        graph = _kernels.Graph(context)
+        graph.write_kv(
+            cache, k.reshape(length, -1), v.reshape(length, -1), table[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE
+        )
+        graph.replay()
+        operands = (torch.tensor(each).double().transpose(0, 1) for each in (q, k.astype("f2"), v.astype("f2")))
+        out = torch.nn.functional.scaled_dot_product_attention(*operands, is_causal=True, scale=0.2, enable_gqa=True)
+        queries.append(q[-new:].reshape(new, -1))
+        wanted.append(out.transpose(0, 1)[-new:].reshape(new, -1).numpy())
+    q, starts = np.concatenate(queries), np.cumsum([0, *news], dtype=np.int32)
+    got = run(context, "attention", q.shape, cache, starts, lengths, pages, q, 0.2)
+    np.testing.assert_allclose(got, np.concatenate(wanted), atol=3e-5)
+
+    # Alone, a query's pages are shared out among the threads.
+    alone = run(
+        context, "attention", (1, heads * dim), cache, np.int32([0, 1]), lengths[:1], pages[:1], q[180:181], 0.2
+    )
+    np.testing.assert_array_equal(alone[0], got[180])
+
+    pages[0, 2] = 8
+    with pytest.raises(ValueError, match="page is out of range"):
+        run(context, "attention", q.shape, cache, starts, lengths, pages, q, 0.2)
+
+
+def test_an_array_of_the_wrong_type_is_refused_not_copied(context):
+    with pytest.raises(TypeError):
+        _kernels.Graph(context).scale(np.ones((2, 4), np.float32), 2, np.ones((2, 8), np.float32)[:, ::2])
+
+
+def round_trip(context, type, values):
+    kind = gguf.GGMLQuantizationType[type]
+    blocks = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
+    context.quantize(type, values, blocks)
+    return gguf.dequantize(blocks, kind)
+
+
+# The bounds are llama.cpp's own errors on such weights, from `ggml_quantize_chunk`.
+@pytest.mark.parametrize(("type", "bound"), [("Q4_K", 0.0714), ("Q6_K", 0.0178), ("Q8_0", 0.0054)])
+def test_quantizers_lose_no_more_than_llama_cpp(context, type, bound):
+    values = np.random.default_rng(7).normal(0, 0.02, (256, 1024)).astype(np.float32)
+    assert np.linalg.norm(round_trip(context, type, values) - values) <= bound * np.linalg.norm(values)
+
+
+@pytest.mark.parametrize("type", HALVES)
+def test_quantizers_on_awkward_rows(context, type):
+    normal = np.random.default_rng(8).normal(0, 1, 256)
+    rows = [
+        0 * normal,
+        0 * normal + 3,
+        0 * normal - 3,
+        np.abs(normal) + 1,
+        -np.abs(normal),
+        1e-5 * normal,
+        1e4 * normal,
+    ]
+    values = np.float32([*rows, np.where(np.arange(256) == 9, 50, 0)])
+    errors = np.linalg.norm(round_trip(context, type, values) - values, axis=1)
+    assert np.all(errors <= 0.1 * np.linalg.norm(values, axis=1))
+    for bad in (np.nan, np.inf):
+        values[3, 100] = bad
+        with pytest.raises(ValueError, match="NaN, infinite"):
+            round_trip(context, type, values)

@@ -1,0 +1,113 @@
+"""Whole models against transformers, and against themselves under any batching."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from hetero_moe import _kernels
+from hetero_moe.engine.scheduler import Chunk, Sequence
+from hetero_moe.placement.host import Host, start_kernels
+from hetero_moe.weights.quantize import quantize_merged
+from hetero_moe.weights.sources import open_checkpoint
+from tests import builders
+from tests.running import engine_for, logits_of, no_progress, random_tokens, reference_logits, row_errors
+
+TOKENS = random_tokens(270)  # three pages
+CHUNKS = [100, 27, 1, 1, 1, 130, *[1] * 10]  # prefill and decode, both across a page boundary
+
+
+def assert_matches(got, want):
+    """The float16 cache costs about 3e-4. That can also tip a near tie in a router, for a few tokens."""
+    errors = row_errors(got, want)
+    assert np.median(errors) < 1e-3 and np.mean(errors < 3e-3) > 0.97
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"tie_word_embeddings": False, "attention_bias": True, "dtype": torch.float16}, {"dtype": torch.float32}],
+    ids=["bf16", "f16-untied-biases", "f32"],
+)
+def test_float_model_agrees_with_transformers(tmp_path, changes):
+    folder = builders.save_model(tmp_path, **changes)
+    assert_matches(logits_of(engine_for(folder), TOKENS, CHUNKS), reference_logits(folder, TOKENS))
+
+
+def test_float_gguf_gives_the_same_logits_as_its_source(tmp_path):
+    folder = builders.save_model(tmp_path / "float", attention_bias=True, tie_word_embeddings=False)
+    path = builders.save_gguf(folder, tmp_path / "f32.gguf", lambda name: "F32")
+    assert_matches(logits_of(engine_for(path), TOKENS), reference_logits(folder, TOKENS))
+
+
+# Random weights have no structure to protect them: Q4_K loses 7% of each matrix, and int8 1%.
+@pytest.mark.parametrize(("form", "bound"), [("gguf_file", 0.15), ("merged_folder", 0.1), ("w8a8_folder", 0.03)])
+def test_quantized_forms_stay_near_their_source(request, float_folder, form, bound):
+    got = logits_of(engine_for(request.getfixturevalue(form)), TOKENS)
+    assert np.median(row_errors(got, reference_logits(float_folder, TOKENS))) < bound
+
+
+def test_rows_that_no_k_quant_fits_become_q8_0(tmp_path, caplog):
+    folder = builders.save_model(tmp_path / "float", intermediate_size=96)
+    quantize_merged(open_checkpoint(folder), tmp_path / "merged", start_kernels(), no_progress)
+    assert "become Q8_0" in caplog.text
+    got = logits_of(engine_for(tmp_path / "merged"), TOKENS)
+    assert np.median(row_errors(got, reference_logits(folder, TOKENS))) < 0.1
+
+
+@pytest.mark.parametrize("as_int64", [False, True])
+def test_static_w8a8_counts_its_bias_once(tmp_path, as_int64):
+    def quantize(tensors):
+        for stem in [name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")]:
+            parts = builders.static_w8a8(tensors[f"{stem}.weight"], tensors[f"{stem}.bias"], as_int64=as_int64)
+            tensors.update({f"{stem}.{suffix}": tensor for suffix, tensor in parts.items()})
+
+    source = builders.save_model(tmp_path / "float", attention_bias=True)
+    got = logits_of(engine_for(builders.edited_copy(source, tmp_path / "static", quantize)), TOKENS)
+    assert np.median(row_errors(got, reference_logits(source, TOKENS))) < 0.03
+
+
+@pytest.mark.parametrize("form", ["gguf_file", "merged_folder"])
+def test_logits_are_bit_identical_in_any_chunks_and_on_any_threads(request, monkeypatch, isa, form):
+    path = request.getfixturevalue(form)
+    want = logits_of(engine_for(path, isa=isa, threads=1), TOKENS)
+    cpus = sorted(os.sched_getaffinity(0))
+    monkeypatch.setattr(Host, "choose_cpus", lambda _, threads: (cpus * threads)[:threads])
+    for threads, chunks in [(1, CHUNKS), (2, [1] * 270), (3, [129, 141]), (7, CHUNKS)]:
+        engine = engine_for(path, isa=isa, threads=threads)
+        assert engine.device.context.threads == threads
+        np.testing.assert_array_equal(logits_of(engine, TOKENS, chunks), want)
+
+
+def test_logits_are_bit_identical_beside_any_batch_mates(merged_folder):
+    engine, rng = engine_for(merged_folder), np.random.default_rng(0)
+    prompts = [random_tokens(length, seed=length) for length in (200, 131, 256, 90)]
+    wanted = [logits_of(engine, prompt) for prompt in prompts]
+    sequences = [Sequence(i, prompt, True, pages=[7 - i, i]) for i, prompt in enumerate(prompts)]
+    while unfinished := [each for each in sequences if each.computed < len(each.tokens)]:
+        most = rng.choice([1, 1, 1, 30])  # mostly captured decode steps, of changing sizes and orders
+        batch = [unfinished[i] for i in rng.permutation(len(unfinished))[: rng.integers(1, 5)]]
+        chunks = [Chunk(s, s.computed, min(len(s.tokens), s.computed + int(rng.integers(1, most + 1)))) for s in batch]
+        want = np.concatenate([wanted[chunk.sequence.id][chunk.start : chunk.stop] for chunk in chunks])
+        np.testing.assert_array_equal(engine.runner.run(chunks), want)
+        for chunk in chunks:
+            chunk.sequence.computed = chunk.stop
+
+
+def test_decode_runs_no_python_of_the_model_or_its_ops(merged_folder):
+    engine, called = engine_for(merged_folder), []
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code))
+    try:
+        engine.runner.run([Chunk(Sequence(0, [5], pages=[0]), 0, 1)])
+    finally:
+        sys.setprofile(None)
+    assert [code.co_name for code in called if "/devices/" in code.co_filename or "/models/" in code.co_filename] == [
+        "replay"
+    ]
+
+
+def test_instruction_sets_agree(float_folder):
+    if len(isas := _kernels.supported_isas()) == 1:
+        pytest.skip("this CPU runs only the scalar kernels")
+    assert_matches(*(logits_of(engine_for(float_folder, isa=isa), TOKENS) for isa in (isas[0], isas[-1])))

@@ -1,0 +1,92 @@
+"""Granite 3.1 1B-A400M (2.7 GB, downloaded once), from float checkpoint to streamed reply."""
+
+import re
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from hetero_moe.text.tokenizer import load_tokenizer
+from hetero_moe.weights.sources import locate
+from tests import builders
+from tests.running import engine_for, logits_of, reference_logits, row_errors, run_command, serving
+
+pytestmark = pytest.mark.real_model
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+TEXT = (
+    "A mixture-of-experts model sends each token to a few of its many feed-forward networks. Most of its weights are "
+    "therefore idle at any moment, and can live in ordinary memory, where they cost far less than on an accelerator. "
+    "The price is bandwidth: every token that is generated must read its experts again from beginning to end.\n\n"
+    "def total(prices):\n    return sum(price for price in prices if price > 0)\n\n"
+    "北京是中国的首都。这座城市有三千多年的历史。每年都有很多游客来参观故宫和长城。\n\n"
+    "The lighthouse keeper climbed the stairs at dusk, as he had done for thirty years, and lit the lamp."
+)
+
+
+@pytest.fixture(scope="module")
+def source():
+    return locate(MODEL)
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    yield (folder := tmp_path_factory.mktemp("granite"))
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def gguf_path(source, work):
+    return builders.save_gguf(source, work / "granite.gguf")
+
+
+@pytest.fixture(scope="module")
+def merged(gguf_path, work):
+    for command in (
+        ["quantize", MODEL, "--format", "w8a8", "--output", work / "w8a8"],
+        ["merge", "--safetensors", work / "w8a8", "--gguf", gguf_path, "--output", work / "merged"],
+    ):
+        result = run_command(*command)
+        assert result.returncode == 0, result.stderr
+    shutil.rmtree(work / "w8a8")  # the merged folder needs nothing else
+    return work / "merged"
+
+
+@pytest.fixture(scope="module")
+def reference(source):
+    tokens = transformers.AutoTokenizer.from_pretrained(source).encode(TEXT)
+    return tokens, reference_logits(source, tokens)
+
+
+def test_unquantized_it_agrees_with_transformers(source, reference):
+    tokens, want = reference
+    assert torch.tensor(row_errors(logits_of(engine_for(source), tokens), want)).median() < 2e-3
+
+
+def test_merged_it_loses_less_than_a_plain_q4_k_m(merged, reference):
+    """0.088 is llama.cpp's figure for this model in Q4_K_M; docs/performance.md has the like-for-like comparison."""
+    tokens, want = reference
+    got, want = (torch.tensor(each).log_softmax(-1) for each in (logits_of(engine_for(merged), tokens), want))
+    assert (want.exp() * (want - got)).sum(-1).mean() < 0.088
+
+
+def test_its_gguf_tokenizes_alike(gguf_path, reference):
+    assert load_tokenizer(gguf_path).encode(TEXT) == reference[0]
+
+
+def test_it_streams_english_and_chinese(merged, work):
+    def ask(question):
+        messages = [{"role": "system", "content": "Answer in one sentence."}, {"role": "user", "content": question}]
+        chunks = list(
+            server.client.chat.completions.create(
+                model="x", messages=messages, temperature=0, max_tokens=200, stream=True
+            )
+        )
+        assert len(chunks) > 4 and chunks[-1].choices[0].finish_reason == "stop"
+        return "".join(chunk.choices[0].delta.content for chunk in chunks)
+
+    with serving(merged, work / "log") as server:
+        assert "Paris" in ask("What is the capital of France?")
+        chinese = ask("请用中文回答。中国的首都是哪座城市?")
+    assert "北京" in chinese and "\ufffd" not in chinese and len(re.findall("[\u4e00-\u9fff]", chinese)) > 4
