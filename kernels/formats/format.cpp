@@ -3,43 +3,49 @@
 #include <stdexcept>
 #include <string>
 
-#include "formats/half.h"
 #include "formats/quantize.h"
+#include "formats/unpack.h"
 
 namespace hm {
 namespace {
 
-template <class T>
-T load(const uint8_t* bytes) {
-    T value;
-    std::memcpy(&value, bytes, sizeof value);
-    return value;
+template <class Block, void (*kUnpack)(const Block&, PlainBlock&)>
+void from_bytes(const uint8_t* bytes, PlainBlock& out) {
+    Block block;
+    std::memcpy(&block, bytes, sizeof block);
+    kUnpack(block, out);
 }
 
-void dequantize_f32(const uint8_t* block, float* weights) { *weights = load<float>(block); }
-void dequantize_f16(const uint8_t* block, float* weights) { *weights = half_to_float(load<Half>(block)); }
-void dequantize_bf16(const uint8_t* block, float* weights) { *weights = bfloat_to_float(load<uint16_t>(block)); }
-
-void dequantize_q8_0(const uint8_t* bytes, float* weights) {
-    const auto block = load<BlockQ8_0>(bytes);
-    for (int i = 0; i < 32; ++i) weights[i] = half_to_float(block.d) * block.q[i];
-}
-
-template <class Block>
-void dequantize_k(const uint8_t* bytes, float* weights) {
-    const PlainBlock block = unpack(load<Block>(bytes));
-    for (int i = 0; i < 256; ++i)
-        weights[i] = block.d * block.scale[i / 16] * block.q[i] - block.dmin * block.min[i / 16];
+// A block that is `before` bytes of 16-bit numbers and then words, or words and then `after` such bytes.
+template <class Block, void (*kUnpack)(const Block&, PlainBlock&)>
+constexpr Format entry(Type type, const char* name, int weights, int before, int after = 0,
+                       void (*quantize)(const float*, uint8_t*) = nullptr) {
+    constexpr int bytes = sizeof(Block);
+    const Format::Run first{after ? bytes - after : before, after ? 4 : 2}, second{bytes - first.bytes, after ? 2 : 4};
+    const int header = type == Type::I8 ? sizeof(TileHeaderI8) : 0;
+    return {type, name, weights, bytes, header, {first, second}, from_bytes<Block, kUnpack>, quantize};
 }
 
 constexpr Format kFormats[kTypeCount] = {
-    {Type::F32, "F32", 1, 4, 0, {{4, 4}}, dequantize_f32, nullptr},
-    {Type::F16, "F16", 1, 2, 0, {{2, 2}}, dequantize_f16, nullptr},
-    {Type::BF16, "BF16", 1, 2, 0, {{2, 2}}, dequantize_bf16, nullptr},
-    {Type::I8, "I8", 32, 32, sizeof(TileHeaderI8), {{32, 4}}, nullptr, nullptr},
-    {Type::Q8_0, "Q8_0", 32, 34, 0, {{2, 2}, {32, 4}}, dequantize_q8_0, quantize_q8_0},
-    {Type::Q4_K, "Q4_K", 256, 144, 0, {{144, 4}}, dequantize_k<BlockQ4_K>, quantize_q4_k},
-    {Type::Q6_K, "Q6_K", 256, 210, 0, {{208, 4}, {2, 2}}, dequantize_k<BlockQ6_K>, quantize_q6_k},
+    entry<float, unpack_f32>(Type::F32, "F32", 1, 0),
+    entry<Half, unpack_f16>(Type::F16, "F16", 1, 2),
+    entry<uint16_t, unpack_bf16>(Type::BF16, "BF16", 1, 2),
+    entry<int8_t[32], unpack_i8>(Type::I8, "I8", 32, 0),
+    entry<BlockNibbles<Half>, unpack_q4_0>(Type::Q4_0, "Q4_0", 32, 2),
+    entry<BlockQ4_1, unpack_q4_1>(Type::Q4_1, "Q4_1", 32, 4),
+    entry<BlockQ5_0, unpack_q5_0>(Type::Q5_0, "Q5_0", 32, 2),
+    entry<BlockQ5_1, unpack_q5_1>(Type::Q5_1, "Q5_1", 32, 4),
+    entry<BlockQ8_0, unpack_q8_0>(Type::Q8_0, "Q8_0", 32, 2, 0, quantize_q8_0),
+    entry<BlockNibbles<Half>, unpack_iq4_nl>(Type::IQ4_NL, "IQ4_NL", 32, 2),
+    entry<BlockIQ4_XS, unpack_iq4_xs>(Type::IQ4_XS, "IQ4_XS", 256, 4),
+    entry<BlockQ2_K, unpack_q2_k>(Type::Q2_K, "Q2_K", 256, 0, 4),
+    entry<BlockQ3_K, unpack_q3_k>(Type::Q3_K, "Q3_K", 256, 0, 2),
+    entry<BlockQ4_K, unpack_q4_k>(Type::Q4_K, "Q4_K", 256, 4, 0, quantize_q4_k),
+    entry<BlockQ5_K, unpack_q5_k>(Type::Q5_K, "Q5_K", 256, 4),
+    entry<BlockQ6_K, unpack_q6_k>(Type::Q6_K, "Q6_K", 256, 0, 2, quantize_q6_k),
+    entry<BlockNibbles<uint16_t>, unpack_i4_32_bf16>(Type::I4_32_BF16, "I4_32_BF16", 32, 2),
+    entry<BlockNibbles<float>, unpack_i4_32>(Type::I4_32, "I4_32", 32, 0),
+    entry<BlockI4_256, unpack_i4_256>(Type::I4_256, "I4_256", 256, 0),
 };
 
 // Calls copy(offset in the row, offset in the tile, width) for each piece of one block of one row.
@@ -73,35 +79,13 @@ void put_row(const Format& format, const uint8_t* source, int cols, int row, uin
         });
 }
 
-void get_block(const Format& format, const uint8_t* tile, int row, int block, void* out) {
+void get_block(const Format& format, const uint8_t* tile, int row, int block, PlainBlock& out) {
+    uint8_t bytes[sizeof(BlockQ6_K)];  // the largest
     const size_t start = size_t{1} * block * format.block_bytes;
-    for_each_piece(format, row, block, [=](size_t in_row, size_t in_tile, int width) {
-        std::memcpy(static_cast<uint8_t*>(out) + (in_row - start), tile + in_tile, width);
+    for_each_piece(format, row, block, [&](size_t in_row, size_t in_tile, int width) {
+        std::memcpy(bytes + (in_row - start), tile + in_tile, width);
     });
-}
-
-PlainBlock unpack(const BlockQ4_K& block) {
-    PlainBlock plain{half_to_float(block.d), half_to_float(block.dmin), {}, {}, {}};
-    const uint8_t* bits = block.scales;
-    for (int i = 0; i < 16; ++i) {
-        const int group = i / 2;
-        plain.scale[i] = group < 4 ? bits[group] & 63 : (bits[group + 4] & 15) | (bits[group - 4] >> 6) << 4;
-        plain.min[i] = group < 4 ? bits[group + 4] & 63 : (bits[group + 4] >> 4) | (bits[group] >> 6) << 4;
-    }
-    for (int i = 0; i < 256; ++i) plain.q[i] = block.q[i / 64 * 32 + i % 32] >> (i / 32 % 2 * 4) & 15;
-    return plain;
-}
-
-PlainBlock unpack(const BlockQ6_K& block) {
-    PlainBlock plain{half_to_float(block.d), 0, {}, {}, {}};
-    for (int i = 0; i < 16; ++i) plain.scale[i] = block.scales[i];
-    for (int i = 0; i < 256; ++i) {
-        const int half = i / 128, run = i / 32 % 4;
-        const int low = block.low[64 * half + 32 * (run % 2) + i % 32] >> (run / 2 * 4) & 15;
-        const int high = block.high[32 * half + i % 32] >> (2 * run) & 3;
-        plain.q[i] = (low | high << 4) - 32;
-    }
-    return plain;
+    format.unpack(bytes, out);
 }
 
 }  // namespace hm

@@ -8,6 +8,14 @@
 
 namespace hm {
 
+// Any block with its bit fields taken apart: weight i = scale[i / 16] * q[i] - min[i / 16].
+struct PlainBlock {
+    float scale[16], min[16];
+    int8_t q[256];
+
+    float operator[](int i) const { return scale[i / 16] * q[i] - min[i / 16]; }
+};
+
 struct Format {
     // A stretch of a block that is interleaved `width` bytes at a time.
     struct Run {
@@ -19,14 +27,12 @@ struct Format {
     int block_weights, block_bytes;
     int header_bytes;  // at the start of each tile
     Run runs[2];
-    void (*dequantize)(const uint8_t* block, float* weights);
+    void (*unpack)(const uint8_t* block, PlainBlock& out);
     void (*quantize)(const float* weights, uint8_t* block);  // null for types that we only read
 
     size_t row_bytes(int cols) const { return size_t{1} * cols / block_weights * block_bytes; }
     size_t tile_bytes(int cols) const { return header_bytes + kTileRows * row_bytes(cols); }
 };
-
-constexpr int kMaxBlockBytes = sizeof(BlockQ6_K);
 
 const Format& format_of(Type type);
 const Format& format_named(std::string_view name);
@@ -34,17 +40,7 @@ const Format& format_named(std::string_view name);
 // Copies one row, as files store it, into its place in a tile.
 void put_row(const Format& format, const uint8_t* source, int cols, int row, uint8_t* tile);
 
-// Recovers block number `block` of one row of a tile, as files store it.
-void get_block(const Format& format, const uint8_t* tile, int row, int block, void* out);
-
-// A K-quant block with its bit fields taken apart: weight i = d * scale[i / 16] * q[i] - dmin * min[i / 16].
-struct PlainBlock {
-    float d, dmin;
-    int scale[16], min[16];
-    int8_t q[256];
-};
-
-PlainBlock unpack(const BlockQ4_K& block);
-PlainBlock unpack(const BlockQ6_K& block);
+// Block number `block` of one row of a tile. An I8 tile's scales are left out.
+void get_block(const Format& format, const uint8_t* tile, int row, int block, PlainBlock& out);
 
 }  // namespace hm

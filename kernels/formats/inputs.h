@@ -16,8 +16,14 @@ struct alignas(64) Input256 {
     float scale;
 };
 
-// For Q8_0. The values are int8, stored wide because a sum of two 8-bit products can overflow 16 bits.
+// For blocks of 32 weights of up to 5 bits.
 struct Input32 {
+    int8_t q[32];
+    float scale, sum;  // the sum of q
+};
+
+// For signed 8-bit weights. The values are int8, stored wide because a sum of two such products can overflow 16 bits.
+struct Input32Wide {
     int16_t q[32];  // paired
     float scale;
 };

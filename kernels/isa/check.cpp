@@ -26,18 +26,15 @@ Floats random_floats(std::mt19937& random, size_t count, float spread) {
 std::vector<uint8_t> random_tile(std::mt19937& random, const Format& format, int cols) {
     std::vector<uint8_t> tile(format.tile_bytes(cols)), row(format.row_bytes(cols));
     for (int r = 0; r < kTileRows; ++r) {
-        const Floats weights = random_floats(random, cols, 1);
-        for (int i = 0; i < cols; i += format.block_weights) {
-            uint8_t* block = &row[format.row_bytes(i)];
-            const Half half =
-                format.type == Type::F16 ? float_to_half(weights[i]) : bit_cast<uint32_t>(weights[i]) >> 16;
-            if (format.quantize)
-                format.quantize(&weights[i], block);
-            else if (format.type == Type::I8)
-                std::generate_n(block, format.block_bytes, std::ref(random));
-            else
-                std::memcpy(block, format.type == Type::F32 ? static_cast<const void*>(&weights[i]) : &half,
-                            format.block_bytes);
+        for (size_t at = 0; at < row.size(); at += format.block_bytes) {
+            // Any bytes make a block. Draw again until its float fields give it weights of a moderate size.
+            for (float size = 0; !(size > 1 && size < 4096);) {
+                std::generate_n(&row[at], format.block_bytes, std::ref(random));
+                PlainBlock block;
+                format.unpack(&row[at], block);
+                size = 0;
+                for (int i = 0; i < format.block_weights && size < 4096; ++i) size += std::fabs(block[i]);
+            }
         }
         put_row(format, row.data(), cols, r, tile.data());
     }

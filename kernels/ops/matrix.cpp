@@ -36,12 +36,12 @@ void Matrix::set_scales(const float* scales, const int32_t* biases, InputRange r
 }
 
 void Matrix::dequantize_row(int index, int row, float* out) const {
-    require(format.dequantize, "rows cannot be looked up in a W8A8 matrix");
+    require(format.type != Type::I8, "rows cannot be looked up in a W8A8 matrix");
     require(index >= 0 && index < count && row >= 0 && row < rows, "the row lies outside the matrix");
     for (int b = 0; b < cols / format.block_weights; ++b) {
-        uint8_t block[kMaxBlockBytes];
+        PlainBlock block;
         get_block(format, tile(index, row / kTileRows), row % kTileRows, b, block);
-        format.dequantize(block, out + b * format.block_weights);
+        for (int i = 0; i < format.block_weights; ++i) *out++ = block[i];
     }
 }
 

@@ -12,6 +12,7 @@
 
 #define HM_INLINE inline __attribute__((always_inline))
 #define HM_UNROLL _Pragma("GCC unroll 64")
+#define HM_LOOP _Pragma("GCC unroll 1")
 
 namespace hm::avx2 {
 
@@ -21,20 +22,21 @@ using Floats = __m256;
 // A tile's 16 rows are two vectors, called halves. One cache line, a step, holds four bytes of each row.
 constexpr int kStepBytes = 64;
 
-extern const Encoder kEncoder256, kEncoder32, kEncoderRow;
+extern const Encoder kEncoder256, kEncoder32, kEncoder32Wide, kEncoderRow;
 
-void multiply_f32(const TileJob& job);
-void multiply_f16(const TileJob& job);
-void multiply_bf16(const TileJob& job);
-void multiply_i8(const TileJob& job);
-void multiply_q8_0(const TileJob& job);
-void multiply_q4_k(const TileJob& job);
-void multiply_q6_k(const TileJob& job);
+template <Type>
+void multiply_floats(const TileJob& job);
+template <Type>
+void multiply_256(const TileJob& job);
+template <Type>
+void multiply_32(const TileJob& job);
+template <Type>
+void multiply_bytes(const TileJob& job);
+void multiply_w8a8(const TileJob& job);
 
 HM_INLINE Ints load(const void* at) { return _mm256_loadu_si256(static_cast<const Ints*>(at)); }
 HM_INLINE __m128i load_128(const void* at) { return _mm_loadu_si128(static_cast<const __m128i*>(at)); }
 HM_INLINE Ints load_step(const uint8_t* data, int step, int half) { return load(data + kStepBytes * step + 32 * half); }
-HM_INLINE Floats load_halves(const uint8_t* data, int half) { return _mm256_cvtph_ps(load_128(data + 16 * half)); }
 HM_INLINE void prefetch(const uint8_t* at) { __builtin_prefetch(at, 0, 3); }
 
 // Four bytes in every lane. The float form is a pure load on AMD cores, where the integer one also takes a vector pipe.
@@ -46,8 +48,44 @@ HM_INLINE Ints mask_bytes(Ints x, int mask) { return _mm256_and_si256(x, _mm256_
 HM_INLINE Ints even_signed_bytes(Ints x) { return _mm256_srai_epi16(_mm256_slli_epi16(x, 8), 8); }
 HM_INLINE Ints odd_signed_bytes(Ints x) { return _mm256_srai_epi16(x, 8); }
 
-// Stops the compiler from regrouping a chain of integer sums, which it does at the price of spilling the terms.
-HM_INLINE void settle(Ints& sum) { asm("" : "+x"(sum)); }
+// The low or the high nibble of each byte.
+HM_INLINE Ints nibbles(Ints x, bool high) { return mask_bytes(high ? _mm256_srli_epi16(x, 4) : x, 15); }
+
+// Moves bit `from` of each byte to bit `to`, and keeps `count` bits from there up.
+HM_INLINE Ints move_bits(Ints x, int from, int to, int count) {
+    const Ints moved = from < to ? _mm256_slli_epi16(x, to - from) : _mm256_srli_epi16(x, from - to);
+    return mask_bytes(moved, ((1 << count) - 1) << to);
+}
+
+// One number for each of eight rows.
+template <Type kType>
+HM_INLINE Floats load_numbers(const uint8_t* data, int half) {
+    if (kType == Type::F32) return _mm256_castsi256_ps(load(data + 32 * half));
+    if (kType == Type::F16) return _mm256_cvtph_ps(load_128(data + 16 * half));
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_128(data + 16 * half)), 16));
+}
+
+// In assembly, because the compiler regroups a chain of integer sums at the price of spilling its terms.
+HM_INLINE void add_16(Ints& sum, Ints term) { asm("vpaddw %1, %0, %0" : "+x"(sum) : "x"(term)); }
+HM_INLINE void add_32(Ints& sum, Ints term) { asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(term)); }
+
+// One step of unsigned weights times each token's four bytes at x[t]->q + at. `fresh` starts new sums.
+template <int Tokens, class Input>
+HM_INLINE void multiply_step(Ints low, Ints high, const Input* const (&x)[Tokens], int at, bool fresh,
+                             Ints (&sums)[Tokens][2]) {
+    HM_UNROLL
+    for (int t = 0; t < Tokens; ++t) {
+        const Ints four = broadcast(x[t]->q + at);
+        HM_UNROLL
+        for (int half = 0; half < 2; ++half) {
+            const Ints product = _mm256_maddubs_epi16(half ? high : low, four);
+            if (fresh)
+                sums[t][half] = product;
+            else
+                add_16(sums[t][half], product);
+        }
+    }
+}
 
 template <int Tokens>
 HM_INLINE void store_sums(const Floats (&sums)[Tokens][2], const TileJob& job, int first) {

@@ -27,17 +27,25 @@ HM_INLINE Ints to_int8(const float* x, InputRange range) {
 HM_INLINE Ints paired(Ints x) { return _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(x, 0xd8), 0xd8); }
 HM_INLINE void store(void* at, Ints x) { _mm256_storeu_si256(static_cast<Ints*>(at), x); }
 
+struct Sums {
+    int first, second;
+};
+
+// Writes 32 values, and returns the sum of each 16.
+HM_INLINE Sums encode_narrow(const float* x, InputRange range, int8_t* out) {
+    const Ints bytes = _mm256_permute4x64_epi64(_mm256_packs_epi16(to_int8(x, range), to_int8(x + 16, range)), 0xd8);
+    store(out, bytes);
+    // Sums of eight bytes each, made unsigned by adding 128 to every byte.
+    const Ints eights = _mm256_sad_epu8(bytes ^ _mm256_set1_epi8(-128), _mm256_setzero_si256());
+    return {static_cast<int>(eights[0] + eights[1]) - 16 * 128, static_cast<int>(eights[2] + eights[3]) - 16 * 128};
+}
+
 void encode_256(const float* x, int cols, InputRange, void* out) {
     for (auto* block = static_cast<Input256*>(out); cols > 0; cols -= 256, x += 256, ++block) {
         const InputRange range{block->scale = scale_for(x, 256), 0};
         HM_UNROLL
         for (int group = 0; group < 8; ++group) {
-            const Ints bytes = _mm256_permute4x64_epi64(
-                _mm256_packs_epi16(to_int8(x + 32 * group, range), to_int8(x + 32 * group + 16, range)), 0xd8);
-            store(block->q + 32 * group, bytes);
-            // Sums of eight bytes each, made unsigned by adding 128 to every byte.
-            const Ints eights = _mm256_sad_epu8(bytes ^ _mm256_set1_epi8(-128), _mm256_setzero_si256());
-            const int first = eights[0] + eights[1] - 16 * 128, second = eights[2] + eights[3] - 16 * 128;
+            const auto [first, second] = encode_narrow(x + 32 * group, range, block->q + 32 * group);
             block->sums16[group / 2 * 4 + group % 2] = first;
             block->sums16[group / 2 * 4 + group % 2 + 2] = second;
             block->sums32[group / 4 * 4 + group % 2 * 2 + group / 2 % 2] = first + second;
@@ -45,12 +53,20 @@ void encode_256(const float* x, int cols, InputRange, void* out) {
     }
 }
 
+void encode_32(const float* x, int cols, InputRange, void* out) {
+    for (auto* block = static_cast<Input32*>(out); cols > 0; cols -= 32, x += 32, ++block) {
+        block->scale = scale_for(x, 32);
+        const auto [first, second] = encode_narrow(x, {block->scale, 0}, block->q);
+        block->sum = first + second;
+    }
+}
+
 HM_INLINE void encode_wide(const float* x, int count, InputRange range, int16_t* out) {
     for (int i = 0; i < count; i += 16) store(out + i, paired(to_int8(x + i, range)));
 }
 
-void encode_32(const float* x, int cols, InputRange, void* out) {
-    for (auto* block = static_cast<Input32*>(out); cols > 0; cols -= 32, x += 32, ++block) {
+void encode_32_wide(const float* x, int cols, InputRange, void* out) {
+    for (auto* block = static_cast<Input32Wide*>(out); cols > 0; cols -= 32, x += 32, ++block) {
         block->scale = scale_for(x, 32);
         encode_wide(x, 32, {block->scale, 0}, block->q);
     }
@@ -67,6 +83,7 @@ void encode_row(const float* x, int cols, InputRange range, void* out) {
 
 const Encoder kEncoder256{[](int cols) { return cols / 256 * sizeof(Input256); }, encode_256};
 const Encoder kEncoder32{[](int cols) { return cols / 32 * sizeof(Input32); }, encode_32};
+const Encoder kEncoder32Wide{[](int cols) { return cols / 32 * sizeof(Input32Wide); }, encode_32_wide};
 const Encoder kEncoderRow{[](int cols) { return sizeof(InputRow) + cols * sizeof(int16_t); }, encode_row};
 
 }  // namespace hm::avx2

@@ -6,13 +6,6 @@ namespace {
 
 constexpr int kGroupTokens = 6;  // 12 sums, 2 weights and 1 activation in 16 registers
 
-template <Type kType>
-HM_INLINE Floats load_column(const uint8_t* column, int half) {
-    if (kType == Type::F32) return _mm256_castsi256_ps(load(column + 32 * half));
-    if (kType == Type::F16) return load_halves(column, half);
-    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_128(column + 16 * half)), 16));
-}
-
 template <Type kType, int Tokens>
 void rows(const TileJob& job, int first) {
     constexpr size_t kColumnBytes = kTileRows * (kType == Type::F32 ? 4 : 2);
@@ -26,7 +19,7 @@ void rows(const TileJob& job, int first) {
     const uint8_t *column = job.tile, *next = job.next;
     for (size_t col = 0, cols = job.cols; col < cols; ++col, column += kColumnBytes, next += kColumnBytes) {
         prefetch(next);
-        const Floats low = load_column<kType>(column, 0), high = load_column<kType>(column, 1);
+        const Floats low = load_numbers<kType>(column, 0), high = load_numbers<kType>(column, 1);
         HM_UNROLL
         for (int t = 0; t < Tokens; ++t) {
             const Floats value = _mm256_set1_ps(x[t][col]);
@@ -37,15 +30,15 @@ void rows(const TileJob& job, int first) {
     store_sums(sums, job, first);
 }
 
+}  // namespace
+
 template <Type kType>
-void multiply(const TileJob& job) {
+void multiply_floats(const TileJob& job) {
     for_token_groups<kGroupTokens>(job.tokens, [&](auto count, int first) { rows<kType, count.value>(job, first); });
 }
 
-}  // namespace
-
-void multiply_f32(const TileJob& job) { multiply<Type::F32>(job); }
-void multiply_f16(const TileJob& job) { multiply<Type::F16>(job); }
-void multiply_bf16(const TileJob& job) { multiply<Type::BF16>(job); }
+template void multiply_floats<Type::F32>(const TileJob&);
+template void multiply_floats<Type::F16>(const TileJob&);
+template void multiply_floats<Type::BF16>(const TileJob&);
 
 }  // namespace hm::avx2

@@ -8,8 +8,6 @@
 namespace hm {
 namespace {
 
-constexpr int paired(int i) { return (i & ~3) | (i & 1) << 1 | (i & 2) >> 1; }
-
 // Compares bit patterns, so that a NaN wins and reaches the output instead of being rounded away.
 float scale_for(const float* x, int count) {
     uint32_t largest = 0;
@@ -22,108 +20,62 @@ int to_int8(float x, InputRange range) {
     return static_cast<int>(std::nearbyint(std::fmin(std::fmax(x / range.scale + range.offset, -128.f), 127.f)));
 }
 
-void encode_256(const float* x, int cols, InputRange, void* out) {
-    for (auto* block = static_cast<Input256*>(out); cols > 0; cols -= 256, x += 256, ++block) {
-        *block = {{}, {}, {}, scale_for(x, 256)};
-        for (int i = 0; i < 256; ++i) {
-            block->q[i] = to_int8(x[i], {block->scale, 0});
-            block->sums16[paired(i / 16)] += block->q[i];
-            block->sums32[paired(i / 32)] += block->q[i];
-        }
+// The twins share one layout for activations, whatever number of them shares a scale.
+struct Input16 {
+    int8_t q[16];
+    int sum;
+    float scale;
+};
+
+// kShared is 0 for W8A8, where it is the whole row.
+template <int kShared>
+void encode(const float* x, int cols, InputRange fixed, void* out) {
+    const bool is_static = !kShared && fixed.scale != 0;
+    InputRange range = is_static ? fixed : InputRange{};
+    auto* group = static_cast<Input16*>(out);
+    for (int at = 0, shared = kShared ? kShared : cols; at < cols; at += 16, ++group) {
+        if (!is_static && at % shared == 0) range.scale = scale_for(x + at, shared);
+        *group = {{}, 0, is_static ? 1 : range.scale};  // a static scale is already part of the weights' scales
+        for (int i = 0; i < 16; ++i) group->sum += group->q[i] = to_int8(x[at + i], range);
     }
 }
 
-void encode_32(const float* x, int cols, InputRange, void* out) {
-    for (auto* block = static_cast<Input32*>(out); cols > 0; cols -= 32, x += 32, ++block) {
-        block->scale = scale_for(x, 32);
-        for (int i = 0; i < 32; ++i) block->q[paired(i)] = to_int8(x[i], {block->scale, 0});
-    }
-}
+template <int kShared>
+constexpr Encoder kEncoder{[](int cols) { return cols / 16 * sizeof(Input16); }, encode<kShared>};
 
-void encode_row(const float* x, int cols, InputRange range, void* out) {
-    auto* header = static_cast<InputRow*>(out);
-    header->scale = 1;  // a static scale is already part of the weights' scales
-    if (range.scale == 0) header->scale = range.scale = scale_for(x, cols);
-    auto* q = reinterpret_cast<int16_t*>(header + 1);
-    for (int i = 0; i < cols; ++i) q[paired(i)] = to_int8(x[i], range);
-}
-
-constexpr Encoder kEncoder256{[](int cols) { return cols / 256 * sizeof(Input256); }, encode_256};
-constexpr Encoder kEncoder32{[](int cols) { return cols / 32 * sizeof(Input32); }, encode_32};
-constexpr Encoder kEncoderRow{[](int cols) { return sizeof(InputRow) + cols * sizeof(int16_t); }, encode_row};
-
-// Sums, over the blocks of each row in order, what prepare(block, its number) returns for each token's input.
-template <class Sum, class Block, class Prepare, class Finish>
-void sum_blocks(const TileJob& job, Type type, Prepare prepare, Finish finish) {
-    const Format& format = format_of(type);
-    for (int row = 0; row < kTileRows; ++row) {
-        Sum sums[kMaxTileTokens] = {};
-        for (int b = 0; b < job.cols / format.block_weights; ++b) {
-            Block block;
-            get_block(format, job.tile, row, b, &block);
-            const auto dot = prepare(block, b);
-            for (int t = 0; t < job.tokens; ++t) sums[t] += dot(job.inputs[t]);
-        }
-        for (int t = 0; t < job.tokens; ++t) job.out[t * job.out_stride + row] = finish(sums[t], row, job.inputs[t]);
-    }
-}
-
-constexpr auto kAsItIs = [](float sum, int, const void*) { return sum; };
-
-template <Type kType>
-void multiply_float(const TileJob& job) {
-    const auto prepare = [](const uint8_t (&bytes)[4], int col) {
-        float weight;
-        format_of(kType).dequantize(bytes, &weight);
-        return [=](const void* input) { return weight * static_cast<const float*>(input)[col]; };
-    };
-    sum_blocks<float, uint8_t[4]>(job, kType, prepare, kAsItIs);
-}
-
-int dot_32(const int8_t* weights, const int16_t* x) {
+int dot_16(const int8_t* weights, const Input16& x) {
     int sum = 0;
-    for (int i = 0; i < 32; ++i) sum += weights[i] * x[paired(i)];
+    for (int i = 0; i < 16; ++i) sum += weights[i] * x.q[i];
     return sum;
 }
 
-void multiply_i8(const TileJob& job) {
-    const auto* header = reinterpret_cast<const TileHeaderI8*>(job.tile);
-    const auto prepare = [](const int8_t (&block)[32], int b) {
-        return [&block, b](const void* input) {
-            return dot_32(block, reinterpret_cast<const int16_t*>(static_cast<const InputRow*>(input) + 1) + 32 * b);
-        };
-    };
-    sum_blocks<int64_t, int8_t[32]>(job, Type::I8, prepare, [&](int64_t sum, int row, const void* input) {
-        return (sum + header->bias[row]) * header->scale[row] * static_cast<const InputRow*>(input)->scale;
-    });
-}
-
-void multiply_q8_0(const TileJob& job) {
-    const auto prepare = [](const BlockQ8_0& block, int b) {
-        return [&block, b](const void* input) {
-            const Input32& x = static_cast<const Input32*>(input)[b];
-            return dot_32(block.q, x.q) * (half_to_float(block.d) * x.scale);
-        };
-    };
-    sum_blocks<float, BlockQ8_0>(job, Type::Q8_0, prepare, kAsItIs);
-}
-
-template <Type kType, class Block>
-void multiply_k(const TileJob& job) {
-    const auto prepare = [](const Block& packed, int b) {
-        return [block = unpack(packed), b](const void* input) {
-            const Input256& x = static_cast<const Input256*>(input)[b];
-            int scaled = 0, mins = 0;
-            for (int group = 0; group < 16; ++group) {
-                int dot = 0;
-                for (int i = 16 * group; i < 16 * group + 16; ++i) dot += block.q[i] * x.q[i];
-                scaled += block.scale[group] * dot;
-                mins += block.min[group] * x.sums16[paired(group)];
+template <Type kType>
+void multiply(const TileJob& job) {
+    const Format& format = format_of(kType);
+    const int groups = format.block_weights / 16;
+    for (int row = 0; row < kTileRows; ++row) {
+        double sums[kMaxTileTokens] = {};  // exact for W8A8's integers
+        for (int b = 0; b < job.cols / format.block_weights; ++b) {
+            PlainBlock block;
+            get_block(format, job.tile, row, b, block);
+            for (int t = 0; t < job.tokens; ++t) {
+                if (groups == 0) sums[t] += block[0] * static_cast<const float*>(job.inputs[t])[b];
+                for (int g = 0; g < groups; ++g) {
+                    const Input16& x = static_cast<const Input16*>(job.inputs[t])[b * groups + g];
+                    const float dot = block.scale[g] * dot_16(block.q + 16 * g, x) - block.min[g] * x.sum;
+                    sums[t] += kType == Type::I8 ? dot : dot * x.scale;
+                }
             }
-            return scaled * (block.d * x.scale) - mins * (block.dmin * x.scale);
-        };
-    };
-    sum_blocks<float, Block>(job, kType, prepare, kAsItIs);
+        }
+        for (int t = 0; t < job.tokens; ++t) {
+            if constexpr (kType == Type::I8) {
+                const auto* header = reinterpret_cast<const TileHeaderI8*>(job.tile);
+                sums[t] = (sums[t] + header->bias[row]) * header->scale[row];
+                sums[t] *= static_cast<const Input16*>(job.inputs[t])->scale;
+            }
+            job.out[t * job.out_stride + row] = sums[t];
+        }
+    }
 }
 
 void swiglu(const float* gate, const float* up, float* out) {
@@ -169,13 +121,25 @@ int64_t multiply_flat_out(int64_t rounds) {
 const Isa kScalar{
     "scalar",
     {
-        {nullptr, multiply_float<Type::F32>},
-        {nullptr, multiply_float<Type::F16>},
-        {nullptr, multiply_float<Type::BF16>},
-        {&kEncoderRow, multiply_i8},
-        {&kEncoder32, multiply_q8_0},
-        {&kEncoder256, multiply_k<Type::Q4_K, BlockQ4_K>},
-        {&kEncoder256, multiply_k<Type::Q6_K, BlockQ6_K>},
+        {nullptr, multiply<Type::F32>},
+        {nullptr, multiply<Type::F16>},
+        {nullptr, multiply<Type::BF16>},
+        {&kEncoder<0>, multiply<Type::I8>},
+        {&kEncoder<32>, multiply<Type::Q4_0>},
+        {&kEncoder<32>, multiply<Type::Q4_1>},
+        {&kEncoder<32>, multiply<Type::Q5_0>},
+        {&kEncoder<32>, multiply<Type::Q5_1>},
+        {&kEncoder<32>, multiply<Type::Q8_0>},
+        {&kEncoder<32>, multiply<Type::IQ4_NL>},
+        {&kEncoder<32>, multiply<Type::IQ4_XS>},
+        {&kEncoder<256>, multiply<Type::Q2_K>},
+        {&kEncoder<256>, multiply<Type::Q3_K>},
+        {&kEncoder<256>, multiply<Type::Q4_K>},
+        {&kEncoder<256>, multiply<Type::Q5_K>},
+        {&kEncoder<256>, multiply<Type::Q6_K>},
+        {&kEncoder<32>, multiply<Type::I4_32_BF16>},
+        {&kEncoder<32>, multiply<Type::I4_32>},
+        {&kEncoder<256>, multiply<Type::I4_256>},
     },
     swiglu,
     exp_scores,
