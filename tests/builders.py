@@ -1,17 +1,15 @@
-"""Small models and their files, made with transformers, `gguf` and `safetensors` rather than with our own writers."""
+"""Small models and their files, made with transformers and `safetensors` rather than with our own writers."""
 
+import copy
 import json
-import re
 import shutil
 
-import gguf
-import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from hetero_moe.placement.host import start_kernels
+from tests.architectures import SETTINGS
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}{% if m.content == 'refuse' %}{{ raise_exception('no thanks') }}{% endif %}"
@@ -19,26 +17,6 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|role|>assistant\n{% endif %}"
 )
 CORPUS = "the quick brown fox jumps over the lazy dog, and then the other foxes jump over those dogs. 你好，世界！"  # noqa: RUF001
-GRANITE = {
-    "model_type": "granitemoe",
-    "vocab_size": 331,  # larger than the tokenizer's, and not a whole number of tiles
-    "hidden_size": 256,
-    "intermediate_size": 256,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "num_local_experts": 6,
-    "num_experts_per_tok": 3,
-    "max_position_embeddings": 4096,
-    "attention_multiplier": 0.1,
-    "embedding_multiplier": 12.0,
-    "residual_multiplier": 0.6,
-    "logits_scaling": 0.7,
-    "rope_theta": 50000.0,
-    "tie_word_embeddings": True,
-    "bos_token_id": 0,
-    "eos_token_id": 0,
-}
 
 
 def save_tokenizer(folder):
@@ -56,10 +34,12 @@ def save_tokenizer(folder):
     backend.save_pretrained(folder)
 
 
-def save_model(folder, settings=GRANITE, seed=0, dtype=torch.bfloat16, **changes):
+def save_model(folder, family="granitemoe", seed=0, dtype=torch.bfloat16, **changes):
     """Every weight, bias and norm is random: transformers starts some at 0 or 1, where mistakes do not show."""
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**{**settings, **changes}))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**copy.deepcopy(SETTINGS[family] | changes))
+    )
     for name, tensor in model.state_dict().items():
         if name.endswith("bias"):
             tensor.normal_(0, 0.2)
@@ -98,79 +78,3 @@ def static_w8a8(weight, bias=None, input_scale=0.04, input_offset=-7, as_int64=F
         "deq_scale": deq_scale.view(torch.int32).to(torch.int64) if as_int64 else deq_scale,
         "quant_bias": quant_bias.round().to(torch.int32),
     }
-
-
-def blocks_of(values, type):
-    """`gguf` cannot write K-quants, so those come from our quantizer; its reader is what checks them."""
-    kind = gguf.GGMLQuantizationType[type]
-    if type not in ("Q4_K", "Q6_K"):
-        return gguf.quantize(values, kind)
-    out = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
-    start_kernels().quantize(
-        type, np.ascontiguousarray(values).reshape(-1, values.shape[-1]), out.reshape(-1, out.shape[-1])
-    )
-    return out
-
-
-def q4_k_m(name):
-    if "norm" in name or "ffn_gate_inp" in name or name.endswith(".bias"):
-        return "F32"
-    return "Q6_K" if re.search(r"token_embd|^output|blk\.\d*[02468]\.(attn_v|ffn_down)", name) else "Q4_K"
-
-
-def save_gguf(source, path, type_of=q4_k_m, **writer_options):
-    """A GraniteMoe folder as llama.cpp's converter would write it."""
-    config = transformers.AutoConfig.from_pretrained(source)
-    writer = gguf.GGUFWriter(path, "granitemoe", **writer_options)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_expert_count(config.num_local_experts)
-    writer.add_expert_used_count(config.num_experts_per_tok)
-    writer.add_attention_scale(config.attention_multiplier)
-    writer.add_embedding_scale(config.embedding_multiplier)
-    writer.add_residual_scale(config.residual_multiplier)
-    writer.add_logit_scale(config.logits_scaling)
-    add_vocabulary(writer, source, config.vocab_size)
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GRANITE_MOE, config.num_hidden_layers)
-    for name, tensor in load_file(source / "model.safetensors").items():
-        if "input_linear" in name:
-            stem = f"blk.{name.split('.')[2]}.ffn_%s_exps.weight"
-            parts = dict(zip((stem % "gate", stem % "up"), tensor.chunk(2, dim=1), strict=True))
-        else:
-            if "q_proj" in name or "k_proj" in name:
-                half = config.hidden_size // config.num_attention_heads // 2
-                tensor = tensor.unflatten(0, (-1, 2, half)).transpose(1, 2).flatten(0, 2)
-            parts = {names.get_name(name, try_suffixes=(".weight", ".bias")): tensor}
-        for key, part in parts.items():
-            type = type_of(key)
-            writer.add_tensor(key, blocks_of(part.float().numpy(), type), raw_dtype=gguf.GGMLQuantizationType[type])
-    return finish_gguf(writer, path)
-
-
-def add_vocabulary(writer, source, size):
-    spec = json.loads((source / "tokenizer.json").read_text())
-    tokenizer = transformers.TokenizersBackend.from_pretrained(source)
-    texts = {id: text for text, id in tokenizer.get_vocab().items()}
-    control = {token["id"] for token in spec["added_tokens"]}
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([texts.get(id, f"[PAD{id}]") for id in range(size)])
-    writer.add_token_types([3 if id in control else 1 if id in texts else 5 for id in range(size)])
-    writer.add_token_merges([each if isinstance(each, str) else " ".join(each) for each in spec["model"]["merges"]])
-    writer.add_eos_token_id(tokenizer.eos_token_id)
-    writer.add_chat_template(tokenizer.chat_template)
-
-
-def finish_gguf(writer, path):
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path

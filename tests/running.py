@@ -17,12 +17,17 @@ import transformers
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig, Request
 from hetero_moe.engine.scheduler import Chunk, Sequence, pages_for
+from hetero_moe.weights.merge import merge, plan_merge
+from hetero_moe.weights.output import Destination
+from hetero_moe.weights.sources import open_checkpoint
 
 COMMAND = str(Path(sys.executable).with_name("hetero-moe"))
 
 
-def no_progress(done, total):
-    pass
+def run_merge(dense, experts, folder, *options, **named):
+    plan = plan_merge(open_checkpoint(dense, to_merge=True), open_checkpoint(experts, to_merge=True))
+    merge(plan, Destination(folder, *options, **named))
+    return folder
 
 
 def engine_for(path, **options):
@@ -31,6 +36,10 @@ def engine_for(path, **options):
 
 def random_tokens(count, seed=0, vocabulary=300):
     return np.random.default_rng(seed).integers(2, vocabulary, count).tolist()
+
+
+TOKENS = random_tokens(270)  # three pages
+CHUNKS = [100, 27, 1, 1, 1, 130, *[1] * 10]  # prefill and decode, both across a page boundary
 
 
 def logits_of(engine, tokens, chunks=None):
@@ -50,6 +59,12 @@ def reference_logits(folder, tokens):
 
 def row_errors(got, want):
     return np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)
+
+
+def assert_matches(got, want):
+    """The float16 cache costs about 3e-4. That can also tip a near tie in a router, for a few tokens."""
+    errors = row_errors(got, want)
+    assert np.median(errors) < 1e-3 and np.mean(errors < 3e-3) > 0.97
 
 
 def generate(engine, jobs):

@@ -12,6 +12,7 @@ import torch
 
 from hetero_moe.text.tokenizer import load_tokenizer
 from tests import builders
+from tests.gguf_builder import save_gguf
 from tests.running import engine_for, logits_of, random_tokens, serving, wait_for
 
 MESSAGES = [{"role": "user", "content": "the quick fox"}]
@@ -181,9 +182,7 @@ def test_other_errors_have_openais_shape(server):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_cancels_the_work(tmp_path, stream):
     """There is one seat, and left alone these requests would hold it for hours."""
-    path = builders.save_gguf(
-        builders.save_model(tmp_path / "long", max_position_embeddings=10**6), tmp_path / "long.gguf"
-    )
+    path = save_gguf(builders.save_model(tmp_path / "long", max_position_embeddings=10**6), tmp_path / "long.gguf")
     with serving(path, tmp_path / "log", "--max-num-seqs", "1") as server:
         for prompt in ([5], [5] * 900_000):  # in decode, and in prefill; each has a twin in the queue
             body = json.dumps({"prompt": prompt, "ignore_eos": True, "stream": stream}).encode()

@@ -8,9 +8,15 @@ import torch
 from hetero_moe import _kernels
 from hetero_moe.devices.interface import PAGE_SIZE
 
-TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_K", "Q6_K"]
 # Where each block type keeps its float16 scales, which must stay finite; every other byte may be anything.
-HALVES = {"Q8_0": [0], "Q4_K": [0, 2], "Q6_K": [208]}
+HALVES = {
+    **{type: [0] for type in ("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS")},
+    **{type: [0, 2] for type in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")},
+    "Q2_K": [80, 82],
+    "Q3_K": [108],
+    "Q6_K": [208],
+}
+TYPES = ["F32", "F16", "BF16", *HALVES]
 
 
 def random_rows(rng, type, rows, cols, fill=None):
@@ -65,13 +71,17 @@ def test_tiles_hold_what_gguf_dequantizes(context, type):
     ids = np.arange(37, dtype=np.int32)[::-1].copy()
     got = run(context, "embed", (37, 512), tiled(context, type, data, 512), ids)
     np.testing.assert_array_equal(got, values[ids])
+    if type in HALVES:
+        _kernels.dequantize(type, data, got)
+        np.testing.assert_array_equal(got, values)
 
 
 @pytest.mark.parametrize("type", TYPES)
 def test_matmul_agrees_with_gguf_and_not_with_its_batch(context, type):
     rng = np.random.default_rng(1)
-    data, values = random_rows(rng, type, 37, 768)
-    matrix, x = tiled(context, type, data, 768), exact_activations(rng, 70, 768)
+    cols = 768 if gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]][0] == 256 else 736
+    data, values = random_rows(rng, type, 37, cols)
+    matrix, x = tiled(context, type, data, cols), exact_activations(rng, 70, cols)
     whole = run(context, "linear", (70, 37), matrix, None, x)
     assert_product(whole, x, values)
     for tokens in range(1, 15):
@@ -150,7 +160,7 @@ def test_expert_layer(context, types):
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 64), (7, 1, 48), (2, 2, 128), (64, 1, 16)])
 def test_paged_attention_agrees_with_torch(context, heads, kv_heads, dim):
     rng = np.random.default_rng(6)
-    cache = _kernels.KvCache(8, kv_heads, dim)
+    cache = _kernels.KvCache(8, kv_heads, dim, dim, False)
     pages, lengths, news = np.int32([[5, 0, 3], [7, 2, 0], [1, 0, 0]]), np.int32([300, 129, 1]), [181, 1, 1]
     queries, wanted = [], []
     for table, length, new in zip(pages, lengths, news, strict=True):
@@ -199,7 +209,7 @@ def test_quantizers_lose_no_more_than_llama_cpp(context, type, bound):
     assert np.linalg.norm(round_trip(context, type, values) - values) <= bound * np.linalg.norm(values)
 
 
-@pytest.mark.parametrize("type", HALVES)
+@pytest.mark.parametrize("type", ["Q4_K", "Q6_K", "Q8_0"])
 def test_quantizers_on_awkward_rows(context, type):
     normal = np.random.default_rng(8).normal(0, 1, 256)
     rows = [

@@ -10,19 +10,21 @@ import torch
 from hetero_moe import _kernels
 from hetero_moe.engine.scheduler import Chunk, Sequence
 from hetero_moe.placement.host import Host, start_kernels
+from hetero_moe.weights.output import Destination
 from hetero_moe.weights.quantize import quantize_merged
 from hetero_moe.weights.sources import open_checkpoint
 from tests import builders
-from tests.running import engine_for, logits_of, no_progress, random_tokens, reference_logits, row_errors
-
-TOKENS = random_tokens(270)  # three pages
-CHUNKS = [100, 27, 1, 1, 1, 130, *[1] * 10]  # prefill and decode, both across a page boundary
-
-
-def assert_matches(got, want):
-    """The float16 cache costs about 3e-4. That can also tip a near tie in a router, for a few tokens."""
-    errors = row_errors(got, want)
-    assert np.median(errors) < 1e-3 and np.mean(errors < 3e-3) > 0.97
+from tests.gguf_builder import save_gguf
+from tests.running import (
+    CHUNKS,
+    TOKENS,
+    assert_matches,
+    engine_for,
+    logits_of,
+    random_tokens,
+    reference_logits,
+    row_errors,
+)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +39,7 @@ def test_float_model_agrees_with_transformers(tmp_path, changes):
 
 def test_float_gguf_gives_the_same_logits_as_its_source(tmp_path):
     folder = builders.save_model(tmp_path / "float", attention_bias=True, tie_word_embeddings=False)
-    path = builders.save_gguf(folder, tmp_path / "f32.gguf", lambda name: "F32")
+    path = save_gguf(folder, tmp_path / "f32.gguf", lambda name: "F32")
     assert_matches(logits_of(engine_for(path), TOKENS), reference_logits(folder, TOKENS))
 
 
@@ -50,7 +52,7 @@ def test_quantized_forms_stay_near_their_source(request, float_folder, form, bou
 
 def test_rows_that_no_k_quant_fits_become_q8_0(tmp_path, caplog):
     folder = builders.save_model(tmp_path / "float", intermediate_size=96)
-    quantize_merged(open_checkpoint(folder), tmp_path / "merged", start_kernels(), no_progress)
+    quantize_merged(open_checkpoint(folder), start_kernels(), Destination(tmp_path / "merged"))
     assert "become Q8_0" in caplog.text
     got = logits_of(engine_for(tmp_path / "merged"), TOKENS)
     assert np.median(row_errors(got, reference_logits(folder, TOKENS))) < 0.1

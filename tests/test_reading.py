@@ -10,6 +10,7 @@ import torch
 from hetero_moe.errors import InputError
 from hetero_moe.weights.sources import open_checkpoint
 from tests import builders
+from tests.gguf_builder import save_gguf
 
 Q = "model.layers.1.self_attn.q_proj"
 
@@ -72,7 +73,7 @@ def test_merged_folder_faults(tmp_path, merged_folder):
 
 
 def test_gguf_faults(tmp_path, float_folder, gguf_file):
-    builders.save_gguf(float_folder, tmp_path / "split.gguf", split_max_tensors=12)
+    save_gguf(float_folder, tmp_path / "split.gguf", split_max_tensors=12)
     first, second, _ = sorted(tmp_path.iterdir())
     second.unlink()
     assert f"{second}: this shard is missing" in refusal(tmp_path)
@@ -85,7 +86,7 @@ def test_gguf_faults(tmp_path, float_folder, gguf_file):
 
 
 def test_a_type_without_a_kernel_is_refused_by_name(tmp_path, float_folder):
-    path = builders.save_gguf(float_folder, tmp_path / "a.gguf", lambda name: "TQ2_0" if "1.attn_k" in name else "F32")
+    path = save_gguf(float_folder, tmp_path / "a.gguf", lambda name: "TQ2_0" if "1.attn_k" in name else "F32")
     assert "blk.1.attn_k.weight has the unsupported type TQ2_0" in refusal(path)
 
 

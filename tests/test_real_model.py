@@ -9,7 +9,7 @@ import transformers
 
 from hetero_moe.text.tokenizer import load_tokenizer
 from hetero_moe.weights.sources import locate
-from tests import builders
+from tests.gguf_builder import save_gguf
 from tests.running import engine_for, logits_of, reference_logits, row_errors, run_command, serving
 
 pytestmark = pytest.mark.real_model
@@ -38,7 +38,7 @@ def work(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def gguf_path(source, work):
-    return builders.save_gguf(source, work / "granite.gguf")
+    return save_gguf(source, work / "granite.gguf")
 
 
 @pytest.fixture(scope="module")

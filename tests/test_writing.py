@@ -14,15 +14,12 @@ from safetensors.torch import load_file
 from hetero_moe.errors import InputError
 from hetero_moe.placement.host import start_kernels
 from hetero_moe.weights import tensor
-from hetero_moe.weights.merge import merge
+from hetero_moe.weights.output import Destination
 from hetero_moe.weights.quantize import quantize_merged, quantize_w8a8
 from hetero_moe.weights.sources import open_checkpoint
 from tests import builders
-from tests.running import no_progress
-
-
-def run_merge(dense, experts, folder, progress=no_progress):
-    merge(open_checkpoint(dense), open_checkpoint(experts), folder, progress)
+from tests.gguf_builder import save_gguf
+from tests.running import run_merge
 
 
 def read_all(folder):
@@ -79,7 +76,7 @@ def test_w8a8_checkpoint_is_in_msmodelslims_layout(w8a8_folder, float_folder):
 @pytest.mark.parametrize("which", ["folder", "last shard"])
 def test_split_gguf_merges_to_the_same_bytes(tmp_path, float_folder, w8a8_folder, merged_folder, which):
     (split := tmp_path / "split").mkdir()
-    builders.save_gguf(float_folder, split / "small.gguf", split_max_tensors=12)
+    save_gguf(float_folder, split / "small.gguf", split_max_tensors=12)
     run_merge(w8a8_folder, split if which == "folder" else max(split.iterdir()), tmp_path / "out")
     assert contents(tmp_path / "out") == contents(merged_folder)
 
@@ -129,10 +126,10 @@ def test_a_full_disk_is_seen_before_writing(tmp_path, w8a8_folder, gguf_file, mo
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"), [({"seed": 1}, "values of"), ({"num_hidden_layers": 2}, "num_hidden_layers")]
+    ("changes", "message"), [({"seed": 1}, "values of"), ({"num_hidden_layers": 2}, "blk.2.attn_norm")]
 )
 def test_another_models_gguf_is_refused(tmp_path, w8a8_folder, changes, message):
-    other = builders.save_gguf(builders.save_model(tmp_path / "other", **changes), tmp_path / "other.gguf")
+    other = save_gguf(builders.save_model(tmp_path / "other", **changes), tmp_path / "other.gguf")
     with pytest.raises(InputError, match=f"not the same model.*{message}"):
         run_merge(w8a8_folder, other, tmp_path / "out")
     assert not (tmp_path / "out").exists()
@@ -140,12 +137,12 @@ def test_another_models_gguf_is_refused(tmp_path, w8a8_folder, changes, message)
 
 def test_writers_hold_a_chunk_not_a_tensor(tmp_path, monkeypatch):
     source = builders.save_model(tmp_path / "float", num_local_experts=96, num_hidden_layers=1)
-    experts = builders.save_gguf(source, tmp_path / "big.gguf")
+    experts = save_gguf(source, tmp_path / "big.gguf")
     monkeypatch.setattr(tensor, "CHUNK_BYTES", 64 << 10)
     tracemalloc.start()
     try:
-        quantize_merged(open_checkpoint(source), tmp_path / "own", start_kernels(), no_progress)
-        quantize_w8a8(open_checkpoint(source), tmp_path / "w8a8", no_progress)
+        quantize_merged(open_checkpoint(source), start_kernels(), Destination(tmp_path / "own"))
+        quantize_w8a8(open_checkpoint(source), Destination(tmp_path / "w8a8"))
         run_merge(tmp_path / "w8a8", experts, tmp_path / "merged")
         peak = tracemalloc.get_traced_memory()[1]
     finally:

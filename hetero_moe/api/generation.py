@@ -19,6 +19,7 @@ class Job:
     sampling: Sampling
     stops: Sequence[str] = ()
     echo: bool = False
+    lead: bytes = b""  # the tokenizer's own opening of the text (the echo, if there is one), which is not shown
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,10 @@ class Service:
         return self._pieces(job)
 
     async def _pieces(self, job: Job) -> AsyncGenerator[Piece]:
-        stream, generated, echoed = TextStream(job.stops), 0, 0
+        stream, generated, echoed = TextStream(job.stops, b"" if job.echo else job.lead), 0, 0
         async with aclosing(self.engine.generate(job.prompt, job.sampling)) as outputs:
             async for output in outputs:
-                piece = self._echo(job.prompt, output.prompt_logprobs) if job.echo and not generated else Piece()
+                piece = self._echo(job, output.prompt_logprobs) if job.echo and not generated else Piece()
                 echoed += len(piece.text)
                 data = b""
                 if output.token is not None:
@@ -85,8 +86,8 @@ class Service:
                 if piece.finish:
                     return
 
-    def _echo(self, prompt: list[int], logprobs: list[Logprobs] | None) -> Piece:
-        stream, texts, tokens = TextStream(), [], []
+    def _echo(self, job: Job, logprobs: list[Logprobs] | None) -> Piece:
+        prompt, stream, texts, tokens = job.prompt, TextStream(lead=job.lead), [], []
         for at, token in enumerate(prompt):
             if logprobs is not None:
                 tokens.append(ScoredToken(token, stream.length, logprobs[at - 1] if at else None))

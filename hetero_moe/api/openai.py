@@ -132,7 +132,10 @@ def routes(service: Service) -> APIRouter:
         given = body.prompt
         prompt = await service.tokenize([given], lambda: tokenizer.encode(given)) if isinstance(given, str) else given
         sampling = body.sampling(tokenizer.stop_tokens, body.logprobs, body.echo and body.logprobs is not None)
-        return _reply(service, body, Job(prompt, sampling, body.stop, body.echo), lambda piece: {"text": piece.text})
+        job = Job(
+            prompt, sampling, body.stop, body.echo, tokenizer.lead if body.echo and isinstance(given, str) else b""
+        )
+        return _reply(service, body, job, lambda piece: {"text": piece.text})
 
     @router.post("/chat/completions")
     async def chat(request: Request) -> Response:
@@ -148,6 +151,7 @@ def routes(service: Service) -> APIRouter:
                 return {"delta": {"content": piece.text}}
             return {"message": {"role": "assistant", "content": piece.text}}
 
-        return _reply(service, body, Job(prompt, sampling, body.stop), content)
+        space = b" " if tokenizer.lead.endswith(b" ") else b""
+        return _reply(service, body, Job(prompt, sampling, body.stop, lead=space), content)
 
     return router

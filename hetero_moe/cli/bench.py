@@ -14,6 +14,7 @@ from hetero_moe.engine.messages import EngineConfig
 def bench(
     model_argument: common.ModelArgument = None,
     model: common.Model = None,
+    quantization: common.Quantization = "auto",
     device: common.Device = EngineConfig.device,
     threads: common.Threads = None,
     isa: common.Isa = None,
@@ -24,7 +25,7 @@ def bench(
 ) -> None:
     """Measure prefill and decode, beside this machine's ceilings."""
     check_device(device)
-    path = common.servable(common.one_model(model_argument, model), threads)
+    path = common.servable(common.one_model(model_argument, model), quantization, threads)
     ceilings = measure_ceilings(threads, isa)
     length = max(prompt_tokens, DECODE_PROMPT_TOKENS + output_tokens) + 1
     engine = Engine(EngineConfig(path, device, threads, isa, max_model_len=length, max_num_seqs=batch))

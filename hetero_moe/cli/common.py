@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from rich.console import Console
@@ -14,18 +14,22 @@ from rich.progress import Progress as Bar
 
 from hetero_moe.errors import InputError
 from hetero_moe.placement.host import start_kernels
-from hetero_moe.weights.checkpoint import Kind
-from hetero_moe.weights.output import Progress
+from hetero_moe.weights.output import Destination, Progress
 from hetero_moe.weights.quantize import cache_folder, is_finished, quantize_merged
 from hetero_moe.weights.sources import locate, open_checkpoint
 
 log = logging.getLogger(__name__)
 
-_MODEL_HELP = "A merged folder, a GGUF, a W8A8 folder, or a float checkpoint or hub id (quantized once and cached)."
+_MODEL_HELP = "A merged folder, a GGUF, a folder of safetensors, or a hub id."
 ModelArgument = Annotated[
     str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.", show_default=False)
 ]
 Model = Annotated[str | None, typer.Option(help=_MODEL_HELP)]
+Quantization = Annotated[
+    Literal["auto", "none"],
+    typer.Option(help="auto: quantize a float checkpoint once, into a cache. none: run it as it is."),
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a model that the output folder already holds.")]
 Device = Annotated[str, typer.Option(help="auto or cpu.")]
 Threads = Annotated[
     int | None, typer.Option(min=1, help="Kernel threads. Default: one for each allowed physical core.")
@@ -59,10 +63,12 @@ def progress(label: str) -> Iterator[Progress]:
     yield report
 
 
-def servable(model: str, threads: int | None) -> Path:
+def servable(model: str, quantization: str, threads: int | None) -> Path:
     """The path that the engine should load, after downloading and quantizing if need be."""
     checkpoint = open_checkpoint(locate(model))
-    if checkpoint.kind is not Kind.FLOAT:
+    if quantization == "none" and not checkpoint.kind.is_float:
+        raise InputError(f"--quantization none needs a float checkpoint, but {checkpoint.path} is {checkpoint.kind}")
+    if quantization == "none" or not checkpoint.kind.is_float:
         return checkpoint.path
     folder = cache_folder(checkpoint, model_name(model))
     if is_finished(folder):
@@ -70,7 +76,7 @@ def servable(model: str, threads: int | None) -> Path:
         return folder
     log.info("quantizing %s once, into %s", model, folder)
     with progress("quantizing") as report:
-        quantize_merged(checkpoint, folder, start_kernels(threads), report)
+        quantize_merged(checkpoint, start_kernels(threads), Destination(folder, report))
     return folder
 
 

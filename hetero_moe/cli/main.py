@@ -7,9 +7,11 @@ import typer
 
 from hetero_moe import __version__
 from hetero_moe.cli.bench import bench
+from hetero_moe.cli.inspect import inspect
 from hetero_moe.cli.merge import merge
 from hetero_moe.cli.quantize import quantize
 from hetero_moe.cli.serve import serve
+from hetero_moe.cli.verify import verify
 from hetero_moe.engine.client import EngineError
 from hetero_moe.errors import InputError, plain_message
 from hetero_moe.logs import start_logging
@@ -24,7 +26,7 @@ app = typer.Typer(
         "help_option_names": ["-h", "--help"],
     },
 )
-for command in (serve, merge, quantize, bench):
+for command in (serve, merge, quantize, inspect, verify, bench):
     app.command()(command)
 
 

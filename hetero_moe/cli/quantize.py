@@ -7,23 +7,26 @@ from typer import Argument, Option
 
 from hetero_moe.cli import common
 from hetero_moe.placement.host import start_kernels
+from hetero_moe.weights.output import Destination
 from hetero_moe.weights.quantize import quantize_merged, quantize_w8a8
 from hetero_moe.weights.sources import locate, open_checkpoint
 
 
 def quantize(
-    model: Annotated[str, Argument(help="A float checkpoint: a folder or a hub id.")],
+    model: Annotated[str, Argument(help="A float, FP8, INT4 or W4A8 checkpoint: a folder or a hub id.")],
     output: Annotated[Path, Option(help="A new or empty folder, or an unfinished one to resume.")],
     format: Annotated[
         Literal["merged", "w8a8"], Option(help="merged: 4-bit experts, ready to serve. w8a8: msModelSlim's layout.")
     ] = "merged",
     threads: common.Threads = None,
+    overwrite: common.Overwrite = False,
 ) -> None:
     """Quantize a float checkpoint."""
     source = open_checkpoint(locate(model))
     with common.progress("quantizing") as report:
+        destination = Destination(output, report, overwrite)
         if format == "w8a8":
-            quantize_w8a8(source, output, report)
+            quantize_w8a8(source, destination)
         else:
-            quantize_merged(source, output, start_kernels(threads), report)
+            quantize_merged(source, start_kernels(threads), destination)
     print(f"Quantized. Serve it with: hetero-moe serve --model {output}")

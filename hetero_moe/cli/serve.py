@@ -20,6 +20,7 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 10002,
     served_model_name: Annotated[str | None, Option(help="The model's name in replies.")] = None,
+    quantization: common.Quantization = "auto",
     device: common.Device = EngineConfig.device,
     threads: common.Threads = None,
     isa: common.Isa = None,
@@ -39,7 +40,7 @@ def serve(
     check_device(device)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     listener = bind(host, port)
-    path = common.servable(model, threads)
+    path = common.servable(model, quantization, threads)
     config = EngineConfig(
         model=path,
         device=device,

@@ -4,13 +4,14 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hetero_moe import _kernels
-from hetero_moe.devices.interface import Device, Experts, Forward, HostStep, Norm, Step
+from hetero_moe.devices.interface import Device, Experts, Forward, HostStep, Latent, Norm, Routing, Step
 from hetero_moe.errors import InputError
 from hetero_moe.experts.host import load_experts, load_matrix
 from hetero_moe.placement.host import Host
@@ -41,6 +42,10 @@ class Buffer:
     @property
     def rows(self) -> int:
         return len(self.array)
+
+    @property
+    def cols(self) -> int:
+        return int(self.array.shape[1])
 
 
 class CpuDevice(Device[Buffer]):
@@ -101,14 +106,26 @@ class CpuDevice(Device[Buffer]):
 
     def load_linear(self, weight: Weight) -> Callable[[Buffer], Buffer]:
         matrix, bias = self._matrix(weight), weight.bias()
-        return lambda x: self.record(_kernels.Graph.linear, (x.rows, matrix.rows), matrix, bias, x)
+        return lambda x: self.record(_kernels.Graph.linear, (x.rows, matrix.count * matrix.rows), matrix, bias, x)
 
     def load_norm(self, weight: Weight, epsilon: float) -> Norm[Buffer]:
         return _Norm(self, weight, epsilon)
 
-    def load_rotary(self, frequencies: Floats) -> Callable[[Buffer], Buffer]:
+    def load_rotary(self, frequencies: Floats, gain: float) -> Callable[[Buffer], Buffer]:
         width = 2 * len(frequencies)
-        return lambda at: self.record(_kernels.Graph.rotary_angles, (at.rows, width), at, frequencies)
+        return lambda at: self.record(_kernels.Graph.rotary_angles, (at.rows, width), at, frequencies, gain)
+
+    def load_routing(self, rule: Routing, bias: Weight | None) -> Callable[[Buffer], tuple[Buffer, Buffer]]:
+        native = _kernels.RouteRule(
+            rule.sigmoid, rule.groups, rule.kept_groups, rule.group_votes, rule.normalize, rule.factor
+        )
+        biases = bias.main.floats() if bias else None
+
+        def route(logits: Buffer) -> tuple[Buffer, Buffer]:
+            ids = self.empty(logits.rows, rule.k, np.int32)
+            return ids, self.record(_kernels.Graph.route, ids.array.shape, native, biases, logits, ids)
+
+        return route
 
     def load_experts(self, gate: Weight, up: Weight, down: Weight) -> Experts[Buffer]:
         return _Experts(self, load_experts(self.context, gate, up, down))
@@ -116,27 +133,45 @@ class CpuDevice(Device[Buffer]):
     def new_attention(
         self, pages: int, kv_heads: int, head_dim: int, scale: float
     ) -> Callable[[Buffer, Buffer, Buffer, Step[Buffer]], Buffer]:
-        cache = _kernels.KvCache(pages, kv_heads, head_dim)
+        return partial(self.attend, _kernels.KvCache(pages, kv_heads, head_dim, head_dim, False), scale, None)
 
-        def attend(queries: Buffer, keys: Buffer, values: Buffer, step: Step[Buffer]) -> Buffer:
-            self.graph.write_kv(cache, keys.array, values.array, step.slots.array)
-            sequences = step.query_starts, step.lengths, step.pages
-            return self.record(_kernels.Graph.attention, queries.array.shape, cache, *sequences, queries, scale)
+    def new_latent_attention(
+        self, pages: int, layer: Latent, scale: float
+    ) -> Callable[[Buffer, Buffer, Buffer, Step[Buffer]], Buffer]:
+        return _LatentAttention(self, pages, layer, scale)
 
-        return attend
+    def attend(
+        self,
+        cache: _kernels.KvCache,
+        scale: float,
+        width: int | None,
+        queries: Buffer,
+        keys: Buffer,
+        values: Buffer,
+        step: Step[Buffer],
+    ) -> Buffer:
+        """`width` is that of the result, if not the queries' own."""
+        self.graph.write_kv(cache, keys.array, values.array, step.slots.array)
+        shape, sequences = (queries.rows, width or queries.cols), (step.query_starts, step.lengths, step.pages)
+        return self.record(_kernels.Graph.attention, shape, cache, *sequences, queries, scale)
 
-    def rotary(self, x: Buffer, angles: Buffer) -> Buffer:
-        return self.record(_kernels.Graph.rotary, x.array.shape, x, angles)
+    def rotary(self, x: Buffer, angles: Buffer, head_dim: int) -> Buffer:
+        return self.record(_kernels.Graph.rotary, x.array.shape, x, angles, head_dim, 0, False)
 
-    def route(self, logits: Buffer, k: int) -> tuple[Buffer, Buffer]:
-        ids = self.empty(logits.rows, k, np.int32)
-        return ids, self.record(_kernels.Graph.route, (logits.rows, k), logits, ids)
+    def swiglu(self, gate: Buffer, up: Buffer) -> Buffer:
+        return self.record(_kernels.Graph.swiglu, gate.array.shape, gate, up)
+
+    def sigmoid_gate(self, x: Buffer, gate: Buffer) -> Buffer:
+        return self.record(_kernels.Graph.sigmoid_gate, x.array.shape, x, gate)
+
+    def add(self, a: Buffer, b: Buffer) -> Buffer:
+        return self.record(_kernels.Graph.add, a.array.shape, a, b)
 
     def scale(self, x: Buffer, factor: float) -> Buffer:
         return self.record(_kernels.Graph.scale, x.array.shape, x, factor)
 
     def take_rows(self, x: Buffer, rows: Buffer) -> Buffer:
-        return self.record(_kernels.Graph.take_rows, (rows.rows, x.array.shape[1]), x, rows)
+        return self.record(_kernels.Graph.take_rows, (rows.rows, x.cols), x, rows)
 
     def run(self, forward: Forward[Buffer], step: HostStep) -> Floats:
         return self.capture(forward, step)(step)
@@ -163,8 +198,42 @@ class _Norm(Norm[Buffer]):
         return self._device.record(_kernels.Graph.rms_norm, x.array.shape, x, *self._constants)
 
     def after_adding(self, x: Buffer, residual: Buffer) -> tuple[Buffer, Buffer]:
-        total = self._device.record(_kernels.Graph.add, x.array.shape, x, residual)
+        total = self._device.add(x, residual)
         return self(total), total
+
+
+class _LatentAttention:
+    """Always the absorbed form, in prefill too: the expanded one would round differently from decode."""
+
+    def __init__(self, device: CpuDevice, pages: int, layer: Latent, scale: float) -> None:
+        self._device, self._layer, self._scale = device, layer, scale
+        self._norm = device.load_norm(layer.norm, layer.epsilon)
+        self._key_up, self._value_up = device.load_linear(layer.key_up), device.load_linear(layer.value_up)
+        self._heads, self._latent, self._plain = layer.key_up.main.shape
+        self._cache = _kernels.KvCache(pages, 1, self._latent + layer.rotary_dim, self._latent, True)
+
+    def __call__(self, queries: Buffer, kv: Buffer, angles: Buffer, step: Step[Buffer]) -> Buffer:
+        queries = self._rebuilt(queries, self._heads, self._plain, self._key_up, angles)
+        keys = self._rebuilt(kv, 1, self._latent, self._norm, angles)
+        width = self._heads * self._latent
+        return self._value_up(self._device.attend(self._cache, self._scale, width, queries, keys, keys, step))
+
+    def _rebuilt(self, x: Buffer, heads: int, plain: int, change: Callable[[Buffer], Buffer], angles: Buffer) -> Buffer:
+        """Each head's plain part goes through `change` and comes out as wide as the latent; its rotary part turns."""
+        device, turning, latent = self._device, self._layer.rotary_dim, self._latent
+
+        def copy(source: Buffer, start: int, target: Buffer, at: int, width: int) -> None:
+            by_head = (each.array.reshape(x.rows * heads, -1) for each in (source, target))
+            device.graph.copy_columns(next(by_head), start, at, width, next(by_head))
+
+        x = device.record(
+            _kernels.Graph.rotary, x.array.shape, x, angles, plain + turning, plain, self._layer.interleaved
+        )
+        part, out = device.empty(x.rows, heads * plain), device.empty(x.rows, heads * (latent + turning))
+        copy(x, 0, part, 0, plain)
+        copy(change(part), 0, out, 0, latent)
+        copy(x, plain, out, latent, turning)
+        return out
 
 
 class _Experts(Experts[Buffer]):

@@ -38,10 +38,31 @@ HostStep = Step[NDArray[np.int32]]
 Forward = Callable[[Step[T]], T]
 
 
+@dataclass(frozen=True)
+class Routing:
+    k: int
+    sigmoid: bool  # else softmax
+    groups: int
+    kept_groups: int
+    group_votes: int  # a group counts as the sum of this many of its best scores
+    normalize: bool
+    factor: float
+
+
+@dataclass(frozen=True)
+class Latent:
+    norm: Weight
+    epsilon: float
+    key_up: Weight  # [heads, latent, plain part of a query]
+    value_up: Weight  # [heads, value, latent]
+    rotary_dim: int
+    interleaved: bool  # neighbours turn together
+
+
 class Norm(ABC, Generic[T]):
     @abstractmethod
     def __call__(self, x: T) -> T:
-        """RMS norm, plus the norm's bias if it has one."""
+        """RMS norm, plus the norm's bias if it has one. A norm as wide as a head treats each head apart."""
 
     @abstractmethod
     def after_adding(self, x: T, residual: T) -> tuple[T, T]:
@@ -55,7 +76,7 @@ class Experts(ABC, Generic[T]):
 
 
 class Device(ABC, Generic[T]):
-    """The `load_` methods and `new_attention` run at start. What they return, and the rest, run inside a step."""
+    """The `load_` and `new_` methods run at start. What they return, and the rest, run inside a step."""
 
     @abstractmethod
     def describe(self) -> str:
@@ -81,8 +102,12 @@ class Device(ABC, Generic[T]):
     def load_norm(self, weight: Weight, epsilon: float) -> Norm[T]: ...
 
     @abstractmethod
-    def load_rotary(self, frequencies: Floats) -> Callable[[T], T]:
-        """Positions to the angles that `rotary` takes; called once a step."""
+    def load_rotary(self, frequencies: Floats, gain: float) -> Callable[[T], T]:
+        """Positions to the angles that `rotary` takes, with `gain` on their cosines and sines; called once a step."""
+
+    @abstractmethod
+    def load_routing(self, rule: Routing, bias: Weight | None) -> Callable[[T], tuple[T, T]]:
+        """A router's logits to each token's expert ids and weights. `bias` steers the choice, not the weights."""
 
     @abstractmethod
     def load_experts(self, gate: Weight, up: Weight, down: Weight) -> Experts[T]: ...
@@ -92,12 +117,24 @@ class Device(ABC, Generic[T]):
         """One layer's 16-bit paged cache. The result takes queries, keys and values; it stores and attends."""
 
     @abstractmethod
-    def rotary(self, x: T, angles: T) -> T:
-        """Turns each head's first half with its second."""
+    def new_latent_attention(self, pages: int, layer: Latent, scale: float) -> Callable[[T, T, T, Step[T]], T]:
+        """The same for MLA, caching latents only. The result takes queries (each head's plain part, then its rotary
+        one), the latent followed by the rotary key, and the angles. It norms, turns, stores and attends, in the
+        absorbed or the expanded form as the device likes."""
 
     @abstractmethod
-    def route(self, logits: T, k: int) -> tuple[T, T]:
-        """The ids of each token's k best experts, and the softmax among them."""
+    def rotary(self, x: T, angles: T, head_dim: int) -> T:
+        """Turns the start of each head, as far as the angles reach: its first half with its second."""
+
+    @abstractmethod
+    def swiglu(self, gate: T, up: T) -> T: ...
+
+    @abstractmethod
+    def sigmoid_gate(self, x: T, gate: T) -> T:
+        """Each row of x times the sigmoid of its one value in `gate`."""
+
+    @abstractmethod
+    def add(self, a: T, b: T) -> T: ...
 
     @abstractmethod
     def scale(self, x: T, factor: float) -> T: ...

@@ -39,16 +39,17 @@ def measure_ceilings(threads: int | None, isa: str | None) -> Ceilings:
 def step_work(checkpoint: Checkpoint, tokens: int, logit_rows: int) -> tuple[float, float]:
     """The bytes read and the multiply-adds of one step's matmuls, if tokens choose their experts independently."""
     config, head = checkpoint.config, checkpoint.head.main
-    chosen = config.num_experts_per_tok / config.num_local_experts
+    chosen = config.num_experts_per_tok / max(config.num_experts, 1)
     read, macs = float(head.nbytes), float(logit_rows * head.rows * head.cols)
     for weight in checkpoint.weights.values():
         module = weight.module
-        if module.role in (Role.LINEAR, Role.ROUTER, Role.EXPERTS):
+        if module.role in (Role.LINEAR, Role.EXACT_LINEAR, Role.EXPERTS):
             # The last layer's MLP runs only on rows whose logits are wanted.
             rows = logit_rows if module.name.startswith(f"blk.{config.num_hidden_layers - 1}.ffn") else tokens
+            uses = config.num_hidden_layers if module.layer is None else 1  # a rotation serves every layer
             share = chosen if module.role is Role.EXPERTS else 1
-            read += weight.nbytes * (1 - (1 - share) ** rows)
-            macs += weight.main.rows * weight.main.cols * share * rows
+            read += uses * weight.nbytes * (1 - (1 - share) ** rows)
+            macs += uses * weight.main.rows * weight.main.cols * share * rows
     return read, macs
 
 

@@ -1,7 +1,6 @@
 """The engine: add and cancel requests, and call `step` to schedule, run and sample."""
 
 import logging
-from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,9 +13,11 @@ from hetero_moe.engine.sampler import Sampler, logprobs_of
 from hetero_moe.engine.scheduler import Chunk, Scheduler, Sequence
 from hetero_moe.engine.sizing import size_cache
 from hetero_moe.errors import InputError
-from hetero_moe.models.decoder import Decoder, page_bytes
+from hetero_moe.models.attention import page_bytes
+from hetero_moe.models.decoder import Decoder
 from hetero_moe.weights.sources import open_checkpoint
 from hetero_moe.weights.tensor import Floats, drop_from_page_cache
+from hetero_moe.weights.weight import sizes_by_type
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +40,8 @@ class Engine:
         self.checkpoint = checkpoint = self.device.prepare(open_checkpoint(config.model))
         page = page_bytes(checkpoint.config)
         spare = self.device.spare_bytes(checkpoint)
-        length, pages = size_cache(config, checkpoint.config.max_position_embeddings, page, spare)
-        sizes: Counter[str] = Counter()
-        for weight in checkpoint.weights.values():
-            sizes[weight.main.type] += weight.nbytes
-        listing = ", ".join(f"{type} {size / 1e6:,.0f} MB" for type, size in sizes.most_common())
+        length, pages = size_cache(config, checkpoint.config.context_length, page, spare)
+        listing = sizes_by_type(checkpoint.weights.values())
         log.info("weights: %s from %s (%s)", checkpoint.config.model_type, checkpoint.kind, listing)
         log.info("KV cache: %d tokens (up to %.1f GB), context %d", pages * PAGE_SIZE, pages * page / 1e9, length)
 

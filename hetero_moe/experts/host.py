@@ -19,6 +19,6 @@ def load_matrix(context: _kernels.Context, weight: Weight) -> _kernels.Matrix:
 
 def load_experts(context: _kernels.Context, gate: Weight, up: Weight, down: Weight) -> _kernels.ExpertLayer:
     for weight in (gate, up, down):
-        if weight.is_static:
-            raise InputError(f"{weight.main.origin}: routed experts cannot be static W8A8")
+        if (bias := weight.tensors.get("bias")) and bias.floats().any():
+            raise InputError(f"{bias.origin}: routed experts with biases cannot run; merge this checkpoint with a GGUF")
     return _kernels.ExpertLayer(*(load_matrix(context, weight) for weight in (gate, up, down)))

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 
 class TextStream:
-    def __init__(self, stops: Sequence[str] = ()) -> None:
+    def __init__(self, stops: Sequence[str] = (), lead: bytes = b"") -> None:
+        """As much of `lead` as the text starts with is dropped."""
+        self._lead = lead
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = [stop for stop in stops if stop]
         self._held = ""  # it could be the start of a stop string
@@ -13,6 +15,8 @@ class TextStream:
         self.stopped = False
 
     def push(self, data: bytes, final: bool = False) -> str:
+        while self._lead and data:
+            self._lead, data = (self._lead[1:], data[1:]) if data[0] == self._lead[0] else (b"", data)
         fresh = self._decoder.decode(data, final)
         self.length += len(fresh)
         text = self._held + fresh

@@ -1,5 +1,6 @@
 """A model's tokenizer, chat template and stop tokens. No code from the model's folder is ever run."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,19 +10,28 @@ from tokenizers import decoders
 from transformers import TokenizersBackend
 
 from hetero_moe.errors import InputError, read_json_object
+from hetero_moe.text import bpe
 from hetero_moe.text.gguf_vocab import tokenizer_from_gguf
+from hetero_moe.text.kimi_vocab import tokenizer_from_tiktoken
 from hetero_moe.weights.gguf_file import read_gguf
+from hetero_moe.weights.output import find_tokenizer
 
-# Byte-level BPE writes each byte as a printable character: itself if it is one, else the next from 256 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {256 + i: byte for i, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)}
+_RAW_BYTE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's way to spell what it has no token for
+# These end a turn wherever they exist. A GGUF has room for only three stop tokens, and often records just one.
+_ENDINGS = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>"}
 
 
 class Tokenizer:
     def __init__(self, backend: TokenizersBackend, stop_tokens: Iterable[int]) -> None:
         self._backend = backend
         self._added = backend.added_tokens_decoder
-        self.stop_tokens = frozenset(stop_tokens)
+        self._is_byte_level = isinstance(backend.backend_tokenizer.decoder, decoders.ByteLevel)
+        if not self._is_byte_level and not getattr(backend.backend_tokenizer.model, "byte_fallback", False):
+            raise ValueError("only byte-level and SentencePiece BPE are supported")
+        endings = (id for id, token in self._added.items() if token.special and token.content in _ENDINGS)
+        self.stop_tokens = frozenset([*stop_tokens, *endings])
+        # What `encode` puts before any text: a start token, and for SentencePiece a space.
+        self.lead = b"".join(map(self.bytes_of, self.encode("\0"))).partition(b"\0")[0]
         self.longest_token = max(map(len, backend.get_vocab()))  # in characters, or more
 
     def encode(self, text: str) -> list[int]:
@@ -48,15 +58,15 @@ class Tokenizer:
         if token in self._added:
             return str(self._added[token].content).encode()
         piece: str = self._backend.backend_tokenizer.id_to_token(token) or ""
-        return piece.translate(_BYTE_OF).encode("latin-1", errors="replace")
+        if self._is_byte_level:
+            return bpe.from_piece(piece)
+        return bytes.fromhex(raw[1]) if (raw := _RAW_BYTE.fullmatch(piece)) else piece.replace(bpe.SPACE, " ").encode()
 
 
 def load_tokenizer(path: Path) -> Tokenizer:
     """From a checkpoint's folder or a GGUF file."""
     try:
         backend, stops = _from_folder(path) if path.is_dir() else _from_gguf(path)
-        if not isinstance(backend.backend_tokenizer.decoder, decoders.ByteLevel):
-            raise InputError(f"{path}: only byte-level BPE tokenizers are supported")
         return Tokenizer(backend, (id for id in (*stops, backend.eos_token_id) if isinstance(id, int)))
     except InputError:
         raise
@@ -72,10 +82,10 @@ def _from_gguf(path: Path) -> tuple[TokenizersBackend, list[Any]]:
 
 
 def _from_folder(folder: Path) -> tuple[TokenizersBackend, list[Any]]:
-    if not (folder / "tokenizer.json").is_file():
-        raise InputError(f"{folder}/tokenizer.json is missing; copy it there from the original model")
     stops: list[Any] = []
     for path in (folder / "config.json", folder / "generation_config.json"):
         ids = read_json_object(path).get("eos_token_id") if path.exists() else None
         stops += ids if isinstance(ids, list) else [ids]
+    if find_tokenizer(folder).name == "tiktoken.model":
+        return tokenizer_from_tiktoken(folder), stops
     return TokenizersBackend.from_pretrained(folder, local_files_only=True), stops

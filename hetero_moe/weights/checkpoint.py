@@ -1,25 +1,37 @@
 """A model on disk, whatever its format: a config and lazy weights under our names."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
 from hetero_moe.errors import InputError
 from hetero_moe.weights.config import ModelConfig
-from hetero_moe.weights.layout import Module
-from hetero_moe.weights.tensor import FLOAT_TYPES, Tensor
+from hetero_moe.weights.tensor import FLOAT_TYPES, Parts, Tensor
 from hetero_moe.weights.weight import Weight
 
-Parts = dict[str, Tensor]  # one module's tensors, by suffix
+_LAYER = re.compile(r"(?:blk|model\.layers)\.([0-9]{1,6})\.")
 
 
 class Kind(StrEnum):
     MERGED = "a merged folder"
+    KTRANSFORMERS = "a folder merged by KTransformers"
     GGUF = "a GGUF"
     W8A8 = "a W8A8 checkpoint"
+    W4A8 = "a W4A8 checkpoint"
+    INT4 = "a compressed-tensors INT4 checkpoint"
+    FP8 = "an FP8 checkpoint"
     FLOAT = "a float checkpoint"
+
+    @property
+    def is_float(self) -> bool:
+        return self in (Kind.FLOAT, Kind.FP8)
+
+    @property
+    def has_hf_names(self) -> bool:
+        return self not in (Kind.MERGED, Kind.KTRANSFORMERS, Kind.GGUF)
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,7 @@ class Checkpoint:
     files: list[Path]  # those that hold the weights
     config: ModelConfig
     weights: Mapping[str, Weight]
+    mtp: Mapping[str, Tensor]  # the multi-token prediction layers, under their stored names; kept, but not run
 
     @property
     def head(self) -> Weight:
@@ -49,29 +62,41 @@ class Checkpoint:
         return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 
+def layer_of(name: str) -> int | None:
+    return int(match[1]) if (match := _LAYER.match(name)) else None
+
+
 class Inventory:
     """A checkpoint's tensors by module. Hands them out, and knows which nobody took."""
 
     def __init__(self, origin: Path, tensors: Mapping[str, Tensor]) -> None:
         self.origin = origin
-        self._modules: dict[str, Parts] = defaultdict(dict)
         self._taken: set[str] = set()
+        modules: dict[str, Parts] = defaultdict(dict)
         for name, tensor in tensors.items():
             module, _, suffix = name.rpartition(".")
-            self._modules[module][suffix] = tensor
+            modules[module][suffix] = tensor
+        self.modules = dict(modules)
+
+    def __contains__(self, module: str) -> bool:
+        return "weight" in self.modules.get(module, ())
 
     def take(self, module: str) -> Parts:
-        if "weight" not in self._modules.get(module, ()):
+        if module not in self:
             raise InputError(f"{self.origin}: tensor {module}.weight is missing")
         self._taken.add(module)
-        return self._modules[module]
+        return self.modules[module]
 
-    def ignore(self, unneeded: Callable[[str], bool]) -> None:
-        self._taken.update(filter(unneeded, self._modules))
+    def take_all(self, wanted: Callable[[str], object]) -> dict[str, Tensor]:
+        """The tensors of those modules, not yet taken, whose names are wanted."""
+        names = [name for name in self.modules if name not in self._taken and wanted(name)]
+        self._taken.update(names)
+        return {f"{name}.{suffix}": tensor for name in names for suffix, tensor in self.modules[name].items()}
 
-    def assemble(self, modules: Iterable[Module], find: Callable[[Module], Parts]) -> dict[str, Weight]:
+    def finish(self, kind: Kind, files: list[Path], config: ModelConfig, weights: list[Weight]) -> Checkpoint:
         """A tensor that we do not use might change the model's answers, so it is as much an error as a missing one."""
-        weights = {module.name: Weight(module, find(module)) for module in modules}
-        for name in sorted(self._modules.keys() - self._taken):
-            raise InputError(f"{next(iter(self._modules[name].values())).origin} is not part of this architecture")
-        return weights
+        trailing = range(config.num_hidden_layers, config.num_hidden_layers + config.num_nextn_predict_layers)
+        mtp = self.take_all(lambda name: layer_of(name) in trailing)
+        for tensor in self.take_all(lambda _: True).values():
+            raise InputError(f"{tensor.origin} is not part of this architecture")
+        return Checkpoint(kind, self.origin, files, config, {each.module.name: each for each in weights}, mtp)

@@ -1,37 +1,42 @@
-"""A model's sizes and constants, from `config.json` or from GGUF metadata."""
+"""A model's sizes and constants. One config describes every family."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, PositiveFloat, ValidationError, model_validator
+from pydantic import BaseModel, Field, NonNegativeFloat, PositiveFloat, ValidationError, model_validator
 
-from hetero_moe.errors import InputError, first_problem
+from hetero_moe.errors import InputError, first_problem, read_json_object
+from hetero_moe.weights.families import FAMILIES, Family
 
-Size = Annotated[int, Field(gt=0, lt=1 << 24)]
+Size = Annotated[int, Field(gt=0, lt=1 << 26)]
 Count = Annotated[int, Field(gt=0, le=4096)]
+Width = Annotated[int, Field(ge=0, lt=1 << 20, multiple_of=16)]  # whole tiles; 0 where the model has no such part
+Some = Annotated[int, Field(ge=0, le=4096)]
 
-ARCHITECTURES = ("granitemoe",)
-
-# GGUF keys, after the architecture's prefix, and their names in config.json.
-_GGUF_KEYS = {
-    "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "expert_count": "num_local_experts",
-    "expert_used_count": "num_experts_per_tok",
-    "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-    "attention.scale": "attention_multiplier",
-    "embedding_scale": "embedding_multiplier",
-    "residual_scale": "residual_multiplier",
-    "logit_scale": "logits_scaling",
-    "rope.freq_base": "rope_theta",
-    "rope.scaling.type": "rope_type",
+_SYNONYMS = {
+    "n_routed_experts": "num_experts",
+    "num_local_experts": "num_experts",
+    "qkv_bias": "attention_bias",
+    "num_mtp_layers": "num_nextn_predict_layers",
 }
+
+
+class Rope(BaseModel, frozen=True, allow_inf_nan=False):
+    rope_type: Literal["default", "linear", "yarn", "llama3"] = "default"
+    rope_theta: float = Field(10000, gt=1)
+    partial_rotary_factor: float = Field(1, gt=0, le=1)
+    factor: PositiveFloat = 1
+    original_max_position_embeddings: Size
+    beta_fast: PositiveFloat = 32
+    beta_slow: PositiveFloat = 1
+    mscale: NonNegativeFloat = 0
+    mscale_all_dim: NonNegativeFloat = 0
+    attention_factor: PositiveFloat | None = None
+    truncate: bool = True
+    low_freq_factor: PositiveFloat = 1
+    high_freq_factor: PositiveFloat = 4
+    divisors: tuple[PositiveFloat, ...] = ()  # how a GGUF stores llama3 scaling: one for each frequency
 
 
 class ModelConfig(BaseModel, frozen=True, allow_inf_nan=False):
@@ -39,47 +44,132 @@ class ModelConfig(BaseModel, frozen=True, allow_inf_nan=False):
 
     model_type: str
     vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
+    hidden_size: Annotated[Width, Field(gt=0)]
     num_hidden_layers: Count
-    num_attention_heads: Count
-    num_key_value_heads: Count
-    head_dim: Count
-    num_local_experts: Count
-    num_experts_per_tok: Count
+    num_nextn_predict_layers: Some = 0
     max_position_embeddings: Size
-    hidden_act: Literal["silu"] = "silu"
     rms_norm_eps: PositiveFloat = 1e-6
-    rope_type: Literal["default", "none"] = "default"
-    rope_theta: PositiveFloat = 10000
-    attention_bias: bool = False
     tie_word_embeddings: bool = False
-    attention_multiplier: PositiveFloat = 1
     embedding_multiplier: PositiveFloat = 1
     residual_multiplier: PositiveFloat = 1
     logits_scaling: PositiveFloat = 1
 
+    num_attention_heads: Count
+    num_key_value_heads: Count
+    head_dim: Count
+    attention_bias: bool = False
+    attention_multiplier: PositiveFloat | None = None
+    use_qk_norm: bool = False
+    use_sliding_window: bool = False
+    sliding_window: int = 0
+    rope_parameters: Rope
+
+    # Multi-head latent attention, if kv_lora_rank is set.
+    kv_lora_rank: Width = 0
+    q_lora_rank: Width = 0
+    qk_nope_head_dim: Width = 0
+    qk_rope_head_dim: Width = 0
+    v_head_dim: Width = 0
+    rope_interleave: bool = True
+
+    hidden_act: Literal["silu"] = "silu"
+    intermediate_size: Width = 0
+    mlp_bias: bool = False
+
+    num_experts: Some = 0
+    num_experts_per_tok: Some = 0
+    moe_intermediate_size: Width = 0
+    n_shared_experts: Some = 0
+    shared_expert_intermediate_size: Width = 0
+    gated_shared_expert: bool = False
+    first_k_dense_replace: Some = 0
+    moe_layer_freq: Literal[1] = 1
+    decoder_sparse_step: Count = 1
+    mlp_only_layers: tuple[int, ...] = ()
+    scoring_func: Literal["softmax", "sigmoid"] = "softmax"
+    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"
+    n_group: Count = 1
+    topk_group: Count = 1
+    norm_topk_prob: bool = False
+    routed_scaling_factor: PositiveFloat = 1
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
+
+    @property
+    def context_length(self) -> int:
+        """We have no sliding window. Up to its length a model with one gives the same answers without it."""
+        window = self.sliding_window if self.use_sliding_window and self.sliding_window > 0 else 1 << 30
+        return min(self.max_position_embeddings, window)
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.qk_rope_head_dim or round(self.head_dim * self.rope_parameters.partial_rotary_factor)
+
+    @property
+    def expert_size(self) -> int:
+        return self.moe_intermediate_size or self.intermediate_size
+
+    @property
+    def shared_size(self) -> int:
+        return self.shared_expert_intermediate_size or self.n_shared_experts * self.expert_size
+
+    @property
+    def groups(self) -> tuple[int, int]:
+        """How many groups the experts form, and how many of them a token may use."""
+        return (1, 1) if self.topk_method == "greedy" else (self.n_group, self.topk_group)
+
+    def has_experts(self, layer: int) -> bool:
+        dense = layer < self.first_k_dense_replace or layer in self.mlp_only_layers
+        return self.num_experts > 0 and not dense and (layer + 1) % self.decoder_sparse_step == 0
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.num_attention_heads % self.num_key_value_heads:
+        if self.model_type.startswith(("deepseek", "kimi")):
+            if not (self.kv_lora_rank and self.qk_nope_head_dim and self.qk_rope_head_dim and self.v_head_dim):
+                raise ValueError("kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim and v_head_dim must all be set")
+        elif self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
-        if self.num_experts_per_tok > self.num_local_experts:
-            raise ValueError("num_experts_per_tok is more than the number of experts")
-        for name in ("head_dim", "hidden_size", "intermediate_size"):
-            if getattr(self, name) % 16:
-                raise ValueError(f"{name} is {getattr(self, name)}; the kernels need a multiple of 16")
+        elif self.head_dim % 16:
+            raise ValueError(f"head_dim is {self.head_dim}; the kernels need a multiple of 16")
+        if (self.kv_lora_rank + self.qk_rope_head_dim or self.head_dim) > 1024:
+            raise ValueError("the kernels take attention heads of up to 1024 values")
+        if (
+            self.rotary_dim % 2
+            or len(self.rope_parameters.divisors) not in (0, self.rotary_dim // 2)
+            or not self.rotary_dim
+        ):
+            raise ValueError(f"the rotary embedding cannot have {self.rotary_dim} dimensions")
+        groups, kept = self.groups
+        size, rest = divmod(self.num_experts, groups)
+        if self.num_experts and (rest or kept > groups or size < 2 or not 0 < self.num_experts_per_tok <= kept * size):
+            raise ValueError("num_experts_per_tok, n_group and topk_group do not fit the number of experts")
         return self
 
 
+def _present(values: Any) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None} if isinstance(values, Mapping) else {}
+
+
 def parse_config(raw: Mapping[str, Any], origin: Path) -> ModelConfig:
-    if (architecture := raw.get("model_type")) not in ARCHITECTURES:
-        raise InputError(
-            f"{origin}: the architecture {architecture!r} is not supported ({', '.join(ARCHITECTURES)} is)"
-        )
-    values = {key: value for key, value in raw.items() if value is not None}
-    for key in ("rope_scaling", "rope_parameters"):  # before and since transformers 5
-        if isinstance(rope := values.get(key), dict):
-            values |= {"rope_type": rope.get("type", "default"), **rope}
+    if raw.get("model_type") == "kimi_k25":  # we serve its language model
+        raw = {"model_type": "kimi_k2", **_present(raw.get("text_config"))}
+    architecture = raw.get("model_type")
+    if not isinstance(architecture, str) or architecture not in FAMILIES:
+        raise InputError(f"{origin}: the architecture {architecture!r} is not supported ({', '.join(FAMILIES)} are)")
+    values = {
+        **FAMILIES[architecture].defaults,
+        **{_SYNONYMS.get(key, key): each for key, each in _present(raw).items()},
+    }
+    # Before transformers 5, these stood partly at the top and partly under rope_scaling.
+    rope = {key: values[key] for key in ("rope_theta", "partial_rotary_factor") if key in values}
+    rope |= _present(values.get("rope_parameters")) | _present(values.get("rope_scaling"))
+    values["rope_parameters"] = {
+        "rope_type": rope.get("type", "default"),
+        "original_max_position_embeddings": values.get("max_position_embeddings"),
+        **rope,
+    }
     heads, hidden = values.get("num_attention_heads"), values.get("hidden_size")
     if isinstance(heads, int) and isinstance(hidden, int) and heads > 0:
         values = {"num_key_value_heads": heads, "head_dim": hidden // heads, **values}
@@ -89,10 +179,8 @@ def parse_config(raw: Mapping[str, Any], origin: Path) -> ModelConfig:
         raise InputError(f"{origin}: {first_problem(error)}") from None
 
 
-def config_from_gguf(metadata: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], origin: Path) -> ModelConfig:
-    architecture = metadata.get("general.architecture")
-    raw = {name: metadata.get(f"{architecture}.{key}") for key, name in _GGUF_KEYS.items()}
-    raw["model_type"] = architecture
-    raw["vocab_size"] = shapes.get("token_embd.weight", (None,))[0]
-    raw["tie_word_embeddings"] = "output.weight" not in shapes
-    return parse_config(raw, origin)
+def read_config(folder: Path) -> ModelConfig:
+    path = folder / "config.json"
+    if not path.exists():
+        raise InputError(f"{path} is missing; copy it and the tokenizer's files there from the original model")
+    return parse_config(read_json_object(path), path)

@@ -15,7 +15,7 @@ from hetero_moe.weights.tensor import BLOCKS, Tensor, in_file, row_bytes
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_TYPE_NAMES = {type.value: type.name for type in GGMLQuantizationType}
+TYPE_NAMES = {type.value: type.name for type in GGMLQuantizationType}
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 # Far beyond any real header; they bound the time and memory that a damaged one can take.
 _MAX_HEADER_BYTES = 256 << 20
@@ -73,9 +73,9 @@ class _Header:
             raise InputError(f"{self.path}: the GGUF header is damaged (tensor {name[:80]!r} has {rank} dimensions)")
         shape = tuple(reversed([self.number("Q") for _ in range(rank)]))
         code, offset = self.number("I"), self.number("Q")
-        if code not in _TYPE_NAMES:
+        if code not in TYPE_NAMES:
             raise InputError(f"{self.path}: tensor {name[:80]!r} has the unknown GGML type {code}")
-        type = _TYPE_NAMES[code]
+        type = TYPE_NAMES[code]
         if shape[-1] % BLOCKS[type][0] or not row_bytes(type, shape[-1]) or 0 in shape:
             raise InputError(f"{self.path}: tensor {name[:80]!r} cannot be {type} with the shape {shape}")
         return name, type, shape, offset

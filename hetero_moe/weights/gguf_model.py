@@ -1,28 +1,66 @@
 """A GGUF as a checkpoint."""
 
+import math
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from hetero_moe.weights.checkpoint import Checkpoint, Inventory, Kind
-from hetero_moe.weights.config import config_from_gguf
+from hetero_moe.weights.config import ModelConfig
+from hetero_moe.weights.gguf_config import config_from_gguf
 from hetero_moe.weights.gguf_file import read_gguf
-from hetero_moe.weights.layout import modules
-from hetero_moe.weights.tensor import Tensor, mapped, reordered
+from hetero_moe.weights.layout import Module, Role, modules, split_kv_b
+from hetero_moe.weights.tensor import Tensor, mapped, reordered, stacked
 from hetero_moe.weights.weight import Weight
+
+_PERMUTED = ("llama", "mixtral", "granitemoe")
+
+
+def our_name(name: str) -> str:
+    return name.replace("post_attention_norm.", "ffn_norm.").replace("exp_probs_b.bias", "exp_probs_b.weight")
 
 
 def open_gguf(path: Path) -> Checkpoint:
     gguf = read_gguf(path)
-    path = gguf.files[0]
-    config = config_from_gguf(gguf.metadata, {name: tensor.shape for name, tensor in gguf.tensors.items()}, path)
-    inventory = Inventory(path, gguf.tensors)
-    weights = inventory.assemble(modules(config), lambda module: inventory.take(module.name))
-    for name, weight in weights.items():
-        if name.endswith((".attn_q", ".attn_k")):
-            parts = {suffix: _rotary_halves(tensor, config.head_dim) for suffix, tensor in weight.tensors.items()}
-            weights[name] = Weight(weight.module, parts)
-    return Checkpoint(Kind.GGUF, path, gguf.files, config, weights)
+    config = config_from_gguf(gguf)
+    inventory = Inventory(gguf.files[0], {our_name(name): tensor for name, tensor in gguf.tensors.items()})
+    if config.rope_parameters.divisors:
+        inventory.take("rope_freqs")
+    weights = [weight for module in modules(config) for weight in _find(inventory, config, module)]
+    return inventory.finish(Kind.GGUF, gguf.files, config, weights)
+
+
+def _find(inventory: Inventory, config: ModelConfig, module: Module) -> Iterator[Weight]:
+    name = module.name
+    if name.endswith("attn_kv_b") and f"blk.{module.layer}.attn_k_b" in inventory:
+        inventory.take_all(lambda each: each == name)  # some files hold both layouts
+        yield from (_reshaped(inventory, half) for half in split_kv_b(config, module.layer))
+    elif name.endswith("ffn_gate_inp_shexp"):
+        yield _reshaped(inventory, module)
+    elif (
+        module.role is Role.EXPERTS and (stem := name.removesuffix("_exps")) + ".0" in inventory
+    ):  # early Mixtral files
+        yield Weight(
+            module, {"weight": stacked([inventory.take(f"{stem}.{i}")["weight"] for i in range(module.shape[0])])}
+        )
+    else:
+        weight = Weight(module, inventory.take(name))
+        if config.model_type in _PERMUTED and name.endswith((".attn_q", ".attn_k")):
+            weight = Weight(
+                module, {key: _rotary_halves(each, config.head_dim) for key, each in weight.tensors.items()}
+            )
+        yield weight
+
+
+def _reshaped(inventory: Inventory, module: Module) -> Weight:
+    """For tensors whose leading axes some converters flatten or squeeze."""
+    parts = inventory.take(module.name)
+    tensor = parts["weight"]
+    if (tensor.rows, tensor.cols) == (math.prod(module.shape[:-1]), module.shape[-1]):
+        tensor = replace(tensor, shape=module.shape)
+    return Weight(module, {**parts, "weight": tensor})
 
 
 def _rotary_halves(tensor: Tensor, head_dim: int) -> Tensor:

@@ -1,44 +1,60 @@
 """Joining a GGUF's routed experts with the rest of a W8A8 checkpoint."""
 
-from pathlib import Path
-
-import numpy as np
+import logging
+from dataclasses import dataclass, replace
 
 from hetero_moe.errors import InputError
 from hetero_moe.weights.checkpoint import Checkpoint, Kind
-from hetero_moe.weights.layout import Role
+from hetero_moe.weights.layout import Role, modules
 from hetero_moe.weights.merged import write_merged
-from hetero_moe.weights.output import Progress
-from hetero_moe.weights.tensor import FLOAT_TYPES
+from hetero_moe.weights.output import Destination
+from hetero_moe.weights.pairing import reconcile
 
-# Rounding to bfloat16 moves a value by at most 0.4%.
-_SAME_WITHIN = 0.005
+log = logging.getLogger(__name__)
 
 
-def merge(dense: Checkpoint, gguf: Checkpoint, folder: Path, progress: Progress) -> None:
-    if dense.kind not in (Kind.W8A8, Kind.FLOAT):
+@dataclass(frozen=True)
+class Plan:
+    dense: Checkpoint
+    gguf: Checkpoint
+    result: Checkpoint
+
+
+def plan_merge(dense: Checkpoint, gguf: Checkpoint) -> Plan:
+    """From headers alone."""
+    if dense.kind is Kind.GGUF and gguf.kind.has_hf_names:
+        log.info("the two inputs are the wrong way round, as in KTransformers' guide; swapping them")
+        dense, gguf = gguf, dense
+    if not dense.kind.has_hf_names:
         raise InputError(f"--safetensors needs a W8A8 checkpoint, but {dense.path} is {dense.kind}")
     if gguf.kind is not Kind.GGUF:
         raise InputError(f"--gguf needs a GGUF, but {gguf.path} is {gguf.kind}")
-    _check_pair(dense, gguf)
-    weights = [gguf.weights[name] if each.module.role is Role.EXPERTS else each for name, each in dense.weights.items()]
-    write_merged(folder, weights, [dense, gguf], "merge", progress)
-
-
-def _check_pair(dense: Checkpoint, gguf: Checkpoint) -> None:
-    """The GGUF's experts must be fed what they were trained on: the same norm before them, and the same router."""
-    different = f"{dense.path} and {gguf.path} are not the same model"
-    for field in ("model_type", "num_hidden_layers", "hidden_size", "intermediate_size", "num_local_experts"):
-        if (ours := getattr(dense.config, field)) != (theirs := getattr(gguf.config, field)):
-            raise InputError(f"{different}: {field} is {ours} in one and {theirs} in the other")
-    for name, weight in dense.weights.items():
-        if not name.endswith((".ffn_norm", ".ffn_gate_inp")):
-            continue
-        if (bias := weight.bias()) is not None and bias.any():
+    # A converter may pad the vocabulary, and none of that comes from the GGUF.
+    ours, theirs = ({m.name: m.shape for m in modules(each.config) if m.layer is not None} for each in (dense, gguf))
+    for name in {**ours, **theirs}:
+        if ours.get(name) != theirs.get(name):
             raise InputError(
-                f"{weight.tensors['bias'].origin} shifts the experts' input, which the GGUF's do not expect"
+                f"{dense.path} and {gguf.path} are not the same model: "
+                f"{name} is {ours.get(name, 'absent')} in one and {theirs.get(name, 'absent')} in the other"
             )
-        if weight.main.type in FLOAT_TYPES and gguf.weights[name].main.type in FLOAT_TYPES:
-            ours, theirs = weight.main.floats(), gguf.weights[name].main.floats()
-            if not np.linalg.norm(ours - theirs) <= _SAME_WITHIN * np.linalg.norm(theirs):
-                raise InputError(f"{different}, or one is smoothed or rotated: the values of {name} differ")
+    if not any(weight.module.role is Role.EXPERTS for weight in dense.weights.values()):
+        raise InputError(
+            f"{dense.path} has no routed experts, so there is nothing to merge; serve either input as it is"
+        )
+    weights = {}
+    for module in modules(dense.config):
+        from_gguf = module.role is Role.EXPERTS or module.name not in dense.weights
+        weights[module.name] = (gguf if from_gguf else dense).weights[module.name]
+    if taken := len(weights) - len(dense.weights):
+        log.info("%s lacks %d routers' correction biases; taking them from the GGUF", dense.path, taken)
+    return Plan(dense, gguf, replace(dense, weights=weights, mtp=dense.mtp or gguf.mtp))
+
+
+def check_values(plan: Plan) -> Plan:
+    """Proves that the inputs are one model, reading a few megabytes a layer, and adds what a transformed one needs."""
+    weights = {**plan.result.weights, **reconcile(plan.dense, plan.gguf)}
+    return replace(plan, result=replace(plan.result, weights=weights))
+
+
+def merge(plan: Plan, destination: Destination) -> None:
+    write_merged(check_values(plan).result, [plan.dense, plan.gguf], "merge", destination)

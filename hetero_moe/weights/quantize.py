@@ -3,7 +3,8 @@
 import json
 import logging
 import os
-from collections import defaultdict
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import xxhash
@@ -13,16 +14,18 @@ from hetero_moe.errors import InputError
 from hetero_moe.weights import safetensors_file
 from hetero_moe.weights.checkpoint import Checkpoint, Kind
 from hetero_moe.weights.convert import to_blocks, to_w8a8
+from hetero_moe.weights.hf_model import BARE_NAMES, take_inventory
 from hetero_moe.weights.layout import Module, Role
-from hetero_moe.weights.merged import MANIFEST, write_merged
-from hetero_moe.weights.output import JOURNAL, Progress, writing
-from hetero_moe.weights.tensor import Tensor
+from hetero_moe.weights.merged import by_layer, write_merged
+from hetero_moe.weights.output import DESCRIPTION, JOURNAL, MANIFEST, Destination, writing
+from hetero_moe.weights.tensor import FLOAT_TYPES, Tensor
 from hetero_moe.weights.weight import Weight
 
 log = logging.getLogger(__name__)
 
 # Raise it when the same checkpoint would quantize to other bytes, so that resumed work is never a mixture.
 _RECIPE = 1
+_PROJECTION = re.compile(r"(?<!kv_b)(?<!eh)_proj(_with_mqa)?$|_linear$|\.w[123]$")
 
 
 def _expert_type(module: Module, layers: int) -> str:
@@ -36,47 +39,42 @@ def _expert_type(module: Module, layers: int) -> str:
     return "Q6_K" if sensitive and module.name.endswith("ffn_down_exps") else "Q4_K"
 
 
-def _check_source(source: Checkpoint) -> None:
-    if source.kind is not Kind.FLOAT:
-        raise InputError(f"{source.path} is {source.kind}; only a float checkpoint can be quantized")
-    for weight in source.weights.values():
-        if weight.module.role in (Role.LINEAR, Role.EXPERTS) and weight.main.cols % 32:
-            raise InputError(f"{weight.main.origin}: rows of {weight.main.cols} cannot be quantized in blocks of 32")
+def _fits_blocks(tensor: Tensor) -> bool:
+    if tensor.type in FLOAT_TYPES and tensor.cols % 32:
+        log.warning("%s stays float: its rows are not a multiple of 32", tensor.origin)
+    return tensor.type in FLOAT_TYPES and tensor.cols % 32 == 0
 
 
-def quantize_merged(source: Checkpoint, folder: Path, context: _kernels.Context, progress: Progress) -> None:
-    """Experts in K-quants and the other projections in W8A8. Embedding, head, norms and routers stay float."""
-    _check_source(source)
-    weights = []
-    for weight in source.weights.values():
-        tensors = dict(weight.tensors)
-        if weight.module.role is Role.EXPERTS:
+def quantize_merged(source: Checkpoint, context: _kernels.Context, destination: Destination) -> None:
+    """Float experts become K-quants and other float projections W8A8. What is quantized already stays as it is."""
+    if not source.kind.is_float and source.kind not in (Kind.INT4, Kind.W4A8):
+        raise InputError(f"{source.path} is {source.kind}; quantize takes a float, FP8, INT4 or W4A8 checkpoint")
+    weights = dict(source.weights)
+    for name, weight in source.weights.items():
+        if weight.module.role is Role.EXPERTS and _fits_blocks(weight.main):
             type = _expert_type(weight.module, source.config.num_hidden_layers)
-            tensors["weight"] = to_blocks(context, weight.main, type)
-        elif weight.module.role is Role.LINEAR:
-            tensors |= to_w8a8(weight.main)
-        weights.append(Weight(weight.module, tensors))
-    if wide := [weight for weight in weights if weight.main.type == "Q8_0"]:
-        log.warning("%d expert tensors have rows that are not a multiple of 256, so they become Q8_0", len(wide))
-    write_merged(folder, weights, [source], ["quantize", _RECIPE], progress)
+            weights[name] = Weight(weight.module, {**weight.tensors, "weight": to_blocks(context, weight.main, type)})
+        elif weight.module.role is Role.LINEAR and _fits_blocks(weight.main):
+            weights[name] = Weight(weight.module, {**weight.tensors, **to_w8a8(weight.main)})
+    if wide := sum(weight.main.type == "Q8_0" for weight in weights.values()):
+        log.warning("%d expert tensors have rows that are not a multiple of 256, so they become Q8_0", wide)
+    write_merged(replace(source, weights=weights), [source], ["quantize", _RECIPE], destination)
 
 
-def quantize_w8a8(source: Checkpoint, folder: Path, progress: Progress) -> None:
-    """Every projection, the experts' too, in msModelSlim's layout and under the checkpoint's own names."""
-    _check_source(source)
-    modules = {weight.module.hf_name: weight.module for weight in source.weights.values()}
-    shards: dict[int | None, dict[str, Tensor]] = defaultdict(dict)
-    description = {"version": "1.0.0", "model_quant_type": "W8A8_DYNAMIC"}
-    for name, tensor in safetensors_file.read_files(source.files).items():
-        stem, _, suffix = name.rpartition(".")
-        module = modules.get(stem)
-        quantized = module is not None and module.role in (Role.LINEAR, Role.EXPERTS) and suffix == "weight"
-        for key, each in (to_w8a8(tensor) if quantized else {suffix: tensor}).items():
-            shards[module.layer if module else None][f"{stem}.{key}"] = each
-            description[f"{stem}.{key}"] = "W8A8_DYNAMIC" if quantized else "FLOAT"
-    with writing(folder, ["w8a8", _RECIPE, source.fingerprint()], [source.path]) as output:
-        output.write_model("quant_model_weights", list(shards.values()), source.path, progress)
-        output.write_json("quant_model_description.json", description)
+def quantize_w8a8(source: Checkpoint, destination: Destination) -> None:
+    """Every projection, the experts' too, in msModelSlim's layout and under Hugging Face's names."""
+    if not source.kind.is_float:
+        raise InputError(f"{source.path} is {source.kind}; --format w8a8 takes a float or FP8 checkpoint")
+    tensors, description = {}, {"version": "1.0.0", "model_quant_type": "W8A8_DYNAMIC"}
+    _, inventory = take_inventory(source.path, safetensors_file.read_files(source.files))
+    for module, parts in inventory.modules.items():
+        quantized = to_w8a8(parts["weight"]) if _PROJECTION.search(module) and _fits_blocks(parts["weight"]) else {}
+        for suffix, tensor in (parts | quantized).items():
+            name = module if module.endswith(BARE_NAMES) and not quantized else f"{module}.{suffix}"
+            tensors[name], description[name] = tensor, "W8A8_DYNAMIC" if suffix in quantized else "FLOAT"
+    with writing(destination, ["w8a8", _RECIPE, source.fingerprint()], [source.path]) as output:
+        output.write_model("quant_model_weights", by_layer(tensors), source.path)
+        output.write_json(DESCRIPTION, description)
 
 
 def cache_folder(source: Checkpoint, name: str) -> Path:

@@ -4,22 +4,24 @@ import re
 from pathlib import Path
 
 from hetero_moe.errors import InputError
+from hetero_moe.weights import safetensors_file
 from hetero_moe.weights.checkpoint import Checkpoint
+from hetero_moe.weights.config import read_config
 from hetero_moe.weights.gguf_model import open_gguf
 from hetero_moe.weights.hf_model import open_hf
-from hetero_moe.weights.merged import MANIFEST, open_merged
-from hetero_moe.weights.output import JOURNAL
+from hetero_moe.weights.ktransformers import open_ktransformers
+from hetero_moe.weights.merged import open_merged
+from hetero_moe.weights.output import MANIFEST, refuse_unfinished
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
+def open_checkpoint(path: Path, to_merge: bool = False) -> Checkpoint:
     """Reads and checks headers only."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
     if path.is_file() and path.suffix not in (".safetensors", ".json"):
         return open_gguf(path)
     folder = path if path.is_dir() else path.parent
-    if (folder / JOURNAL).exists():
-        raise InputError(f"{folder} is unfinished; run the command that was writing it again")
+    refuse_unfinished(folder)
     if (folder / MANIFEST).exists():
         return open_merged(folder)
     if not any(folder.glob("*.safetensors")):
@@ -27,7 +29,22 @@ def open_checkpoint(path: Path) -> Checkpoint:
             return open_gguf(folder)
         if not (folder / "config.json").exists():
             raise InputError(f"{folder} holds no model: no GGUF, no .safetensors and no config.json")
-    return open_hf(folder)
+    config = read_config(folder)
+    # KTransformers numbers its shards from 0 and writes no index; one beside them was copied in with the config.
+    by_ktransformers = any(folder.glob("model-00000-of-*.safetensors")) and _has_gguf_names(folder)
+    files = sorted(folder.glob("[!.]*.safetensors")) if by_ktransformers else safetensors_file.find_files(folder)
+    if not files:
+        raise InputError(f"{folder} holds no .safetensors files (pickled weights are never opened)")
+    tensors = safetensors_file.read_files(files)
+    if by_ktransformers:
+        return open_ktransformers(folder, files, tensors, config)
+    if "token_embd.weight" in tensors:
+        raise InputError(f"{folder / MANIFEST} is missing; copy the whole merged folder")
+    return open_hf(folder, files, tensors, config, to_merge)
+
+
+def _has_gguf_names(folder: Path) -> bool:
+    return "token_embd.weight" in safetensors_file.read_file(min(folder.glob("model-00000-of-*.safetensors")))
 
 
 def locate(model: str) -> Path:
@@ -38,8 +55,9 @@ def locate(model: str) -> Path:
         return path
     from huggingface_hub import snapshot_download  # slow to import
 
+    wanted = ["*.json", "*.safetensors", "*.jinja", "merges.txt", "tiktoken.model"]
     try:
-        return Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.jinja", "merges.txt"]))
+        return Path(snapshot_download(model, allow_patterns=wanted, ignore_patterns=["consolidated*", "original/*"]))
     except Exception as error:  # its HTTP client's errors have no common base with its own
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"{model}: no such path, and it could not be fetched from the hub ({reason})") from None

@@ -27,6 +27,7 @@ DTYPES = {
 BLOCKS = {type.name: sizes for type, sizes in GGML_QUANT_SIZES.items()} | {
     name: (1, np.dtype(dtype).itemsize) for name, dtype in DTYPES.items()
 }
+BLOCKS |= {"I4_32_BF16": (32, 18), "I4_32": (32, 20), "I4_256": (256, 132)}  # ours: see dialects.py
 
 
 def row_bytes(type: str, cols: int) -> int:
@@ -34,7 +35,7 @@ def row_bytes(type: str, cols: int) -> int:
     return cols // weights * size
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Tensor:
     type: str
     shape: tuple[int, ...]  # in values, row-major; blocks run along the last axis
@@ -72,24 +73,52 @@ class Tensor:
         return self.values().astype(np.float32, copy=False)
 
 
+Parts = dict[str, Tensor]  # one module's tensors, by suffix
+
+
+def to_bfloat16(values: Floats) -> Bytes:
+    """Rounds to nearest even."""
+    bits = values.view(np.uint32)
+    return np.asarray((bits + (0x7FFF + (bits >> 16 & 1))) >> 16, np.uint16).view(np.uint8)
+
+
+def from_array(values: NDArray[np.float32 | np.float16], origin: str) -> Tensor:
+    rows = np.ascontiguousarray(values).reshape(-1, values.shape[-1]).view(np.uint8)
+    return Tensor(f"F{8 * values.itemsize}", values.shape, origin, lambda start, stop: rows[start:stop])
+
+
 def decode(type: str, data: Bytes) -> NDArray[Any]:
     values = data.view(DTYPES[type])
     return np.left_shift(values, 16, dtype=np.uint32).view(np.float32) if type == "BF16" else values
 
 
-def in_file(path: Path, name: str, type: str, shape: tuple[int, ...], offset: int) -> Tensor:
+@dataclass(frozen=True, slots=True)
+class _FileRows:
     """Read, not mapped: a failing disk is then an error instead of SIGBUS, and the file never counts as resident."""
 
-    def read(start: int, stop: int) -> Bytes:
-        out = np.empty((stop - start, tensor.row_bytes), np.uint8)
-        with path.open("rb") as file:
-            file.seek(offset + start * tensor.row_bytes)
+    path: Path
+    offset: int
+    row_bytes: int
+
+    def __call__(self, start: int, stop: int) -> Bytes:
+        out = np.empty((stop - start, self.row_bytes), np.uint8)
+        with self.path.open("rb") as file:
+            file.seek(self.offset + start * self.row_bytes)
             if file.readinto(out.reshape(-1).data) != out.nbytes:
-                raise InputError(f"{path}: the file ends inside tensor {name}")
+                raise InputError(f"{self.path}: the file has become shorter since it was opened")
         return out
 
-    tensor = Tensor(type, shape, f"{path}: tensor {name}", read)
-    return tensor
+
+def in_file(path: Path, name: str, type: str, shape: tuple[int, ...], offset: int) -> Tensor:
+    return Tensor(
+        type, shape, f"{path}: tensor {name}", _FileRows(path, offset, row_bytes(type, shape[-1] if shape else 1))
+    )
+
+
+def reinterpreted(stored: Tensor, type: str, shape: tuple[int, ...]) -> Tensor:
+    """The bytes of a tensor from `in_file`, as another type and shape of the same size."""
+    assert isinstance(stored.read, _FileRows)
+    return Tensor(type, shape, stored.origin, replace(stored.read, row_bytes=row_bytes(type, shape[-1])))
 
 
 def drop_from_page_cache(path: Path) -> None:

@@ -1,17 +1,22 @@
 """One module's tensors, checked against the layout, and what they mean."""
 
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hetero_moe import _kernels
 from hetero_moe.errors import InputError
 from hetero_moe.weights.layout import Module, Role
-from hetero_moe.weights.tensor import FLOAT_TYPES, Floats, Tensor
+from hetero_moe.weights.tensor import FLOAT_TYPES, Floats, Tensor, decode, row_range
 
-BLOCK_TYPES = ("Q4_K", "Q6_K", "Q8_0")
+BLOCK_TYPES = (
+    "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS",
+    "I4_32_BF16", "I4_32", "I4_256",
+)  # fmt: skip
 _STATIC = ("input_scale", "input_offset", "deq_scale", "quant_bias")
 # What msModelSlim may store beside an int8 weight.
 _W8A8_TYPES = {
@@ -46,19 +51,20 @@ class Weight:
         module, main = self.module, self.main
         if main.shape != module.shape:
             raise InputError(f"{main.origin} has the shape {main.shape}, but the model's config implies {module.shape}")
-        types: tuple[str, ...] = FLOAT_TYPES if module.role is Role.NORM else FLOAT_TYPES + BLOCK_TYPES
-        if module.role not in (Role.NORM, Role.EMBEDDING):
+        types: tuple[str, ...] = FLOAT_TYPES if module.role is Role.VECTOR else FLOAT_TYPES + BLOCK_TYPES
+        if module.role not in (Role.VECTOR, Role.EMBEDDING):
             types += ("I8",)
         _check_type(main, types)
         extras: dict[str, tuple[str, ...]] = dict(_W8A8_TYPES) if main.type == "I8" else {}
-        if module.role not in (Role.EMBEDDING, Role.EXPERTS):
+        if module.role is not Role.EMBEDDING:
             extras["bias"] = FLOAT_TYPES
         for suffix in self.tensors.keys() - {"weight"}:
             tensor = self.tensors[suffix]
             if suffix not in extras:
                 raise InputError(f"{tensor.origin} has no meaning beside a {main.type} weight")
             _check_type(tensor, extras[suffix])
-            count = 1 if suffix.startswith("input_") else main.cols if module.role is Role.NORM else main.rows
+            outputs = main.cols if module.role is Role.VECTOR else main.rows
+            count = math.prod(main.shape[:-2]) if suffix.startswith("input_") else outputs
             if math.prod(tensor.shape) != count:
                 raise InputError(f"{tensor.origin} has the shape {tensor.shape}, but should hold {count} values")
         needed = _STATIC if self.is_static else ("weight_scale",) * (main.type == "I8") + ("bias",) * module.needs_bias
@@ -81,26 +87,59 @@ class Weight:
 
     def bias(self) -> Floats | None:
         """The bias that is still to be added. A static W8A8 layer has its own inside `quant_bias`."""
-        return self._vector("bias") if "bias" in self.tensors and not self.is_static else None
+        return _vector(self.tensors["bias"]) if "bias" in self.tensors and not self.is_static else None
 
     def int8_scales(self) -> Int8Scales:
-        if not self.is_static:
-            if "weight_offset" in self.tensors and self._vector("weight_offset").any():
-                raise InputError(f"{self.tensors['weight_offset'].origin} is not zero; W8A8 weights must be symmetric")
-            return Int8Scales(self._vector("weight_scale"), np.zeros(self.main.rows, np.int32))
-        input_scale = self._vector("input_scale").item()
-        if input_scale <= 0:
-            raise InputError(f"{self.tensors['input_scale'].origin} is not positive")
+        # The experts of a layer share one quantized input, so static ones run as dynamic: no less exact.
+        if not self.is_static or self.module.role is Role.EXPERTS:
+            return Int8Scales(self._row_scales(0, self.main.rows), np.zeros(self.main.rows, np.int32))
         biases = self.tensors["quant_bias"].values().reshape(-1)
-        return Int8Scales(self._vector("deq_scale"), biases, input_scale, self._vector("input_offset").item())
+        scale, offset = self._input_scales().item(), _vector(self.tensors["input_offset"]).item()
+        return Int8Scales(_vector(self.tensors["deq_scale"]), biases, scale, offset)
 
-    def _vector(self, suffix: str) -> Floats:
-        tensor = self.tensors[suffix]
-        # For float16 models, deq_scale is an int64 with float32 bits in its low half.
-        values = tensor.values().astype(np.uint32).view(np.float32) if tensor.type == "I64" else tensor.floats()
-        if not np.isfinite(values).all():
-            raise InputError(f"{tensor.origin} holds NaN or infinity")
-        return values.reshape(-1)
+    def dequantized(self, start: int, stop: int) -> Floats:
+        """Some rows as floats. Slow: for samples and small tensors."""
+        main, rows = self.main, self.main.read(start, stop)
+        if main.type in BLOCK_TYPES:
+            _kernels.dequantize(main.type, rows, values := np.empty((stop - start, main.cols), np.float32))
+            return values
+        values = decode(main.type, rows).astype(np.float32)
+        return values * self._row_scales(start, stop)[:, None] if main.type == "I8" else values
+
+    def _row_scales(self, start: int, stop: int) -> Floats:
+        """What one step of an int8 weight is worth."""
+        if self.is_static:
+            matrices = np.arange(start, stop) // self.main.shape[-2]
+            return _vector(self.tensors["deq_scale"], start, stop) / self._input_scales()[matrices]
+        if (offsets := self.tensors.get("weight_offset")) and _vector(offsets, start, stop).any():
+            raise InputError(f"{offsets.origin} is not zero; W8A8 weights must be symmetric")
+        return _vector(self.tensors["weight_scale"], start, stop)
+
+    def _input_scales(self) -> Floats:
+        scales = _vector(self.tensors["input_scale"])
+        if scales.min() <= 0:
+            raise InputError(f"{self.tensors['input_scale'].origin} is not positive")
+        return scales
+
+
+def sizes_by_type(weights: Iterable[Weight]) -> str:
+    sizes: Counter[str] = Counter()
+    for weight in weights:
+        int8 = "W8A8 static" if weight.is_static else "W8A8 dynamic"
+        sizes[int8 if weight.main.type == "I8" else weight.main.type] += weight.nbytes
+    return ", ".join(f"{type} {size / 1e6:,.1f} MB" for type, size in sizes.most_common())
+
+
+def _vector(tensor: Tensor, start: int = 0, stop: int | None = None) -> Floats:
+    """Values `start` to `stop` of the flattened tensor, reading only the rows that hold them."""
+    stop = tensor.rows * tensor.cols if stop is None else stop
+    first, skipped = divmod(start, tensor.cols)
+    rows = row_range(tensor, first, -(-stop // tensor.cols) - first)
+    # For float16 models, deq_scale is an int64 with float32 bits in its low half.
+    values = rows.values().astype(np.uint32).view(np.float32) if tensor.type == "I64" else rows.floats()
+    if not np.isfinite(values).all():
+        raise InputError(f"{tensor.origin} holds NaN or infinity")
+    return values.reshape(-1)[skipped:][: stop - start]
 
 
 def _check_type(tensor: Tensor, types: tuple[str, ...]) -> None:

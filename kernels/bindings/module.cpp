@@ -7,6 +7,7 @@
 #include "ops/attention.h"
 #include "ops/ceilings.h"
 #include "ops/experts.h"
+#include "ops/route.h"
 
 using namespace hm;
 
@@ -29,6 +30,10 @@ NB_MODULE(_kernels, module) {
         for (const Isa* isa : supported_isas()) names.push_back(isa->name);
         return names;
     });
+
+    module.def("dequantize", [](const std::string& type, Array2<const uint8_t> blocks, Array2<float> out) {
+        dequantize_rows(format_named(type), rows(blocks), rows(out));
+    }, nb::arg("type"), array("blocks"), array("out"));
 
     nb::class_<Context>(module, "Context")
         .def(
@@ -83,6 +88,8 @@ NB_MODULE(_kernels, module) {
         .def(nb::init<Stack, Stack, Stack>(), nb::arg("gate"), nb::arg("up"), nb::arg("down"));
     nb::class_<Mailbox>(module, "Mailbox").def(nb::init<>());
     nb::class_<KvCache>(module, "KvCache")
-        .def(nb::init<int, int, int>(), nb::arg("pages"), nb::arg("heads"), nb::arg("head_dim"));
+        .def(nb::init<int, int, int, int, bool>(), nb::arg("pages"), nb::arg("heads"), nb::arg("key_dim"), nb::arg("value_dim"), nb::arg("is_latent"));
+    nb::class_<RouteRule>(module, "RouteRule").def(nb::init<bool, int, int, int, bool, float>(), nb::arg("sigmoid"), nb::arg("groups"),
+    nb::arg("kept_groups"), nb::arg("group_votes"), nb::arg("normalize"), nb::arg("factor"));
     bind_graph(module);
 }

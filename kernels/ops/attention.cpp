@@ -1,6 +1,7 @@
 #include "ops/attention.h"
 
 #include <cmath>
+#include <cstring>
 
 #include "ops/linear.h"
 
@@ -9,6 +10,26 @@ namespace {
 
 constexpr int kMaxHeadDim = 1024;
 constexpr int kBlockRows = 48;  // whole groups of the kernel's 6 tokens, whose scores still fit in L1
+
+// Gathers 16 positions from value tiles into one key tile, eight by eight: three perfect shuffles make a transpose.
+void to_key_tile(const Half* positions, int dims, Half* tile) {
+    using Eight = Half __attribute__((vector_size(16)));
+    for (int dim = 0; dim < dims; dim += 8)
+        for (int at = 0; at < kTileRows; at += 8) {
+            const Half* source = positions + dim / kTileRows * kTileRows * kPageSize + at * kTileRows + dim % kTileRows;
+            Eight rows[8], mixed[8];
+            for (int i = 0; i < 8; ++i) std::memcpy(&rows[i], source + i * kTileRows, sizeof(Eight));
+            for (int round = 0; round < 3; ++round) {
+                for (int i = 0; i < 4; ++i) {
+                    const Eight a = rows[i], b = rows[i + 4];
+                    mixed[2 * i] = Eight{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
+                    mixed[2 * i + 1] = Eight{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
+                }
+                for (int i = 0; i < 8; ++i) rows[i] = mixed[i];
+            }
+            for (int i = 0; i < 8; ++i) std::memcpy(tile + (dim + i) * kTileRows + at, &rows[i], sizeof(Eight));
+        }
+}
 
 // Query rows that share a KV head: (token, head within the group) pairs of one sequence, numbered token-major.
 struct Block {
@@ -20,7 +41,7 @@ struct Block {
 // The unnormalised result of some rows over one page.
 struct Partial {
     ScoreStats* stats;
-    float* values;  // [rows, head_dim]
+    float* values;  // [rows, value_dim]
 };
 
 class Attention {
@@ -33,8 +54,8 @@ public:
           queries_(queries),
           out_(out),
           scale_(scale),
-          dim_(cache.head_dim),
-          group_(queries.cols / dim_ / cache.heads) {}
+          dim_(cache.value_dim),
+          group_(queries.cols / cache.key_dim / cache.heads) {}
 
     std::vector<Block> blocks() const {
         std::vector<Block> blocks;
@@ -71,10 +92,15 @@ public:
 
         alignas(64) float scores[kBlockRows][kPageSize];
         const void* inputs[kBlockRows];
-        for (int row = 0; row < block.rows; ++row) inputs[row] = queries_.data + offset(block, row);
+        for (int row = 0; row < block.rows; ++row) inputs[row] = queries_.data + offset(block, row, cache_.key_dim);
         for (int at = 0; at < most; at += kTileRows) {
-            const size_t bytes = sizeof(Half) * at * dim_;
-            multiply({keys + bytes, values + bytes, dim_, inputs, block.rows, scores[0] + at, kPageSize});
+            const uint8_t* tile = keys + sizeof(Half) * at * cache_.key_dim;
+            alignas(64) Half transposed[kMaxHeadDim * kTileRows];
+            if (cache_.is_latent) {
+                to_key_tile(cache_.values(table[page], block.head) + at * kTileRows, cache_.key_dim, transposed);
+                tile = reinterpret_cast<const uint8_t*>(transposed);
+            }
+            multiply({tile, values + sizeof(Half) * at * dim_, cache_.key_dim, inputs, block.rows, scores[0] + at, kPageSize});
         }
         for (int row = 0; row < block.rows; ++row) {
             inputs[row] = scores[row];
@@ -97,7 +123,7 @@ public:
         for (int page = 0; page < block.pages; ++page) {
             const Partial partial = partial_of(page);
             for (int row = 0; row < block.rows; ++row) {
-                float* sum = out_.data + offset(block, row);
+                float* sum = out_.data + offset(block, row, dim_);
                 const float* values = partial.values + row * dim_;
                 if (page == 0) {
                     totals[row] = partial.stats[row];
@@ -112,7 +138,7 @@ public:
             }
         }
         for (int row = 0; row < block.rows; ++row) {
-            float *sum = out_.data + offset(block, row), share = 1 / totals[row].sum;
+            float *sum = out_.data + offset(block, row, dim_), share = 1 / totals[row].sum;
             for (int i = 0; i < dim_; ++i) sum[i] *= share;
         }
     }
@@ -127,9 +153,10 @@ private:
     int visible(const Block& block, int row, int page) const {
         return std::min(kPageSize, position(block, row) + 1 - page * kPageSize);
     }
-    size_t offset(const Block& block, int row) const {
-        return size_t{1} * token(block, row) * queries_.cols +
-               (block.head * group_ + (block.first + row) % group_) * dim_;
+    // Where a row starts in an array of [tokens, heads, dim].
+    size_t offset(const Block& block, int row, int dim) const {
+        const size_t kv_head = size_t{1} * token(block, row) * cache_.heads + block.head;
+        return (kv_head * group_ + (block.first + row) % group_) * dim;
     }
 
     const Isa& isa_;
@@ -143,37 +170,40 @@ private:
 
 }  // namespace
 
-KvCache::KvCache(int page_count, int head_count, int dim) : pages(page_count), heads(head_count), head_dim(dim) {
+KvCache::KvCache(int page_count, int head_count, int key_size, int value_size, bool latent)
+    : pages(page_count), heads(head_count), key_dim(key_size), value_dim(value_size), is_latent(latent) {
     require(pages > 0 && heads > 0, "a KV cache cannot be empty");
-    require(dim > 0 && dim % kTileRows == 0 && dim <= kMaxHeadDim,
+    require(key_dim % kTileRows == 0 && value_dim % kTileRows == 0 && 0 < value_dim && value_dim <= key_dim && key_dim <= kMaxHeadDim,
             "a head's size must be a multiple of 16, up to 1024");
-    data_ = map_huge_pages(sizeof(Half) * pages * heads * 2 * kPageSize * dim);
+    data_ = map_huge_pages(sizeof(Half) * pages * heads * kPageSize * width());
 }
 
 void write_kv(Context& context, const KvCache& cache, Rows<const float> keys, Rows<const float> values,
               const int32_t* slots) {
-    const int dim = cache.head_dim;
-    require(keys.cols == cache.heads * dim && values.has_shape(keys.rows, keys.cols),
+    if (cache.is_latent) values = keys;
+    const int key_dim = cache.key_dim, value_dim = cache.is_latent ? key_dim : cache.value_dim;
+    require(keys.cols == cache.heads * key_dim && values.has_shape(keys.rows, cache.heads * value_dim),
             "keys and values do not fit the cache");
     for_each_row(context, keys.rows, keys.cols, [&](int64_t t) {
         const int page = slots[t] / kPageSize, at = slots[t] % kPageSize;
         require(slots[t] >= 0 && page < cache.pages, "a slot is out of range");
         for (int head = 0; head < cache.heads; ++head) {
-            Half key[kMaxHeadDim];
-            context.isa.to_halves(keys[t] + head * dim, dim, key);
-            Half* lane = cache.keys(page, head) + at / kTileRows * kTileRows * dim + at % kTileRows;
-            for (int i = 0; i < dim; ++i) lane[i * kTileRows] = key[i];
-            for (int i = 0; i < dim; i += kTileRows)
-                context.isa.to_halves(values[t] + head * dim + i, kTileRows,
+            for (int i = 0; i < value_dim; i += kTileRows)
+                context.isa.to_halves(values[t] + head * value_dim + i, kTileRows,
                                       cache.values(page, head) + i * kPageSize + at * kTileRows);
+            if (cache.is_latent) continue;
+            Half key[kMaxHeadDim];
+            context.isa.to_halves(keys[t] + head * key_dim, key_dim, key);
+            Half* lane = cache.keys(page, head) + at / kTileRows * kTileRows * key_dim + at % kTileRows;
+            for (int i = 0; i < key_dim; ++i) lane[i * kTileRows] = key[i];
         }
     });
 }
 
 void attention(Context& context, const KvCache& cache, const Sequences& sequences, Rows<const float> queries,
                float scale, Rows<float> out) {
-    const int dim = cache.head_dim;
-    require(queries.cols > 0 && queries.cols % (cache.heads * dim) == 0 && out.has_shape(queries.rows, queries.cols),
+    const int dim = cache.value_dim, heads = queries.cols / cache.key_dim;
+    require(heads > 0 && queries.cols % (cache.heads * cache.key_dim) == 0 && out.has_shape(queries.rows, heads * dim),
             "the queries do not fit the cache");
     require(scale > 0, "the attention scale must be positive");
     const Attention work(context.isa, cache, sequences, queries, scale, out);

@@ -1,24 +1,30 @@
-// Causal grouped-query attention over a paged float16 cache.
+// Causal attention over a paged float16 cache: grouped-query, or multi-head latent (MLA) in its absorbed form.
 #pragma once
 
 #include "ops/context.h"
 
 namespace hm {
 
-// One layer's cache. Each (page, head) holds keys, then values, both as F16 tiles: a key tile is 16 positions by all
-// dimensions, a value tile 16 dimensions by all positions. So both products of attention are the F16 matmul kernel.
+// One layer's cache, in F16 tiles, so that both products of attention are the F16 matmul kernel. A key tile is 16
+// positions by all dimensions; a value tile is 16 dimensions by all of a page's positions.
+//
+// Each (page, head) holds key tiles and then value tiles. A latent cache, whose values are the start of its keys, holds
+// each key once, in value tiles, and attention transposes them as it goes.
 class KvCache {
 public:
-    KvCache(int pages, int heads, int head_dim);
+    KvCache(int pages, int heads, int key_dim, int value_dim, bool is_latent);
 
     Half* keys(int page, int head) const {
-        return reinterpret_cast<Half*>(data_.get()) + (size_t{1} * page * heads + head) * 2 * kPageSize * head_dim;
+        return reinterpret_cast<Half*>(data_.get()) + (size_t{1} * page * heads + head) * kPageSize * width();
     }
-    Half* values(int page, int head) const { return keys(page, head) + kPageSize * head_dim; }
+    Half* values(int page, int head) const { return keys(page, head) + (is_latent ? 0 : kPageSize * key_dim); }
 
-    const int pages, heads, head_dim;
+    const int pages, heads, key_dim, value_dim;
+    const bool is_latent;
 
 private:
+    int width() const { return is_latent ? key_dim : key_dim + value_dim; }
+
     std::shared_ptr<uint8_t> data_;  // untouched until used, so only pages in use are resident
 };
 
@@ -29,7 +35,7 @@ struct Sequences {
     Rows<const int32_t> pages;  // [sequences, at least the longest one's pages]
 };
 
-// Stores row t at slots[t] = page * kPageSize + offset.
+// Stores row t at slots[t] = page * kPageSize + offset. A latent cache ignores `values`.
 void write_kv(Context& context, const KvCache& cache, Rows<const float> keys, Rows<const float> values,
               const int32_t* slots);
 

@@ -20,20 +20,22 @@ Split split_tiles(const Context& context, int tiles, int others, int longest) {
 }
 
 void linear(Context& context, const Matrix& matrix, const float* bias, Rows<const float> x, Rows<float> out) {
-    require(matrix.count == 1 && out.has_shape(x.rows, matrix.rows), "the output has the wrong shape");
-    const Encoded encoded = encode_for(context, matrix, x, context.encoded[0]);
+    const int heads = matrix.count;
+    require(x.cols == heads * matrix.cols && out.has_shape(x.rows, heads * matrix.rows), "the operands do not fit the matrix");
+    const Encoded encoded = encode_for(context, matrix, {x.data, x.rows * heads, matrix.cols}, context.encoded[0]);
     const auto multiply = matmul_for(context, matrix).multiply;
-    const Split tokens = split_tokens(x.rows), tiles = split_tiles(context, matrix.tiles(), tokens.parts, 32);
-    context.pool.for_each(int64_t{tiles.parts} * tokens.parts, [&](int64_t task) {
-        const int run = task / tokens.parts, first = tokens.begin(task % tokens.parts);
-        const int count = tokens.end(task % tokens.parts) - first;
+    const Split tokens = split_tokens(x.rows), tiles = split_tiles(context, matrix.tiles(), heads * tokens.parts, 32);
+    context.pool.for_each(int64_t{heads} * tiles.parts * tokens.parts, [&](int64_t task) {
+        const int head = task / tokens.parts / tiles.parts, run = task / tokens.parts % tiles.parts;
+        const int first = tokens.begin(task % tokens.parts), count = tokens.end(task % tokens.parts) - first;
         const void* inputs[kMaxTileTokens];
-        for (int t = 0; t < count; ++t) inputs[t] = encoded[first + t];
+        for (int t = 0; t < count; ++t) inputs[t] = encoded[int64_t{first + t} * heads + head];
         alignas(64) float sums[kMaxTileTokens][kTileRows];
         for (int tile = tiles.begin(run), end = tiles.end(run); tile < end; ++tile) {
-            const uint8_t* next = matrix.tile(0, std::min(tile + 1, end - 1));
-            multiply({matrix.tile(0, tile), next, matrix.cols, inputs, count, sums[0], kTileRows});
-            const int row = tile * kTileRows, rows = std::min(kTileRows, matrix.rows - row);
+            const uint8_t* next = matrix.tile(head, std::min(tile + 1, end - 1));
+            multiply({matrix.tile(head, tile), next, matrix.cols, inputs, count, sums[0], kTileRows});
+            const int row = head * matrix.rows + tile * kTileRows;
+            const int rows = std::min(kTileRows, matrix.rows - tile * kTileRows);
             for (int t = 0; t < count; ++t) {
                 float* __restrict y = out[first + t] + row;
                 for (int r = 0; r < rows; ++r) y[r] = bias ? sums[t][r] + bias[row + r] : sums[t][r];

@@ -33,7 +33,7 @@ inline Split split_tokens(int tokens) { return {tokens, static_cast<int>(ceil_di
 // the activations in cache; several a thread even out the finish.
 Split split_tiles(const Context& context, int tiles, int others, int longest);
 
-// out = x matrix^T + bias. `bias` may be null.
+// out = x matrix^T + bias. `bias` may be null. With a stack, x and out hold one head for each matrix.
 void linear(Context& context, const Matrix& matrix, const float* bias, Rows<const float> x, Rows<float> out);
 
 // out[t] = the row of `table` numbered ids[t].

@@ -45,6 +45,17 @@ void Matrix::dequantize_row(int index, int row, float* out) const {
     }
 }
 
+void dequantize_rows(const Format& format, Rows<const uint8_t> blocks, Rows<float> out) {
+    require(out.cols % format.block_weights == 0 && blocks.has_shape(out.rows, format.row_bytes(out.cols)),
+            "the output has the wrong shape");
+    float* value = out.data;
+    for (const uint8_t* bytes = blocks[0]; bytes < blocks[blocks.rows]; bytes += format.block_bytes) {
+        PlainBlock block;
+        format.unpack(bytes, block);
+        for (int i = 0; i < format.block_weights; ++i) *value++ = block[i];
+    }
+}
+
 void quantize_rows(Context& context, const Format& format, Rows<const float> source, Rows<uint8_t> out) {
     require(format.quantize, "there is no quantizer for this type");
     require(source.cols % format.block_weights == 0, "a row must be a whole number of blocks");

@@ -35,6 +35,9 @@ private:
     std::shared_ptr<uint8_t> data_;
 };
 
+// The values of rows of blocks as files store them. On one thread: it is for small tensors and samples.
+void dequantize_rows(const Format& format, Rows<const uint8_t> blocks, Rows<float> out);
+
 // Quantizes rows of floats into rows of standard blocks.
 void quantize_rows(Context& context, const Format& format, Rows<const float> source, Rows<uint8_t> out);
 

@@ -18,26 +18,18 @@ float sum_of_squares(const float* x, int count) {
     return std::accumulate(sums, sums + 16, 0.f);
 }
 
-// The places of the `count` largest values, largest first. They are distinct and in range even among NaNs.
-void top_k(const float* values, int size, int count, int32_t* places) {
-    for (int i = 0; i < size; ++i) {
-        int at = std::min(i, count);
-        for (; at > 0 && values[i] > values[places[at - 1]]; --at)
-            if (at < count) places[at] = places[at - 1];
-        if (at < count) places[at] = i;
-    }
-}
-
 }  // namespace
 
-void rms_norm(Context& context, Rows<const float> x, const float* weight, const float* bias, float epsilon,
+void rms_norm(Context& context, Rows<const float> x, const float* weight, const float* bias, int width, float epsilon,
               Rows<float> out) {
-    require(out.has_shape(x.rows, x.cols), kMisfit);
-    for_each_row(context, x.rows, x.cols, [&](int64_t t) {
-        const float factor = 1 / std::sqrt(sum_of_squares(x[t], x.cols) / x.cols + epsilon);
-        for (int i = 0; i < x.cols; ++i) out[t][i] = x[t][i] * factor * weight[i];
+    require(width > 0 && x.cols % width == 0 && out.has_shape(x.rows, x.cols), kMisfit);
+    for_each_row(context, int64_t{x.rows} * (x.cols / width), width, [&](int64_t head) {
+        const float* in = x.data + head * width;
+        float* normed = out.data + head * width;
+        const float factor = 1 / std::sqrt(sum_of_squares(in, width) / width + epsilon);
+        for (int i = 0; i < width; ++i) normed[i] = in[i] * factor * weight[i];
         if (bias)
-            for (int i = 0; i < x.cols; ++i) out[t][i] += bias[i];
+            for (int i = 0; i < width; ++i) normed[i] += bias[i];
     });
 }
 
@@ -62,39 +54,54 @@ void take_rows(Context& context, Rows<const float> x, const int32_t* indices, Ro
     });
 }
 
-void rotary_angles(Context& context, const int32_t* positions, const float* frequencies, Rows<float> angles) {
+void copy_columns(Context& context, Rows<const float> x, int from, int to, int width, Rows<float> out) {
+    require(std::min({from, to, width}) >= 0 && from + width <= x.cols && to + width <= out.cols && out.rows == x.rows, kMisfit);
+    for_each_row(context, x.rows, width, [&](int64_t t) { std::copy_n(x[t] + from, width, out[t] + to); });
+}
+
+void swiglu(Context& context, Rows<const float> gate, Rows<const float> up, Rows<float> out) {
+    require(gate.cols % kTileRows == 0 && up.has_shape(gate.rows, gate.cols) && out.has_shape(gate.rows, gate.cols), kMisfit);
+    for_each_row(context, gate.rows, gate.cols, [&](int64_t t) {
+        for (int i = 0; i < gate.cols; i += kTileRows) context.isa.swiglu(gate[t] + i, up[t] + i, out[t] + i);
+    });
+}
+
+void sigmoid_gate(Context& context, Rows<const float> x, Rows<const float> gate, Rows<float> out) {
+    require(gate.has_shape(x.rows, 1) && out.has_shape(x.rows, x.cols), kMisfit);
+    for_each_row(context, x.rows, x.cols, [&](int64_t t) {
+        const float factor = 1 / (1 + std::exp(-gate[t][0]));
+        for (int i = 0; i < x.cols; ++i) out[t][i] = x[t][i] * factor;
+    });
+}
+
+void rotary_angles(Context& context, const int32_t* positions, const float* frequencies, float gain, Rows<float> angles) {
     const int half = angles.cols / 2;
     for_each_row(context, angles.rows, 16 * angles.cols, [&](int64_t t) {
         for (int i = 0; i < half; ++i) {
             const float angle = positions[t] * frequencies[i];  // in float32, as the models were trained
-            angles[t][i] = std::cos(angle);
-            angles[t][half + i] = std::sin(angle);
+            angles[t][i] = std::cos(angle) * gain;
+            angles[t][half + i] = std::sin(angle) * gain;
         }
     });
 }
 
-void rotary(Context& context, Rows<const float> x, Rows<const float> angles, Rows<float> out) {
+void rotary(Context& context, Rows<const float> x, Rows<const float> angles, int head_dim, int start, bool interleaved,
+            Rows<float> out) {
     const int half = angles.cols / 2;
-    require(half > 0 && angles.rows == x.rows && x.cols % (2 * half) == 0 && out.has_shape(x.rows, x.cols), kMisfit);
+    require(half > 0 && start >= 0 && start + 2 * half <= head_dim && x.cols % head_dim == 0 && angles.rows == x.rows &&
+                out.has_shape(x.rows, x.cols), kMisfit);
     for_each_row(context, x.rows, x.cols, [&](int64_t t) {
         const float *cos = angles[t], *sin = angles[t] + half;
-        for (int head = 0; head < x.cols; head += 2 * half) {
-            const float* in = x[t] + head;
-            float* __restrict turned = out[t] + head;
-            for (int i = 0; i < half; ++i) turned[i] = in[i] * cos[i] - in[half + i] * sin[i];
-            for (int i = 0; i < half; ++i) turned[half + i] = in[half + i] * cos[i] + in[i] * sin[i];
-        }
-    });
-}
-
-void route(Context& context, Rows<const float> logits, Rows<int32_t> ids, Rows<float> weights) {
-    const int k = ids.cols;
-    require(k > 0 && k <= logits.cols && ids.rows == logits.rows && weights.has_shape(ids.rows, k), kMisfit);
-    for_each_row(context, logits.rows, 16 * logits.cols, [&](int64_t t) {
-        top_k(logits[t], logits.cols, k, ids[t]);
-        float sum = 0;
-        for (int j = 0; j < k; ++j) sum += weights[t][j] = std::exp(logits[t][ids[t][j]] - logits[t][ids[t][0]]);
-        for (int j = 0; j < k; ++j) weights[t][j] /= sum;
+        if (2 * half < head_dim) std::copy_n(x[t], x.cols, out[t]);
+        const auto turn = [&](const float* in, float* __restrict turned, int stride, int apart) {
+            for (int i = 0; i < half; ++i) {
+                const float a = in[i * stride], b = in[i * stride + apart];
+                turned[i * stride] = a * cos[i] - b * sin[i];
+                turned[i * stride + apart] = b * cos[i] + a * sin[i];
+            }
+        };
+        for (int at = start; at < x.cols; at += head_dim)
+            interleaved ? turn(x[t] + at, out[t] + at, 2, 1) : turn(x[t] + at, out[t] + at, 1, half);
     });
 }
 

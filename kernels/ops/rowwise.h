@@ -5,8 +5,8 @@
 
 namespace hm {
 
-// out = x / rms(x) * weight + bias. `bias` may be null.
-void rms_norm(Context& context, Rows<const float> x, const float* weight, const float* bias, float epsilon,
+// out = x / rms(x) * weight + bias. `bias` may be null. A row may be several heads of `width` values, each normed apart.
+void rms_norm(Context& context, Rows<const float> x, const float* weight, const float* bias, int width, float epsilon,
               Rows<float> out);
 
 // out = a + b
@@ -18,13 +18,21 @@ void scale(Context& context, Rows<const float> x, float factor, Rows<float> out)
 // out[i] = x[indices[i]]
 void take_rows(Context& context, Rows<const float> x, const int32_t* indices, Rows<float> out);
 
-// angles[t] = the cosines, then the sines, of positions[t] * frequencies.
-void rotary_angles(Context& context, const int32_t* positions, const float* frequencies, Rows<float> angles);
+// Copies `width` values of each row, from column `from` of x to column `to` of out.
+void copy_columns(Context& context, Rows<const float> x, int from, int to, int width, Rows<float> out);
 
-// Turns value i of each head with value i + D / 2, where D is the width of `angles`.
-void rotary(Context& context, Rows<const float> x, Rows<const float> angles, Rows<float> out);
+// out = silu(gate) * up
+void swiglu(Context& context, Rows<const float> gate, Rows<const float> up, Rows<float> out);
 
-// The largest logits of each token (ties go to the lower id), weighted by the softmax among them.
-void route(Context& context, Rows<const float> logits, Rows<int32_t> ids, Rows<float> weights);
+// out[t] = x[t] * sigmoid(gate[t][0])
+void sigmoid_gate(Context& context, Rows<const float> x, Rows<const float> gate, Rows<float> out);
+
+// angles[t] = the cosines, then the sines, of positions[t] * frequencies, all times `gain`.
+void rotary_angles(Context& context, const int32_t* positions, const float* frequencies, float gain, Rows<float> angles);
+
+// Turns D values of each head from `start` on, where D is the width of `angles`, and copies the rest. Value i turns
+// with i + D / 2, or if `interleaved`, 2 i with 2 i + 1.
+void rotary(Context& context, Rows<const float> x, Rows<const float> angles, int head_dim, int start, bool interleaved,
+            Rows<float> out);
 
 }  // namespace hm

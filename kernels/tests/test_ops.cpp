@@ -7,7 +7,7 @@
 #include "ops/attention.h"
 #include "ops/experts.h"
 #include "ops/linear.h"
-#include "ops/rowwise.h"
+#include "ops/route.h"
 #include "tests/expect.h"
 
 using namespace hm;
@@ -17,7 +17,7 @@ struct Buffer : std::vector<float> {
     Rows<float> view;
 };
 
-std::vector<float> run_layer(const Isa& isa, int threads) {
+std::vector<float> run_layer(const Isa& isa, bool latent, int threads) {
     constexpr int kTokens = 141, kHidden = 256, kExperts = 3, kHeadDim = 32;
     Context context(some_cpus(threads), isa);
     Pool::Lease lease(context.pool);
@@ -40,7 +40,7 @@ std::vector<float> run_layer(const Isa& isa, int threads) {
     Buffer x(kTokens, kHidden), kv(kTokens, 2 * kHeadDim), attended(kTokens, kHidden), last(1, kHidden);
     fill(x);
     linear(context, *matrix(Type::Q6_K, 1, 2 * kHeadDim, kHidden), nullptr, x.view, kv.view);
-    const KvCache cache(2, 2, kHeadDim);
+    const KvCache cache(2, 2, kHeadDim, kHeadDim, latent);
     std::vector<int32_t> slots(kTokens);
     std::iota(slots.begin(), slots.end(), 0);
     write_kv(context, cache, kv.view, kv.view, slots.data());
@@ -53,7 +53,7 @@ std::vector<float> run_layer(const Isa& isa, int threads) {
     std::vector<int32_t> ids(2 * kTokens);
     const Rows<int32_t> chosen{ids.data(), kTokens, 2};
     linear(context, *matrix(Type::Q8_0, 1, kExperts, kHidden), nullptr, attended.view, logits.view);
-    route(context, logits.view, chosen, weights.view);
+    route(context, {}, nullptr, logits.view, chosen, weights.view);
     const ExpertLayer layer(matrix(Type::Q4_K, kExperts, 96, kHidden), matrix(Type::Q8_0, kExperts, 96, kHidden),
                             matrix(Type::Q8_0, kExperts, kHidden, 96));
     Mailbox mailbox;
@@ -64,5 +64,5 @@ std::vector<float> run_layer(const Isa& isa, int threads) {
 }
 
 int main() {
-    for (const Isa* isa : supported_isas()) EXPECT(run_layer(*isa, 1) == run_layer(*isa, 3));
+    for (const Isa* isa : supported_isas()) for (bool latent : {false, true}) EXPECT(run_layer(*isa, latent, 1) == run_layer(*isa, latent, 3));
 }

@@ -1,0 +1,20 @@
+"""`hetero-moe verify`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from hetero_moe.cli import common
+from hetero_moe.errors import InputError
+from hetero_moe.weights.merged import damaged_files, open_merged
+
+
+def verify(folder: Annotated[Path, Argument(help="A merged folder.")]) -> None:
+    """Check every byte of a merged folder against its checksums."""
+    with common.progress("verifying") as report:
+        faults = damaged_files(folder, report)
+    if faults:
+        raise InputError("; ".join(faults))
+    open_merged(folder)
+    print(f"{folder} is whole.")

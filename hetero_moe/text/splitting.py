@@ -1,0 +1,62 @@
+"""How each family cuts text into words before BPE. A GGUF stores only a name for this, and Kimi keeps it in code.
+
+With the wrong patterns every text still encodes, but to ids that the model never saw.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Splitting:
+    patterns: tuple[str, ...]  # each cuts the pieces that the one before left
+    whole_words: bool = False  # a word that is a token is taken as it is, whatever the merges would make of it
+    nfc: bool = False
+    adds_bos: bool = False  # where the file does not say
+
+
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_MARKS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
+_DIGITS = r"\p{N}{1,3}"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _gpt4(digits: str) -> tuple[str]:
+    return ("|".join([_SUFFIX, _LEAD + r"\p{L}+", digits, _MARKS, _SPACES]),)
+
+
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_KIMI_WORDS = [f"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}?", f"{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}?"]
+KIMI = Splitting(("|".join([r"\p{Han}+", *_KIMI_WORDS, _DIGITS, _MARKS, _SPACES]),), whole_words=True)
+
+_DEEPSEEK_V3 = (
+    _DIGITS,
+    r"[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+)
+# DeepSeek-V2 lists its letters one by one: those that have a case, but for these.
+_UNLISTED = (
+    r"\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\uab68"
+    r"\x{10570}-\x{105bc}\x{10d50}-\x{10d85}\x{16e40}-\x{1df2a}"
+)
+_DEEPSEEK_V2 = (
+    r"[\r\n]",
+    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^" + _UNLISTED + "]]+",
+    r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+$",
+    r"[\u0800-\u9fa5\uac00-\ud7ff]+",
+    r"\p{N}+",
+)
+
+BY_GGUF_NAME = {
+    "gpt-2": Splitting((_GPT2,)),
+    **dict.fromkeys(("refact", "starcoder", "smollm"), Splitting((r"\p{N}", _GPT2))),
+    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe"), Splitting(_gpt4(_DIGITS), whole_words=True, adds_bos=True)),
+    **dict.fromkeys(("glm4", "chatglm-bpe"), Splitting(_gpt4(_DIGITS), whole_words=True)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Splitting(_gpt4(r"\p{N}"), nfc=True)),
+    "deepseek-llm": Splitting(_DEEPSEEK_V2),
+    "deepseek-v3": Splitting(_DEEPSEEK_V3),
+    "kimi-k2": KIMI,
+}

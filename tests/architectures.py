@@ -1,0 +1,66 @@
+"""A small transformers config for each architecture. Heads have their real sizes, which the NPU's ops insist on."""
+
+_COMMON = {
+    "vocab_size": 331,  # larger than the tokenizer's, and not a whole number of tiles
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    "pad_token_id": None,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 32.0, "original_max_position_embeddings": 128}
+_LLAMA3 = {**_YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_GROUPED = {
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 4,
+    "n_group": 4,
+    "topk_group": 2,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 256,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 2.5,
+}
+_DEEPSEEK = {
+    **_GROUPED,
+    "num_attention_heads": 2,
+    "kv_lora_rank": 512,
+    "q_lora_rank": 256,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "rope_parameters": {**_YARN, "beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+}
+_QWEN_MOE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
+_V2_YARN = {**_DEEPSEEK["rope_parameters"], "mscale": 0.707, "mscale_all_dim": 0.707}
+
+_OWN = {
+    "granitemoe": {
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+        "attention_multiplier": 0.1,
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 0.7,
+        "rope_theta": 50000.0,
+        "tie_word_embeddings": True,
+    },
+    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v2": {
+        **_DEEPSEEK,
+        "q_lora_rank": None,
+        "topk_method": "group_limited_greedy",
+        "rope_parameters": _V2_YARN,
+    },
+    "glm4_moe": {**_GROUPED, "head_dim": 128, "attention_bias": True, "use_qk_norm": True},
+    "qwen3_moe": {**_QWEN_MOE, "head_dim": 128, "norm_topk_prob": True, "rope_theta": 1e6},
+    "qwen2_moe": {**_QWEN_MOE, "num_attention_heads": 2, "shared_expert_intermediate_size": 512},
+    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2, "head_dim": 128},
+    "qwen2": {"num_attention_heads": 2, "num_key_value_heads": 1, "tie_word_embeddings": True},
+    "qwen3": {"head_dim": 128, "rope_parameters": _YARN},
+    "llama": {"head_dim": 128, "rope_parameters": _LLAMA3},
+}
+SETTINGS = {name: {"model_type": name, **_COMMON, **own} for name, own in _OWN.items()}

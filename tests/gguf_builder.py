@@ -1,0 +1,152 @@
+"""GGUF files as llama.cpp's converter lays them out, written with the `gguf` package."""
+
+import json
+import re
+from collections import defaultdict
+
+import gguf
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from hetero_moe.placement.host import start_kernels
+
+_ARCHITECTURES = {"deepseek_v2": "deepseek2", "deepseek_v3": "deepseek2", "mixtral": "llama"}
+# The writer's add_* methods, and the config keys that feed them. Of several, the last that is present counts.
+_KEYS = {
+    "block_count": ["num_hidden_layers"],
+    "context_length": ["max_position_embeddings"],
+    "embedding_length": ["hidden_size"],
+    "feed_forward_length": ["intermediate_size"],
+    "head_count": ["num_attention_heads"],
+    "head_count_kv": ["num_key_value_heads"],
+    "key_length": ["head_dim"],
+    "layer_norm_rms_eps": ["rms_norm_eps"],
+    "expert_count": ["num_local_experts", "num_experts", "n_routed_experts"],
+    "expert_used_count": ["num_experts_per_tok"],
+    "expert_feed_forward_length": ["moe_intermediate_size"],
+    "expert_shared_feed_forward_length": ["shared_expert_intermediate_size"],
+    "expert_shared_count": ["n_shared_experts"],
+    "expert_group_count": ["n_group"],
+    "expert_group_used_count": ["topk_group"],
+    "expert_weights_scale": ["routed_scaling_factor"],
+    "expert_weights_norm": ["norm_topk_prob"],
+    "leading_dense_block_count": ["first_k_dense_replace"],
+    "q_lora_rank": ["q_lora_rank"],
+    "kv_lora_rank": ["kv_lora_rank"],
+    "attention_scale": ["attention_multiplier"],
+    "embedding_scale": ["embedding_multiplier"],
+    "residual_scale": ["residual_multiplier"],
+    "logit_scale": ["logits_scaling"],
+}
+
+
+def blocks_of(values, type):
+    """`gguf` cannot write K-quants, so those come from our quantizer; its reader is what checks them."""
+    kind = gguf.GGMLQuantizationType[type]
+    if type not in ("Q4_K", "Q6_K"):
+        return gguf.quantize(values, kind)
+    out = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
+    start_kernels().quantize(
+        type, np.ascontiguousarray(values).reshape(-1, values.shape[-1]), out.reshape(-1, out.shape[-1])
+    )
+    return out
+
+
+def q4_k_m(name):
+    if "norm" in name or "ffn_gate_inp" in name or name.endswith(".bias"):
+        return "F32"
+    if "attn_k_b" in name:
+        return "Q5_0"  # its rows are 128 long
+    return "Q6_K" if re.search(r"token_embd|^output|blk\.\d*[02468]\.(attn_v|ffn_down)", name) else "Q4_K"
+
+
+def all_f32(name):
+    return "F32"
+
+
+def architecture_of(config):
+    return _ARCHITECTURES.get(config.model_type, config.model_type.replace("_", ""))
+
+
+def add_config(writer, config, split_kv_b=True):
+    values, rope = config.to_dict(), config.rope_parameters
+    settings = {method: values[key] for method, keys in _KEYS.items() for key in keys if values.get(key) is not None}
+    settings["rope_freq_base"] = rope["rope_theta"]
+    if rope["rope_type"] == "yarn":
+        settings["rope_scaling_type"] = gguf.RopeScalingType.YARN
+        settings["rope_scaling_factor"] = rope["factor"]
+        settings["rope_scaling_orig_ctx_len"] = rope["original_max_position_embeddings"]
+    if config.model_type == "glm4_moe":
+        settings["rope_dimension_count"] = config.head_dim // 2
+    if latent := values.get("kv_lora_rank"):
+        settings["rope_dimension_count"] = turned = config.qk_rope_head_dim
+        settings["rope_scaling_yarn_log_mul"] = 0.1 * rope["mscale_all_dim"]
+        sizes = config.qk_nope_head_dim + turned, config.v_head_dim
+        settings["key_length"], settings["value_length"] = (latent + turned, latent) if split_kv_b else sizes
+        if split_kv_b:
+            settings["head_count_kv"], (settings["key_length_mla"], settings["value_length_mla"]) = 1, sizes
+    for method, value in settings.items():
+        getattr(writer, f"add_{method}")(value)
+
+
+def _converted(tensors, config, split_kv_b):
+    """Yields tensors in llama.cpp's shapes and row orders, still under names that its map knows."""
+    experts = defaultdict(dict)
+    for name, tensor in tensors.items():
+        if match := re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", name):
+            stem = match[1].replace("model.", "").replace("block_sparse_moe", "feed_forward")
+            experts[(stem if "feed_forward" in stem else match[1]) + match[3]][int(match[2])] = tensor
+        elif "input_linear" in name:
+            for half, part in zip(("gate", "up"), tensor.chunk(2, dim=1), strict=True):
+                yield f"blk.{name.split('.')[2]}.ffn_{half}_exps.weight", part
+        elif "kv_b_proj" in name and split_kv_b:
+            heads = tensor.unflatten(0, (config.num_attention_heads, -1))
+            yield name.replace("kv_b", "k_b"), heads[:, : config.qk_nope_head_dim].transpose(1, 2)
+            yield name.replace("kv_b", "v_b"), heads[:, config.qk_nope_head_dim :]
+        elif re.search("[qk]_proj", name) and architecture_of(config) in ("llama", "granitemoe"):
+            heads = config.num_attention_heads if "q_proj" in name else config.num_key_value_heads
+            yield name, tensor.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+        else:
+            yield name.replace("e_score_correction_bias", "e_score_correction.bias"), tensor
+    for name, each in experts.items():
+        yield name, torch.stack([each[i] for i in range(len(each))])
+    if config.rope_parameters["rope_type"] == "llama3":
+        plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
+        yield "rope_freqs.weight", plain / ROPE_INIT_FUNCTIONS["llama3"](config)[0]
+
+
+def save_gguf(source, path, type_of=q4_k_m, split_kv_b=True, **writer_options):
+    config = transformers.AutoConfig.from_pretrained(source)
+    writer = gguf.GGUFWriter(path, architecture_of(config), **writer_options)
+    add_config(writer, config, split_kv_b)
+    add_vocabulary(writer, source, config.vocab_size)
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == writer.arch)
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    for name, tensor in _converted(load_file(source / "model.safetensors"), config, split_kv_b):
+        key = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        type = "F32" if "rope_freqs" in key else type_of(key)
+        writer.add_tensor(
+            key, blocks_of(tensor.float().contiguous().numpy(), type), raw_dtype=gguf.GGMLQuantizationType[type]
+        )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def add_vocabulary(writer, source, size):
+    spec = json.loads((source / "tokenizer.json").read_text())
+    tokenizer = transformers.TokenizersBackend.from_pretrained(source)
+    texts = {id: text for text, id in tokenizer.get_vocab().items()}
+    control = {token["id"] for token in spec["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([texts.get(id, f"[PAD{id}]") for id in range(size)])
+    writer.add_token_types([3 if id in control else 1 if id in texts else 5 for id in range(size)])
+    writer.add_token_merges([each if isinstance(each, str) else " ".join(each) for each in spec["model"]["merges"]])
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_chat_template(tokenizer.chat_template)
