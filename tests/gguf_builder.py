@@ -118,15 +118,20 @@ def _converted(tensors, config, split_kv_b):
         yield "rope_freqs.weight", plain / ROPE_INIT_FUNCTIONS["llama3"](config)[0]
 
 
+def renamed(tensors, config, split_kv_b=True):
+    """Yields a checkpoint's tensors under the names that the `gguf` package gives them."""
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture_of(config))
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    for name, tensor in _converted(tensors, config, split_kv_b):
+        yield names.get_name(name, try_suffixes=(".weight", ".bias")), tensor
+
+
 def save_gguf(source, path, type_of=q4_k_m, split_kv_b=True, **writer_options):
     config = transformers.AutoConfig.from_pretrained(source)
     writer = gguf.GGUFWriter(path, architecture_of(config), **writer_options)
     add_config(writer, config, split_kv_b)
     add_vocabulary(writer, source, config.vocab_size)
-    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == writer.arch)
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    for name, tensor in _converted(load_file(source / "model.safetensors"), config, split_kv_b):
-        key = names.get_name(name, try_suffixes=(".weight", ".bias"))
+    for key, tensor in renamed(load_file(source / "model.safetensors"), config, split_kv_b):
         type = "F32" if "rope_freqs" in key else type_of(key)
         writer.add_tensor(
             key, blocks_of(tensor.float().contiguous().numpy(), type), raw_dtype=gguf.GGMLQuantizationType[type]

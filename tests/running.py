@@ -11,8 +11,6 @@ from pathlib import Path
 import numpy as np
 import openai
 import psutil
-import torch
-import transformers
 
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig, Request
@@ -49,22 +47,6 @@ def logits_of(engine, tokens, chunks=None):
     assert stops[-1] == len(tokens)
     spans = zip([0, *stops], stops, strict=False)
     return np.concatenate([engine.runner.run([Chunk(sequence, start, stop)]).copy() for start, stop in spans])
-
-
-def reference_logits(folder, tokens):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0].numpy()
-
-
-def row_errors(got, want):
-    return np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)
-
-
-def assert_matches(got, want):
-    """The float16 cache costs about 3e-4. That can also tip a near tie in a router, for a few tokens."""
-    errors = row_errors(got, want)
-    assert np.median(errors) < 1e-3 and np.mean(errors < 3e-3) > 0.97
 
 
 def generate(engine, jobs):

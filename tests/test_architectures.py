@@ -14,7 +14,8 @@ from hetero_moe.weights.sources import open_checkpoint
 from tests import builders
 from tests.architectures import SETTINGS
 from tests.gguf_builder import all_f32, save_gguf
-from tests.running import CHUNKS, TOKENS, assert_matches, engine_for, logits_of, reference_logits, row_errors
+from tests.reference import assert_agrees, typical_error
+from tests.running import TOKENS, engine_for, logits_of
 
 
 def test_every_family_is_tested():
@@ -23,10 +24,8 @@ def test_every_family_is_tested():
 
 @pytest.mark.parametrize("family", SETTINGS)
 def test_family_agrees_with_transformers_in_both_formats(tmp_path, small, family):
-    want = reference_logits(small(family), TOKENS)
-    assert_matches(logits_of(engine_for(small(family)), TOKENS, CHUNKS), want)
-    path = save_gguf(small(family), tmp_path / "f32.gguf", all_f32)
-    assert_matches(logits_of(engine_for(path), TOKENS, CHUNKS), want)
+    assert_agrees(small(family))
+    assert_agrees(save_gguf(small(family), tmp_path / "f32.gguf", all_f32), small(family))
 
 
 @pytest.mark.parametrize(
@@ -45,8 +44,7 @@ def test_family_agrees_with_transformers_in_both_formats(tmp_path, small, family
     ],
 )
 def test_variants_agree_with_transformers(tmp_path, family, changes):
-    folder = builders.save_model(tmp_path, family, **changes)
-    assert_matches(logits_of(engine_for(folder), TOKENS, CHUNKS), reference_logits(folder, TOKENS))
+    assert_agrees(builders.save_model(tmp_path, family, **changes))
 
 
 @pytest.mark.parametrize("fault", ["yarn scale", "groups", "group votes", "correction bias"])
@@ -59,9 +57,8 @@ def test_the_comparison_would_notice(tmp_path, monkeypatch, small, fault):
     else:
         change = {"kept_groups": 4} if fault == "groups" else {"group_votes": 1}
         monkeypatch.setattr(mlp, "routing", lambda config: replace(routing(config), **change))
-    got, want = logits_of(engine_for(folder), TOKENS), reference_logits(small("deepseek_v3"), TOKENS)
     with pytest.raises(AssertionError):
-        assert_matches(got, want)
+        assert_agrees(folder, small("deepseek_v3"))
 
 
 def test_kimi_k25_is_the_language_model_inside(tmp_path, small):
@@ -78,12 +75,11 @@ def test_kimi_k25_is_the_language_model_inside(tmp_path, small):
     np.testing.assert_array_equal(*(logits_of(engine_for(each), TOKENS) for each in (folder, small("deepseek_v3"))))
 
 
-def test_the_older_mla_layout(tmp_path, small):
-    source = small("deepseek_v3")
-    want = reference_logits(source, TOKENS)
-    assert_matches(logits_of(engine_for(save_gguf(source, tmp_path / "a.gguf", all_f32, False)), TOKENS), want)
+def test_the_older_mla_layout(tmp_path):
+    source = builders.save_model(tmp_path / "float", "deepseek_v3", first_k_dense_replace=3)  # no routers to tip
+    assert_agrees(save_gguf(source, tmp_path / "a.gguf", all_f32, False), source)
     path = save_gguf(source, tmp_path / "b.gguf", lambda name: "Q8_0" if "attn_kv_b" in name else "F32", False)
-    assert np.median(row_errors(logits_of(engine_for(path), TOKENS), want)) < 0.03
+    assert typical_error(path, source) < 0.03
 
 
 @pytest.mark.parametrize("form", ["gguf", "merged"])

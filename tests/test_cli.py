@@ -6,10 +6,12 @@ import shutil
 import signal
 import socket
 
+import numpy as np
 import openai
 import psutil
 import pytest
 
+from tests.reference import clear_reference
 from tests.running import run_command, serving, wait_for
 
 
@@ -35,6 +37,29 @@ def test_quantize_merge_and_bench(tmp_path, float_folder, gguf_file):
     report = run_command("bench", "--model", tmp_path / "m", "--prompt_tokens", 40, "--rounds", 1).stdout
     assert re.search(r"reads [\d.]+ GB/s, \d+ int8 GMAC/s", report)
     assert re.findall(r"^(\S+) +[\d.]+ +[\d.]+ +\d+%", report, re.MULTILINE) == ["prefill-40", "decode-1", "decode-4"]
+
+
+def test_ktransformers_merge_line_then_inspect_and_verify(tmp_path, small):
+    dense, experts = small("deepseek_v3", "w8a8"), small("deepseek_v3", "gguf").parent
+    result = run_command("merge", "--safetensor_path", experts, "--gguf_path", dense, "--output_path", tmp_path)
+    assert result.returncode == 0 and "wrong way round" in result.stderr
+    for path, words in [(dense, "W8A8 dynamic"), (experts, "a GGUF"), (tmp_path, "a merged folder")]:
+        report = run_command("inspect", path).stdout
+        assert words in report and "deepseek_v3, 3 layers" in report and "4 of 16 in 2 layers, sigmoid" in report
+    assert "is whole" in run_command("verify", tmp_path).stdout
+    with (shard := max(tmp_path.glob("*.safetensors"))).open("r+b") as file:
+        file.seek(500_000)
+        file.write(b"damage")
+    assert_one_message(run_command("verify", tmp_path), shard, "checksum")
+
+
+def test_quantization_none_serves_the_floats(tmp_path, float_folder, gguf_file):
+    tokens, want = clear_reference(float_folder)
+    with serving(float_folder, tmp_path / "log", "--quantization", "none") as server:
+        reply = server.client.completions.create(model="x", prompt=tokens, max_tokens=1, logprobs=0, temperature=0)
+    best = want[-1].max() - np.logaddexp.reduce(want[-1])
+    assert reply.choices[0].logprobs.token_logprobs == pytest.approx([best], abs=1e-3)
+    assert_one_message(run_command("serve", gguf_file, "--port", 0, "--quantization", "none"), "is a GGUF")
 
 
 def test_a_float_checkpoint_is_quantized_once(tmp_path, float_folder):

@@ -7,24 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from hetero_moe import _kernels
 from hetero_moe.engine.scheduler import Chunk, Sequence
 from hetero_moe.placement.host import Host, start_kernels
 from hetero_moe.weights.output import Destination
 from hetero_moe.weights.quantize import quantize_merged
 from hetero_moe.weights.sources import open_checkpoint
 from tests import builders
-from tests.gguf_builder import save_gguf
-from tests.running import (
-    CHUNKS,
-    TOKENS,
-    assert_matches,
-    engine_for,
-    logits_of,
-    random_tokens,
-    reference_logits,
-    row_errors,
-)
+from tests.gguf_builder import all_f32, save_gguf
+from tests.reference import assert_agrees, typical_error
+from tests.running import CHUNKS, TOKENS, engine_for, logits_of, random_tokens
 
 
 @pytest.mark.parametrize(
@@ -33,29 +24,25 @@ from tests.running import (
     ids=["bf16", "f16-untied-biases", "f32"],
 )
 def test_float_model_agrees_with_transformers(tmp_path, changes):
-    folder = builders.save_model(tmp_path, **changes)
-    assert_matches(logits_of(engine_for(folder), TOKENS, CHUNKS), reference_logits(folder, TOKENS))
+    assert_agrees(builders.save_model(tmp_path, **changes))
 
 
 def test_float_gguf_gives_the_same_logits_as_its_source(tmp_path):
     folder = builders.save_model(tmp_path / "float", attention_bias=True, tie_word_embeddings=False)
-    path = save_gguf(folder, tmp_path / "f32.gguf", lambda name: "F32")
-    assert_matches(logits_of(engine_for(path), TOKENS), reference_logits(folder, TOKENS))
+    assert_agrees(save_gguf(folder, tmp_path / "f32.gguf", all_f32), folder)
 
 
 # Random weights have no structure to protect them: Q4_K loses 7% of each matrix, and int8 1%.
 @pytest.mark.parametrize(("form", "bound"), [("gguf_file", 0.15), ("merged_folder", 0.1), ("w8a8_folder", 0.03)])
 def test_quantized_forms_stay_near_their_source(request, float_folder, form, bound):
-    got = logits_of(engine_for(request.getfixturevalue(form)), TOKENS)
-    assert np.median(row_errors(got, reference_logits(float_folder, TOKENS))) < bound
+    assert typical_error(request.getfixturevalue(form), float_folder) < bound
 
 
 def test_rows_that_no_k_quant_fits_become_q8_0(tmp_path, caplog):
     folder = builders.save_model(tmp_path / "float", intermediate_size=96)
     quantize_merged(open_checkpoint(folder), start_kernels(), Destination(tmp_path / "merged"))
     assert "become Q8_0" in caplog.text
-    got = logits_of(engine_for(tmp_path / "merged"), TOKENS)
-    assert np.median(row_errors(got, reference_logits(folder, TOKENS))) < 0.1
+    assert typical_error(tmp_path / "merged", folder) < 0.1
 
 
 @pytest.mark.parametrize("as_int64", [False, True])
@@ -66,8 +53,7 @@ def test_static_w8a8_counts_its_bias_once(tmp_path, as_int64):
             tensors.update({f"{stem}.{suffix}": tensor for suffix, tensor in parts.items()})
 
     source = builders.save_model(tmp_path / "float", attention_bias=True)
-    got = logits_of(engine_for(builders.edited_copy(source, tmp_path / "static", quantize)), TOKENS)
-    assert np.median(row_errors(got, reference_logits(source, TOKENS))) < 0.03
+    assert typical_error(builders.edited_copy(source, tmp_path / "static", quantize), source) < 0.03
 
 
 @pytest.mark.parametrize("form", ["gguf_file", "merged_folder"])
@@ -109,7 +95,6 @@ def test_decode_runs_no_python_of_the_model_or_its_ops(merged_folder):
     ]
 
 
-def test_instruction_sets_agree(float_folder):
-    if len(isas := _kernels.supported_isas()) == 1:
-        pytest.skip("this CPU runs only the scalar kernels")
-    assert_matches(*(logits_of(engine_for(float_folder, isa=isa), TOKENS) for isa in (isas[0], isas[-1])))
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
+def test_every_instruction_set_agrees_with_transformers(small, isa, family):
+    assert_agrees(small(family), isa=isa)

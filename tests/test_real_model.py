@@ -1,5 +1,6 @@
-"""Granite 3.1 1B-A400M (2.7 GB, downloaded once), from float checkpoint to streamed reply."""
+"""Granite 3.1 1B-A400M and SmolLM2-135M (3 GB, downloaded once), from float checkpoint to streamed reply."""
 
+import os
 import re
 import shutil
 
@@ -10,11 +11,13 @@ import transformers
 from hetero_moe.text.tokenizer import load_tokenizer
 from hetero_moe.weights.sources import locate
 from tests.gguf_builder import save_gguf
-from tests.running import engine_for, logits_of, reference_logits, row_errors, run_command, serving
+from tests.reference import reference_logits, row_errors
+from tests.running import engine_for, logits_of, run_command, serving
 
 pytestmark = pytest.mark.real_model
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
     "A mixture-of-experts model sends each token to a few of its many feed-forward networks. Most of its weights are "
     "therefore idle at any moment, and can live in ordinary memory, where they cost far less than on an accelerator. "
@@ -90,3 +93,13 @@ def test_it_streams_english_and_chinese(merged, work):
         assert "Paris" in ask("What is the capital of France?")
         chinese = ask("请用中文回答。中国的首都是哪座城市?")
     assert "北京" in chinese and "\ufffd" not in chinese and len(re.findall("[\u4e00-\u9fff]", chinese)) > 4
+
+
+def test_a_real_dense_model(tmp_path):
+    source = locate(SMALL_MODEL)
+    tokens = transformers.AutoTokenizer.from_pretrained(source).encode(TEXT)
+    assert row_errors(logits_of(engine_for(source), tokens), reference_logits(source, tokens)).max() < 1e-3
+    with serving(SMALL_MODEL, tmp_path / "log", env=os.environ | {"HETERO_MOE_CACHE": str(tmp_path)}) as server:
+        messages = [{"role": "user", "content": "What is the capital of France?"}]
+        reply = server.client.chat.completions.create(model="x", messages=messages, temperature=0, max_tokens=20)
+    assert "Paris" in reply.choices[0].message.content

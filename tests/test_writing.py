@@ -1,7 +1,11 @@
 """`merge` and `quantize`: what they write, read back with other people's readers, and how they fail."""
 
 import json
+import random
+import resource
 import shutil
+import subprocess
+import sys
 import tracemalloc
 
 import gguf
@@ -14,6 +18,7 @@ from safetensors.torch import load_file
 from hetero_moe.errors import InputError
 from hetero_moe.placement.host import start_kernels
 from hetero_moe.weights import tensor
+from hetero_moe.weights.merged import damaged_files
 from hetero_moe.weights.output import Destination
 from hetero_moe.weights.quantize import quantize_merged, quantize_w8a8
 from hetero_moe.weights.sources import open_checkpoint
@@ -98,6 +103,71 @@ def test_an_interrupted_merge_is_refused_then_resumed(tmp_path, w8a8_folder, ggu
     run_merge(w8a8_folder, gguf_file, tmp_path, lambda done, total: shares.append(done / total))
     assert shares[0] > share - 0.35  # only the shard in hand was lost
     assert contents(tmp_path) == contents(merged_folder)
+
+
+def test_a_disk_that_fills_up_loses_only_the_shard_in_hand(tmp_path, w8a8_folder, gguf_file, merged_folder):
+    def fill_up(done, total):
+        if done > 0.7 * total:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))  # writes now fail in the kernel
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        with pytest.raises(OSError, match="model-00004-of-00004"):
+            run_merge(w8a8_folder, gguf_file, tmp_path, fill_up)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    written = (first := min(tmp_path.glob("*.safetensors"))).stat().st_mtime_ns
+    assert contents(run_merge(w8a8_folder, gguf_file, tmp_path)) == contents(merged_folder)
+    assert first.stat().st_mtime_ns == written
+
+
+def test_quantize_resumes_after_kill_9(tmp_path, float_folder):
+    script = """if True:
+        import os, pathlib, sys
+        from hetero_moe.weights import output, quantize, sources
+        from hetero_moe.placement.host import start_kernels
+        source, folder = map(pathlib.Path, sys.argv[1:])
+        destination = output.Destination(folder, lambda done, total: done > 0.6 * total and os.kill(os.getpid(), 9))
+        quantize.quantize_merged(sources.open_checkpoint(source), start_kernels(), destination)"""
+    assert subprocess.run([sys.executable, "-c", script, float_folder, tmp_path / "killed"]).returncode == -9
+    shares = {"killed": [], "whole": []}
+    for name, seen in shares.items():
+        destination = Destination(tmp_path / name, lambda done, total, seen=seen: seen.append(done / total))
+        quantize_merged(open_checkpoint(float_folder), start_kernels(), destination)
+    assert shares["killed"][0] > 0.25 and contents(tmp_path / "killed") == contents(tmp_path / "whole")
+
+
+def test_a_finished_folder_is_replaced_only_when_asked(tmp_path, small, w8a8_folder, gguf_file, merged_folder):
+    folder = shutil.copytree(small("qwen3_moe", "merged"), tmp_path / "out")
+    (folder / "notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="--overwrite"):
+        run_merge(w8a8_folder, gguf_file, folder)
+    run_merge(w8a8_folder, gguf_file, folder, overwrite=True)
+    assert contents(folder) == contents(merged_folder) | {"notes.txt": b"mine"}
+
+
+def test_one_flipped_bit_in_any_file_is_found(tmp_path, merged_folder):
+    folder, rng = shutil.copytree(merged_folder, tmp_path / "copy"), random.Random(0)
+    for name, data in contents(folder).items():
+        damaged = bytearray(data)
+        damaged[rng.randrange(len(data))] ^= 1
+        (folder / name).write_bytes(damaged)
+        try:
+            (fault,) = damaged_files(folder, lambda *_: None)
+        except InputError as error:  # the manifest itself
+            fault = str(error)
+        assert fault.startswith(str(folder / name))
+        (folder / name).write_bytes(data)
+    assert not damaged_files(folder, lambda *_: None)
+
+
+def test_the_mtp_layer_is_kept(tmp_path, small):
+    mtp = {"model.layers.3.eh_proj.weight": torch.randn(256, 512), "model.layers.3.enorm.weight": torch.rand(256)}
+    folder = builders.edited_copy(small("deepseek_v3"), tmp_path / "float", lambda tensors: tensors.update(mtp))
+    builders.edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    merged = run_merge(folder, small("deepseek_v3", "gguf"), tmp_path / "merged")
+    assert open_checkpoint(merged).mtp.keys() == mtp.keys()
+    assert all(torch.equal(read_all(merged)[name], value) for name, value in mtp.items())
 
 
 def test_two_writers_cannot_share_a_folder(tmp_path, w8a8_folder, gguf_file):

@@ -163,7 +163,7 @@ def parse_config(raw: Mapping[str, Any], origin: Path) -> ModelConfig:
         **{_SYNONYMS.get(key, key): each for key, each in _present(raw).items()},
     }
     # Before transformers 5, these stood partly at the top and partly under rope_scaling.
-    rope = {key: values[key] for key in ("rope_theta", "partial_rotary_factor") if key in values}
+    rope: dict[str, Any] = {key: values[key] for key in ("rope_theta", "partial_rotary_factor") if key in values}
     rope |= _present(values.get("rope_parameters")) | _present(values.get("rope_scaling"))
     values["rope_parameters"] = {
         "rope_type": rope.get("type", "default"),

@@ -30,7 +30,7 @@ _SAMPLED_EXPERTS, _SAMPLED_ROWS = 3, 16
 
 
 def _distance(ours: NDArray[Any], theirs: NDArray[Any]) -> float:
-    return float(np.linalg.norm(ours - theirs) / max(np.linalg.norm(theirs), 1e-30))
+    return float(np.linalg.norm(ours - theirs)) / max(float(np.linalg.norm(theirs)), 1e-30)
 
 
 def _cosine(ours: Floats, theirs: Floats, axis: int) -> float:

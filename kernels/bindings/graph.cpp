@@ -64,26 +64,37 @@ void bind_graph(nb::module_& module) {
             take_rows(c, rows(x), exactly(indices, out.shape(0)), rows(out));
         },
         array("x"), array("indices"), array("out"));
-    def("copy_columns",
+    def(
+        "copy_columns",
         [](Context& c, const In& x, const int& from, const int& to, const int& width, const Out& out) {
             copy_columns(c, rows(x), from, to, width, rows(out));
         },
         array("x"), nb::arg("source"), nb::arg("target"), nb::arg("width"), array("out"));
-    def("swiglu", [](Context& c, const In& gate, const In& up, const Out& out) { swiglu(c, rows(gate), rows(up), rows(out)); },
+    def(
+        "swiglu",
+        [](Context& c, const In& gate, const In& up, const Out& out) { swiglu(c, rows(gate), rows(up), rows(out)); },
         array("gate"), array("up"), array("out"));
-    def("sigmoid_gate", [](Context& c, const In& x, const In& gate, const Out& out) { sigmoid_gate(c, rows(x), rows(gate), rows(out)); },
+    def(
+        "sigmoid_gate",
+        [](Context& c, const In& x, const In& gate, const Out& out) {
+            sigmoid_gate(c, rows(x), rows(gate), rows(out));
+        },
         array("x"), array("gate"), array("out"));
-    def("rotary_angles",
+    def(
+        "rotary_angles",
         [](Context& c, const Indices& positions, const Vector& frequencies, const float& gain, const Out& out) {
             rotary_angles(c, exactly(positions, out.shape(0)), exactly(frequencies, out.shape(1) / 2), gain, rows(out));
         },
         array("positions"), array("frequencies"), nb::arg("gain"), array("out"));
-    def("rotary",
-        [](Context& c, const In& x, const In& angles, const int& head_dim, const int& start, const bool& interleaved, const Out& out) {
-            rotary(c, rows(x), rows(angles), head_dim, start, interleaved, rows(out)); },
+    def(
+        "rotary",
+        [](Context& c, const In& x, const In& angles, const int& head_dim, const int& start, const bool& interleaved,
+           const Out& out) { rotary(c, rows(x), rows(angles), head_dim, start, interleaved, rows(out)); },
         array("x"), array("angles"), nb::arg("head_dim"), nb::arg("start"), nb::arg("interleaved"), array("out"));
-    def("route",
-        [](Context& c, const RouteRule& rule, const Bias& bias, const In& logits, const Array2<int32_t>& ids, const Out& weights) {
+    def(
+        "route",
+        [](Context& c, const RouteRule& rule, const Bias& bias, const In& logits, const Array2<int32_t>& ids,
+           const Out& weights) {
             route(c, rule, exactly(bias, logits.shape(1)), rows(logits), rows(ids), rows(weights));
         },
         nb::arg("rule"), array("bias").none(), array("logits"), array("ids"), array("weights"));

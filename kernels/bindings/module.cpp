@@ -31,9 +31,12 @@ NB_MODULE(_kernels, module) {
         return names;
     });
 
-    module.def("dequantize", [](const std::string& type, Array2<const uint8_t> blocks, Array2<float> out) {
-        dequantize_rows(format_named(type), rows(blocks), rows(out));
-    }, nb::arg("type"), array("blocks"), array("out"));
+    module.def(
+        "dequantize",
+        [](const std::string& type, Array2<const uint8_t> blocks, Array2<float> out) {
+            dequantize_rows(format_named(type), rows(blocks), rows(out));
+        },
+        nb::arg("type"), array("blocks"), array("out"));
 
     nb::class_<Context>(module, "Context")
         .def(
@@ -88,8 +91,10 @@ NB_MODULE(_kernels, module) {
         .def(nb::init<Stack, Stack, Stack>(), nb::arg("gate"), nb::arg("up"), nb::arg("down"));
     nb::class_<Mailbox>(module, "Mailbox").def(nb::init<>());
     nb::class_<KvCache>(module, "KvCache")
-        .def(nb::init<int, int, int, int, bool>(), nb::arg("pages"), nb::arg("heads"), nb::arg("key_dim"), nb::arg("value_dim"), nb::arg("is_latent"));
-    nb::class_<RouteRule>(module, "RouteRule").def(nb::init<bool, int, int, int, bool, float>(), nb::arg("sigmoid"), nb::arg("groups"),
-    nb::arg("kept_groups"), nb::arg("group_votes"), nb::arg("normalize"), nb::arg("factor"));
+        .def(nb::init<int, int, int, int, bool>(), nb::arg("pages"), nb::arg("heads"), nb::arg("key_dim"),
+             nb::arg("value_dim"), nb::arg("is_latent"));
+    nb::class_<RouteRule>(module, "RouteRule")
+        .def(nb::init<bool, int, int, int, bool, float>(), nb::arg("sigmoid"), nb::arg("groups"),
+             nb::arg("kept_groups"), nb::arg("group_votes"), nb::arg("normalize"), nb::arg("factor"));
     bind_graph(module);
 }

@@ -100,7 +100,8 @@ public:
                 to_key_tile(cache_.values(table[page], block.head) + at * kTileRows, cache_.key_dim, transposed);
                 tile = reinterpret_cast<const uint8_t*>(transposed);
             }
-            multiply({tile, values + sizeof(Half) * at * dim_, cache_.key_dim, inputs, block.rows, scores[0] + at, kPageSize});
+            multiply({tile, values + sizeof(Half) * at * dim_, cache_.key_dim, inputs, block.rows, scores[0] + at,
+                      kPageSize});
         }
         for (int row = 0; row < block.rows; ++row) {
             inputs[row] = scores[row];
@@ -173,7 +174,8 @@ private:
 KvCache::KvCache(int page_count, int head_count, int key_size, int value_size, bool latent)
     : pages(page_count), heads(head_count), key_dim(key_size), value_dim(value_size), is_latent(latent) {
     require(pages > 0 && heads > 0, "a KV cache cannot be empty");
-    require(key_dim % kTileRows == 0 && value_dim % kTileRows == 0 && 0 < value_dim && value_dim <= key_dim && key_dim <= kMaxHeadDim,
+    require(key_dim % kTileRows == 0 && value_dim % kTileRows == 0 && 0 < value_dim && value_dim <= key_dim &&
+                key_dim <= kMaxHeadDim,
             "a head's size must be a multiple of 16, up to 1024");
     data_ = map_huge_pages(sizeof(Half) * pages * heads * kPageSize * width());
 }

@@ -21,7 +21,8 @@ Split split_tiles(const Context& context, int tiles, int others, int longest) {
 
 void linear(Context& context, const Matrix& matrix, const float* bias, Rows<const float> x, Rows<float> out) {
     const int heads = matrix.count;
-    require(x.cols == heads * matrix.cols && out.has_shape(x.rows, heads * matrix.rows), "the operands do not fit the matrix");
+    require(x.cols == heads * matrix.cols && out.has_shape(x.rows, heads * matrix.rows),
+            "the operands do not fit the matrix");
     const Encoded encoded = encode_for(context, matrix, {x.data, x.rows * heads, matrix.cols}, context.encoded[0]);
     const auto multiply = matmul_for(context, matrix).multiply;
     const Split tokens = split_tokens(x.rows), tiles = split_tiles(context, matrix.tiles(), heads * tokens.parts, 32);

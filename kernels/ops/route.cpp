@@ -32,7 +32,8 @@ void hide_losing_groups(const RouteRule& rule, int size, float* merits) {
         for (int i = 0; i < rule.group_votes; ++i) votes[group] += merits[group * size + places[i]];
     }
     top_k(votes, rule.groups, rule.groups, places);
-    for (int rank = rule.kept_groups; rank < rule.groups; ++rank) std::fill_n(merits + places[rank] * size, size, -INFINITY);
+    for (int rank = rule.kept_groups; rank < rule.groups; ++rank)
+        std::fill_n(merits + places[rank] * size, size, -INFINITY);
 }
 
 }  // namespace

@@ -55,12 +55,14 @@ void take_rows(Context& context, Rows<const float> x, const int32_t* indices, Ro
 }
 
 void copy_columns(Context& context, Rows<const float> x, int from, int to, int width, Rows<float> out) {
-    require(std::min({from, to, width}) >= 0 && from + width <= x.cols && to + width <= out.cols && out.rows == x.rows, kMisfit);
+    require(std::min({from, to, width}) >= 0 && from + width <= x.cols && to + width <= out.cols && out.rows == x.rows,
+            kMisfit);
     for_each_row(context, x.rows, width, [&](int64_t t) { std::copy_n(x[t] + from, width, out[t] + to); });
 }
 
 void swiglu(Context& context, Rows<const float> gate, Rows<const float> up, Rows<float> out) {
-    require(gate.cols % kTileRows == 0 && up.has_shape(gate.rows, gate.cols) && out.has_shape(gate.rows, gate.cols), kMisfit);
+    require(gate.cols % kTileRows == 0 && up.has_shape(gate.rows, gate.cols) && out.has_shape(gate.rows, gate.cols),
+            kMisfit);
     for_each_row(context, gate.rows, gate.cols, [&](int64_t t) {
         for (int i = 0; i < gate.cols; i += kTileRows) context.isa.swiglu(gate[t] + i, up[t] + i, out[t] + i);
     });
@@ -74,7 +76,8 @@ void sigmoid_gate(Context& context, Rows<const float> x, Rows<const float> gate,
     });
 }
 
-void rotary_angles(Context& context, const int32_t* positions, const float* frequencies, float gain, Rows<float> angles) {
+void rotary_angles(Context& context, const int32_t* positions, const float* frequencies, float gain,
+                   Rows<float> angles) {
     const int half = angles.cols / 2;
     for_each_row(context, angles.rows, 16 * angles.cols, [&](int64_t t) {
         for (int i = 0; i < half; ++i) {
@@ -89,7 +92,8 @@ void rotary(Context& context, Rows<const float> x, Rows<const float> angles, int
             Rows<float> out) {
     const int half = angles.cols / 2;
     require(half > 0 && start >= 0 && start + 2 * half <= head_dim && x.cols % head_dim == 0 && angles.rows == x.rows &&
-                out.has_shape(x.rows, x.cols), kMisfit);
+                out.has_shape(x.rows, x.cols),
+            kMisfit);
     for_each_row(context, x.rows, x.cols, [&](int64_t t) {
         const float *cos = angles[t], *sin = angles[t] + half;
         if (2 * half < head_dim) std::copy_n(x[t], x.cols, out[t]);

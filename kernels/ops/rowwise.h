@@ -5,7 +5,8 @@
 
 namespace hm {
 
-// out = x / rms(x) * weight + bias. `bias` may be null. A row may be several heads of `width` values, each normed apart.
+// out = x / rms(x) * weight + bias. `bias` may be null. A row may be several heads of `width` values, each normed
+// apart.
 void rms_norm(Context& context, Rows<const float> x, const float* weight, const float* bias, int width, float epsilon,
               Rows<float> out);
 
@@ -28,7 +29,8 @@ void swiglu(Context& context, Rows<const float> gate, Rows<const float> up, Rows
 void sigmoid_gate(Context& context, Rows<const float> x, Rows<const float> gate, Rows<float> out);
 
 // angles[t] = the cosines, then the sines, of positions[t] * frequencies, all times `gain`.
-void rotary_angles(Context& context, const int32_t* positions, const float* frequencies, float gain, Rows<float> angles);
+void rotary_angles(Context& context, const int32_t* positions, const float* frequencies, float gain,
+                   Rows<float> angles);
 
 // Turns D values of each head from `start` on, where D is the width of `angles`, and copies the rest. Value i turns
 // with i + D / 2, or if `interleaved`, 2 i with 2 i + 1.

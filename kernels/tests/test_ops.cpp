@@ -64,5 +64,6 @@ std::vector<float> run_layer(const Isa& isa, bool latent, int threads) {
 }
 
 int main() {
-    for (const Isa* isa : supported_isas()) for (bool latent : {false, true}) EXPECT(run_layer(*isa, latent, 1) == run_layer(*isa, latent, 3));
+    for (const Isa* isa : supported_isas())
+        for (bool latent : {false, true}) EXPECT(run_layer(*isa, latent, 1) == run_layer(*isa, latent, 3));
 }
