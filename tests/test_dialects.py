@@ -116,6 +116,27 @@ def test_deepseeks_own_fp8_release_quantizes_and_runs(tmp_path, small):
     assert open_checkpoint(tmp_path / "merged").weights["blk.1.ffn_up_exps"].main.type == "Q4_K"
 
 
+def test_the_legacy_exporters_habits(tmp_path, small):
+    """16-bit scales, both sets of them, biases that the config does not declare, and file names of its own."""
+
+    def export(tensors):
+        torch.manual_seed(0)
+        for layer in (f"model.layers.{i}." for i in range(3)):
+            tensors[layer + "input_layernorm.bias"] = shift = torch.randn(256) / 2
+            tensors[layer + "post_attention_layernorm.bias"] = torch.zeros(256)
+            for name in (f"{layer}self_attn.{x}_proj." for x in "qkv"):
+                bias = -tensors[name + "weight"].float() @ shift
+                parts = builders.static_w8a8(tensors[name + "weight"], bias, input_scale=3 / 64)
+                scales = (parts["deq_scale"] / parts["input_scale"])[:, None].bfloat16()
+                parts |= {key: parts[key].bfloat16() for key in ("input_scale", "input_offset")}
+                parts |= {"bias": bias, "weight_scale": scales, "weight_offset": torch.zeros_like(scales)}
+                tensors |= {name + suffix: tensor for suffix, tensor in parts.items()}
+
+    folder = builders.edited_copy(small("qwen3_moe"), tmp_path / "legacy", export)
+    (folder / "model.safetensors").rename(folder / "quant_model_weight_w8a8-00001-of-00001.safetensors")
+    assert typical_error(folder, small("qwen3_moe")) < 0.1  # with the shift ignored it is near 1
+
+
 def changed(dialect, **changes):
     def convert(weight):
         parts, floats = dialect(weight)
