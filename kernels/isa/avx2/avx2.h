@@ -37,7 +37,8 @@ void multiply_w8a8(const TileJob& job);
 HM_INLINE Ints load(const void* at) { return _mm256_loadu_si256(static_cast<const Ints*>(at)); }
 HM_INLINE __m128i load_128(const void* at) { return _mm_loadu_si128(static_cast<const __m128i*>(at)); }
 HM_INLINE Ints load_step(const uint8_t* data, int step, int half) { return load(data + kStepBytes * step + 32 * half); }
-HM_INLINE void prefetch(const uint8_t* at) { __builtin_prefetch(at, 0, 3); }
+// Into L2, which has several times as many misses in flight as L1.
+HM_INLINE void prefetch(const uint8_t* at) { __builtin_prefetch(at, 0, 2); }
 
 // Four bytes in every lane. The float form is a pure load on AMD cores, where the integer one also takes a vector pipe.
 HM_INLINE Ints broadcast(const void* at) {
