@@ -34,7 +34,27 @@ class Matrix:
 class ExpertLayer:
     def __init__(self, gate: Matrix, up: Matrix, down: Matrix) -> None: ...
 
-class Mailbox: ...
+class Mailbox:
+    seconds: float
+
+class HandoffStatus:
+    error: str
+    collected: int
+    working_seconds: float
+    waiting_seconds: float
+
+class Handoff:
+    wait_call: tuple[int, int]  # the addresses of a C function and of its argument
+    def __init__(self, timeout_seconds: float) -> None: ...
+    def status(self) -> HandoffStatus: ...
+
+class HandoffJob:
+    submit_call: tuple[int, int]
+    def __init__(self, handoff: Handoff, graph: Graph) -> None: ...
+
+class CallbackThread:
+    id: int
+    def __init__(self, set_context: int, context: int, process: int) -> None: ...
 
 class KvCache:
     def __init__(self, pages: int, heads: int, key_dim: int, value_dim: int, is_latent: bool) -> None: ...

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import yaml
 from pydantic import ValidationError
 
 
@@ -11,7 +12,11 @@ class InputError(Exception):
     """A bad file, flag or request. The message names the cause, and is shown without a traceback."""
 
 
-def plain_message(error: InputError | OSError | MemoryError) -> str:
+class DeviceError(Exception):
+    """A device has failed, and no later result of it can be trusted."""
+
+
+def plain_message(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return "out of memory"
     if isinstance(error, OSError) and error.filename and error.strerror:
@@ -41,3 +46,24 @@ def parse_json_object(data: bytes, origin: Path) -> dict[str, Any]:
 
 def read_json_object(path: Path) -> dict[str, Any]:
     return parse_json_object(path.read_bytes(), path)
+
+
+class _YamlLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """PyYAML would keep the last of two equal keys without a word."""
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} appears twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        return yaml.load(path.read_bytes(), _YamlLoader)  # given bytes, it copes with a BOM and with UTF-16
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: not valid YAML ({error.problem})") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid YAML in UTF-8 ({str(error).splitlines()[0]})") from None

@@ -34,8 +34,11 @@ def save_tokenizer(folder):
     backend.save_pretrained(folder)
 
 
-def save_model(folder, family="granitemoe", seed=0, dtype=torch.bfloat16, **changes):
-    """Every weight, bias and norm is random: transformers starts some at 0 or 1, where mistakes do not show."""
+def save_model(folder, family="granitemoe", seed=0, dtype=torch.bfloat16, calm=False, **changes):
+    """Every weight, bias and norm is random: transformers starts some at 0 or 1, where mistakes do not show.
+
+    In a `calm` model, as in a trained one, a layer adds less than is already there. Otherwise a random DeepSeek is so
+    chaotic that Q4_K's rounding alone moves its logits by 80%, which would hide a fault in quantized arithmetic."""
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(**copy.deepcopy(SETTINGS[family] | changes))
@@ -46,7 +49,7 @@ def save_model(folder, family="granitemoe", seed=0, dtype=torch.bfloat16, **chan
         elif tensor.ndim == 1:
             tensor.uniform_(0.5, 1.5)
         else:
-            tensor.normal_(0, tensor.shape[-1] ** -0.5)
+            tensor.normal_(0, 2 if calm and "embed_tokens" in name else tensor.shape[-1] ** -0.5)
     model.to(dtype).save_pretrained(folder)
     save_tokenizer(folder)
     return folder

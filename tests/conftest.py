@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 
@@ -10,6 +11,7 @@ from hetero_moe.weights.sources import open_checkpoint
 from tests import builders
 from tests.gguf_builder import save_gguf
 from tests.running import run_merge
+from tests.standin import build as standin
 
 
 @pytest.fixture(scope="session", params=["avx2", "scalar"])
@@ -29,19 +31,30 @@ def small(tmp_path_factory):
     """small(family, form): that architecture as "float", "gguf", "w8a8" or "merged", made when first asked for.
     Tests copy these before they change them."""
 
+    def make(family, form="float", calm=False):
+        return once(family, form, calm)
+
     @functools.cache
-    def make(family, form="float"):
+    def once(family, form, calm):
         folder = tmp_path_factory.mktemp(f"{family}-{form}")
         if form == "float":
-            return builders.save_model(folder, family)
+            return builders.save_model(folder, family, calm=calm)
         if form == "gguf":
-            return save_gguf(make(family), folder / "small.gguf")
+            return save_gguf(make(family, calm=calm), folder / "small.gguf")
         if form == "merged":
-            return run_merge(make(family, "w8a8"), make(family, "gguf"), folder)
-        quantize_w8a8(open_checkpoint(make(family)), Destination(folder))
+            return run_merge(make(family, "w8a8", calm), make(family, "gguf", calm), folder)
+        quantize_w8a8(open_checkpoint(make(family, calm=calm)), Destination(folder))
         return folder
 
     return make
+
+
+@pytest.fixture(scope="session")
+def standin_env(tmp_path_factory):
+    """The environment of a process that has an NPU."""
+    if not standin.RUNNING.exists():
+        pytest.fail(f"{standin.RUNNING} is missing; `make test` puts it there")
+    return os.environ | standin.build(tmp_path_factory.mktemp("standin"))
 
 
 @pytest.fixture(scope="session")

@@ -101,7 +101,7 @@ def _save_gguf(path, tensors, config):
     os.truncate(path, writer.ggml_pad(path.stat().st_size, 32) + size)
 
 
-def save_sparse(folder, release, **changes):
+def save_sparse(folder, release, with_gguf=True, **changes):
     """Returns a W8A8 checkpoint and a Q4_K_M GGUF."""
     config = transformers.AutoConfig.for_model(**RELEASES[release] | changes)
     with torch.device("meta"):
@@ -114,5 +114,6 @@ def save_sparse(folder, release, **changes):
         entries = [(f"language_model.{name}", *rest) for name, *rest in entries]
     (dense / "config.json").write_text(json.dumps(settings))
     _save_safetensors(dense, entries)
-    _save_gguf(folder / "model.gguf", tensors, config)
+    if with_gguf:
+        _save_gguf(folder / "model.gguf", tensors, config)
     return dense, folder / "model.gguf"

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import openai
 import psutil
 
+from hetero_moe.devices.options import DeviceOptions
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig, Request
 from hetero_moe.engine.scheduler import Chunk, Sequence, pages_for
@@ -29,7 +29,8 @@ def run_merge(dense, experts, folder, *options, **named):
 
 
 def engine_for(path, **options):
-    return Engine(EngineConfig(path, **{"max_model_len": 1024, "max_num_seqs": 4, **options}))
+    device = DeviceOptions(**{name: options.pop(name) for name in vars(DeviceOptions()) if name in options})
+    return Engine(EngineConfig(path, device, **{"max_model_len": 1024, "max_num_seqs": 4, **options}))
 
 
 def random_tokens(count, seed=0, vocabulary=300):
@@ -80,6 +81,8 @@ class Server:
 
     @property
     def client(self):
+        import openai  # slow, and most processes that import this module have no use for it
+
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=120)
 
     @property

@@ -61,7 +61,7 @@ def test_logits_are_bit_identical_in_any_chunks_and_on_any_threads(request, monk
     path = request.getfixturevalue(form)
     want = logits_of(engine_for(path, isa=isa, threads=1), TOKENS)
     cpus = sorted(os.sched_getaffinity(0))
-    monkeypatch.setattr(Host, "choose_cpus", lambda _, threads: (cpus * threads)[:threads])
+    monkeypatch.setattr(Host, "choose_cpus", lambda _, threads, *rest: (cpus * threads)[:threads])
     for threads, chunks in [(1, CHUNKS), (2, [1] * 270), (3, [129, 141]), (7, CHUNKS)]:
         engine = engine_for(path, isa=isa, threads=threads)
         assert engine.device.context.threads == threads

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
 
 from hetero_moe.weights.sources import locate
 from tests import builders
@@ -90,12 +89,7 @@ class Tools:
         folder = self.work / f"{family}-{str(dtype).removeprefix('torch.')}"
         if folder.exists():
             return folder
-        builders.save_model(folder, family, dtype=dtype, vocab_size=49152)
-        # As in a trained model, a layer should add less than is already there. Otherwise a random DeepSeek is so
-        # chaotic that Q4_K's rounding alone moves its logits by 0.8, which would hide a fault.
-        tensors = load_file(folder / "model.safetensors")
-        tensors["model.embed_tokens.weight"] *= 32
-        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        builders.save_model(folder, family, dtype=dtype, calm=True, vocab_size=49152)
         (folder / "chat_template.jinja").unlink()
         for name in ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"):
             text = (locate(TOKENIZER) / name).read_text()

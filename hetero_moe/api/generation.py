@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from starlette.concurrency import run_in_threadpool
 
@@ -49,6 +49,7 @@ class Service:
     tokenizer: Tokenizer
     engine: EngineClient
     limits: Limits
+    max_new_tokens: int | None = None  # the default and the ceiling of a reply's length
 
     async def tokenize(self, texts: Iterable[str], encode: Callable[[], list[int]]) -> list[int]:
         """Runs `encode` off the event loop, unless its `texts` could not fit the context in any tokenization."""
@@ -64,7 +65,8 @@ class Service:
         """Refuses a bad job now, before any reply has begun. The work starts when the first piece is awaited."""
         if problem := self.limits.problem(job.prompt, job.sampling):
             raise InputError(problem)
-        return self._pieces(job)
+        caps = [cap for cap in (job.sampling.max_tokens, self.max_new_tokens) if cap is not None]
+        return self._pieces(replace(job, sampling=replace(job.sampling, max_tokens=min(caps, default=None))))
 
     async def _pieces(self, job: Job) -> AsyncGenerator[Piece]:
         stream, generated, echoed = TextStream(job.stops, b"" if job.echo else job.lead), 0, 0

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+import secrets
 import socket
 from contextlib import closing
 
 import uvicorn
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
@@ -20,9 +21,14 @@ log = logging.getLogger(__name__)
 _GRACE_S = 5  # for replies under way when the server is told to stop
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, api_key: str | None) -> FastAPI:
+    async def authorize(request: Request) -> None:
+        scheme, _, key = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
+        if api_key and not (scheme.lower() == b"bearer" and secrets.compare_digest(key.strip(), api_key.encode())):
+            raise HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
+
     app = FastAPI(title="hetero-moe", openapi_url=None)
-    app.include_router(openai.routes(service))
+    app.include_router(openai.routes(service), dependencies=[Depends(authorize)])
 
     @app.get("/health")
     async def health() -> Response:
@@ -42,9 +48,11 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-def serve(service: Service, listener: socket.socket) -> None:
+def serve(service: Service, listener: socket.socket, api_key: str | None) -> None:
     """Returns after SIGINT or SIGTERM. Raises if the engine dies."""
-    config = uvicorn.Config(create_app(service), log_config=None, access_log=False, timeout_graceful_shutdown=_GRACE_S)
+    config = uvicorn.Config(
+        create_app(service, api_key), log_config=None, access_log=False, timeout_graceful_shutdown=_GRACE_S
+    )
     server = uvicorn.Server(config)
 
     async def run() -> None:

@@ -5,17 +5,20 @@ from typing import Annotated
 from typer import Option
 
 from hetero_moe.cli import common
+from hetero_moe.devices.options import DeviceOptions
 from hetero_moe.devices.select import check_device
 from hetero_moe.engine.bench import DECODE_PROMPT_TOKENS, measure_ceilings, run_cases, step_work
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig
+from hetero_moe.placement.rules import read_rules
 
 
 def bench(
     model_argument: common.ModelArgument = None,
     model: common.Model = None,
     quantization: common.Quantization = "auto",
-    device: common.Device = EngineConfig.device,
+    device: common.Device = "auto",
+    rules: common.RuleFile = None,
     threads: common.Threads = None,
     isa: common.Isa = None,
     prompt_tokens: Annotated[int, Option(min=1, help="The length of the prefill case.")] = 512,
@@ -24,11 +27,11 @@ def bench(
     rounds: Annotated[int, Option(min=1, help="Each figure is the median of this many runs.")] = 5,
 ) -> None:
     """Measure prefill and decode, beside this machine's ceilings."""
-    check_device(device)
+    check_device(options := DeviceOptions(device, threads, isa, rules=read_rules(rules) if rules else None))
     path = common.servable(common.one_model(model_argument, model), quantization, threads)
     ceilings = measure_ceilings(threads, isa)
     length = max(prompt_tokens, DECODE_PROMPT_TOKENS + output_tokens) + 1
-    engine = Engine(EngineConfig(path, device, threads, isa, max_model_len=length, max_num_seqs=batch))
+    engine = Engine(EngineConfig(path, options, max_model_len=length, max_num_seqs=batch))
     read, macs = step_work(engine.checkpoint, 1, 1)
     print(
         f"Machine: reads {ceilings.read_bytes_per_s / 1e9:.1f} GB/s, {ceilings.int8_macs_per_s / 1e9:.0f} int8 GMAC/s"

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bar
 
+from hetero_moe.devices.options import PLAIN_OPS
 from hetero_moe.errors import InputError
 from hetero_moe.placement.host import start_kernels
 from hetero_moe.weights.output import Destination, Progress
@@ -24,17 +25,38 @@ _MODEL_HELP = "A merged folder, a GGUF, a folder of safetensors, or a hub id."
 ModelArgument = Annotated[
     str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.", show_default=False)
 ]
-Model = Annotated[str | None, typer.Option(help=_MODEL_HELP)]
+Model = Annotated[str | None, typer.Option("--model", "--gguf-path", help=_MODEL_HELP)]
 Quantization = Annotated[
-    Literal["auto", "none"],
-    typer.Option(help="auto: quantize a float checkpoint once, into a cache. none: run it as it is."),
+    Literal["auto", "none", "ascend"],
+    typer.Option(help="auto: quantize a float checkpoint once, into a cache. none: run it as it is. ascend: as auto."),
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a model that the output folder already holds.")]
-Device = Annotated[str, typer.Option(help="auto or cpu.")]
+Device = Annotated[str, typer.Option(help="auto, cpu or npu. auto takes an NPU if there is one.")]
+Dtype = Annotated[
+    Literal["auto", "bfloat16", "float16", "half"], typer.Option(help="Activations on an NPU. auto is bfloat16.")
+]
+PlainOps = Annotated[
+    str, typer.Option(help=f"Replace an NPU's fused ops with plain ones; any of {','.join(PLAIN_OPS)}.")
+]
+RuleFile = Annotated[
+    Path | None,
+    typer.Option("--rules", "--optimize-config-path", help="Placement rules: ours or KTransformers'."),
+]
 Threads = Annotated[
-    int | None, typer.Option(min=1, help="Kernel threads. Default: one for each allowed physical core.")
+    int | None,
+    typer.Option(
+        "--threads", "--cpu-infer", min=1, help="Kernel threads. Default: one for each allowed physical core."
+    ),
 ]
 Isa = Annotated[str | None, typer.Option(help="avx2 or scalar. Default: the fastest that this CPU runs.")]
+
+
+def dtype_of(name: str) -> Literal["auto", "bfloat16", "float16"]:
+    return "auto" if name == "auto" else "bfloat16" if name == "bfloat16" else "float16"
+
+
+def names_in(listing: str) -> frozenset[str]:
+    return frozenset(listing.replace(",", " ").split())
 
 
 def one_model(argument: str | None, option: str | None) -> str:

@@ -25,6 +25,7 @@ def inspect(path: Annotated[Path, Argument(help="A GGUF, or a folder of any kind
     routing = (
         f"{config.num_experts_per_tok} of {config.num_experts} in {len(experts) // 3} layers, {config.scoring_func}"
     )
+    token_bytes = page_bytes(config, config.head_dim) // PAGE_SIZE
     notes = {
         "its sizes are those after conversion to BF16": checkpoint.kind is Kind.FP8,
         "it has a multi-token prediction layer (kept, not run)": checkpoint.mtp,
@@ -41,7 +42,7 @@ def inspect(path: Annotated[Path, Argument(help="A GGUF, or a folder of any kind
         "format": f"{checkpoint.kind}, {len(checkpoint.files)} file(s)",
         "architecture": f"{config.model_type}, {config.num_hidden_layers} layers, {parameters / 1e9:.2f} B parameters",
         "attention": f"{config.num_attention_heads} heads, {attention}, rope {config.rope_parameters.rope_type}",
-        "context": f"{config.context_length} tokens, at {page_bytes(config) // PAGE_SIZE:,} bytes of cache each",
+        "context": f"{config.context_length} tokens, at {token_bytes:,} bytes of cache each",
         "routed experts": f"{routing}: {sizes_by_type(experts)}" if experts else "none",
         "other weights": sizes_by_type(weight for weight in weights.values() if weight.module.role is not Role.EXPERTS),
         "in all": f"{checkpoint.nbytes / 1e9:.2f} GB",

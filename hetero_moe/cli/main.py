@@ -1,5 +1,6 @@
 """The entry point, and the one place where a user's fault becomes a message and an exit status."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -7,13 +8,16 @@ import typer
 
 from hetero_moe import __version__
 from hetero_moe.cli.bench import bench
+from hetero_moe.cli.config_file import ConfiguredCommand
+from hetero_moe.cli.doctor import doctor
 from hetero_moe.cli.inspect import inspect
 from hetero_moe.cli.merge import merge
 from hetero_moe.cli.quantize import quantize
+from hetero_moe.cli.selftest import selftest
 from hetero_moe.cli.serve import serve
 from hetero_moe.cli.verify import verify
 from hetero_moe.engine.client import EngineError
-from hetero_moe.errors import InputError, plain_message
+from hetero_moe.errors import DeviceError, InputError, plain_message
 from hetero_moe.logs import start_logging
 
 app = typer.Typer(
@@ -26,7 +30,8 @@ app = typer.Typer(
         "help_option_names": ["-h", "--help"],
     },
 )
-for command in (serve, merge, quantize, inspect, verify, bench):
+app.command(cls=ConfiguredCommand)(serve)
+for command in (merge, quantize, inspect, verify, bench, doctor, selftest):
     app.command()(command)
 
 
@@ -45,9 +50,11 @@ def _options(
 
 def main() -> None:
     start_logging()
+    # With torch_npu installed, `import torch` would load it: in the HTTP process too, and failing without CANN.
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     try:
         app()
-    except (InputError, EngineError, OSError, MemoryError) as error:
-        message = str(error) if isinstance(error, EngineError) else plain_message(error)
+    except (InputError, DeviceError, EngineError, OSError, MemoryError) as error:
+        message = plain_message(error)
         # Names come from files, and a terminal would obey their control characters.
         sys.exit("error: " + "".join(each if each.isprintable() else ascii(each)[1:-1] for each in message))

@@ -1,57 +1,99 @@
-"""`hetero-moe serve`"""
+"""`hetero-moe serve`. The flags' second names are KTransformers'; `foreign.py` has those that set nothing."""
 
+import logging
+import os
 import signal
 import sys
 from contextlib import closing
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from hetero_moe.api.listener import bind
 from hetero_moe.cli import common
+from hetero_moe.devices.options import DeviceOptions
 from hetero_moe.devices.select import check_device
 from hetero_moe.engine.client import EngineClient
 from hetero_moe.engine.messages import EngineConfig
+from hetero_moe.placement.rules import read_rules
+
+log = logging.getLogger(__name__)
 
 
 def serve(
     model_argument: common.ModelArgument = None,
     model: common.Model = None,
+    model_path: Annotated[str | None, Option(hidden=True)] = None,
+    config: Annotated[Path | None, Option(help="A YAML file of these flags, or KTransformers' config.yaml.")] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 10002,
-    served_model_name: Annotated[str | None, Option(help="The model's name in replies.")] = None,
+    api_key: Annotated[
+        str | None, Option(envvar="HETERO_MOE_API_KEY", help="Require this bearer token under /v1.")
+    ] = None,
+    served_model_name: Annotated[
+        str | None, Option("--served-model-name", "--model-name", help="The model's name in replies.")
+    ] = None,
     quantization: common.Quantization = "auto",
-    device: common.Device = EngineConfig.device,
+    device: common.Device = "auto",
+    dtype: common.Dtype = "auto",
+    rules: common.RuleFile = None,
     threads: common.Threads = None,
     isa: common.Isa = None,
     max_model_len: Annotated[
         int | None, Option(min=2, help="Prompt plus reply, in tokens. Default: the model's.")
     ] = None,
+    max_new_tokens: Annotated[int | None, Option(min=1, help="The default and the ceiling of max_tokens.")] = None,
     max_num_seqs: Annotated[
-        int, Option(min=1, max=1024, help="Requests that run at once; the rest wait.")
+        int, Option("--max-num-seqs", "--max-batch-size", min=1, max=1024, help="Requests that run at once.")
     ] = EngineConfig.max_num_seqs,
     max_num_batched_tokens: Annotated[
-        int, Option(min=1, max=65536, help="Tokens in one step; longer prompts go in chunks.")
+        int, Option("--max-num-batched-tokens", "--chunk-size", min=1, max=65536, help="Tokens in one step.")
     ] = EngineConfig.max_num_batched_tokens,
-    kv_cache_tokens: Annotated[int | None, Option(min=1, help="The shared KV pool. Default: from free memory.")] = None,
+    kv_cache_tokens: Annotated[
+        int | None, Option("--kv-cache-tokens", "--cache-lens", min=1, help="The KV pool. Default: from free memory.")
+    ] = None,
+    gpu_memory_utilization: Annotated[
+        float, Option(min=0, max=1, help="The share of a card's memory that may be filled.")
+    ] = DeviceOptions.memory_utilization,
+    enforce_eager: Annotated[bool, Option("--enforce-eager", help="Capture no decode graphs.")] = False,
+    use_cuda_graph: Annotated[bool, Option(hidden=True)] = True,
+    plain_ops: common.PlainOps = "",
+    watchdog_timeout: Annotated[
+        float, Option(min=0.001, max=1e6, help="Seconds that a card waits for one layer's CPU experts.")
+    ] = DeviceOptions.watchdog_timeout,
+    profile: Annotated[bool, Option("--profile", help="Log the time on the device, in experts and waiting.")] = False,
 ) -> None:
     """Serve a model over an OpenAI-compatible API."""
-    model = common.one_model(model_argument, model)
-    check_device(device)
+    model = common.one_model(model_argument, model if model or model_argument else model_path)
+    if model_path and Path(model_path).resolve() != Path(model).resolve():
+        log.info("%s is not used: the config and tokenizer come with the weights in %s", model_path, model)
+    options = DeviceOptions(
+        name=device.removesuffix(":0"),
+        threads=threads,
+        isa=isa,
+        dtype=common.dtype_of(dtype),
+        rules=read_rules(rules) if rules else None,
+        enforce_eager=enforce_eager or not use_cuda_graph,
+        memory_utilization=gpu_memory_utilization,
+        watchdog_timeout=watchdog_timeout,
+        plain_ops=common.names_in(plain_ops),
+    )
+    check_device(options)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     listener = bind(host, port)
     path = common.servable(model, quantization, threads)
-    config = EngineConfig(
+    phases = (each for each in ("prefill", "decode") if profile or os.environ.get(f"PROF_{each.upper()}") == "1")
+    settings = EngineConfig(
         model=path,
-        device=device,
-        threads=threads,
-        isa=isa,
+        device=options,
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
         kv_cache_tokens=kv_cache_tokens,
+        profile=frozenset(phases),
     )
-    with closing(EngineClient(config)) as engine:
+    with closing(EngineClient(settings)) as engine:
         # These take seconds to import, which now pass while the weights load.
         from hetero_moe.api import server
         from hetero_moe.api.generation import Service
@@ -59,4 +101,4 @@ def serve(
 
         tokenizer = load_tokenizer(path)
         name = served_model_name or common.model_name(model)
-        server.serve(Service(name, tokenizer, engine, engine.wait_until_ready()), listener)
+        server.serve(Service(name, tokenizer, engine, engine.wait_until_ready(), max_new_tokens), listener, api_key)

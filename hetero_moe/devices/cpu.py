@@ -18,7 +18,7 @@ from hetero_moe.placement.host import Host
 from hetero_moe.weights.checkpoint import Checkpoint
 from hetero_moe.weights.convert import to_blocks
 from hetero_moe.weights.layout import Role
-from hetero_moe.weights.tensor import FLOAT_TYPES, Floats, Tensor
+from hetero_moe.weights.tensor import FLOAT_TYPES, Bytes, Floats, Tensor
 from hetero_moe.weights.weight import Weight
 
 log = logging.getLogger(__name__)
@@ -49,11 +49,14 @@ class Buffer:
 
 
 class CpuDevice(Device[Buffer]):
-    def __init__(self, context: _kernels.Context) -> None:
-        self.context = context
+    cache_share = 0.5  # the rest is for activations, and for whatever else runs on the host
+
+    def __init__(self, context: _kernels.Context, allocate: Callable[[int], Bytes] | None = None) -> None:
+        """`allocate` gives activations their memory."""
+        self.context, self._allocate = context, allocate or partial(np.empty, dtype=np.uint8)
         self.mailbox = _kernels.Mailbox()
         self.graph = _kernels.Graph(context)  # the one being recorded
-        self._shelves: dict[int, list[NDArray[np.uint8]]] = defaultdict(list)  # free memory, by power of two
+        self._shelves: dict[int, list[Bytes]] = defaultdict(list)  # free memory, by power of two
         self._matrices: dict[Tensor, _kernels.Matrix] = {}  # so that a tied embedding and head are held once
 
     def describe(self) -> str:
@@ -63,6 +66,9 @@ class CpuDevice(Device[Buffer]):
             f"cpu, ISA {self.context.isa}, {self.context.threads} pinned threads, "
             f"{host.numa_nodes()} NUMA node(s), huge pages {huge_pages}"
         )
+
+    def expert_seconds(self) -> tuple[float, float]:
+        return self.mailbox.seconds, self.mailbox.seconds
 
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
         head = checkpoint.head
@@ -74,7 +80,7 @@ class CpuDevice(Device[Buffer]):
         narrow = Weight(module, {**head.tensors, "weight": to_blocks(self.context, head.main, "Q8_0")})
         return replace(checkpoint, weights={**checkpoint.weights, "output": narrow})
 
-    def spare_bytes(self, checkpoint: Checkpoint) -> int:
+    def spare_bytes(self, checkpoint: Checkpoint, step_tokens: int) -> int:
         available = Host.current().available_bytes()
         if checkpoint.nbytes > available:
             raise InputError(
@@ -86,7 +92,7 @@ class CpuDevice(Device[Buffer]):
     def empty(self, rows: int, cols: int, dtype: type[np.float32 | np.int32] = np.float32) -> Buffer:
         size = 1 << (4 * rows * cols - 1).bit_length()
         shelf = self._shelves[size]
-        memory = shelf.pop() if shelf else np.empty(size + 63, np.uint8)
+        memory = shelf.pop() if shelf else self._allocate(size + 63)
         return Buffer(np.ndarray((rows, cols), dtype, memory, -memory.ctypes.data % 64), shelf)
 
     def record(self, op: Callable[..., None], shape: tuple[int, ...], *operands: Any) -> Buffer:

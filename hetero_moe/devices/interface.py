@@ -78,16 +78,35 @@ class Experts(ABC, Generic[T]):
 class Device(ABC, Generic[T]):
     """The `load_` and `new_` methods run at start. What they return, and the rest, run inside a step."""
 
+    cache_share = 1.0  # of the spare bytes, for the KV cache when no flag sizes it
+    longest_context = 1 << 30
+
     @abstractmethod
     def describe(self) -> str:
         """For the start-up report."""
+
+    def detours(self) -> list[str]:
+        """The slower routes that the ops have taken so far, for the same report."""
+        return []
+
+    @property
+    def most_graphs(self) -> int:
+        """The largest decode batch to capture, for what has been loaded."""
+        return 1 << 30
+
+    def cached_head_dim(self, head_dim: int) -> int:
+        return head_dim
+
+    @abstractmethod
+    def expert_seconds(self) -> tuple[float, float]:
+        """So far: how long the CPU experts have worked, and how long the device has waited for them."""
 
     @abstractmethod
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
         """The weights in the types that this device will hold. Reads nothing, and logs each conversion."""
 
     @abstractmethod
-    def spare_bytes(self, checkpoint: Checkpoint) -> int:
+    def spare_bytes(self, checkpoint: Checkpoint, step_tokens: int) -> int:
         """The memory left for the KV cache once these weights are loaded. Refuses weights that cannot fit."""
 
     @abstractmethod
@@ -148,5 +167,5 @@ class Device(ABC, Generic[T]):
 
     @abstractmethod
     def capture(self, forward: Forward[T], example: HostStep) -> Callable[[HostStep], Floats]:
-        """Records `forward` over static buffers, running nothing. The result replays it, like `run`, on any step that
-        has the example's shapes and a page table no wider."""
+        """Records `forward` over static buffers, perhaps after running it on the example. The result replays it, like
+        `run`, on any decode step that has the example's shapes and a page table no wider."""

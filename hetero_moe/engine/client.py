@@ -53,8 +53,10 @@ class EngineClient:
             try:
                 results = self._pipe.recv()
             except (EOFError, OSError):
+                results = Failure(None, self._cause_of_death())
+            if isinstance(results, Failure):
                 loop.remove_reader(self._pipe.fileno())
-                self.death = self._cause_of_death()
+                self.death = results.message
                 results = [Failure(id, self.death) for id in self._queues]
                 on_death()
             for result in results:

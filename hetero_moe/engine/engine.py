@@ -8,6 +8,7 @@ import numpy as np
 from hetero_moe.devices.interface import PAGE_SIZE
 from hetero_moe.devices.select import open_device
 from hetero_moe.engine.messages import EngineConfig, Failure, Finish, Limits, Logprobs, Output, Request, Sampling
+from hetero_moe.engine.profile import Profile
 from hetero_moe.engine.runner import Runner
 from hetero_moe.engine.sampler import Sampler, logprobs_of
 from hetero_moe.engine.scheduler import Chunk, Scheduler, Sequence
@@ -35,12 +36,13 @@ class Engine:
     def __init__(self, config: EngineConfig) -> None:
         if config.max_num_batched_tokens < config.max_num_seqs:
             raise InputError("--max-num-batched-tokens must be at least --max-num-seqs")
-        self.device = open_device(config.device, config.threads, config.isa)
+        self.device = open_device(config.device)
         log.info("device: %s", self.device.describe())
         self.checkpoint = checkpoint = self.device.prepare(open_checkpoint(config.model))
-        page = page_bytes(checkpoint.config)
-        spare = self.device.spare_bytes(checkpoint)
-        length, pages = size_cache(config, checkpoint.config.context_length, page, spare)
+        page = page_bytes(checkpoint.config, self.device.cached_head_dim(checkpoint.config.head_dim))
+        spare = self.device.spare_bytes(checkpoint, config.max_num_batched_tokens)
+        longest = min(checkpoint.config.context_length, self.device.longest_context)
+        length, pages = size_cache(config, longest, page, spare, self.device.cache_share)
         listing = sizes_by_type(checkpoint.weights.values())
         log.info("weights: %s from %s (%s)", checkpoint.config.model_type, checkpoint.kind, listing)
         log.info("KV cache: %d tokens (up to %.1f GB), context %d", pages * PAGE_SIZE, pages * page / 1e9, length)
@@ -50,8 +52,12 @@ class Engine:
             drop_from_page_cache(file)  # the tiles are the only copy that we need
         self.limits = Limits(checkpoint.config.vocab_size, length)
         self.scheduler = Scheduler(pages, config.max_num_seqs, config.max_num_batched_tokens)
-        self.runner = Runner(self.device, model, config.max_num_seqs, length)
-        log.info("graphs: decode captured for batch sizes 1 to %d", config.max_num_seqs)
+        graphs = 0 if config.device.enforce_eager else min(config.max_num_seqs, pages, self.device.most_graphs)
+        self.runner = Runner(self.device, model, graphs, length)
+        log.info("graphs: %s", f"decode captured for batch sizes 1 to {graphs}" if graphs else "none; decode is eager")
+        for detour in self.device.detours():
+            log.warning("slower route: %s", detour)
+        self._profile = Profile(self.device, config.profile)
         self._active: dict[int, _Active] = {}
 
     @property
@@ -73,11 +79,15 @@ class Engine:
         """Does nothing if the request has already ended."""
         if active := self._active.pop(id, None):
             self.scheduler.remove(active.sequence)
+            if self.is_idle:
+                self._profile.report()
 
     def step(self) -> list[Output | Failure]:
         """At most one result a request. Call it only while the engine is not idle."""
         chunks = self.scheduler.schedule()
-        logits = self.runner.run(chunks)
+        tokens = sum(chunk.stop - chunk.start for chunk in chunks)
+        with self._profile.step("decode" if tokens == len(chunks) else "prefill", tokens):
+            logits = self.runner.run(chunks)
         results = []
         for chunk in chunks:
             rows, logits = logits[: chunk.logit_rows], logits[chunk.logit_rows :]

@@ -5,17 +5,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from hetero_moe.devices.options import DeviceOptions
+
 
 @dataclass(frozen=True)
 class EngineConfig:
     model: Path
-    device: str = "auto"
-    threads: int | None = None
-    isa: str | None = None
+    device: DeviceOptions = field(default_factory=DeviceOptions)
     max_model_len: int | None = None
     max_num_seqs: int = 16
     max_num_batched_tokens: int = 512
     kv_cache_tokens: int | None = None
+    profile: frozenset[str] = frozenset()  # of "prefill" and "decode"
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Failure:
-    id: int | None  # None: the engine could not start
+    id: int | None  # None: the engine could not start, or cannot go on
     message: str
 
 

@@ -1,5 +1,6 @@
 """The engine's own process, started by `client.py` with the number of its end of a socket pair."""
 
+import logging
 import os
 import queue
 import sys
@@ -7,10 +8,13 @@ import threading
 from multiprocessing.connection import Connection
 from typing import Any
 
+from hetero_moe.devices.ascend.diagnosis import explained
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import Cancel, Failure, Request
-from hetero_moe.errors import InputError, plain_message
+from hetero_moe.errors import DeviceError, InputError, plain_message
 from hetero_moe.logs import start_logging
+
+log = logging.getLogger("hetero_moe.engine")
 
 
 def _receive(pipe: "Connection[Any, Any]", inbox: queue.SimpleQueue[Request | Cancel]) -> None:
@@ -22,15 +26,7 @@ def _receive(pipe: "Connection[Any, Any]", inbox: queue.SimpleQueue[Request | Ca
         os._exit(0)
 
 
-def main(pipe: "Connection[Any, Any]") -> None:
-    start_logging()
-    config = pipe.recv()
-    inbox: queue.SimpleQueue[Request | Cancel] = queue.SimpleQueue()
-    threading.Thread(target=_receive, args=(pipe, inbox), daemon=True).start()
-    try:
-        engine = Engine(config)
-    except (InputError, OSError, MemoryError) as error:
-        return pipe.send(Failure(None, plain_message(error)))
+def _serve(engine: Engine, pipe: "Connection[Any, Any]", inbox: queue.SimpleQueue[Request | Cancel]) -> None:
     pipe.send(engine.limits)
     while True:
         while engine.is_idle or not inbox.empty():
@@ -41,6 +37,23 @@ def main(pipe: "Connection[Any, Any]") -> None:
                 engine.add(message)  # the server has checked it against the limits
         if results := engine.step():
             pipe.send(results)
+
+
+def main(pipe: "Connection[Any, Any]") -> None:
+    start_logging()
+    config = pipe.recv()
+    inbox: queue.SimpleQueue[Request | Cancel] = queue.SimpleQueue()
+    threading.Thread(target=_receive, args=(pipe, inbox), daemon=True).start()
+    try:
+        _serve(Engine(config), pipe, inbox)
+    except (EOFError, ConnectionError):
+        raise
+    except (InputError, DeviceError, OSError, MemoryError) as error:
+        pipe.send(Failure(None, plain_message(error)))
+    except RuntimeError as error:  # how torch reports everything
+        log.exception("the device failed")
+        pipe.send(Failure(None, f"the device failed: {explained(error)}"))
+    os._exit(1)  # an orderly exit would wait for a device or a thread that may be stuck
 
 
 if __name__ == "__main__":

@@ -36,17 +36,18 @@ def build_step(chunks: list[Chunk]) -> HostStep:
 
 
 class Runner(Generic[T]):
-    def __init__(self, device: Device[T], model: Forward[T], max_sequences: int, max_model_len: int) -> None:
+    def __init__(self, device: Device[T], model: Forward[T], graphs: int, max_model_len: int) -> None:
         self._device, self._model = device, model
-        longest = Chunk(Sequence(0, [0], pages=[0] * pages_for(max_model_len)), 0, 1)
-        # One for each batch size, so that no step computes padding.
-        self._graphs = {
-            size: device.capture(model, build_step([longest] * size)) for size in range(1, max_sequences + 1)
-        }
+        # A device may run these, so each writes to a page of its own.
+        examples = [Chunk(Sequence(0, [0], pages=[page] * pages_for(max_model_len)), 0, 1) for page in range(graphs)]
+        # One for each batch size, so that no step computes padding. The largest first: the others fit in its memory.
+        self._graphs = {size: device.capture(model, build_step(examples[:size])) for size in range(graphs, 0, -1)}
+        if not graphs:  # meet a device's faults now, not at the first request
+            device.run(model, build_step([Chunk(Sequence(0, [0], pages=[0]), 0, 1)]))
 
     def run(self, chunks: list[Chunk]) -> Floats:
         """The logits of each chunk's `logit_rows`, in order. They are valid until the next call."""
         step = build_step(chunks)
-        if all(chunk.stop - chunk.start == chunk.logit_rows == 1 for chunk in chunks):
+        if len(chunks) in self._graphs and all(chunk.stop - chunk.start == chunk.logit_rows == 1 for chunk in chunks):
             return self._graphs[len(chunks)](step)
         return self._device.run(self._model, step)

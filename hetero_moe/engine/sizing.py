@@ -9,18 +9,18 @@ from hetero_moe.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_SHARE = 0.5  # of the spare memory; the rest is for activations and for whatever else runs on the host
 
-
-def size_cache(config: EngineConfig, model_len: int, page_bytes: int, spare_bytes: int) -> tuple[int, int]:
+def size_cache(
+    config: EngineConfig, model_len: int, page_bytes: int, spare_bytes: int, share: float
+) -> tuple[int, int]:
     """Returns the context length and the number of pages. One sequence of full length always fits."""
     length = config.max_model_len or model_len
     if length > model_len:
-        raise InputError(f"--max-model-len {length} is more than the model's own context of {model_len} tokens")
+        raise InputError(f"--max-model-len {length} is more than the model's own context here, {model_len} tokens")
     if config.kv_cache_tokens:
         pages = pages_for(config.kv_cache_tokens)
     else:
-        pages = min(config.max_num_seqs * pages_for(length), int(_DEFAULT_SHARE * spare_bytes) // page_bytes)
+        pages = min(config.max_num_seqs * pages_for(length), int(share * spare_bytes) // page_bytes)
         pages = max(pages, pages_for(config.max_model_len or 1))
     if pages * page_bytes > spare_bytes:
         raise InputError(

@@ -17,8 +17,12 @@ def load_matrix(context: _kernels.Context, weight: Weight) -> _kernels.Matrix:
     return matrix
 
 
-def load_experts(context: _kernels.Context, gate: Weight, up: Weight, down: Weight) -> _kernels.ExpertLayer:
-    for weight in (gate, up, down):
+def refuse_biases(*experts: Weight) -> None:
+    for weight in experts:
         if (bias := weight.tensors.get("bias")) and bias.floats().any():
             raise InputError(f"{bias.origin}: routed experts with biases cannot run; merge this checkpoint with a GGUF")
+
+
+def load_experts(context: _kernels.Context, gate: Weight, up: Weight, down: Weight) -> _kernels.ExpertLayer:
+    refuse_biases(gate, up, down)
     return _kernels.ExpertLayer(*(load_matrix(context, weight) for weight in (gate, up, down)))

@@ -11,9 +11,9 @@ from hetero_moe.weights.latent import up_projections
 _LATENT_EPSILON = 1e-6  # DeepSeek's code gives these two norms its default, whatever the config says
 
 
-def page_bytes(config: ModelConfig) -> int:
-    """One page of the 16-bit cache, through all layers."""
-    width = config.kv_lora_rank + config.qk_rope_head_dim or 2 * config.num_key_value_heads * config.head_dim
+def page_bytes(config: ModelConfig, head_dim: int) -> int:
+    """One page of the 16-bit cache, through all layers. `head_dim` is that of the heads as they are cached."""
+    width = config.kv_lora_rank + config.qk_rope_head_dim or 2 * config.num_key_value_heads * head_dim
     return config.num_hidden_layers * PAGE_SIZE * width * 2
 
 

@@ -1,6 +1,7 @@
 """Lazy conversions of float tensors to block types and to W8A8."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hetero_moe import _kernels
 from hetero_moe.errors import InputError
@@ -23,24 +24,27 @@ def to_blocks(context: _kernels.Context, tensor: Tensor, type: str) -> Tensor:
     return mapped(tensor, type, tensor.cols, convert)
 
 
+def _row_scales(values: Floats, origin: str) -> Floats:
+    largest = np.abs(values).max(axis=1, keepdims=True)
+    if not np.isfinite(largest).all():
+        raise InputError(f"{origin}: a weight is NaN or infinite")
+    return np.asarray(np.maximum(largest / 127, np.finfo(np.float32).tiny), np.float32)
+
+
+def int8_rows(values: Floats, origin: str) -> tuple[NDArray[np.int8], Floats]:
+    """Levels, and a column of scales."""
+    scales = _row_scales(values, origin)
+    return np.asarray(np.rint(values / scales), np.int8), scales
+
+
 def to_w8a8(tensor: Tensor) -> dict[str, Tensor]:
     """msModelSlim's W8A8_DYNAMIC: symmetric, one scale a row. Unlike static W8A8 it needs no calibration text."""
-
-    def scales(values: Floats) -> Floats:
-        largest = np.abs(values).max(axis=1, keepdims=True)
-        if not np.isfinite(largest).all():
-            raise InputError(f"{tensor.origin}: a weight is NaN or infinite")
-        return np.asarray(np.maximum(largest / 127, np.finfo(np.float32).tiny), np.float32)
-
-    def levels(rows: Bytes) -> np.typing.NDArray[np.int8]:
-        values = _floats(tensor, rows)
-        return np.asarray(np.rint(values / scales(values)), np.int8)
 
     def zeros(start: int, stop: int) -> Bytes:
         return np.zeros((stop - start, 4), np.uint8)
 
     return {
-        "weight": mapped(tensor, "I8", tensor.cols, levels),
-        "weight_scale": mapped(tensor, "F32", 1, lambda rows: scales(_floats(tensor, rows))),
+        "weight": mapped(tensor, "I8", tensor.cols, lambda rows: int8_rows(_floats(tensor, rows), tensor.origin)[0]),
+        "weight_scale": mapped(tensor, "F32", 1, lambda rows: _row_scales(_floats(tensor, rows), tensor.origin)),
         "weight_offset": Tensor("F32", (*tensor.shape[:-1], 1), tensor.origin, zeros),
     }

@@ -58,12 +58,15 @@ class Tensor:
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
 
-    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, Bytes]]:
-        """Yields (first row, rows), a few megabytes at a time and in whole tiles of 16 rows."""
+    def spans(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
+        """Ranges of rows, a few megabytes each and in whole tiles of 16."""
         stop = self.rows if stop is None else stop
         step = 16 * max(1, CHUNK_BYTES // (16 * max(1, self.row_bytes)))
-        for first in range(start, stop, step):
-            yield first, self.read(first, min(first + step, stop))
+        return ((first, min(first + step, stop)) for first in range(start, stop, step))
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, Bytes]]:
+        """Yields (first row, rows)."""
+        return ((first, self.read(first, last)) for first, last in self.spans(start, stop))
 
     def values(self) -> NDArray[Any]:
         """All of a small tensor of a plain type."""

@@ -89,6 +89,14 @@ class Weight:
         """The bias that is still to be added. A static W8A8 layer has its own inside `quant_bias`."""
         return _vector(self.tensors["bias"]) if "bias" in self.tensors and not self.is_static else None
 
+    def float_bias(self) -> Floats | None:
+        """The bias that goes with `dequantized` rows."""
+        if not self.is_static:
+            return self.bias()
+        int8 = self.int8_scales()
+        sums = np.concatenate([rows.view(np.int8).sum(axis=1) for _, rows in self.main.chunks()])
+        return np.asarray((int8.biases + int8.input_offset * sums) * int8.scales, np.float32)
+
     def int8_scales(self) -> Int8Scales:
         # The experts of a layer share one quantized input, so static ones run as dynamic: no less exact.
         if not self.is_static or self.module.role is Role.EXPERTS:
@@ -98,7 +106,7 @@ class Weight:
         return Int8Scales(_vector(self.tensors["deq_scale"]), biases, scale, offset)
 
     def dequantized(self, start: int, stop: int) -> Floats:
-        """Some rows as floats. Slow: for samples and small tensors."""
+        """Some rows as floats, on one thread."""
         main, rows = self.main, self.main.read(start, stop)
         if main.type in BLOCK_TYPES:
             _kernels.dequantize(main.type, rows, values := np.empty((stop - start, main.cols), np.float32))

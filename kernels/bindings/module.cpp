@@ -89,7 +89,7 @@ NB_MODULE(_kernels, module) {
     using Stack = std::shared_ptr<Matrix>;
     nb::class_<ExpertLayer>(module, "ExpertLayer")
         .def(nb::init<Stack, Stack, Stack>(), nb::arg("gate"), nb::arg("up"), nb::arg("down"));
-    nb::class_<Mailbox>(module, "Mailbox").def(nb::init<>());
+    nb::class_<Mailbox>(module, "Mailbox").def(nb::init<>()).def_ro("seconds", &Mailbox::seconds);
     nb::class_<KvCache>(module, "KvCache")
         .def(nb::init<int, int, int, int, bool>(), nb::arg("pages"), nb::arg("heads"), nb::arg("key_dim"),
              nb::arg("value_dim"), nb::arg("is_latent"));
@@ -97,4 +97,5 @@ NB_MODULE(_kernels, module) {
         .def(nb::init<bool, int, int, int, bool, float>(), nb::arg("sigmoid"), nb::arg("groups"),
              nb::arg("kept_groups"), nb::arg("group_votes"), nb::arg("normalize"), nb::arg("factor"));
     bind_graph(module);
+    bind_handoff(module);
 }

@@ -1,20 +1,22 @@
 #include "ops/ceilings.h"
 
-#include <chrono>
+#include <cmath>
 #include <cstring>
+
+#include "runtime/stopwatch.h"
 
 namespace hm {
 namespace {
 
 template <class Work>
 double best_seconds(Context& context, int64_t tasks, const Work& work) {
-    std::chrono::duration<double> best = std::chrono::hours(1);
+    double best = INFINITY;
     for (int round = 0; round < 5; ++round) {
-        const auto start = std::chrono::steady_clock::now();
+        const Stopwatch clock;
         context.pool.for_each(tasks, work);
-        best = std::min<decltype(best)>(best, std::chrono::steady_clock::now() - start);
+        best = std::min(best, clock.seconds());
     }
-    return best.count();
+    return best;
 }
 
 }  // namespace

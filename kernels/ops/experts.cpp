@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "ops/linear.h"
+#include "runtime/stopwatch.h"
 
 namespace hm {
 namespace {
@@ -120,10 +121,12 @@ void Mailbox::wait(Context& context) {
     require(request.ids.rows == tokens && request.weights.has_shape(tokens, choices) &&
                 request.out.has_shape(tokens, request.layer->down->rows),
             "the request's buffers do not fit together");
+    const Stopwatch clock;
     const Routing routing(request);
     const Rows<float> middle{context.floats.get<float>(size_t{1} * tokens * choices * width), tokens * choices, width};
     gate_and_up(context, request, routing, middle);
     down_and_sum(context, request, routing, middle);
+    seconds += clock.seconds();
 }
 
 }  // namespace hm

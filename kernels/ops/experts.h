@@ -29,6 +29,8 @@ public:
     void submit(const ExpertRequest& request) { request_ = request; }
     void wait(Context& context);
 
+    double seconds = 0;  // spent on all requests so far
+
 private:
     ExpertRequest request_{};
 };

@@ -3,18 +3,15 @@
 #include <pthread.h>
 #include <sched.h>
 
-#include <chrono>
 #include <stdexcept>
 #include <string>
 #include <system_error>
 #include <utility>
 
+#include "runtime/spin.h"
+
 namespace hm {
 namespace {
-
-// Longer than the Python between two decode steps, so that workers sleep only when the engine is idle.
-constexpr auto kSpinTime = std::chrono::milliseconds(2);
-constexpr int kSpinsPerYield = 256;
 
 // cpu_set_t stops at 1,024 CPUs, so masks are sized here.
 using Mask = std::vector<unsigned long>;
@@ -34,21 +31,6 @@ int pin(pthread_t thread, int cpu) {
     Mask mask(kMaxCpus / kWordBits);
     mask[cpu / kWordBits] = 1ul << cpu % kWordBits;
     return set_affinity(thread, mask);
-}
-
-// Spins for a few microseconds, then offers the core to whoever else wants it.
-template <class Condition>
-bool spin(Condition holds) {
-    for (int i = 0; i < kSpinsPerYield; ++i) {
-        if (holds()) return true;
-#if defined(__x86_64__)
-        __builtin_ia32_pause();
-#elif defined(__aarch64__)
-        asm volatile("yield");
-#endif
-    }
-    sched_yield();
-    return false;
 }
 
 }  // namespace
@@ -116,16 +98,12 @@ void Pool::take_tasks() {
 
 void Pool::await_job() {
     const auto has_news = [&] { return unclaimed_ > 0 || stopping_; };
-    const auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
-    while (!spin(has_news)) {
-        if (std::chrono::steady_clock::now() < bedtime) continue;
-        std::unique_lock lock(mutex_);
-        ++sleepers_;
-        // No predicate: a worker that wakes too late for this job should spin for the next one, not sleep again.
-        if (!has_news()) wake_.wait(lock);
-        --sleepers_;
-        return;
-    }
+    if (spin_a_while(has_news)) return;
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    // No predicate: a worker that wakes too late for this job should spin for the next one, not sleep again.
+    if (!has_news()) wake_.wait(lock);
+    --sleepers_;
 }
 
 Pool::Lease::Lease(Pool& pool) : lock_(pool.lease_mutex_), affinity_(own_affinity()) {

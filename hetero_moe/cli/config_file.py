@@ -1,0 +1,95 @@
+"""`serve --config`: a YAML file of flags, or KTransformers' config.yaml."""
+
+import difflib
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import typer
+from typer.core import TyperCommand
+
+from hetero_moe.cli import foreign
+from hetero_moe.errors import InputError, read_yaml
+
+log = logging.getLogger(__name__)
+
+# KTransformers' keys, and the flags that they stand for.
+_NESTED = {
+    "server.ip": "host",
+    "server.port": "port",
+    "server.api-key": "api-key",
+    "attn.page-size": "page-size",
+    "attn.chunk-size": "chunk-size",
+    "async-server.max-batch-size": "max-batch-size",
+    "user.force-think": "force-think",
+    "model.type": "backend-type",
+    "model.name": "model-name",
+    "model.path": "model-path",
+    **{
+        f"model.{name}": name
+        for name in ("gguf-path", "device", "cache-lens", "max-new-tokens", "use-cuda-graph", "temperature", "top-p")
+    },
+    "model.top-k": "top-k",
+}
+# Its sections and keys for what does not exist here.
+_IDLE = (
+    "log.", "db.", "user.", "web.", "long-context.", "local-chat.", "kvc2.", "ext.cpu-infer",
+    "async-server.sched-", "async-server.kvc2-",
+)  # fmt: skip
+
+
+def _entries(path: Path) -> Iterator[tuple[str, Any]]:
+    settings = read_yaml(path) or {}
+    if not isinstance(settings, Mapping):
+        raise InputError(f"{path}: expected lines of the form `name: value`")
+    for key, value in settings.items():
+        if key == "version" and value != 1:
+            raise InputError(f"{path}: version {value!r} is not one that this release reads")
+        if isinstance(value, Mapping) and str(key).replace("_", "-") not in foreign.FLAGS:
+            yield from ((f"{key}.{name}", each) for name, each in value.items())
+        elif key != "version":
+            yield str(key), value
+
+
+def _defaults(path: Path, context: Any, given: set[foreign.Flag]) -> dict[str, Any]:
+    options = {flag[2:]: each for each in context.command.params for flag in each.opts if flag.startswith("--")}
+    del options["config"]
+    defaults, idle = {}, []
+    for key, value in sorted(_entries(path), key=lambda entry: "gguf" in entry[0]):  # weights beat a config folder
+        spelled = key.replace("_", "-")
+        name = _NESTED.get(spelled, spelled)
+        if name in foreign.FLAGS:
+            if value is not None and foreign.FLAGS[name] not in given:
+                foreign.judge(foreign.FLAGS[name], value, f"{path}: {key}")
+        elif option := options.get("model-path" if name in ("model", "gguf-path") else name):  # any flag beats that
+            if value is None or value == "":
+                continue
+            text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            try:
+                defaults[option.name] = option.type.convert(text, option, context)
+            except typer.BadParameter as error:
+                raise InputError(f"{path}: {key}: {error.message}") from None
+            if spelled == "model.device" and text.startswith("cuda"):  # KTransformers' word for any card
+                defaults[option.name] = "auto"
+        elif spelled.startswith(_IDLE) or (
+            value is None and any(each.startswith(f"{spelled}.") for each in (*_NESTED, *_IDLE))
+        ):
+            idle.append(key.partition(".")[0])
+        else:
+            near = difflib.get_close_matches(spelled, [*_NESTED, *options, *foreign.FLAGS], 1)
+            hint = f"; did you mean {near[0].replace('-', '_')}?" if near else ""
+            raise InputError(f"{path}: {key} is not a setting{hint}")
+    if idle:
+        log.info("%s: ignoring what has no meaning here under %s", path, ", ".join(dict.fromkeys(idle)))
+    return defaults
+
+
+class ConfiguredCommand(TyperCommand):
+    """Takes foreign flags out of the command line, and the other flags' defaults from --config."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        args, given = foreign.take_foreign(args)
+        if path := self.make_parser(ctx).parse_args(list(args))[0].get("config"):
+            ctx.default_map = _defaults(Path(path).expanduser(), ctx, given)
+        return super().parse_args(ctx, args)

@@ -1,0 +1,96 @@
+"""`hetero-moe doctor`. torch is imported only in a child process, so this works where that import fails or crashes."""
+
+import json
+import platform
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Literal
+
+import typer
+
+from hetero_moe import __version__, _kernels
+from hetero_moe.devices.ascend import diagnosis
+from hetero_moe.placement.host import Host
+
+Finding = tuple[Literal["ok", "warn", "FAIL"], str, str]
+
+_PROBE_SECONDS = 180
+_PROBE = """
+import json, sys, torch
+if sys.argv[1] == "npu":
+    import torch_npu
+    from hetero_moe.devices.ascend.runtime import runtime
+    name, (free, total) = runtime().name, torch.npu.mem_get_info()
+    card = f"{torch.npu.device_count()} x {name}, {free / 1e9:.1f} of {total / 1e9:.1f} GB free on the first"
+    print(json.dumps({"card": card, "CANN": torch_npu.npu.utils.get_cann_version()}))
+"""
+
+
+def _probe(what: str) -> tuple[dict[str, str], str | None]:
+    """What the child learned, and what went wrong."""
+    command = [sys.executable, "-P", "-c", _PROBE, what]
+    try:
+        child = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS)
+    except subprocess.TimeoutExpired:
+        return {}, f"starting it took more than {_PROBE_SECONDS} s: check `npu-smi info`"
+    if child.returncode:
+        # Only the errors themselves: a traceback's source lines mention faults that did not happen.
+        lines = [line for line in child.stderr.splitlines() if line.strip() and not line.startswith((" ", "Traceback"))]
+        errors = [line for line in lines if "Warning" not in line] or [f"it crashed with status {child.returncode}"]
+        return {}, diagnosis.explained(next((line for line in errors if diagnosis.fix_for(line)), errors[-1]))
+    return next((json.loads(line) for line in child.stdout.splitlines() if line.startswith('{"card"')), {}), None
+
+
+def _ascend() -> Iterator[Finding]:
+    torch, torch_npu, cards = diagnosis.installed("torch"), diagnosis.installed("torch-npu"), diagnosis.cards()
+    _, fault = _probe("torch")
+    yield ("FAIL", "torch", fault) if fault else ("ok", "torch", str(torch))
+    driver = diagnosis.driver_version()
+    if not torch_npu:
+        yield ("FAIL", "torch_npu", diagnosis.NO_TORCH_NPU) if cards else ("ok", "NPU", "none, and no torch_npu")
+        if not cards:
+            return
+    yield ("ok", "driver", driver) if driver else ("warn", "driver", "no version.info in /usr/local/Ascend/driver")
+    if not torch_npu:
+        return
+    yield "ok", "torch_npu", torch_npu
+    for each in diagnosis.pairing_faults(torch, torch_npu):
+        yield "FAIL", "pairing", each
+    for each in diagnosis.environment_faults():
+        yield "FAIL", "environment", each
+    facts, fault = _probe("npu")
+    if fault:
+        yield "FAIL", "NPU", fault
+        return
+    yield "ok", "NPU", facts["card"]
+    doubt = diagnosis.cann_doubt(torch_npu, facts["CANN"])
+    yield ("warn", "CANN", doubt) if doubt else ("ok", "CANN", f"{facts['CANN']}, which pairs with this torch_npu")
+
+
+def _host(host: Host) -> Iterator[Finding]:
+    isas, (swap, swapped) = _kernels.supported_isas(), host.swap_bytes()
+    yield "ok" if isas[0] != "scalar" else "warn", "ISA", f"{platform.machine()}: {', '.join(isas)}"
+    threads = len(host.choose_cpus(None))
+    yield "ok", "CPUs", f"{len(host.allowed_cpus)} allowed, {threads} kernel threads, {host.numa_nodes()} NUMA node(s)"
+    yield "ok", "memory", f"{host.available_bytes() / 1e9:.1f} GB available"
+    yield "ok", "container", ", ".join(host.container_limits()) or "no CPU or memory limit"
+    if swap:
+        yield "warn", "swap", f"{swapped / 1e9:.1f} of {swap / 1e9:.1f} GB used; swapped experts crawl: swapoff -a"
+    else:
+        yield "ok", "swap", "off"
+    if host.has_huge_pages():
+        yield "ok", "huge pages", "on"
+    else:
+        yield "warn", "huge pages", "off, which is slower: echo madvise > /sys/kernel/mm/transparent_hugepage/enabled"
+
+
+def doctor() -> None:
+    """Check this machine's set-up, and say how to mend what is wrong."""
+    print(f"hetero-moe {__version__}, Python {platform.python_version()}")
+    failed = False
+    for findings in (_host(Host.current()), _ascend()):
+        for verdict, subject, text in findings:
+            print(f"{verdict:5} {subject:12} {text}", flush=True)
+            failed |= verdict == "FAIL"
+    raise typer.Exit(failed)

@@ -1,0 +1,169 @@
+"""The Ascend A2 device: the interface's calls, each sent to its op on the card or, by rule, handed to the CPU."""
+
+import functools
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from hetero_moe import _kernels
+from hetero_moe.devices.ascend import rowwise
+from hetero_moe.devices.ascend.attention import FUSED_HEAD_DIM, GroupedAttention, LatentAttention
+from hetero_moe.devices.ascend.handoff import Handoff, HostExperts
+from hetero_moe.devices.ascend.linear import Linears, floats_of, held_as_int8
+from hetero_moe.devices.ascend.moe import CardExperts, Router
+from hetero_moe.devices.ascend.runtime import npu, runtime, upload
+from hetero_moe.devices.ascend.settings import Settings
+from hetero_moe.devices.ascend.steps import Steps
+from hetero_moe.devices.interface import Device, Experts, Forward, HostStep, Latent, Norm, Routing, Step
+from hetero_moe.devices.options import DeviceOptions
+from hetero_moe.devices.split import on_host
+from hetero_moe.errors import InputError
+from hetero_moe.weights.checkpoint import Checkpoint
+from hetero_moe.weights.config import ModelConfig
+from hetero_moe.weights.layout import Role
+from hetero_moe.weights.tensor import Floats
+from hetero_moe.weights.weight import BLOCK_TYPES, Weight
+
+log = logging.getLogger(__name__)
+
+_MOST_GRAPHS = 64  # each takes some of the card's 2,000 streams
+_LONGEST_CONTEXT = 262144  # the attention op's limit
+_WORKSPACE_BYTES = 2 << 30  # ops' workspaces, expanded MLA pieces, the rotary table, and the allocator's slack
+
+
+class AscendDevice(Device[Tensor]):
+    cache_share = 1
+    longest_context = _LONGEST_CONTEXT
+
+    def __init__(self, context: _kernels.Context, options: DeviceOptions) -> None:
+        self._runtime, self._options = runtime(), options
+        dtype = torch.float16 if options.dtype == "float16" else torch.bfloat16
+        self._settings = Settings(dtype, options.plain_ops)
+        self._handoff = Handoff(context, dtype, options.watchdog_timeout)
+        self._steps, self._linears = Steps(self._handoff), Linears(self._settings)
+        self._cpu = self._handoff.cpu
+        self._config: ModelConfig
+        self._on_host: set[str] = set()
+        # A rotated model's two matrices serve every layer.
+        self._shared = functools.cache(lambda name: self._linears.load(self._weights[name]))
+        self._weights: dict[str, Weight] = {}
+
+    def describe(self) -> str:
+        dtype = str(self._settings.dtype).removeprefix("torch.")
+        return f"npu, {self._runtime.name}, {dtype}, torch_npu {torch_npu.__version__}; host {self._cpu.describe()}"
+
+    def detours(self) -> list[str]:
+        return list(self._settings.detours)
+
+    @property
+    def most_graphs(self) -> int:
+        return _MOST_GRAPHS if self._settings.capturable else 0
+
+    def expert_seconds(self) -> tuple[float, float]:
+        status = self._handoff.native.status()
+        return status.working_seconds, status.waiting_seconds
+
+    def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
+        head = checkpoint.head  # apart from the embedding, even if tied: the two may live in different places
+        module = replace(head.module, name="output", role=Role.HEAD, hf_name="lm_head")
+        self._config, self._weights = checkpoint.config, {**checkpoint.weights, "output": Weight(module, head.tensors)}
+        checkpoint = replace(checkpoint, weights=self._weights)
+        self._on_host = on_host(self._options.rules, checkpoint)
+        on_card = [weight for name, weight in self._weights.items() if name not in self._on_host]
+        if converted := sum(each.main.type in BLOCK_TYPES or each.module.role is Role.EXPERTS for each in on_card):
+            log.info("converting %d tensors for the card: projections and experts to W8A8, others to floats", converted)
+        return checkpoint
+
+    def spare_bytes(self, checkpoint: Checkpoint, step_tokens: int) -> int:
+        config, hosted = checkpoint.config, {name: checkpoint.weights[name] for name in self._on_host}
+        self._cpu.spare_bytes(replace(checkpoint, weights=hosted), step_tokens)
+        on_card = [weight for name, weight in checkpoint.weights.items() if name not in hosted]
+        weights = sum(each.main.rows * each.main.cols * (1 if self._is_int8(each) else 2) for each in on_card)
+        widest = max(config.intermediate_size, 256 * config.num_attention_heads)
+        routed = config.num_experts_per_tok * config.hidden_size * any(w.module.role is Role.EXPERTS for w in on_card)
+        working = _WORKSPACE_BYTES + step_tokens * 2 * (10 * config.hidden_size + 5 * widest + 3 * routed)
+        free, total = npu.mem_get_info()
+        usable = int(free - (1 - self._options.memory_utilization) * total)
+        log.info("placement: %.2f GB of weights on the card, %.2f GB on the host", weights / 1e9, _size(hosted) / 1e9)
+        if weights + working > usable:
+            raise InputError(
+                f"{checkpoint.path}: the card needs {weights / 1e9:.1f} GB for weights and {working / 1e9:.1f} GB to "
+                f"work in, and has {usable / 1e9:.1f} GB ({free / 1e9:.1f} GB free, less --gpu-memory-utilization)"
+            )
+        return usable - weights - working
+
+    def _is_int8(self, weight: Weight) -> bool:
+        return held_as_int8(weight) and ("matmul" not in self._settings.avoided or weight.module.role is Role.EXPERTS)
+
+    def cached_head_dim(self, head_dim: int) -> int:
+        return max(head_dim, FUSED_HEAD_DIM)
+
+    def load_embedding(self, weight: Weight) -> Callable[[Tensor], Tensor]:
+        if weight.module.name in self._on_host:
+            return self._handoff.wrap(self._cpu.load_embedding(weight))
+        table = upload(floats_of(weight, self._settings.dtype))
+        return lambda ids: table.index_select(0, ids)
+
+    def load_linear(self, weight: Weight) -> Callable[[Tensor], Tensor]:
+        if weight.module.name in self._on_host:
+            return self._handoff.wrap(self._cpu.load_linear(weight))
+        is_shared = weight.module.name in ("experts_in", "experts_out")
+        return self._shared(weight.module.name) if is_shared else self._linears.load(weight)
+
+    def load_norm(self, weight: Weight, epsilon: float) -> Norm[Tensor]:
+        return rowwise.RmsNorm(self._settings, weight, epsilon)
+
+    def load_rotary(self, frequencies: Floats, gain: float) -> Callable[[Tensor], Tensor]:
+        length = min(self._config.context_length, _LONGEST_CONTEXT)
+        return rowwise.load_angles(self._settings, frequencies, gain, length)
+
+    def load_routing(self, rule: Routing, bias: Weight | None) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        return Router(self._settings, rule, bias)
+
+    def load_experts(self, gate: Weight, up: Weight, down: Weight) -> Experts[Tensor]:
+        if gate.module.name in self._on_host:
+            return HostExperts(self._handoff, self._cpu.load_experts(gate, up, down))
+        return CardExperts(self._settings, gate, up, down)
+
+    def new_attention(
+        self, pages: int, kv_heads: int, head_dim: int, scale: float
+    ) -> Callable[[Tensor, Tensor, Tensor, Step[Tensor]], Tensor]:
+        heads = self._config.num_attention_heads
+        return GroupedAttention(self._settings, self._steps, pages, heads, kv_heads, head_dim, scale)
+
+    def new_latent_attention(
+        self, pages: int, layer: Latent, scale: float
+    ) -> Callable[[Tensor, Tensor, Tensor, Step[Tensor]], Tensor]:
+        return LatentAttention(self._settings, self._steps, pages, layer, scale)
+
+    def rotary(self, x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
+        return rowwise.rotate(self._settings, x.view(len(x), -1, head_dim), angles).flatten(1)
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return rowwise.swiglu(self._settings, torch.cat([gate, up], -1))
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x * gate.sigmoid()
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return a + b
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
+
+    def run(self, forward: Forward[Tensor], step: HostStep) -> Floats:
+        return self._steps.run(forward, step)
+
+    def capture(self, forward: Forward[Tensor], example: HostStep) -> Callable[[HostStep], Floats]:
+        return self._steps.capture(forward, example)
+
+
+def _size(weights: dict[str, Weight]) -> int:
+    return sum(weight.nbytes for weight in weights.values())

@@ -1,0 +1,98 @@
+"""Linear layers: static and dynamic W8A8 on the int8 matmul, and floats."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import torch_npu
+from torch import Tensor
+
+from hetero_moe.devices.ascend.runtime import upload, upload_nz
+from hetero_moe.devices.ascend.settings import Settings
+from hetero_moe.weights.convert import int8_rows
+from hetero_moe.weights.layout import Role
+from hetero_moe.weights.weight import BLOCK_TYPES, Weight
+
+_LONGEST_INT8_SIDE = 65535
+
+
+def held_as_int8(weight: Weight) -> bool:
+    """No op here reads GGML's blocks. Those of projections become W8A8, at half the memory of floats."""
+    tensor, role = weight.main, weight.module.role
+    wanted = tensor.type == "I8" or role is Role.EXPERTS or (tensor.type in BLOCK_TYPES and role is Role.LINEAR)
+    return wanted and max(tensor.shape[-2:]) <= _LONGEST_INT8_SIDE
+
+
+def floats_of(weight: Weight, dtype: torch.dtype) -> Tensor:
+    """On the host."""
+    values = torch.empty(weight.main.rows, weight.main.cols, dtype=dtype)
+    for start, stop in weight.main.spans():
+        values[start:stop] = torch.from_numpy(weight.dequantized(start, stop))
+    return values.view(weight.main.shape)
+
+
+def int8_of(weight: Weight) -> tuple[Tensor, Tensor]:
+    """On the host: levels, and a scale for each row."""
+    tensor = weight.main
+    levels = np.empty((tensor.rows, tensor.cols), np.int8)
+    scales = weight.int8_scales().scales if tensor.type == "I8" else np.empty(tensor.rows, np.float32)
+    for start, stop in tensor.spans():
+        if tensor.type == "I8":
+            levels[start:stop] = tensor.read(start, stop).view(np.int8)
+        else:
+            levels[start:stop], scales[start:stop, None] = int8_rows(weight.dequantized(start, stop), tensor.origin)
+    return torch.from_numpy(levels).view(tensor.shape), torch.tensor(scales).view(tensor.shape[:-1])
+
+
+class Linears:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._dtype = settings, settings.dtype
+        self._last: tuple[Tensor, tuple[Tensor, Tensor]] | None = None
+
+    def load(self, weight: Weight) -> Callable[[Tensor], Tensor]:
+        if weight.main.type == "I8" and not held_as_int8(weight):
+            self._settings.note(f"floats for {weight.module.name} (the int8 matmul takes sides of up to 65,535)")
+        if held_as_int8(weight) and self._settings.fused("matmul"):
+            return self._static(weight) if weight.is_static else self._dynamic(weight)
+        # A router's near ties are too fine for 16 bits.
+        dtype = torch.float32 if weight.module.name.endswith(".ffn_gate_inp") else self._dtype
+        matrix, bias = upload(floats_of(weight, dtype)), weight.float_bias()
+        added = upload(bias, dtype) if bias is not None and bias.any() else None
+        return lambda x: torch.nn.functional.linear(x.to(dtype), matrix, added)
+
+    def _quantized(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Neighbours that read one input (q, k and v; gate and up) share this."""
+        if self._last is None or self._last[0] is not x:
+            self._last = x, torch_npu.npu_dynamic_quant(x)
+        return self._last[1]
+
+    def _dynamic(self, weight: Weight) -> Callable[[Tensor], Tensor]:
+        levels, scales = int8_of(weight)
+        matrix, scales, bias = upload_nz(levels), upload(scales), weight.bias()
+        added = upload(bias, self._dtype) if bias is not None and bias.any() else None
+
+        def linear(x: Tensor) -> Tensor:
+            x, token_scales = self._quantized(x)
+            y: Tensor = torch_npu.npu_quant_matmul(
+                x, matrix, scales, pertoken_scale=token_scales, output_dtype=self._dtype
+            )
+            return y if added is None else y + added
+
+        return linear
+
+    def _static(self, weight: Weight) -> Callable[[Tensor], Tensor]:
+        int8, (levels, scales), cols = weight.int8_scales(), int8_of(weight), weight.main.cols
+        # The op wants the reciprocal in 16 bits. Undoing that rounding in the output's scales costs nothing.
+        factor = torch.tensor(1 / int8.input_scale, dtype=self._dtype)
+        scales = scales / (int8.input_scale * factor.item())
+        if self._dtype is torch.float16:
+            scales = scales.view(torch.int32).long()  # as the op takes them for that output
+        factors, offsets = upload(factor.expand(cols)), upload(torch.full((cols,), int8.input_offset), self._dtype)
+        matrix, scales, biases = upload_nz(levels), upload(scales), upload(int8.biases)
+
+        def linear(x: Tensor) -> Tensor:
+            x = torch_npu.npu_quantize(x, factors, offsets, torch.qint8, -1, False)
+            y: Tensor = torch_npu.npu_quant_matmul(x, matrix, scales, bias=biases, output_dtype=self._dtype)
+            return y
+
+        return linear

@@ -1,0 +1,22 @@
+"""What all of the device's ops share: the dtype, and the record of which fused ops are not used, and why."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+
+@dataclass
+class Settings:
+    dtype: torch.dtype
+    avoided: frozenset[str]  # --plain-ops
+    detours: dict[str, None] = field(default_factory=dict)  # for the start-up report
+    capturable: bool = True
+
+    def fused(self, op: str, fits: bool = True, otherwise: str = "") -> bool:
+        """Whether to use a vendor op. `otherwise` names what lies outside its limits."""
+        if op in self.avoided or not fits:
+            self.note(f"plain torch ops for {op} ({otherwise if not fits else '--plain-ops'})")
+        return fits and op not in self.avoided
+
+    def note(self, detour: str) -> None:
+        self.detours[detour] = None

@@ -1,0 +1,216 @@
+"""The vendor's ops on the CPU, written from their documentation. They assert its limits for A2 cards, which the
+wrappers leave to CANN. A result of None leaves that output as it is. Nothing here may import hetero_moe."""
+
+import itertools
+
+import torch
+
+HALF = (torch.float16, torch.bfloat16)
+
+
+def _dtype(given):
+    """The wrappers take a dtype as its number."""
+    return {1: torch.int8, 5: torch.float16, 12: torch.qint8, 15: torch.bfloat16}.get(given, given)
+
+
+def _int8(x):
+    return x.round().clamp(-128, 127).to(torch.int8)
+
+
+def npu_format_cast(x, acl_format):
+    assert acl_format == 29
+    return x
+
+
+def npu_rms_norm(x, gamma, epsilon=1e-6):
+    assert 2 <= x.ndim <= 8 and x.numel() and gamma.dtype in (x.dtype, torch.float32)
+    assert x.shape[-gamma.ndim :] == gamma.shape
+    rstd = (x.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return (x.float() * rstd * gamma.float()).to(x.dtype), rstd
+
+
+def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
+    assert x1.dtype == x2.dtype == gamma.dtype and x1.shape == x2.shape
+    return *npu_rms_norm(x1 + x2, gamma, epsilon), x1 + x2
+
+
+def npu_rotary_mul(x, cos, sin, rotary_mode="half"):
+    batch, positions, heads, width = x.shape
+    assert rotary_mode == "half" and width % 2 == 0 and width < 896 and batch < 1000 and heads < 1000
+    assert cos.shape == sin.shape == (1, positions, 1, width) and x.dtype == cos.dtype == sin.dtype
+    return _turned(x, cos, sin)
+
+
+def _turned(x, cos, sin):
+    low, high = x.float().chunk(2, -1)
+    return (x.float() * cos + torch.cat([-high, low], -1) * sin).to(x.dtype)
+
+
+def npu_interleave_rope(x, cos, sin):
+    assert x.ndim == 4 and x.shape[3] == 64 and x.dtype in HALF and x.dtype == cos.dtype == sin.dtype
+    assert cos.shape == sin.shape == (x.shape[0], 1, x.shape[2], 64)
+    return _turned(torch.cat([x[..., 0::2], x[..., 1::2]], -1), cos, sin)
+
+
+def npu_swiglu(x, dim=-1):
+    assert x.numel() and x.shape[dim] % 2 == 0
+    first, second = x.float().chunk(2, dim)
+    return (first * first.sigmoid() * second).to(x.dtype)
+
+
+def npu_quantize(x, scales, zero_points, dtype, axis=1, div_mode=True):
+    assert _dtype(dtype) is torch.qint8 and axis == -1 and not div_mode
+    assert x.dtype == scales.dtype == zero_points.dtype and scales.shape == zero_points.shape == x.shape[-1:]
+    return _int8(x.float() * scales.float() + zero_points.float())
+
+
+def npu_dynamic_quant(x):
+    assert x.dtype in HALF and x.ndim >= 2
+    scale = x.float().abs().amax(-1) / 127
+    return _int8((x.float() / scale[..., None]).nan_to_num()), scale
+
+
+def _int_product(x, weight):
+    assert x.dtype is weight.dtype is torch.int8 and x.shape[1] == weight.shape[0] and max(weight.shape) <= 65535
+    return torch.cat([x.double() @ part.double() for part in weight.split(1024, 1)], 1)
+
+
+def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, bias=None, output_dtype=torch.int8):
+    dtype, product = _dtype(output_dtype), _int_product(x1, x2)
+    without_tokens = (torch.float32, torch.int64) if pertoken_scale is None else (torch.float32,)
+    assert scale.dtype in {torch.bfloat16: (torch.float32, torch.bfloat16), torch.float16: without_tokens}[dtype]
+    assert scale.shape in (x2.shape[1:], (1,))
+    if bias is not None:
+        assert bias.dtype is torch.int32 and bias.shape == x2.shape[1:]
+        product += bias
+    product *= scale.int().view(torch.float32) if scale.dtype is torch.int64 else scale
+    if pertoken_scale is not None:
+        assert pertoken_scale.dtype is torch.float32 and pertoken_scale.shape == x1.shape[:1]
+        product *= pertoken_scale[:, None]
+    return product.to(dtype)
+
+
+def _write_rows(table, slots, rows):
+    assert len(slots.unique()) == len(slots) and slots.min() >= 0 and slots.max() < len(table), "bad slots"
+    table[slots.long()] = rows
+
+
+def npu_scatter_nd_update_(table, indices, updates):
+    assert indices.dtype in (torch.int32, torch.int64) and indices.shape == (len(updates), 1)
+    _write_rows(table, indices[:, 0], updates)
+
+
+def npu_kv_rmsnorm_rope_cache(kv, gamma, cos, sin, index, k_cache, ckv_cache, *, epsilon=1e-5, cache_mode="Norm"):
+    assert cache_mode == "PA" and kv.shape[1:] == (1, 1, 576) and index.dtype is torch.int64
+    assert k_cache.shape[1:] == (128, 1, 64) and ckv_cache.shape[1:] == (128, 1, 512) and gamma.dtype == kv.dtype
+    _write_rows(ckv_cache.view(-1, 512), index, npu_rms_norm(kv[:, 0, 0, :512], gamma, epsilon)[0])
+    _write_rows(k_cache.view(-1, 64), index, npu_interleave_rope(kv[..., 512:], cos, sin)[:, 0, 0])
+
+
+def _attend(queries, keys, values, scale, causal):
+    """One request, in [positions, heads, width]."""
+    keys, values = (each.float().repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (keys, values))
+    scores = scale * torch.einsum("qhd,khd->hqk", queries.float(), keys)
+    if causal:
+        hidden = torch.ones(scores.shape[1:], dtype=torch.bool).triu(len(keys) - len(queries) + 1)
+        scores.masked_fill_(hidden, -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).to(queries.dtype)
+
+
+def npu_fused_infer_attention_score(
+    query, key, value, *, atten_mask=None, actual_seq_lengths=None, actual_seq_lengths_kv=None, block_table=None,
+    query_rope=None, key_rope=None, num_heads=1, scale=1.0, input_layout="BSH", num_key_value_heads=0, sparse_mode=0,
+    block_size=0, workspace=None,
+):  # fmt: skip
+    kv_heads, lengths = num_key_value_heads or num_heads, actual_seq_lengths_kv
+    assert query.dtype in HALF and query.dtype == key.dtype == value.dtype and query.shape[1] == num_heads <= 256
+    assert len(lengths) <= 4096 and min(lengths) > 0 and num_heads % kv_heads == 0
+    if sparse_mode == 3:
+        assert atten_mask.shape == (2048, 2048) and atten_mask.dtype in (torch.int8, torch.bool)
+        assert atten_mask[7].tolist() == [0] * 8 + [1] * 2040
+    else:
+        assert sparse_mode == 0 and atten_mask is None
+
+    if input_layout == "BNSD":  # absorbed MLA
+        assert query.shape[2:] == (1, 512) and query_rope.shape == (*query.shape[:3], 64)
+        assert kv_heads == 1 and num_heads in [2**i for i in range(8)] and max(lengths) <= 262144
+        assert key.shape[1:] == (1, block_size, 512) and key_rope.shape == (*key.shape[:3], 64)
+        assert key.data_ptr() == value.data_ptr() and len(lengths) == len(query) and sparse_mode == 0
+        queries, ends = torch.cat([query, query_rope], -1)[:, :, 0], range(1, len(query) + 1)
+        key, value = torch.cat([key, key_rope], -1)[:, 0], value[:, 0]
+    else:
+        assert input_layout == "TND" and query_rope is None and num_heads // kv_heads <= 64
+        queries, ends = query, actual_seq_lengths
+        assert ends[-1] == len(query) and len(ends) == len(lengths)
+        widths = query.shape[2], *(each[0].numel() // kv_heads // (block_size or 1) for each in (key, value))
+        assert widths in [(128, 128, 128)] + [(192, 192, 128)] * (block_table is None), widths
+
+    if block_table is None:
+        assert lengths[-1] == len(key) and key.shape[1] == value.shape[1] == kv_heads
+        contexts = [(key[a:b], value[a:b]) for a, b in itertools.pairwise([0, *lengths])]
+    else:
+        counts = [-(-length // 128) for length in lengths]
+        assert block_size == key.shape[1] == 128 and key.ndim == 3 and key.shape[2] <= 65535 and sum(counts) <= len(key)
+        assert block_table.dtype is torch.int32 and block_table.shape[1] >= max(counts)
+        contexts = [
+            [cache[pages[:count].long()].flatten(0, 1)[:length].unflatten(1, (kv_heads, -1)) for cache in (key, value)]
+            for pages, count, length in zip(block_table, counts, lengths, strict=True)
+        ]
+    spans = zip(itertools.pairwise([0, *ends]), contexts, strict=True)
+    out = torch.cat([_attend(queries[a:b], *context, scale, sparse_mode == 3) for (a, b), context in spans])
+    return out[:, :, None] if input_layout == "BNSD" else out
+
+
+def _best(scores, k):
+    return scores.sort(descending=True, stable=True).indices[:, :k]  # ties go to the lower id
+
+
+def npu_moe_gating_top_k(
+    x, k, *, bias=None, k_group=1, group_count=1, group_select_mode=0, norm_type=0, routed_scaling_factor=1.0
+):
+    experts, size = x.shape[1], x.shape[1] // group_count
+    assert experts <= 2048 and experts % group_count == 0 and size > 2 and k <= k_group * size
+    assert bias is None or (bias.dtype == x.dtype and bias.shape == (experts,))
+    scores = x.float().sigmoid() if norm_type else x.float().softmax(-1)
+    biased = (scores if bias is None else scores + bias).unflatten(1, (group_count, size))
+    group_scores = biased.sort(descending=True).values[..., : 1 + group_select_mode].sum(-1)
+    kept = torch.zeros_like(group_scores, dtype=torch.bool).scatter(1, _best(group_scores, k_group), True)
+    ids = _best(biased.masked_fill(~kept[..., None], -torch.inf).flatten(1), k)
+    weights = scores.gather(1, ids)
+    if norm_type:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return (weights * routed_scaling_factor).to(x.dtype), ids.int()
+
+
+def npu_moe_gating_top_k_softmax(x, finished=None, k=1):
+    assert k <= 1024 and finished is None
+    scores = x.float().softmax(-1)
+    return scores.gather(1, _best(scores, k)).to(x.dtype), _best(scores, k).int()
+
+
+def npu_moe_init_routing_v2(
+    x, expert_idx, *, active_num, expert_num, expert_tokens_num_type, expert_tokens_num_flag, quant_mode,
+    active_expert_range,
+):  # fmt: skip
+    assert (active_num, expert_tokens_num_type, expert_tokens_num_flag, quant_mode) == (expert_idx.numel(), 1, True, 1)
+    assert expert_idx.dtype is torch.int32 and expert_idx.max() < expert_num and active_expert_range == [0, expert_num]
+    order = expert_idx.flatten().argsort(stable=True)
+    rows, scales = npu_dynamic_quant(x[order // expert_idx.shape[1]])
+    return rows, order.argsort().int(), expert_idx.flatten().bincount(minlength=expert_num), scales
+
+
+def npu_grouped_matmul(
+    x, weight, *, scale, per_token_scale, group_list, split_item, group_type, group_list_type, output_dtype
+):
+    (x,), (weight,), (scale,), (token_scale,), dtype = x, weight, scale, per_token_scale, _dtype(output_dtype)
+    assert (split_item, group_type, group_list_type) == (2, 0, 1) and 2 <= len(weight) <= 1024
+    assert scale.dtype is {torch.bfloat16: torch.bfloat16, torch.float16: torch.float32}[dtype]
+    assert group_list.dtype is torch.int64 and group_list.sum() == len(x)
+    groups = zip(x.split(group_list.tolist()), weight, scale, strict=True)
+    return (torch.cat([_int_product(rows, w) * s for rows, w, s in groups]) * token_scale[:, None]).to(dtype)
+
+
+def npu_moe_token_unpermute(rows, sorted_indices, probs):
+    assert sorted_indices.dtype is torch.int32 and probs.shape[1] <= 512 and probs.dtype == rows.dtype
+    assert sorted_indices.sort().values.tolist() == list(range(len(rows)))
+    return (rows[sorted_indices.long()].float().unflatten(0, probs.shape) * probs[..., None]).sum(1).to(rows.dtype)

@@ -1,0 +1,135 @@
+"""What test_ascend.py has a process on the stand-in do. Those that import torch_npu do so only once they run."""
+
+import importlib
+import logging
+import os
+import sys
+import threading
+from unittest import mock
+
+import numpy as np
+
+from hetero_moe.engine.scheduler import Chunk, Sequence
+from tests.running import engine_for, random_tokens
+
+
+def start(python_path):
+    """multiprocessing gives a child its parent's sys.path."""
+    sys.path[:0] = python_path.split(os.pathsep)
+    importlib.import_module("torch_npu")
+    return os.getpid()
+
+
+def mixed_steps():
+    """Three sequences: prompts in chunks, decode beside prefill, then batches of changing size across a page's end."""
+    a, b, c = (Sequence(i, random_tokens(140, seed=i), True, pages=[5 - i, i]) for i in range(3))
+    plan = [{a: 100, b: 3}, {b: 1, a: 25, c: 9}, {a: 1}, {c: 1, a: 1, b: 1}, {b: 1, a: 1}, {a: 1, c: 1}, {a: 1}]
+    for counts in [*plan, {c: 4, a: 1}, {a: 1, b: 1, c: 1}]:
+        yield [Chunk(each, each.computed, each.computed + count) for each, count in counts.items()]
+        for each, count in counts.items():
+            each.computed += count
+
+
+def steps_of(engine):
+    return [engine.runner.run(chunks).copy() for chunks in mixed_steps()]
+
+
+def on_npu(path, **options):
+    return engine_for(path, **{"name": "npu", "max_num_seqs": 3, "max_model_len": 256, **options})
+
+
+def run(path, **options):
+    """Each step's logits, the slower routes, and the ops that were used."""
+    from tests.standin import kernels
+
+    kernels.calls.clear()
+    engine = on_npu(path, **options)
+    return steps_of(engine), engine.device.detours(), set(kernels.calls)
+
+
+def one_replay(path):
+    """What a decode step asks of Python and of the runtime."""
+    from tests.standin import kernels
+
+    engine = on_npu(path)
+    kernels.calls.clear()
+    before = {name: kernels.counter(name) for name in ("syncs", "replays", "callbacks")}
+    engine.runner.run([Chunk(Sequence(0, [5], pages=[0]), 0, 1)])
+    return list(kernels.calls), {name: kernels.counter(name) - count for name, count in before.items()}
+
+
+def within_limits_and_schemas(path):
+    from tests.standin.schemas import OlderSchemas
+
+    with OlderSchemas() as schemas:
+        engine = on_npu(path, max_num_seqs=1)
+        for span in [(0, 3), (3, 5), (5, 6)]:
+            engine.runner.run([Chunk(Sequence(0, [5] * span[1], pages=[0]), *span)])
+    return engine.device.detours(), schemas.seen
+
+
+def schemas_hold(path, **options):
+    from tests.standin.schemas import OlderSchemas
+
+    with OlderSchemas() as schemas:
+        run(path, **options)
+    return schemas.seen
+
+
+def broken(path, fault):
+    """The same steps, with one safeguard of the device taken out."""
+    from hetero_moe.devices.ascend import handoff, runtime, steps
+
+    engine, launch, send = (
+        on_npu(path, enforce_eager=fault == "expert wait"),
+        runtime.Runtime.call_in_stream,
+        steps._Inputs.send,
+    )
+    wait = engine.device._handoff.native.wait_call
+
+    def reuse(inputs, step):
+        send(inputs, step)
+        inputs._arrays["tokens"][:] = 7  # as if the next step's were being written
+
+    patches = {
+        "expert wait": mock.patch.object(
+            runtime.Runtime, "call_in_stream", lambda self, *call: call == wait or launch(self, *call)
+        ),
+        "stream wait": mock.patch.multiple(type(runtime.runtime().stream), synchronize=lambda _: None),
+        "graph update": mock.patch.object(steps._Graph, "update", lambda *_: None),
+        "reused buffer": mock.patch.object(steps._Inputs, "send", reuse),
+    }
+    try:
+        with patches[fault]:
+            return steps_of(engine)
+    finally:
+        handoff._ABANDONED.append(engine)
+
+
+def stuck(path):
+    """The pool is busy for far longer than the timeout."""
+    engine = on_npu(path, watchdog_timeout=0.3)
+    context, done = engine.device._cpu.context, threading.Event()
+    hog = threading.Thread(target=lambda: [context.read_bandwidth(2 << 30) for _ in iter(done.is_set, True)])
+    hog.start()
+    try:
+        for _ in range(100):
+            steps_of(engine)
+    finally:
+        done.set()
+        hog.join()
+
+
+def unmodelled():
+    import torch
+
+    from hetero_moe.devices.ascend.runtime import upload
+
+    torch.cumsum(upload(np.ones(4, np.float32)), 0)
+
+
+def start_up_report(path, **options):
+    with mock.patch.object(logging.Logger, "handle") as handle:
+        logging.getLogger("hetero_moe").setLevel(logging.INFO)
+        on_npu(path, **options)
+    return "\n".join(call.args[0].getMessage() for call in handle.call_args_list)
