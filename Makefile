@@ -2,15 +2,24 @@ PYTHON ?= python3
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 ARGS ?=
 BIN := $(CURDIR)/.venv/bin
-CPP := $(shell find kernels -name '*.cpp' -o -name '*.h')
-INSTALL = $(BIN)/pip install --quiet torch==2.13.0 -Cbuild-dir=build/module -Ccmake.define.HM_WERROR=$(if $(CI),ON,OFF)
+CPP := $(shell find kernels tests -name '*.cpp' -o -name '*.[ch]')
+SOURCES := pyproject.toml kernels/CMakeLists.txt $(CPP) $(shell find optimize_rules configs -name '*.yaml')
+# torch_npu works only with its own torch. Where $(PYTHON) has such a pair, .venv borrows it and pins its version.
+PAIR := $(shell $(PYTHON) -c "import importlib.metadata as m; \
+	print(m.distribution('torch-npu').locate_file(''), m.distribution('torch').locate_file(''), m.version('torch'))" 2>/dev/null)
+TORCH := $(or $(word 3,$(PAIR)),2.13.0)
+# The first runs on the tests' stand-in; the others are there for their op schemas.
+NPU_WHEELS := $(addprefix build/torch-npu/,2.13.0 2.8.0 2.9.0)
+INSTALL = $(BIN)/pip install --quiet torch==$(TORCH) -Cbuild-dir=build/module -Ccmake.define.HM_WERROR=$(if $(CI),ON,OFF)
 
-.PHONY: serve test lint format test-kernels
+.PHONY: install serve test lint format test-kernels
+
+install: .venv/installed
 
 serve: .venv/installed
 	$(BIN)/hetero-moe serve --model $(MODEL) $(ARGS)
 
-test: .venv/installed-dev
+test: .venv/installed-dev $(NPU_WHEELS)
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/installed-dev
@@ -36,13 +45,18 @@ test-kernels: .venv/installed-dev
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet 'pip>=23.1'
+	$(if $(PAIR),printf '%s\n' $(wordlist 1,2,$(PAIR)) > $$(echo .venv/lib/*/site-packages)/torch-npu.pth)
 
-.venv/installed: pyproject.toml kernels/CMakeLists.txt $(CPP) | $(BIN)/pip
+# Beside .venv and not in it, where `import torch` would try to load them.
+build/torch-npu/%: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ torch-npu==$*
+
+.venv/installed: $(SOURCES) | $(BIN)/pip
 	@echo "Installing into .venv and building the kernels; the first time takes a few minutes."
 	$(INSTALL) --editable .
 	@touch $@
 
-.venv/installed-dev: pyproject.toml kernels/CMakeLists.txt $(CPP) | $(BIN)/pip
+.venv/installed-dev: $(SOURCES) | $(BIN)/pip
 	@echo "Installing into .venv with the test tools and building the kernels; the first time takes a few minutes."
 	$(INSTALL) --editable '.[dev]'
 	@touch .venv/installed $@

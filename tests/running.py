@@ -65,6 +65,12 @@ def run_command(*arguments, **options):
     return subprocess.run([COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
 
 
+def assert_one_message(result, *words):
+    errors = [line for line in result.stderr.splitlines() if " INFO " not in line]
+    assert result.returncode == 1 and len(errors) == 1, result.stderr
+    assert errors[0].startswith("error: ") and all(str(word) in errors[0] for word in words), errors
+
+
 def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -93,10 +99,9 @@ class Server:
 
 @contextmanager
 def serving(model, log, *flags, env=None):
+    arguments = [*(["--model", model] if model else []), *flags, "--port", 0]
     with log.open("w") as file:
-        process = subprocess.Popen(
-            [COMMAND, "serve", "--model", str(model), "--port", "0", *flags], stderr=file, env=env
-        )
+        process = subprocess.Popen([COMMAND, "serve", *map(str, arguments)], stderr=file, env=env)
 
     def address():
         assert process.poll() is None, log.read_text()

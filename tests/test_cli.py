@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.reference import clear_reference
-from tests.running import run_command, serving, wait_for
+from tests.running import assert_one_message, run_command, serving, wait_for
 
 
 def has_ended(process):
@@ -20,12 +20,6 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-def assert_one_message(result, *words):
-    errors = [line for line in result.stderr.splitlines() if " INFO " not in line]
-    assert result.returncode == 1 and len(errors) == 1, result.stderr
-    assert errors[0].startswith("error: ") and all(str(word) in errors[0] for word in words), errors
 
 
 def test_quantize_merge_and_bench(tmp_path, float_folder, gguf_file):

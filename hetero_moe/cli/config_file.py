@@ -67,11 +67,11 @@ def _defaults(path: Path, context: Any, given: set[foreign.Flag]) -> dict[str, A
                 continue
             text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
             try:
-                defaults[option.name] = option.type.convert(text, option, context)
+                option.process_value(context, text)  # only to name the key in a complaint
             except typer.BadParameter as error:
                 raise InputError(f"{path}: {key}: {error.message}") from None
-            if spelled == "model.device" and text.startswith("cuda"):  # KTransformers' word for any card
-                defaults[option.name] = "auto"
+            is_any_card = spelled == "model.device" and text.startswith("cuda")  # as KTransformers uses the word
+            defaults[option.name] = "auto" if is_any_card else text
         elif spelled.startswith(_IDLE) or (
             value is None and any(each.startswith(f"{spelled}.") for each in (*_NESTED, *_IDLE))
         ):

@@ -261,7 +261,8 @@ static size_t card_bytes(void) { return (getenv("STANDIN_GB") ? atof(getenv("STA
 
 static int map(void** memory, size_t bytes, int is_device) {
     if (is_device && allocated + bytes > card_bytes()) return kNoMemory;
-    size_t* base = mmap(NULL, bytes + kPage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    size_t* base =
+        mmap(NULL, bytes + kPage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (base == MAP_FAILED) return kNoMemory;
     *base = bytes;
     *memory = (char*)base + kPage;
