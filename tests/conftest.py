@@ -14,7 +14,7 @@ from tests.running import run_merge
 from tests.standin import build as standin
 
 
-@pytest.fixture(scope="session", params=["avx2", "scalar"])
+@pytest.fixture(scope="session", params=["avx512_vnni", "avx_vnni", "avx2", "neon_i8mm", "neon_dot", "scalar"])
 def isa(request):
     if request.param not in _kernels.supported_isas():
         pytest.skip(f"this CPU cannot run {request.param}")

@@ -1,6 +1,6 @@
 // Activations as the integer kernels read them. Data only, so that ISA files can include it.
 //
-// Arrays marked "paired" store each four values in the order 0, 2, 1, 3. A lane of weights splits cheaply into its
+// Arrays marked "paired" store each four values in the order 0, 2, 1, 3. A lane of scales splits cheaply into its
 // even and its odd bytes, and this puts their partners side by side for a 16-bit multiply-add.
 #pragma once
 
@@ -16,21 +16,16 @@ struct alignas(64) Input256 {
     float scale;
 };
 
-// For blocks of 32 weights of up to 5 bits.
+// For blocks of 32 weights.
 struct Input32 {
     int8_t q[32];
     float scale, sum;  // the sum of q
 };
 
-// For signed 8-bit weights. The values are int8, stored wide because a sum of two such products can overflow 16 bits.
-struct Input32Wide {
-    int16_t q[32];  // paired
-    float scale;
-};
-
-// For W8A8: this header, then the whole row as paired int16.
+// For W8A8: this header, then the whole row.
 struct alignas(32) InputRow {
     float scale;
+    int32_t sum;
 };
 
 // Static W8A8 takes q = round(x / scale + offset). A scale of 0 asks for one scale a token, max |x| / 127.

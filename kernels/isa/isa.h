@@ -57,7 +57,6 @@ struct Isa {
     int64_t (*multiply_flat_out)(int64_t rounds);
 };
 
-extern const Isa kScalar;
-extern const Isa kAvx2;
+extern const Isa kScalar, kAvx2, kAvxVnni, kAvx512Vnni, kNeonDot, kNeonI8mm;
 
 }  // namespace hm

@@ -8,6 +8,14 @@
 
 namespace hm {
 
+struct IsaChoice {
+    const Isa* isa;
+    bool runs_here;
+};
+
+// Those of this architecture, fastest first.
+std::vector<IsaChoice> built_isas();
+
 // Those that this CPU runs, fastest first. The last is always the scalar one.
 std::vector<const Isa*> supported_isas();
 

@@ -22,6 +22,11 @@ def npu_format_cast(x, acl_format):
     return x
 
 
+def npu_dtype_cast(x, dtype):
+    """What `to` becomes in torch_npu 2.8."""
+    return x.to(dtype)
+
+
 def npu_rms_norm(x, gamma, epsilon=1e-6):
     assert 2 <= x.ndim <= 8 and x.numel() and gamma.dtype in (x.dtype, torch.float32)
     assert x.shape[-gamma.ndim :] == gamma.shape

@@ -208,6 +208,8 @@ int aclrtSynchronizeEvent(Event* event) {
 
 int aclrtSubscribeReport(uint64_t thread, Stream* stream) { return or_default(stream)->subscriber = thread, 0; }
 
+int aclrtUnSubscribeReport(uint64_t thread, Stream* stream) { return or_default(stream)->subscriber = 0, 0; }
+
 int aclrtLaunchCallback(void (*function)(void*), void* argument, int blocks, Stream* stream) {
     const pthread_t subscriber = or_default(stream)->subscriber;
     if (!subscriber || !blocks) return kNotSubscribed;

@@ -1,0 +1,117 @@
+// What the matmul kernels share.
+#pragma once
+
+#include "isa/simd/types.h"
+
+namespace hm {
+namespace {
+
+HM_INLINE Ints load_step(const uint8_t* data, int step, int part) {
+    return load(data + kStepBytes * step + sizeof(Ints) * part);
+}
+
+// Into L2, which has several times as many misses in flight as L1.
+HM_INLINE void prefetch(const uint8_t* at) { __builtin_prefetch(at, 0, 2); }
+
+HM_INLINE Ints each_byte(int value) { return Ints(Words{} + (value & 255) * 0x01010101u); }
+HM_INLINE Ints mask_bytes(Ints x, int mask) { return x & each_byte(mask); }
+HM_INLINE Ints shifted_down(Ints x, int bits) { return Ints(Words(x) >> bits); }
+HM_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// The low or the high nibble of each byte.
+HM_INLINE Ints nibbles(Ints x, bool high) {
+    if (kParts == 4 && high) return Ints(VectorOf<uint8_t>::Type(x) >> 4);  // NEON can shift bytes, and needs no mask
+    return mask_bytes(shifted_down(x, 4 * high), 15);
+}
+
+// Moves bit `from` of each byte to bit `to`, and keeps `count` bits from there up.
+HM_INLINE Ints move_bits(Ints x, int from, int to, int count) {
+    const Ints moved = from < to ? Ints(Words(x) << (to - from)) : shifted_down(x, from - to);
+    return mask_bytes(moved, ((1 << count) - 1) << to);
+}
+
+HM_INLINE Ints lane_numbers() {
+    constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load(kNumbers);
+}
+
+// Combines all lanes, in a fixed order.
+template <class Vector, class Combine>
+HM_INLINE auto reduce(Vector x, Combine combine) {
+    HM_UNROLL
+    for (int distance = kLanes / 2; distance > 0; distance /= 2)
+        x = combine(x, __builtin_shuffle(x, lane_numbers() ^ distance));
+    return x[0];
+}
+
+// One number for each of a part's rows.
+template <Type kType>
+HM_INLINE Floats load_numbers(const uint8_t* data, int part) {
+    if (kType == Type::F32) return load<Floats>(data + sizeof(Floats) * part);
+    if (kType == Type::F16) return from_halves(data + sizeof(Floats) / 2 * part);
+    return Floats(Words(widen_shorts(data + sizeof(Floats) / 2 * part)) << 16);
+}
+
+// Running totals that do not fit in the registers beside the sums are better kept in memory on purpose, with one load
+// and store a group, than spilled wherever the compiler likes. This also has packed bytes loaded again for their other
+// bits, which is cheaper than holding them.
+template <int Tokens, class Total>
+HM_INLINE void end_group(Total (&totals)[Tokens][kParts]) {
+    if constexpr ((2 * Tokens + 1) * kParts + 4 > kRegisters)
+        asm volatile("" : : "r"(totals) : "memory");
+    else
+        asm volatile("" ::: "memory");
+}
+
+// totals += scale(part) * the dot products of `Steps` steps of weights(step, part) with each token's bytes from `at`.
+template <int Steps, int Tokens, class Weights, class Scale>
+HM_INLINE void add_steps(const Weights& weights, const int8_t* const (&x)[Tokens], size_t at, const Scale& scale,
+                         Ints (&totals)[Tokens][kParts]) {
+    Ints sums[Tokens][kParts] = {};
+    HM_UNROLL
+    for (int step = 0; step < Steps; ++step) {
+        HM_UNROLL
+        for (int part = 0; part < kParts; ++part) {
+            const Ints four = weights(step, part);
+            HM_UNROLL
+            for (int t = 0; t < Tokens; ++t) sums[t][part] = mac(sums[t][part], four, x[t] + at, step, step == 0);
+        }
+    }
+    HM_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+        HM_UNROLL
+        for (int t = 0; t < Tokens; ++t) totals[t][part] = add_scaled(totals[t][part], sums[t][part], scale(part));
+    }
+}
+
+template <int Tokens>
+HM_INLINE void store_sums(const Floats (&sums)[Tokens][kParts], const TileJob& job, int first) {
+    HM_UNROLL
+    for (int i = 0; i < Tokens * kParts; ++i)
+        store(job.out + (first + i / kParts) * job.out_stride + i % kParts * kLanes, sums[i / kParts][i % kParts]);
+}
+
+template <int N>
+struct Count {
+    static constexpr int value = N;
+};
+
+template <int Most, class Run>
+HM_INLINE void with_count(int count, int first, const Run& run) {
+    if (count == Most) return run(Count<Most>{}, first);
+    if constexpr (Most > 1) with_count<Most - 1>(count, first, run);
+}
+
+// Calls run(Count<n>, first token) on groups of at most Most tokens, so that their sums can live in registers. The
+// last two groups share what is left (4 + 1 becomes 3 + 2), because a lone token wastes the most.
+template <int Most, class Run>
+HM_INLINE void for_token_groups(int tokens, const Run& run) {
+    for (int first = 0, count; first < tokens; first += count) {
+        const int left = tokens - first;
+        count = left <= Most ? left : left < 2 * Most ? (left + 1) / 2 : Most;
+        with_count<Most>(count, first, run);
+    }
+}
+
+}  // namespace
+}  // namespace hm

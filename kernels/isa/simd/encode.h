@@ -1,0 +1,70 @@
+// Floats to int8 activations, with the same rounding as the scalar twin.
+#pragma once
+
+#include "isa/simd/common.h"
+
+namespace hm {
+namespace {
+
+// Compares bit patterns, so that a NaN wins and reaches the output instead of being rounded away.
+HM_INLINE float scale_for(const float* x, int count) {
+    const auto larger = [](Ints a, Ints b) HM_LAMBDA { return a > b ? a : b; };
+    Ints largest{};
+    for (int i = 0; i < count; i += kLanes) largest = larger(largest, load(x + i) & 0x7fffffff);
+    const int32_t bits = reduce(largest, larger);
+    return load<float>(&bits) / 127;
+}
+
+// Writes `count` int8 values, and returns their sums by lane.
+HM_INLINE Ints to_int8(const float* x, int count, InputRange range, int8_t* out) {
+    Ints sums{};
+    for (int i = 0; i < count; i += kLanes) {
+        Floats level = range.scale == 0 ? Floats{} : load<Floats>(x + i) / range.scale + range.offset;
+        level = level > -128 ? level : all(-128);
+        level = level < 127 ? level : all(127);
+        const Ints rounded = Ints(level + 0x1.8p23f) - 0x4b400000;  // to nearest even, in the mantissa's low bits
+        store_bytes(out + i, rounded);
+        sums += rounded;
+    }
+    return sums;
+}
+
+HM_INLINE int total(Ints x) {
+    return reduce(x, [](Ints a, Ints b) HM_LAMBDA { return a + b; });
+}
+
+void encode_256(const float* x, int cols, InputRange, void* out) {
+    for (auto* block = static_cast<Input256*>(out); cols > 0; cols -= 256, x += 256, ++block) {
+        const InputRange range{block->scale = scale_for(x, 256), 0};
+        for (int group = 0; group < 8; ++group) {
+            const Ints low = to_int8(x + 32 * group, 16, range, block->q + 32 * group);
+            const Ints high = to_int8(x + 32 * group + 16, 16, range, block->q + 32 * group + 16);
+            const int both = total(low + high * 65536);  // two sums for the price of one
+            const int first = static_cast<int16_t>(both), second = (both - first) / 65536;
+            block->sums16[group / 2 * 4 + group % 2] = first;
+            block->sums16[group / 2 * 4 + group % 2 + 2] = second;
+            block->sums32[group / 4 * 4 + group % 2 * 2 + group / 2 % 2] = first + second;
+        }
+    }
+}
+
+void encode_32(const float* x, int cols, InputRange, void* out) {
+    for (auto* block = static_cast<Input32*>(out); cols > 0; cols -= 32, x += 32, ++block) {
+        block->scale = scale_for(x, 32);
+        block->sum = total(to_int8(x, 32, {block->scale, 0}, block->q));
+    }
+}
+
+void encode_row(const float* x, int cols, InputRange range, void* out) {
+    auto* header = static_cast<InputRow*>(out);
+    header->scale = 1;
+    if (range.scale == 0) header->scale = range.scale = scale_for(x, cols);
+    header->sum = total(to_int8(x, cols, range, reinterpret_cast<int8_t*>(header + 1)));
+}
+
+constexpr Encoder kEncoder256{[](int cols) { return cols / 256 * sizeof(Input256); }, encode_256};
+constexpr Encoder kEncoder32{[](int cols) { return cols / 32 * sizeof(Input32); }, encode_32};
+constexpr Encoder kEncoderRow{[](int cols) { return sizeof(InputRow) + cols; }, encode_row};
+
+}  // namespace
+}  // namespace hm

@@ -1,0 +1,88 @@
+// The element-wise kernels, and the loops that measure the machine's ceilings.
+#pragma once
+
+#include "isa/simd/common.h"
+
+namespace hm {
+namespace {
+
+// Keeps a NaN.
+HM_INLINE Floats clamp(Floats x, float limit) {
+    x = all(-limit) > x ? all(-limit) : x;
+    return all(limit) < x ? all(limit) : x;
+}
+
+// exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where the Taylor series to r^6 is good to 2e-7. The limit keeps the result
+// and its products clear of subnormals, which are slow on Intel cores.
+HM_INLINE Floats exp(Floats x) {
+    x = clamp(x, 64);
+    const Floats shifted = fma(x, all(1.44269504f), all(0x1.8p23f + 127));  // n + 127 in the low bits
+    const Floats n = shifted - (0x1.8p23f + 127);
+    const Floats r = fma(n, all(-1.42860682e-6f), fma(n, all(-0.693145752f), x));
+    constexpr float kTerms[] = {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+    Floats series = all(1 / 720.f);
+    HM_UNROLL
+    for (float term : kTerms) series = fma(series, r, all(term));
+    return series * Floats(Words(shifted) << 23);
+}
+
+void swiglu(const float* gate, const float* up, float* out) {
+    for (int i = 0; i < kTileRows; i += kLanes) {
+        const Floats x = load<Floats>(gate + i);
+        store(out + i, x / (1 + exp(-x)) * load<Floats>(up + i));
+    }
+}
+
+ScoreStats exp_scores(float* scores, int visible, float scale) {
+    const auto larger = [](Floats a, Floats b) HM_LAMBDA { return a > b ? a : b; };
+    const int whole = visible / kLanes * kLanes;
+    const Ints in_tail = lane_numbers() < visible % kLanes;
+    Floats largest = all(scores[0]);
+    for (int i = 0; i < whole; i += kLanes) largest = larger(largest, load<Floats>(scores + i));
+    if (whole < visible) largest = in_tail ? larger(largest, load<Floats>(scores + whole)) : largest;
+    const float max = scale * reduce(largest, larger);
+
+    Floats sum{};
+    for (int i = 0; i < kPageSize; i += kLanes) {
+        Floats weight{};
+        if (i < visible) weight = exp(fma(load<Floats>(scores + i), all(scale), all(-max)));
+        if (i == whole) weight = Floats(Ints(weight) & in_tail);
+        store(scores + i, weight);
+        sum += weight;
+    }
+    return {max, reduce(sum, [](Floats a, Floats b) HM_LAMBDA { return a + b; })};
+}
+
+void blend(float* sum, float keep, const float* x, float weight, int count) {
+    for (int i = 0; i < count; i += kLanes)
+        store(sum + i, fma(load<Floats>(x + i), all(weight), load<Floats>(sum + i) * keep));
+}
+
+void to_halves(const float* x, int count, Half* out) {
+    for (int i = 0; i < count; i += kLanes) store_halves(out + i, clamp(load<Floats>(x + i), 65504));
+}
+
+uint64_t read_streams(const uint8_t* data, size_t bytes, int streams) {
+    const size_t run = bytes / streams;
+    Ints sum{};
+    for (size_t at = 0; at < run; at += kStepBytes)
+        for (int s = 0; s < streams; ++s)
+            for (int part = 0; part < kParts; ++part) sum ^= load_step(data + s * run + at, 0, part);
+    return reduce(sum, [](Ints a, Ints b) HM_LAMBDA { return a ^ b; });
+}
+
+// The multiply instruction alone, with nothing to unpack or scale.
+template <class Many>
+int64_t multiply_flat_out(int64_t rounds) {
+    constexpr int kChains = 12;
+    Ints sums[kChains] = {}, weights = each_byte(1);
+    for (int64_t round = 0; round < rounds; ++round) {
+        HM_UNROLL
+        for (Ints& sum : sums) sum = Many::peak(sum, weights);
+    }
+    asm volatile("" : : "m"(sums));
+    return rounds * kChains * Many::kPeakProducts;
+}
+
+}  // namespace
+}  // namespace hm
