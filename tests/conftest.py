@@ -4,7 +4,7 @@ import os
 import pytest
 
 from hetero_moe import _kernels
-from hetero_moe.placement.host import start_kernels
+from hetero_moe.placement.threads import start_kernels
 from hetero_moe.weights.output import Destination
 from hetero_moe.weights.quantize import quantize_w8a8
 from hetero_moe.weights.sources import open_checkpoint

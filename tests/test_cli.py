@@ -11,6 +11,8 @@ import openai
 import psutil
 import pytest
 
+from hetero_moe.cli.bench import bench
+from hetero_moe.engine import bench_experts
 from tests.reference import clear_reference
 from tests.running import assert_one_message, run_command, serving, wait_for
 
@@ -31,6 +33,12 @@ def test_quantize_merge_and_bench(tmp_path, float_folder, gguf_file):
     report = run_command("bench", "--model", tmp_path / "m", "--prompt_tokens", 40, "--rounds", 1).stdout
     assert re.search(r"reads [\d.]+ GB/s, \d+ int8 GMAC/s", report)
     assert re.findall(r"^(\S+) +[\d.]+ +[\d.]+ +\d+%", report, re.MULTILINE) == ["prefill-40", "decode-1", "decode-4"]
+
+
+def test_bench_with_no_model_times_the_expert_layer(monkeypatch, capsys):
+    monkeypatch.setattr(bench_experts, "SHAPES", {"small": (256, 512)})
+    bench(rounds=1)
+    assert re.findall(r"^small +(\d+) .*%.*%$", capsys.readouterr().out, re.MULTILINE) == ["1", "2", "4", "512"]
 
 
 def test_ktransformers_merge_line_then_inspect_and_verify(tmp_path, small):

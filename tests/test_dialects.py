@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hetero_moe.errors import InputError
-from hetero_moe.placement.host import start_kernels
+from hetero_moe.placement.threads import start_kernels
 from hetero_moe.weights.checkpoint import Kind
 from hetero_moe.weights.output import Destination
 from hetero_moe.weights.quantize import quantize_merged

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from hetero_moe.engine.scheduler import Chunk, Sequence
-from hetero_moe.placement.host import Host, start_kernels
+from hetero_moe.placement import threads
+from hetero_moe.placement.threads import Plan, start_kernels
 from hetero_moe.weights.output import Destination
 from hetero_moe.weights.quantize import quantize_merged
 from hetero_moe.weights.sources import open_checkpoint
@@ -57,14 +58,15 @@ def test_static_w8a8_counts_its_bias_once(tmp_path, as_int64):
 
 
 @pytest.mark.parametrize("form", ["gguf_file", "merged_folder"])
-def test_logits_are_bit_identical_in_any_chunks_and_on_any_threads(request, monkeypatch, isa, form):
+def test_logits_are_bit_identical_in_any_chunks_and_on_any_threads_and_nodes(request, monkeypatch, isa, form):
     path = request.getfixturevalue(form)
     want = logits_of(engine_for(path, isa=isa, threads=1), TOKENS)
     cpus = sorted(os.sched_getaffinity(0))
-    monkeypatch.setattr(Host, "choose_cpus", lambda _, threads, *rest: (cpus * threads)[:threads])
-    for threads, chunks in [(1, CHUNKS), (2, [1] * 270), (3, [129, 141]), (7, CHUNKS)]:
-        engine = engine_for(path, isa=isa, threads=threads)
-        assert engine.device.context.threads == threads
+    for teams, chunks in [([1], CHUNKS), ([1, 1], [1] * 270), ([3], [129, 141]), ([2, 1, 3, 1, 1], CHUNKS)]:
+        plan = Plan({node: (cpus * count)[node % 2 :][:count] or cpus[:1] for node, count in enumerate(teams)}, [])
+        monkeypatch.setattr(threads, "plan_threads", lambda *_, plan=plan: plan)
+        engine = engine_for(path, isa=isa)
+        assert engine.device.context.nodes == len(teams)
         np.testing.assert_array_equal(logits_of(engine, TOKENS, chunks), want)
 
 

@@ -16,7 +16,7 @@ import xxhash
 from safetensors.torch import load_file
 
 from hetero_moe.errors import InputError
-from hetero_moe.placement.host import start_kernels
+from hetero_moe.placement.threads import start_kernels
 from hetero_moe.weights import tensor
 from hetero_moe.weights.merged import damaged_files
 from hetero_moe.weights.output import Destination
@@ -125,7 +125,7 @@ def test_quantize_resumes_after_kill_9(tmp_path, float_folder):
     script = """if True:
         import os, pathlib, sys
         from hetero_moe.weights import output, quantize, sources
-        from hetero_moe.placement.host import start_kernels
+        from hetero_moe.placement.threads import start_kernels
         source, folder = map(pathlib.Path, sys.argv[1:])
         destination = output.Destination(folder, lambda done, total: done > 0.6 * total and os.kill(os.getpid(), 9))
         quantize.quantize_merged(sources.open_checkpoint(source), start_kernels(), destination)"""

@@ -7,10 +7,29 @@ from typer import Option
 from hetero_moe.cli import common
 from hetero_moe.devices.options import DeviceOptions
 from hetero_moe.devices.select import check_device
-from hetero_moe.engine.bench import DECODE_PROMPT_TOKENS, measure_ceilings, run_cases, step_work
+from hetero_moe.engine.bench import DECODE_PROMPT_TOKENS, Ceilings, measure_ceilings, run_cases, step_work
+from hetero_moe.engine.bench_experts import layer_rates
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.placement.rules import read_rules
+from hetero_moe.placement.threads import start_kernels
+
+
+def _ceilings(options: DeviceOptions) -> Ceilings:
+    ceilings = measure_ceilings(start_kernels(options.threads, options.isa, options.numa_nodes))
+    read, macs = ceilings.read_bytes_per_s / 1e9, ceilings.int8_macs_per_s / 1e9
+    print(f"Machine: reads {read:.1f} GB/s, {macs:.0f} int8 GMAC/s")
+    return ceilings
+
+
+def _expert_layer(options: DeviceOptions, rounds: int) -> None:
+    ceilings, context = _ceilings(options), start_kernels(options.threads, options.isa, options.numa_nodes)
+    print(f"One layer's routed experts in Q4_K, 8 a token of 64; {context.isa}, {context.threads} threads\n")
+    print(f"{'shape':12} {'tokens':>6} {'ms':>8} {'GB/s':>7} {'reached':>8} {'GMAC/s':>7} {'reached':>8}")
+    for each in layer_rates(context, rounds):
+        read = f"{each.bytes_per_s / 1e9:7.1f} {each.bytes_per_s / ceilings.read_bytes_per_s:8.0%}"
+        macs = f"{each.macs_per_s / 1e9:7.0f} {each.macs_per_s / ceilings.int8_macs_per_s:8.0%}"
+        print(f"{each.model:12} {each.tokens:6} {1e3 * each.seconds:8.2f} {read} {macs}", flush=True)
 
 
 def bench(
@@ -21,24 +40,30 @@ def bench(
     rules: common.RuleFile = None,
     threads: common.Threads = None,
     isa: common.Isa = None,
-    prompt_tokens: Annotated[int, Option(min=1, help="The length of the prefill case.")] = 512,
+    numa_nodes: common.NumaNodes = None,
+    prompt_tokens: Annotated[
+        list[int] | None, Option(min=1, help="The length of a prefill case; may be repeated. Default: 512.")
+    ] = None,
     output_tokens: Annotated[int, Option(min=1, help="Steps in each decode case.")] = 64,
-    batch: Annotated[int, Option(min=1, max=32, help="Requests in the second decode case.")] = 4,
+    batch: Annotated[
+        list[int] | None, Option(min=1, max=32, help="Requests in a decode case; may be repeated. Default: 1 and 4.")
+    ] = None,
     rounds: Annotated[int, Option(min=1, help="Each figure is the median of this many runs.")] = 5,
 ) -> None:
-    """Measure prefill and decode, beside this machine's ceilings."""
-    check_device(options := DeviceOptions(device, threads, isa, rules=read_rules(rules) if rules else None))
+    """Measure a model's prefill and decode beside this machine's ceilings; with no model, the expert layer alone."""
+    placement = read_rules(rules) if rules else None
+    check_device(options := DeviceOptions(device, threads, isa, common.nodes_in(numa_nodes), rules=placement))
+    if not (model_argument or model):
+        return _expert_layer(options, rounds)
     path = common.servable(common.one_model(model_argument, model), quantization, threads)
-    ceilings = measure_ceilings(threads, isa)
-    length = max(prompt_tokens, DECODE_PROMPT_TOKENS + output_tokens) + 1
-    engine = Engine(EngineConfig(path, options, max_model_len=length, max_num_seqs=batch))
-    read, macs = step_work(engine.checkpoint, 1, 1)
-    print(
-        f"Machine: reads {ceilings.read_bytes_per_s / 1e9:.1f} GB/s, {ceilings.int8_macs_per_s / 1e9:.0f} int8 GMAC/s"
-    )
+    ceilings, prompts, batches = _ceilings(options), prompt_tokens or [512], batch or [1, 4]
+    length = max(*prompts, DECODE_PROMPT_TOKENS + output_tokens) + 1
+    engine = Engine(EngineConfig(path, options, max_model_len=length, max_num_seqs=max(batches)))
+    read, macs = step_work(engine.checkpoint, 1, 1, 0)
     print(f"A decoded token: {read / 1e6:,.0f} MB of weights, {macs / 1e6:,.0f} M multiply-adds\n")
     print(f"{'case':14} {'tokens/s':>9} {'ceiling':>9} {'reached':>8}  bound by")
-    for each in run_cases(engine, ceilings, prompt_tokens, output_tokens, batch, rounds):
+    for each in run_cases(engine, ceilings, prompts, output_tokens, batches, rounds):
         rate, ceiling = each.tokens_per_s, each.ceiling_tokens_per_s
-        print(f"{each.case:14} {rate:9.1f} {ceiling:9.1f} {rate / ceiling:8.0%}  {each.bound_by}")
-    print("\nCeilings count the weights' matmuls only. A batch's assumes that its tokens choose experts independently.")
+        print(f"{each.case:14} {rate:9.1f} {ceiling:9.1f} {rate / ceiling:8.0%}  {each.bound_by}", flush=True)
+    print("\nCeilings are for the CPU doing everything, and for a batch whose tokens choose experts independently.")
+    return None

@@ -1,6 +1,7 @@
 """Options and steps that several commands share."""
 
 import logging
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,8 @@ from rich.progress import Progress as Bar
 
 from hetero_moe.devices.options import PLAIN_OPS
 from hetero_moe.errors import InputError
-from hetero_moe.placement.host import start_kernels
+from hetero_moe.placement.host import parse_list
+from hetero_moe.placement.threads import start_kernels
 from hetero_moe.weights.output import Destination, Progress
 from hetero_moe.weights.quantize import cache_folder, is_finished, quantize_merged
 from hetero_moe.weights.sources import locate, open_checkpoint
@@ -48,11 +50,20 @@ Threads = Annotated[
         "--threads", "--cpu-infer", min=1, help="Kernel threads. Default: one for each allowed physical core."
     ),
 ]
-Isa = Annotated[str | None, typer.Option(help="avx2 or scalar. Default: the fastest that this CPU runs.")]
+Isa = Annotated[str | None, typer.Option(help="An instruction set; `doctor` lists them. Default: the fastest.")]
+NumaNodes = Annotated[str | None, typer.Option(help="The nodes for threads and weights, such as 0-1,4. Default: all.")]
 
 
 def dtype_of(name: str) -> Literal["auto", "bfloat16", "float16"]:
     return "auto" if name == "auto" else "bfloat16" if name == "bfloat16" else "float16"
+
+
+def nodes_in(listing: str | None) -> frozenset[int] | None:
+    if listing is None:
+        return None
+    if not re.fullmatch(r"( *\d{1,4}(-\d{1,4})? *(,|$))+", listing) or not (nodes := parse_list(listing)):
+        raise InputError(f"--numa-nodes {listing}: expected a list such as 0-1,4")
+    return frozenset(nodes)
 
 
 def names_in(listing: str) -> frozenset[str]:

@@ -12,6 +12,7 @@ import typer
 from hetero_moe import __version__, _kernels
 from hetero_moe.devices.ascend import diagnosis
 from hetero_moe.placement.host import Host
+from hetero_moe.placement.threads import plan_threads
 
 Finding = tuple[Literal["ok", "warn", "FAIL"], str, str]
 
@@ -71,8 +72,11 @@ def _ascend() -> Iterator[Finding]:
 def _host(host: Host) -> Iterator[Finding]:
     isas, (swap, swapped) = _kernels.supported_isas(), host.swap_bytes()
     yield "ok" if isas[0] != "scalar" else "warn", "ISA", f"{platform.machine()}: {', '.join(isas)}"
-    threads = len(host.choose_cpus(None))
-    yield "ok", "CPUs", f"{len(host.allowed_cpus)} allowed, {threads} kernel threads, {host.numa_nodes()} NUMA node(s)"
+    nodes = plan_threads(host, None, None, bool(diagnosis.cards())).nodes
+    threads = ", ".join(f"{len(cpus)} on NUMA node {node}" for node, cpus in nodes.items())
+    yield "ok", "CPUs", f"{len(host.allowed_cpus)} allowed; kernel threads: {threads}"
+    if len(nodes) > 1 and any(map(_kernels.binding_error, nodes)):
+        yield "warn", "NUMA", "memory cannot be bound to nodes; in Docker, add --cap-add SYS_NICE"
     yield "ok", "memory", f"{host.available_bytes() / 1e9:.1f} GB available"
     yield "ok", "container", ", ".join(host.container_limits()) or "no CPU or memory limit"
     if swap:

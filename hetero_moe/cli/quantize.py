@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from hetero_moe.cli import common
-from hetero_moe.placement.host import start_kernels
+from hetero_moe.placement.threads import start_kernels
 from hetero_moe.weights.output import Destination
 from hetero_moe.weights.quantize import quantize_merged, quantize_w8a8
 from hetero_moe.weights.sources import locate, open_checkpoint

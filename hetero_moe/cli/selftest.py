@@ -16,8 +16,8 @@ from hetero_moe.devices.options import DeviceOptions
 from hetero_moe.devices.select import open_device
 from hetero_moe.engine.selftest import CHECKS, TOLERANCE, error_of, handoff_seconds, small_model
 from hetero_moe.errors import DeviceError
-from hetero_moe.placement.host import start_kernels
 from hetero_moe.placement.rules import Rule, Rules
+from hetero_moe.placement.threads import start_kernels
 
 # The embedding on the device too, so that only the experts' checks depend on the hand-off.
 _RULES = Rules(Path("selftest"), (Rule(1, re.compile(r"embed_tokens|layers\.0\."), None, False, True, True),))
@@ -31,7 +31,7 @@ def selftest(
     isa: common.Isa = None,
 ) -> None:
     """Check each op of the device, and two small models, against the CPU's scalar kernels."""
-    options = DeviceOptions(device, threads, isa, common.dtype_of(dtype), plain_ops=common.names_in(plain_ops))
+    options = DeviceOptions(device, threads, isa, dtype=common.dtype_of(dtype), plain_ops=common.names_in(plain_ops))
     tested = open_device(options, _RULES)
     logging.getLogger("hetero_moe").setLevel(logging.WARNING)  # loading would talk across the table
     reference = CpuDevice(start_kernels(1, "scalar"))

@@ -40,6 +40,7 @@ def serve(
     rules: common.RuleFile = None,
     threads: common.Threads = None,
     isa: common.Isa = None,
+    numa_nodes: common.NumaNodes = None,
     max_model_len: Annotated[
         int | None, Option(min=2, help="Prompt plus reply, in tokens. Default: the model's.")
     ] = None,
@@ -72,6 +73,7 @@ def serve(
         name=device.removesuffix(":0"),
         threads=threads,
         isa=isa,
+        numa_nodes=common.nodes_in(numa_nodes),
         dtype=common.dtype_of(dtype),
         rules=read_rules(rules) if rules else None,
         enforce_eager=enforce_eager or not use_cuda_graph,

@@ -64,7 +64,7 @@ class CpuDevice(Device[Buffer]):
         huge_pages = "on" if host.has_huge_pages() else "off (slower: see transparent_hugepage in sysfs)"
         return (
             f"cpu, ISA {self.context.isa}, {self.context.threads} pinned threads, "
-            f"{host.numa_nodes()} NUMA node(s), huge pages {huge_pages}"
+            f"{self.context.nodes} NUMA node(s), huge pages {huge_pages}"
         )
 
     def expert_seconds(self) -> tuple[float, float]:

@@ -14,6 +14,7 @@ class DeviceOptions:
     name: str = "auto"
     threads: int | None = None
     isa: str | None = None
+    numa_nodes: frozenset[int] | None = None
     dtype: Literal["auto", "bfloat16", "float16"] = "auto"
     rules: Rules | None = None
     enforce_eager: bool = False

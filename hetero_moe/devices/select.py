@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 from hetero_moe.devices.ascend import diagnosis
@@ -9,8 +10,8 @@ from hetero_moe.devices.cpu import CpuDevice
 from hetero_moe.devices.interface import Device
 from hetero_moe.devices.options import PLAIN_OPS, DeviceOptions
 from hetero_moe.errors import InputError
-from hetero_moe.placement.host import start_kernels
 from hetero_moe.placement.rules import Rules
+from hetero_moe.placement.threads import start_kernels
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,9 @@ def _open_npu(options: DeviceOptions) -> Device[Any]:
     try:
         from hetero_moe.devices.ascend.device import AscendDevice
 
-        return AscendDevice(start_kernels(options.threads, options.isa, beside_accelerator=True), options)
+        if not import_module("torch_npu").npu.is_available():  # before any thread is moved for it
+            raise RuntimeError("no NPU is visible")
+        return AscendDevice(start_kernels(options.threads, options.isa, options.numa_nodes, beside_card=True), options)
     except (ImportError, OSError, RuntimeError) as error:
         raise InputError(diagnosis.explained(error)) from None
 
@@ -57,4 +60,4 @@ def open_device(options: DeviceOptions, own_rules: Rules | None = None) -> Devic
         raise InputError(f"{options.rules.path} puts modules on a card, and there is none; --device cpu runs without")
     if options.dtype != "auto":
         log.info("--dtype %s has no effect on the CPU device, which computes in float32", options.dtype)
-    return CpuDevice(start_kernels(options.threads, options.isa))
+    return CpuDevice(start_kernels(options.threads, options.isa, options.numa_nodes))

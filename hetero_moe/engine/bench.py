@@ -3,12 +3,13 @@
 import random
 import statistics
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from hetero_moe import _kernels
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import Failure, Request, Sampling
 from hetero_moe.errors import InputError
-from hetero_moe.placement.host import start_kernels
 from hetero_moe.weights.checkpoint import Checkpoint
 from hetero_moe.weights.layout import Role
 
@@ -30,17 +31,18 @@ class Result:
     bound_by: str
 
 
-def measure_ceilings(threads: int | None, isa: str | None) -> Ceilings:
-    """Uses a pool of its own, which is gone on return."""
-    context = start_kernels(threads, isa)
+def measure_ceilings(context: _kernels.Context) -> Ceilings:
     return Ceilings(context.read_bandwidth(_BANDWIDTH_BUFFER_BYTES), context.int8_rate())
 
 
-def step_work(checkpoint: Checkpoint, tokens: int, logit_rows: int) -> tuple[float, float]:
-    """The bytes read and the multiply-adds of one step's matmuls, if tokens choose their experts independently."""
+def step_work(checkpoint: Checkpoint, tokens: int, logit_rows: int, context: float) -> tuple[float, float]:
+    """The weights' bytes read and the int8 multiply-adds of one step, if tokens choose their experts independently
+    and each attends to `context` positions. Attention is in float32, of which a vector holds a quarter as many."""
     config, head = checkpoint.config, checkpoint.head.main
     chosen = config.num_experts_per_tok / max(config.num_experts, 1)
     read, macs = float(head.nbytes), float(logit_rows * head.rows * head.cols)
+    head_width = 2 * config.kv_lora_rank + config.qk_rope_head_dim or 2 * config.head_dim
+    macs += 4 * tokens * context * config.num_hidden_layers * config.num_attention_heads * head_width
     for weight in checkpoint.weights.values():
         module = weight.module
         if module.role in (Role.LINEAR, Role.EXACT_LINEAR, Role.EXPERTS):
@@ -69,18 +71,21 @@ def _timed_steps(engine: Engine, rng: random.Random, requests: int, prompt: int,
     return times
 
 
-def run_cases(engine: Engine, ceilings: Ceilings, prompt: int, output: int, batch: int, rounds: int) -> list[Result]:
+def run_cases(
+    engine: Engine, ceilings: Ceilings, prompts: list[int], output: int, batches: list[int], rounds: int
+) -> Iterator[Result]:
     rng = random.Random(0)
 
-    def result(case: str, rates: list[float], tokens: int, logit_rows: int) -> Result:
-        read, macs = step_work(engine.checkpoint, tokens, logit_rows)
+    def result(case: str, rates: list[float], tokens: int, logit_rows: int, context: float) -> Result:
+        read, macs = step_work(engine.checkpoint, tokens, logit_rows, context)
         seconds, bound = max((read / ceilings.read_bytes_per_s, "memory"), (macs / ceilings.int8_macs_per_s, "int8"))
         return Result(case, statistics.median(rates), tokens / seconds, bound)
 
-    _timed_steps(engine, rng, 1, prompt, 1)  # touches the buffers and the cache
-    rates = [prompt / _timed_steps(engine, rng, 1, prompt, 1)[0] for _ in range(rounds)]
-    results = [result(f"prefill-{prompt}", rates, prompt, 1)]
-    for size in sorted({1, batch}):
+    _timed_steps(engine, rng, 1, min(prompts), 1)  # touches the buffers
+    for prompt in prompts:
+        rates = [prompt / _timed_steps(engine, rng, 1, prompt, 1)[0] for _ in range(rounds)]
+        yield result(f"prefill-{prompt}", rates, prompt, 1, prompt / 2)
+    for size in batches:
         runs = [_timed_steps(engine, rng, size, DECODE_PROMPT_TOKENS, output + 1)[1:] for _ in range(rounds)]
-        results.append(result(f"decode-{size}", [size / statistics.mean(run) for run in runs], size, size))
-    return results
+        rates = [size / statistics.mean(run) for run in runs]
+        yield result(f"decode-{size}", rates, size, size, DECODE_PROMPT_TOKENS + output / 2)

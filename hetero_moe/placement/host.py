@@ -1,15 +1,13 @@
-"""The cores and memory that this process may use, and the native thread pool that goes on them."""
+"""The cores and memory that this process may use."""
 
-import logging
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from hetero_moe import _kernels
-from hetero_moe.errors import InputError
-
-log = logging.getLogger(__name__)
+_NODES = "sys/devices/system/node"
+_HUAWEI, _ACCELERATOR = "0x19e5", "0x12"  # a PCI vendor and class
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class Host:
                 folders += [Path("sys/fs/cgroup", controllers, each) for each in (own, *own.parents)]
         return folders
 
-    def _cpu_quota(self) -> int:
+    def cpu_quota(self) -> int:
         quotas = [len(self.allowed_cpus)]
         for folder in self._cgroups("cpu"):
             words = " ".join(self._read(folder / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
@@ -47,20 +45,37 @@ class Host:
                     quotas.append(max(1, int(quota) // int(period)))
         return min(quotas)
 
-    def choose_cpus(self, threads: int | None, beside_accelerator: bool = False) -> list[int]:
-        """One CPU a physical core, within the CPU quota. More `threads` than cores go on SMT siblings."""
+    def one_a_core(self, cpus: list[int]) -> list[int]:
         firsts: dict[str, int] = {}
-        for cpu in sorted(self.allowed_cpus):
+        for cpu in cpus:
             core = self._read(f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu)
             firsts.setdefault(core, cpu)
-        cores = list(firsts.values())
-        if threads is None:
-            cores = cores[: self._cpu_quota()]
-            # Pinned workers spin, and would starve the threads that feed the card and run its callbacks.
-            return cores[: len(cores) - min(4, len(cores) // 4) * beside_accelerator]
-        if threads > len(self.allowed_cpus):
-            log.warning("--threads %d is more than the %d CPUs allowed; using those", threads, len(self.allowed_cpus))
-        return (cores + sorted(self.allowed_cpus - set(cores)))[:threads]
+        return list(firsts.values())
+
+    def cpus_by_node(self) -> dict[int, list[int]]:
+        """The allowed CPUs, each under the nearest node whose memory we may use: its own, unless that has none."""
+        online = parse_list(self._read(f"{_NODES}/online"))
+        allowed = re.search(r"Mems_allowed_list:\s*(\S+)", self._read("proc/self/status"))
+        usable = set(parse_list(self._read(f"{_NODES}/has_memory")) or online)
+        usable &= set(parse_list(allowed[1])) if allowed else usable
+        nodes: dict[int, list[int]] = {}
+        for node in online if usable else ():
+            distances = dict(zip(online, map(int, self._read(f"{_NODES}/node{node}/distance").split()), strict=False))
+            home = node if node in usable else min(usable, key=lambda other: (distances.get(other, 255), other))
+            if cpus := self.allowed_cpus.intersection(parse_list(self._read(f"{_NODES}/node{node}/cpulist"))):
+                nodes[home] = sorted([*nodes.get(home, ()), *cpus])
+        return dict(sorted(nodes.items())) or {0: sorted(self.allowed_cpus)}
+
+    def card_node(self) -> int | None:
+        """The node of the Ascend card that we will use, taking the driver to number cards in the order of the bus."""
+        cards = [
+            each
+            for each in sorted(self.root.glob("sys/bus/pci/devices/*"))
+            if self._read(each / "vendor") == _HUAWEI and self._read(each / "class").startswith(_ACCELERATOR)
+        ]
+        first = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "0").partition(",")[0].strip()
+        node = self._read(cards[int(first)] / "numa_node") if first.isdigit() and int(first) < len(cards) else ""
+        return int(node) if node.isdigit() else None
 
     def _memory_limits(self) -> Iterator[tuple[int, int]]:
         """Each cgroup's limit, and how much of it is used."""
@@ -75,7 +90,7 @@ class Host:
         return min([free, *(limit - used for limit, used in self._memory_limits())])
 
     def container_limits(self) -> list[str]:
-        quota = [f"{self._cpu_quota()} CPUs' time"] * (self._cpu_quota() < len(self.allowed_cpus))
+        quota = [f"{self.cpu_quota()} CPUs' time"] * (self.cpu_quota() < len(self.allowed_cpus))
         return quota + [f"{limit / 1e9:.1f} GB of memory" for limit, _ in sorted(self._memory_limits())[:1]]
 
     def swap_bytes(self) -> tuple[int, int]:
@@ -88,21 +103,12 @@ class Host:
         setting = self._read("sys/kernel/mm/transparent_hugepage/enabled")
         return "[always]" in setting or "[madvise]" in setting
 
-    def numa_nodes(self) -> int:
-        return len(list(self.root.glob("sys/devices/system/node/node[0-9]*"))) or 1
-
 
 def _counters(text: str) -> dict[str, int]:
     return {words[0]: int(words[1]) for words in map(str.split, text.splitlines())}
 
 
-def start_kernels(
-    threads: int | None = None, isa: str | None = None, beside_accelerator: bool = False
-) -> _kernels.Context:
-    """Starts the thread pool, after checking the instruction set's kernels against their scalar twins."""
-    supported = _kernels.supported_isas()
-    if isa is not None and isa not in supported:
-        raise InputError(f"--isa {isa}: this CPU runs {', '.join(supported)}")
-    if isa is None and supported == ["scalar"]:
-        log.warning("this CPU has no AVX2, so the scalar kernels will run; they are many times slower")
-    return _kernels.Context(Host.current().choose_cpus(threads, beside_accelerator), isa or supported[0])
+def parse_list(text: str) -> list[int]:
+    """The kernel's form, such as 0-3,8."""
+    spans = (span.partition("-") for span in text.split(",") if span.strip())
+    return [number for first, _, last in spans for number in range(int(first), int(last or first) + 1)]

@@ -16,7 +16,10 @@ void bind_handoff(nb::module_& module) {
         .def_ro("working_seconds", &Handoff::Status::working_seconds)
         .def_ro("waiting_seconds", &Handoff::Status::waiting_seconds);
     nb::class_<Handoff>(module, "Handoff")
-        .def(nb::init<double>(), nb::arg("timeout_seconds"))
+        .def(
+            "__init__",
+            [](Handoff* self, Context* context, double seconds) { new (self) Handoff(context->pool, seconds); },
+            nb::arg("context"), nb::arg("timeout_seconds"), nb::keep_alive<1, 2>())
         .def("status", &Handoff::status)
         .def_prop_ro("wait_call",
                      [](Handoff& self) { return nb::make_tuple(Address(&Handoff::wait), Address(&self)); });

@@ -1,4 +1,5 @@
 // hetero_moe._kernels: the context, weights and caches. The ops are in graph.cpp.
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -31,6 +32,7 @@ NB_MODULE(_kernels, module) {
         return names;
     });
 
+    module.def("binding_error", binding_error, nb::arg("node"));
     module.def(
         "dequantize",
         [](const std::string& type, Array2<const uint8_t> blocks, Array2<float> out) {
@@ -41,13 +43,16 @@ NB_MODULE(_kernels, module) {
     nb::class_<Context>(module, "Context")
         .def(
             "__init__",
-            [](Context* self, std::vector<int> cpus, const std::string& name) {
+            [](Context* self, const std::vector<std::pair<int, std::vector<int>>>& plan, const std::string& name) {
                 const Isa& isa = isa_named(name);
                 for (int tokens : {1, 13}) check_against_scalar(isa, 512, tokens, tokens);
-                new (self) Context(std::move(cpus), isa);
+                std::vector<Node> nodes;
+                for (const auto& [memory, cpus] : plan) nodes.push_back({memory, cpus});
+                new (self) Context(nodes, isa);
             },
-            nb::arg("cpus"), nb::arg("isa"))
+            nb::arg("nodes"), nb::arg("isa"))
         .def_prop_ro("isa", [](const Context& self) { return self.isa.name; })
+        .def_prop_ro("nodes", [](const Context& self) { return self.pool.nodes(); })
         .def_prop_ro("threads", [](const Context& self) { return self.pool.threads(); })
         .def(
             "quantize",

@@ -9,11 +9,11 @@ namespace hm {
 namespace {
 
 template <class Work>
-double best_seconds(Context& context, int64_t tasks, const Work& work) {
+double best_seconds(const Work& work) {
     double best = INFINITY;
     for (int round = 0; round < 5; ++round) {
         const Stopwatch clock;
-        context.pool.for_each(tasks, work);
+        work();
         best = std::min(best, clock.seconds());
     }
     return best;
@@ -26,13 +26,14 @@ double read_bandwidth(Context& context, size_t bytes) {
     constexpr size_t kPiece = (4 << 20) + 8 * 37 * 64;
     const int64_t pieces = ceil_div(bytes, kPiece);
     const auto buffer = map_huge_pages(pieces * kPiece);
+    // A task keeps to its node, so each piece is read where it was first written.
     context.pool.for_each(pieces, [&](int64_t piece) { std::memset(buffer.get() + piece * kPiece, 1, kPiece); });
     double best = 0;
     for (int streams : {1, 2, 4, 8}) {
         const auto read = [&](int64_t piece) {
             context.isa.read_streams(buffer.get() + piece * kPiece, kPiece, streams);
         };
-        best = std::max(best, pieces * kPiece / best_seconds(context, pieces, read));
+        best = std::max(best, pieces * kPiece / best_seconds([&] { context.pool.for_each(pieces, read); }));
     }
     return best;
 }
@@ -40,7 +41,8 @@ double read_bandwidth(Context& context, size_t bytes) {
 double int8_rate(Context& context) {
     constexpr int64_t kRounds = 1 << 20;
     const int64_t tasks = 32 * context.pool.threads(), products = kRounds * context.isa.multiply_flat_out(1);
-    return tasks * products / best_seconds(context, tasks, [&](int64_t) { context.isa.multiply_flat_out(kRounds); });
+    const auto multiply = [&](int64_t) { context.isa.multiply_flat_out(kRounds); };
+    return tasks * products / best_seconds([&] { context.pool.for_each(tasks, multiply); });
 }
 
 }  // namespace hm

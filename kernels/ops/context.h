@@ -14,11 +14,13 @@ namespace hm {
 
 // Hold a Pool::Lease around any use: it is what keeps two callers out of the scratch space.
 struct Context {
-    Context(std::vector<int> cpus, const Isa& chosen) : pool(std::move(cpus)), isa(chosen) {}
+    Context(const std::vector<Node>& nodes, const Isa& chosen) : pool(nodes), isa(chosen) {
+        for (const Node& node : nodes) arenas.emplace_back(node.memory);
+    }
 
     Pool pool;
     const Isa& isa;
-    Arena arena;
+    std::vector<Arena> arenas;  // one a node
     Scratch encoded[2], floats;
 };
 

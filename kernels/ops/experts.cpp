@@ -50,21 +50,23 @@ void gate_and_up(Context& context, const ExpertRequest& request, const Routing& 
     const Encoded for_up = up_kernel.encoder == gate_kernel.encoder
                                ? for_gate
                                : encode_for(context, up, request.hidden, context.encoded[1]);
-    const Split tiles = split_tiles(context, gate.tiles(), routing.groups.size(), 16);
-    context.pool.for_each(routing.groups.size() * tiles.parts, [&](int64_t task) {
-        const auto [expert, first, count] = routing.groups[task / tiles.parts];
+    const Runs runs(context, gate, routing.groups.size(), 16);
+    context.pool.for_each_on_nodes([&](int node) { return runs.tasks(node); }, [&](int node, int64_t task) {
+        const int64_t parts = runs.count(node), after = runs.after(node, task);
+        const auto [expert, first, count] = routing.groups[task / parts];
+        const Range run = runs.run(node, task % parts);
         const void *gate_inputs[kMaxTileTokens], *up_inputs[kMaxTileTokens];
         for (int t = 0; t < count; ++t) {
             gate_inputs[t] = for_gate[routing.token[first + t]];
             up_inputs[t] = for_up[routing.token[first + t]];
         }
         alignas(64) float gated[kMaxTileTokens][kTileRows], raised[kMaxTileTokens][kTileRows];
-        for (int tile = tiles.begin(task % tiles.parts), end = tiles.end(task % tiles.parts); tile < end; ++tile) {
-            const int next = std::min(tile + 1, end - 1);
-            gate_kernel.multiply(
-                {gate.tile(expert, tile), gate.tile(expert, next), gate.cols, gate_inputs, count, gated[0], kTileRows});
-            up_kernel.multiply(
-                {up.tile(expert, tile), up.tile(expert, next), up.cols, up_inputs, count, raised[0], kTileRows});
+        for (int tile = run.begin; tile < run.end; ++tile) {
+            const uint8_t *gate_tile = gate.tile(node, expert, tile), *up_tile = up.tile(node, expert, tile);
+            const uint8_t* next = tile + 1 < run.end ? gate_tile + gate.tile_bytes
+                                                     : gate.tile(node, routing.groups[after / parts].expert, runs.run(node, after % parts).begin);
+            gate_kernel.multiply({gate_tile, up_tile, gate.cols, gate_inputs, count, gated[0], kTileRows});
+            up_kernel.multiply({up_tile, next, up.cols, up_inputs, count, raised[0], kTileRows});
             for (int t = 0; t < count; ++t)
                 context.isa.swiglu(gated[t], raised[t], middle[first + t] + tile * kTileRows);
         }
@@ -77,10 +79,11 @@ void down_and_sum(Context& context, const ExpertRequest& request, const Routing&
     const Matrix& down = *request.layer->down;
     const auto multiply = matmul_for(context, down).multiply;
     const Encoded encoded = encode_for(context, down, middle, context.encoded[0]);
-    const Split tiles = split_tiles(context, down.tiles(), 1, 8);
+    const Runs runs(context, down, 1, 8);
     const int tokens = request.out.rows;
-    context.pool.for_each(tiles.parts, [&](int64_t task) {
-        const int begin = tiles.begin(task), end = tiles.end(task), width = (end - begin) * kTileRows;
+    context.pool.for_each_on_nodes([&](int node) { return runs.tasks(node); }, [&](int node, int64_t task) {
+        const auto [begin, end] = runs.run(node, task);
+        const int width = (end - begin) * kTileRows;
         // Summed apart from `out`, whose rows are often a multiple of 4 kB apart and would share a few cache sets.
         thread_local Scratch scratch;
         const Rows<float> totals{scratch.get<float>(size_t{1} * tokens * width), tokens, width};
@@ -89,11 +92,13 @@ void down_and_sum(Context& context, const ExpertRequest& request, const Routing&
         alignas(64) float sums[kMaxTileTokens][kTileRows];
         for (size_t g = 0; g < routing.groups.size(); ++g) {
             const auto [expert, first, count] = routing.groups[g];
-            const int next_expert = routing.groups[std::min(g + 1, routing.groups.size() - 1)].expert;
+            const uint8_t* after = g + 1 < routing.groups.size()
+                                       ? down.tile(node, routing.groups[g + 1].expert, begin)
+                                       : down.tile(node, routing.groups[0].expert, runs.run(node, runs.after(node, task)).begin);
             for (int t = 0; t < count; ++t) inputs[t] = encoded[first + t];
             for (int tile = begin; tile < end; ++tile) {
-                const uint8_t* next = tile + 1 < end ? down.tile(expert, tile + 1) : down.tile(next_expert, begin);
-                multiply({down.tile(expert, tile), next, down.cols, inputs, count, sums[0], kTileRows});
+                const uint8_t* own = down.tile(node, expert, tile);
+                multiply({own, tile + 1 < end ? own + down.tile_bytes : after, down.cols, inputs, count, sums[0], kTileRows});
                 for (int t = 0; t < count; ++t)
                     context.isa.blend(totals[routing.token[first + t]] + (tile - begin) * kTileRows, 1, sums[t],
                                       routing.weight[first + t], kTileRows);
@@ -121,6 +126,7 @@ void Mailbox::wait(Context& context) {
     require(request.ids.rows == tokens && request.weights.has_shape(tokens, choices) &&
                 request.out.has_shape(tokens, request.layer->down->rows),
             "the request's buffers do not fit together");
+    require(tokens > 0 && choices > 0, "the request is empty");
     const Stopwatch clock;
     const Routing routing(request);
     const Rows<float> middle{context.floats.get<float>(size_t{1} * tokens * choices * width), tokens * choices, width};

@@ -7,7 +7,11 @@
 
 namespace hm {
 
-Handoff::Handoff(double timeout_seconds) : timeout_(timeout_seconds), thread_([state = state_] { serve(*state); }) {
+Handoff::Handoff(const Pool& pool, double timeout_seconds) : timeout_(timeout_seconds) {
+    thread_ = std::thread([state = state_, &pool] {
+        pool.pin_caller();
+        serve(*state);
+    });
     pthread_setname_np(thread_.native_handle(), "hm-handoff");
 }
 

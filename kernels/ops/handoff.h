@@ -23,7 +23,7 @@ public:
         double working_seconds, waiting_seconds;
     };
 
-    explicit Handoff(double timeout_seconds);
+    Handoff(const Pool& pool, double timeout_seconds);
     ~Handoff();
 
     static void submit(void* job) noexcept;

@@ -13,10 +13,9 @@ Encoded encode_for(Context& context, const Matrix& matrix, Rows<const float> x, 
     return {data, stride};
 }
 
-Split split_tiles(const Context& context, int tiles, int others, int longest) {
-    constexpr int kTasksPerThread = 8;
-    const int64_t for_balance = ceil_div(kTasksPerThread * context.pool.threads(), std::max(others, 1));
-    return {tiles, static_cast<int>(std::min<int64_t>(tiles, std::max(for_balance, ceil_div(tiles, longest))))};
+Runs::Runs(const Context& context, const Matrix& matrix, int64_t repeats, int longest)
+    : pool_(context.pool), matrix_(matrix), repeats_(std::max<int64_t>(repeats, 1)), longest_(longest) {
+    require(matrix.nodes() == pool_.nodes(), "the matrix belongs to another pool");
 }
 
 void linear(Context& context, const Matrix& matrix, const float* bias, Rows<const float> x, Rows<float> out) {
@@ -25,21 +24,30 @@ void linear(Context& context, const Matrix& matrix, const float* bias, Rows<cons
             "the operands do not fit the matrix");
     const Encoded encoded = encode_for(context, matrix, {x.data, x.rows * heads, matrix.cols}, context.encoded[0]);
     const auto multiply = matmul_for(context, matrix).multiply;
-    const Split tokens = split_tokens(x.rows), tiles = split_tiles(context, matrix.tiles(), heads * tokens.parts, 32);
-    context.pool.for_each(int64_t{heads} * tiles.parts * tokens.parts, [&](int64_t task) {
-        const int head = task / tokens.parts / tiles.parts, run = task / tokens.parts % tiles.parts;
+    const Split tokens = split_tokens(x.rows);
+    const Runs runs(context, matrix, heads * tokens.parts, 32);
+    if (x.rows == 0) return;
+    context.pool.for_each_on_nodes([&](int node) { return runs.tasks(node); }, [&](int node, int64_t task) {
+        const auto place = [&](int64_t which) {
+            return std::pair(which / tokens.parts / runs.count(node), runs.run(node, which / tokens.parts % runs.count(node)));
+        };
+        const auto [head, run] = place(task);
+        const auto [next_head, next_run] = place(runs.after(node, task));
         const int first = tokens.begin(task % tokens.parts), count = tokens.end(task % tokens.parts) - first;
         const void* inputs[kMaxTileTokens];
         for (int t = 0; t < count; ++t) inputs[t] = encoded[int64_t{first + t} * heads + head];
         alignas(64) float sums[kMaxTileTokens][kTileRows];
-        for (int tile = tiles.begin(run), end = tiles.end(run); tile < end; ++tile) {
-            const uint8_t* next = matrix.tile(head, std::min(tile + 1, end - 1));
-            multiply({matrix.tile(head, tile), next, matrix.cols, inputs, count, sums[0], kTileRows});
+        for (int tile = run.begin; tile < run.end; ++tile) {
+            const uint8_t* next = tile + 1 < run.end ? matrix.tile(node, head, tile + 1) : matrix.tile(node, next_head, next_run.begin);
+            multiply({matrix.tile(node, head, tile), next, matrix.cols, inputs, count, sums[0], kTileRows});
             const int row = head * matrix.rows + tile * kTileRows;
             const int rows = std::min(kTileRows, matrix.rows - tile * kTileRows);
             for (int t = 0; t < count; ++t) {
                 float* __restrict y = out[first + t] + row;
-                for (int r = 0; r < rows; ++r) y[r] = bias ? sums[t][r] + bias[row + r] : sums[t][r];
+                if (!bias && rows == kTileRows)
+                    std::copy_n(sums[t], kTileRows, y);  // a fixed size, so a few vector moves
+                else
+                    for (int r = 0; r < rows; ++r) y[r] = bias ? sums[t][r] + bias[row + r] : sums[t][r];
             }
         }
     });

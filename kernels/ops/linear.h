@@ -29,9 +29,33 @@ struct Split {
 
 inline Split split_tokens(int tokens) { return {tokens, static_cast<int>(ceil_div(tokens, kMaxTileTokens))}; }
 
-// Runs of tiles, each a task, where `others` such lists are in the same job. Long runs keep the prefetcher going and
-// the activations in cache; several a thread even out the finish.
-Split split_tiles(const Context& context, int tiles, int others, int longest);
+// Cuts each node's tiles of a matrix into runs, and gives every run `repeats` tasks. Long runs keep the activations in
+// cache; many tasks a thread even out the finish.
+class Runs {
+public:
+    Runs(const Context& context, const Matrix& matrix, int64_t repeats, int longest);
+
+    int64_t tasks(int node) const { return repeats_ * count(node); }
+    int count(int node) const {
+        const int64_t tiles = matrix_.tiles_on(node).size();
+        return std::min(tiles, std::max(ceil_div(kTasksPerThread * pool_.threads_on(node), repeats_), ceil_div(tiles, longest_)));
+    }
+    Range run(int node, int64_t number) const {
+        const Range tiles = matrix_.tiles_on(node);
+        const Split split{static_cast<int>(tiles.size()), count(node)};
+        return {tiles.begin + split.begin(number), tiles.begin + split.end(number)};
+    }
+    // What a worker will do after this task, unless it is stolen.
+    int64_t after(int node, int64_t task) const { return std::min(task + 1, tasks(node) - 1); }
+
+private:
+    static constexpr int kTasksPerThread = 16;
+
+    const Pool& pool_;
+    const Matrix& matrix_;
+    const int64_t repeats_;
+    const int longest_;
+};
 
 // out = x matrix^T + bias. `bias` may be null. With a stack, x and out hold one head for each matrix.
 void linear(Context& context, const Matrix& matrix, const float* bias, Rows<const float> x, Rows<float> out);

@@ -9,19 +9,34 @@ Matrix::Matrix(Context& context, const Format& type, int stack, int height, int 
     require(count > 0 && rows > 0 && cols > 0, "a matrix cannot be empty");
     require(cols % format.block_weights == 0, "a row must be a whole number of blocks");
     require(format.type != Type::I8 || cols <= 1 << 16, "an int8 row this long could overflow its 32-bit sum");
-    data_ = context.arena.allocate(bytes());
+    for (int node = 0; node < context.pool.nodes(); ++node) {
+        const Range own = context.pool.share(tiles(), node);
+        shards_.push_back({own, context.arenas[node].allocate(tile_bytes * own.size() * count)});
+    }
+}
+
+int Matrix::node_of(int row) const {
+    int node = 0;
+    while (row / kTileRows >= shards_[node].tiles.end) ++node;
+    return node;
 }
 
 void Matrix::load_rows(Context& context, int64_t first, Rows<const uint8_t> source) {
     require(static_cast<size_t>(source.cols) == format.row_bytes(cols), "the rows have the wrong number of bytes");
     require(first >= 0 && first + source.rows <= int64_t{count} * rows, "the rows lie outside the matrix");
-    // A tile's worth at a time, since its rows share every cache line.
-    for_each_row(context, ceil_div(source.rows, kTileRows), tile_bytes / 8, [&](int64_t group) {
-        for (int64_t i = group * kTileRows; i < std::min<int64_t>(source.rows, (group + 1) * kTileRows); ++i) {
-            const int index = (first + i) / rows, row = (first + i) % rows;
-            put_row(format, source[i], cols, row % kTileRows, data_.get() + offset(index, row / kTileRows));
-        }
-    });
+    require(nodes() == context.pool.nodes(), "the matrix belongs to another pool");
+    // A task is the rows of one tile, since they share every cache line, and it runs on that tile's node.
+    std::vector<std::vector<Range>> pieces(nodes());
+    for (int64_t at = first, end = first + source.rows; at < end;) {
+        const int row = at % rows;
+        const int64_t stop = std::min(end, at + std::min(kTileRows - row % kTileRows, rows - row));
+        pieces[node_of(row)].push_back({std::exchange(at, stop), stop});
+    }
+    const auto load_piece = [&](int node, int64_t task) {
+        for (auto [at, end] = pieces[node][task]; at < end; ++at)
+            put_row(format, source[at - first], cols, at % rows % kTileRows, tile(node, at / rows, at % rows / kTileRows));
+    };
+    context.pool.for_each_on_nodes([&](int node) { return pieces[node].size(); }, load_piece);
 }
 
 void Matrix::set_scales(const float* scales, const int32_t* biases, InputRange range) {
@@ -29,7 +44,7 @@ void Matrix::set_scales(const float* scales, const int32_t* biases, InputRange r
     input_range = range;
     for (int index = 0; index < count; ++index)
         for (int row = 0; row < rows; ++row) {
-            auto* header = reinterpret_cast<TileHeaderI8*>(data_.get() + offset(index, row / kTileRows));
+            auto* header = reinterpret_cast<TileHeaderI8*>(tile_of(index, row));
             header->scale[row % kTileRows] = *scales++;
             header->bias[row % kTileRows] = *biases++;
         }
@@ -40,7 +55,7 @@ void Matrix::dequantize_row(int index, int row, float* out) const {
     require(index >= 0 && index < count && row >= 0 && row < rows, "the row lies outside the matrix");
     for (int b = 0; b < cols / format.block_weights; ++b) {
         PlainBlock block;
-        get_block(format, tile(index, row / kTileRows), row % kTileRows, b, block);
+        get_block(format, tile_of(index, row), row % kTileRows, b, block);
         for (int i = 0; i < format.block_weights; ++i) *out++ = block[i];
     }
 }

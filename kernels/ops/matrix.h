@@ -1,4 +1,7 @@
 // A weight matrix in tiles, or a stack of them with one for each expert.
+//
+// It is cut across NUMA nodes by output rows, every matrix of a stack alike. So there is one copy, each node reads only
+// its own memory, any routing loads the nodes equally, and no sum is split, which keeps the bits the same.
 #pragma once
 
 #include <memory>
@@ -22,7 +25,12 @@ public:
 
     int tiles() const { return static_cast<int>(ceil_div(rows, kTileRows)); }  // the last is padded with zeros
     size_t bytes() const { return tile_bytes * tiles() * count; }
-    const uint8_t* tile(int index, int number) const { return data_.get() + offset(index, number); }
+    int nodes() const { return shards_.size(); }
+    Range tiles_on(int node) const { return shards_[node].tiles; }
+    uint8_t* tile(int node, int index, int number) const {
+        const Shard& shard = shards_[node];
+        return shard.data.get() + (index * shard.tiles.size() + number - shard.tiles.begin) * tile_bytes;
+    }
 
     const Format& format;
     const int count, rows, cols;
@@ -30,9 +38,15 @@ public:
     InputRange input_range;
 
 private:
-    size_t offset(int index, int number) const { return (size_t{1} * index * tiles() + number) * tile_bytes; }
+    struct Shard {
+        Range tiles;
+        std::shared_ptr<uint8_t> data;
+    };
 
-    std::shared_ptr<uint8_t> data_;
+    int node_of(int row) const;
+    uint8_t* tile_of(int index, int row) const { return tile(node_of(row), index, row / kTileRows); }
+
+    std::vector<Shard> shards_;
 };
 
 // The values of rows of blocks as files store them. On one thread: it is for small tensors and samples.

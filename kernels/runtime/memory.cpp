@@ -1,28 +1,43 @@
 #include "runtime/memory.h"
 
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <new>
 
 namespace hm {
 
 constexpr size_t kHugePage = 2 << 20, kArenaStep = 256 << 20, kCacheLine = 64;
 
-std::shared_ptr<uint8_t> map_huge_pages(size_t bytes) {
+// The system call itself, so that building needs no libnuma.
+static int bind(void* start, size_t bytes, int node) {
+    constexpr int kBind = 2, kMaxNodes = 1024, kWordBits = 8 * sizeof(unsigned long);
+    if (node < 0 || node >= kMaxNodes) return EINVAL;
+    unsigned long mask[kMaxNodes / kWordBits] = {};
+    mask[node / kWordBits] = 1ul << node % kWordBits;
+    return syscall(SYS_mbind, start, bytes, kBind, mask, kMaxNodes + 1, 0) ? errno : 0;
+}
+
+int binding_error(int node) { return bind(map_huge_pages(kHugePage).get(), kHugePage, node); }
+
+std::shared_ptr<uint8_t> map_huge_pages(size_t bytes, int node) {
     const size_t size = bytes + kHugePage;
     void* base = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (base == MAP_FAILED) throw std::bad_alloc();
     auto* start = reinterpret_cast<uint8_t*>(round_up(reinterpret_cast<intptr_t>(base), kHugePage));
     madvise(start, bytes, MADV_HUGEPAGE);  // advice only: the start-up report says when the system has them off
+    if (node >= 0) bind(start, bytes, node);  // if denied, pages go to the node whose worker first writes them
     return {start, [base, size](uint8_t*) { munmap(base, size); }};
 }
 
 std::shared_ptr<uint8_t> Arena::allocate(size_t bytes) {
     bytes = round_up(bytes, kCacheLine);
-    if (used_ + bytes > size_) {
+    if (!mapping_ || used_ + bytes > size_) {
         const size_t size = std::max(bytes, kArenaStep);
-        mapping_ = map_huge_pages(size);
+        mapping_ = map_huge_pages(size, node_);
         size_ = size;
         used_ = 0;
     }

@@ -10,15 +10,21 @@ namespace hm {
 constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
 
-// Zeroed, untouched memory that starts on a huge page.
-std::shared_ptr<uint8_t> map_huge_pages(size_t bytes);
+// Zeroed, untouched memory that starts on a huge page. It is bound to `node`, if there is one and the system agrees.
+std::shared_ptr<uint8_t> map_huge_pages(size_t bytes, int node = -1);
+
+// Why memory cannot be bound to the node, as an errno; 0 if it can. Containers often deny it.
+int binding_error(int node);
 
 // Packs allocations into shared mappings, so that small matrices get huge pages too. Each keeps its mapping alive.
 class Arena {
 public:
+    explicit Arena(int node) : node_(node) {}
+
     std::shared_ptr<uint8_t> allocate(size_t bytes);
 
 private:
+    int node_;
     std::shared_ptr<uint8_t> mapping_;
     size_t used_ = 0, size_ = 0;
 };

@@ -33,21 +33,39 @@ int pin(pthread_t thread, int cpu) {
     return set_affinity(thread, mask);
 }
 
+uint64_t packed(uint64_t next, uint64_t end) { return end << 32 | next; }
+int64_t left_in(uint64_t tasks) { return (tasks >> 32) - static_cast<uint32_t>(tasks); }
+
+size_t count_cpus(const std::vector<Node>& nodes) {
+    const Mask allowed = own_affinity();
+    size_t count = 0;
+    for (const Node& node : nodes) {
+        if (node.cpus.empty()) throw std::invalid_argument("a node needs at least one CPU");
+        for (int cpu : node.cpus)
+            if (cpu < 0 || cpu >= kMaxCpus || !(allowed[cpu / kWordBits] >> cpu % kWordBits & 1))
+                throw std::invalid_argument("CPU " + std::to_string(cpu) + " is outside this process's allowed set");
+        count += node.cpus.size();
+    }
+    if (count == 0) throw std::invalid_argument("a pool needs at least one CPU");
+    return count;
+}
+
 }  // namespace
 
-Pool::Pool(std::vector<int> cpus) : cpus_(std::move(cpus)) {
-    if (cpus_.empty()) throw std::invalid_argument("a pool needs at least one CPU");
-    const Mask allowed = own_affinity();
-    for (int cpu : cpus_)
-        if (cpu < 0 || cpu >= kMaxCpus || !(allowed[cpu / kWordBits] >> cpu % kWordBits & 1))
-            throw std::invalid_argument("CPU " + std::to_string(cpu) + " is outside this process's allowed set");
+Pool::Pool(const std::vector<Node>& nodes) : workers_(count_cpus(nodes)) {
+    int at = 0;
+    for (const Node& node : nodes) {
+        teams_.push_back({at, at + static_cast<int>(node.cpus.size())});
+        for (int cpu : node.cpus) workers_[at].node = teams_.size() - 1, workers_[at++].cpu = cpu;
+    }
     try {
-        for (size_t i = 1; i < cpus_.size(); ++i) {
-            workers_.emplace_back([this] {
-                for (await_job(); !stopping_; await_job()) take_tasks();
+        for (int self = 1; self < threads(); ++self) {
+            Worker& worker = workers_[self];
+            worker.thread = std::thread([this, self] {
+                for (await_tasks(workers_[self]); !stopping_; await_tasks(workers_[self])) work_off(self);
             });
-            pthread_setname_np(workers_.back().native_handle(), "hm-worker");
-            if (int code = pin(workers_.back().native_handle(), cpus_[i]))
+            pthread_setname_np(worker.thread.native_handle(), "hm-worker");
+            if (int code = pin(worker.thread.native_handle(), worker.cpu))
                 throw std::system_error(code, std::generic_category(), "cannot pin a worker thread");
         }
     } catch (...) {
@@ -64,52 +82,90 @@ void Pool::stop() {
         stopping_ = true;
     }
     wake_.notify_all();
-    for (auto& worker : workers_) worker.join();
+    for (Worker& worker : workers_)
+        if (worker.thread.joinable()) worker.thread.join();
 }
 
-void Pool::run(int64_t tasks, const void* work, Call call) {
-    work_ = work;
-    call_ = call;
-    tasks_ = tasks;
-    finished_.store(0, std::memory_order_relaxed);
-    // Sequentially consistent, like the two accesses in await_job: either we see the sleeper or it sees the job.
-    unclaimed_ = tasks;
-    if (sleepers_ > 0) {
+void Pool::deal(int node, int64_t tasks) {
+    const Range team = teams_[node];
+    const auto cut = [&](int64_t i) { return (i * tasks + team.size() - 1) / team.size(); };
+    for (int64_t i = 0; i < team.size(); ++i)
+        if (cut(i) < cut(i + 1)) workers_[team.begin + i].dealt.store(packed(cut(i), cut(i + 1)), std::memory_order_release);
+    dealt_ += tasks;
+}
+
+void Pool::finish() {
+    // A read-modify-write, as in await_tasks. Of two such, the later sees all that came before the earlier: either we
+    // see the sleeper, or it sees its tasks.
+    if (sleepers_.fetch_add(0, std::memory_order_acq_rel) > 0) {
         std::lock_guard lock(mutex_);
         wake_.notify_all();
     }
-    take_tasks();
-    while (!spin([&] { return finished_.load(std::memory_order_acquire) == tasks; })) continue;
+    const auto all_finished = [&] {
+        int64_t finished = 0;
+        for (const Worker& worker : workers_) finished += worker.finished.load(std::memory_order_acquire);
+        return finished == dealt_;
+    };
+    do work_off(0);
+    while (!spin(all_finished));
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
-void Pool::take_tasks() {
-    int64_t taken = 0;
-    for (int64_t left; (left = unclaimed_.fetch_sub(1, std::memory_order_acquire)) > 0; ++taken) {
+int64_t Pool::run_all(std::atomic<uint64_t>& run, int node) {
+    int64_t done = 0;
+    for (uint64_t tasks = run.load(std::memory_order_relaxed); left_in(tasks) > 0;) {
+        if (!run.compare_exchange_weak(tasks, tasks + 1, std::memory_order_acquire)) continue;
         try {
-            call_(work_, tasks_ - left);
+            call_(work_, node, static_cast<uint32_t>(tasks++));
         } catch (...) {
             std::lock_guard lock(mutex_);
             if (!error_) error_ = std::current_exception();
         }
+        ++done;
     }
-    if (taken) finished_.fetch_add(taken, std::memory_order_release);
+    return done;
 }
 
-void Pool::await_job() {
-    const auto has_news = [&] { return unclaimed_ > 0 || stopping_; };
+void Pool::work_off(int self) {
+    Worker& worker = workers_[self];
+    int64_t done = run_all(worker.dealt, worker.node);
+    while (steal(self)) done += run_all(worker.stolen, worker.node);
+    if (done) worker.finished.fetch_add(done, std::memory_order_release);
+}
+
+// Looks 1, 2, 4, ... workers ahead: few lines to read, and an excess still spreads over the node in a few steps.
+bool Pool::steal(int self) {
+    const Range team = teams_[workers_[self].node];
+    for (int64_t distance = 1; distance < team.size(); distance *= 2) {
+        Worker& victim = workers_[team.begin + (self - team.begin + distance) % team.size()];
+        for (std::atomic<uint64_t>* run : {&victim.dealt, &victim.stolen})
+            for (uint64_t tasks = run->load(std::memory_order_relaxed); left_in(tasks) > 0;) {
+                const uint64_t end = tasks >> 32, middle = end - (left_in(tasks) + 1) / 2;
+                if (!run->compare_exchange_weak(tasks, packed(static_cast<uint32_t>(tasks), middle), std::memory_order_acquire))
+                    continue;
+                workers_[self].stolen.store(packed(middle, end), std::memory_order_release);
+                return true;
+            }
+    }
+    return false;
+}
+
+void Pool::await_tasks(const Worker& worker) {
+    // A worker whose tasks were all stolen has missed nothing, but should not sleep in the middle of a step.
+    const uint64_t last = worker.dealt.load(std::memory_order_relaxed);
+    const auto has_news = [&] { return left_in(last) > 0 || worker.dealt.load(std::memory_order_relaxed) != last || stopping_; };
     if (spin_a_while(has_news)) return;
     std::unique_lock lock(mutex_);
-    ++sleepers_;
+    sleepers_.fetch_add(1, std::memory_order_acq_rel);
     // No predicate: a worker that wakes too late for this job should spin for the next one, not sleep again.
     if (!has_news()) wake_.wait(lock);
-    --sleepers_;
+    sleepers_.fetch_sub(1, std::memory_order_relaxed);
 }
 
-Pool::Lease::Lease(Pool& pool) : lock_(pool.lease_mutex_), affinity_(own_affinity()) {
-    // Fails only if the cpuset has shrunk since start, and then the kernel has moved the workers too.
-    pin(pthread_self(), pool.cpus_[0]);
-}
+// Fails only if the cpuset has shrunk since start, and then the kernel has moved the workers too.
+void Pool::pin_caller() const { pin(pthread_self(), workers_[0].cpu); }
+
+Pool::Lease::Lease(Pool& pool) : lock_(pool.lease_mutex_), affinity_(own_affinity()) { pool.pin_caller(); }
 
 Pool::Lease::~Lease() { set_affinity(pthread_self(), affinity_); }
 

@@ -8,6 +8,8 @@
 #include <exception>
 #include <vector>
 
+#include "runtime/pool.h"
+
 constexpr int kSkipped = 77;
 
 #define EXPECT(condition)                                                        \
@@ -26,12 +28,14 @@ bool throws(Work work) {
     return false;
 }
 
-// `threads` allowed CPUs, repeated if there are too few.
-inline std::vector<int> some_cpus(size_t threads) {
+// Logical nodes with so many threads each, on the allowed CPUs, which repeat if there are too few.
+inline std::vector<hm::Node> some_nodes(const std::vector<size_t>& threads) {
     cpu_set_t allowed;
     sched_getaffinity(0, sizeof allowed, &allowed);
-    std::vector<int> cpus;
-    for (int cpu = 0; cpus.size() < threads; cpu = (cpu + 1) % CPU_SETSIZE)
-        if (CPU_ISSET(cpu, &allowed)) cpus.push_back(cpu);
-    return cpus;
+    std::vector<hm::Node> nodes;
+    int cpu = 0;
+    for (size_t count : threads)
+        for (nodes.push_back({-1, {}}); nodes.back().cpus.size() < count; cpu = (cpu + 1) % CPU_SETSIZE)
+            if (CPU_ISSET(cpu, &allowed)) nodes.back().cpus.push_back(cpu);
+    return nodes;
 }

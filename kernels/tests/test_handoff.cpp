@@ -6,7 +6,7 @@
 using hm::Handoff;
 
 int main() {
-    const auto context = std::make_shared<hm::Context>(some_cpus(2), hm::kScalar);
+    const auto context = std::make_shared<hm::Context>(some_nodes({2}), hm::kScalar);
     int runs = 0;  // plain, so that ThreadSanitizer checks the ordering
     hm::Graph counting(context), failing(context), stuck(context);
     counting.add([&](hm::Context&) { ++runs; });
@@ -14,7 +14,7 @@ int main() {
     std::promise<void> release, released;
     stuck.add([&](hm::Context&) { release.get_future().wait(), released.set_value(); });
 
-    Handoff handoff(60);
+    Handoff handoff(context->pool, 60);
     Handoff::Job count{&handoff, &counting}, fail{&handoff, &failing};
     for (int round = 1; round <= 500; ++round) {
         if (round % 100 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(10));  // let it fall asleep
@@ -28,7 +28,7 @@ int main() {
     Handoff::wait(&handoff);
     EXPECT(handoff.status().error == "broken" && runs == 1000);
 
-    Handoff impatient(0.2);
+    Handoff impatient(context->pool, 0.2);
     Handoff::Job stick{&impatient, &stuck};
     Handoff::submit(&stick);
     Handoff::wait(&impatient);

@@ -1,4 +1,4 @@
-// The ops on ragged shapes and exactly sized buffers, for the sanitizers, with the same bits on any number of threads.
+// The ops on ragged shapes and exactly sized buffers, for the sanitizers, with the same bits on any threads and nodes.
 // Their values are checked against outside references in the Python tests.
 #include <numeric>
 #include <random>
@@ -17,9 +17,9 @@ struct Buffer : std::vector<float> {
     Rows<float> view;
 };
 
-std::vector<float> run_layer(const Isa& isa, bool latent, int threads) {
+std::vector<float> run_layer(const Isa& isa, bool latent, const std::vector<size_t>& threads) {
     constexpr int kTokens = 141, kHidden = 256, kExperts = 3, kHeadDim = 32;
-    Context context(some_cpus(threads), isa);
+    Context context(some_nodes(threads), isa);
     Pool::Lease lease(context.pool);
     std::mt19937 random(1);
     const auto fill = [&](Buffer& buffer) {
@@ -65,5 +65,5 @@ std::vector<float> run_layer(const Isa& isa, bool latent, int threads) {
 
 int main() {
     for (const Isa* isa : supported_isas())
-        for (bool latent : {false, true}) EXPECT(run_layer(*isa, latent, 1) == run_layer(*isa, latent, 3));
+        for (bool latent : {false, true}) EXPECT(run_layer(*isa, latent, {1}) == run_layer(*isa, latent, {2, 1, 3}));
 }

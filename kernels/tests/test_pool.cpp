@@ -34,9 +34,8 @@ int own_cpu_count() {
 }
 
 int main() {
-    const std::vector<int> cpus = some_cpus(4);
     const int allowed = own_cpu_count();
-    hm::Pool pool(cpus);
+    hm::Pool pool(some_nodes({4}));
     {
         hm::Pool::Lease lease(pool);
         every_task_runs_once(pool);
@@ -56,5 +55,15 @@ int main() {
         });
     }
     EXPECT(own_cpu_count() == allowed);
-    EXPECT(throws([] { hm::Pool({8000}); }));
+
+    // A node's tasks run only on its own threads, however unevenly they are dealt.
+    hm::Pool nodes(some_nodes({3, 1, 5}));
+    every_task_runs_once(nodes);
+    for (int job = 0; job < 300; ++job)
+        nodes.for_each_on_nodes([&](int node) { return (job + 7 * node) % 23; },
+                                [](int node, int64_t) {
+                                    thread_local const int home = node;
+                                    EXPECT(node == home);
+                                });
+    EXPECT(throws([] { hm::Pool({{-1, {8000}}}); }));
 }

@@ -29,7 +29,7 @@ def _as_tensor(buffer: Buffer) -> Tensor:
 class Handoff:
     def __init__(self, context: _kernels.Context, dtype: torch.dtype, timeout_seconds: float) -> None:
         self.cpu = CpuDevice(context, lambda size: pinned(size, torch.uint8).numpy())
-        self.native, self._dtype = _kernels.Handoff(timeout_seconds), dtype
+        self.native, self._dtype = _kernels.Handoff(context, timeout_seconds), dtype
         self._jobs: list[_kernels.HandoffJob] = []
         self._expected = 0
 

@@ -1,0 +1,83 @@
+"""Which cores the kernels' threads take, node by node, and starting them there."""
+
+import itertools
+import logging
+import os
+from dataclasses import dataclass
+
+from hetero_moe import _kernels
+from hetero_moe.errors import InputError
+from hetero_moe.placement.host import Host
+
+log = logging.getLogger(__name__)
+
+_CARD_THREADS = 4  # Python, torch_npu's task queue, the callbacks, and the HTTP process
+
+
+@dataclass(frozen=True)
+class Plan:
+    nodes: dict[int, list[int]]  # each memory node's worker CPUs; the first is the card's, if that is known
+    spare: list[int]  # for the process's other threads: near the card, if there are enough there
+
+
+def _by_turns(lists: list[list[int]]) -> list[int]:
+    return [cpu for turn in itertools.zip_longest(*lists) for cpu in turn if cpu is not None]
+
+
+def plan_threads(host: Host, threads: int | None, numa_nodes: frozenset[int] | None, beside_card: bool) -> Plan:
+    """One thread a physical core, evenly over the nodes and within the CPU quota. More go on SMT siblings."""
+    nodes = host.cpus_by_node()
+    if numa_nodes is not None:
+        if missing := numa_nodes - nodes.keys():
+            usable = ", ".join(map(str, nodes))
+            raise InputError(f"--numa-nodes: node {min(missing)} has no CPU or no memory for us (usable: {usable})")
+        nodes = {node: cpus for node, cpus in nodes.items() if node in numa_nodes}
+    near = host.card_node() if beside_card else None
+    # The card's node takes its turn last, so that it is the one with cores to spare.
+    order = sorted(nodes, key=lambda node: node == near)
+    cores = [host.one_a_core(nodes[node]) for node in order]
+    siblings = [sorted(set(nodes[node]) - set(own)) for node, own in zip(order, cores, strict=True)]
+    cpus = _by_turns(cores) + _by_turns(siblings)
+    if threads is None:
+        threads = min(sum(map(len, cores)), host.cpu_quota())
+        # Workers spin, and would starve the HTTP process, and the threads that feed a card and run its callbacks.
+        threads -= min(_CARD_THREADS, threads // 4) if beside_card else min(2, threads // 16)
+    elif threads > len(cpus):
+        log.warning("--threads %d is more than the %d CPUs allowed; using those", threads, len(cpus))
+    chosen, spare = set(cpus[:threads]), cpus[threads:]
+    workers = {node: sorted(chosen.intersection(nodes[node])) for node in sorted(nodes, key=lambda each: each != near)}
+    nearby = [cpu for cpu in spare if near is not None and cpu in nodes.get(near, ())]
+    return Plan(
+        {node: own for node, own in workers.items() if own}, sorted(nearby if len(nearby) >= _CARD_THREADS else spare)
+    )
+
+
+def start_kernels(
+    threads: int | None = None,
+    isa: str | None = None,
+    numa_nodes: frozenset[int] | None = None,
+    beside_card: bool = False,
+) -> _kernels.Context:
+    """Starts the thread pool, after checking the instruction set's kernels against their scalar twins."""
+    supported, host = _kernels.supported_isas(), Host.current()
+    if isa is not None and isa not in supported:
+        raise InputError(f"--isa {isa}: this CPU runs {', '.join(supported)}")
+    if isa is None and supported == ["scalar"]:
+        log.warning("this CPU has neither AVX2 nor NEON's dot product, so the much slower scalar kernels will run")
+    plan = plan_threads(host, threads, numa_nodes, beside_card)
+    # On a single node there is nothing to gain, unless it was asked for, and much to lose if the weights outgrow it.
+    binds = len(plan.nodes) > 1 or numa_nodes is not None
+    if binds and (error := max(map(_kernels.binding_error, plan.nodes))):
+        log.warning(
+            "memory cannot be bound to NUMA nodes (%s), so pages go where they are first written; "
+            "in Docker, add --cap-add SYS_NICE",
+            os.strerror(error),
+        )
+        binds = False
+    context = _kernels.Context(
+        [(node if binds else -1, cpus) for node, cpus in plan.nodes.items()], isa or supported[0]
+    )
+    if beside_card and len(plan.spare) > 1:
+        # The runtime's threads inherit this, and the pinned buffers that this thread first writes land beside them.
+        os.sched_setaffinity(0, plan.spare)
+    return context
