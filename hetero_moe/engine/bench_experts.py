@@ -44,7 +44,7 @@ def layer_rates(context: _kernels.Context, rounds: int) -> Iterator[LayerRate]:
             graph.wait(mailbox)
             for call in range(rounds * (1 if tokens > _CHOSEN else 20)):
                 # In turn, so that none is still in a cache, and few tokens never share one.
-                ids.flat = (call * ids.size + np.arange(ids.size)) % _EXPERTS
+                ids[:] = (call * ids.size + np.arange(ids.size).reshape(ids.shape)) % _EXPERTS
                 start = time.perf_counter()
                 graph.replay()
                 times.append(time.perf_counter() - start)

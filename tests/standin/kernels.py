@@ -22,8 +22,8 @@ _IDLE |= {"_npu_fused_infer_attention_score_get_max_workspace"}
 # torch's own ops, whose model is the same op on the CPU.
 _PORTABLE = {
     "_softmax", "_to_copy", "add", "addmm", "arange", "bmm", "cat", "clone", "constant_pad_nd", "copy_", "div",
-    "fill_", "gather", "gt", "index_select", "linear", "masked_fill", "matmul", "mean", "mm", "mul", "neg", "ones_like", "rsqrt",
-    "scatter", "sigmoid", "silu", "sub", "sum", "topk", "zeros",
+    "fill_", "gather", "gt", "index_select", "linear", "masked_fill", "matmul", "mean", "mm", "mul", "neg",
+    "ones_like", "rsqrt", "scatter", "sigmoid", "silu", "sub", "sum", "topk", "zeros",
 }  # fmt: skip
 _TAKE_NZ = ("npu_quant_matmul", "npu_grouped_matmul")
 _queued, _numbers = {}, itertools.count(1)
