@@ -34,13 +34,25 @@ format: .venv/installed-dev
 	$(BIN)/ruff check --fix .
 	@$(BIN)/clang-format -i $(CPP)
 
-# The C++ tests, without Python. SANITIZE is what -fsanitize= takes.
+# The C++ tests, without Python. KERNELS is one of the builds below; an instruction set that cannot run is a skip.
+KERNELS ?= native
+BUILD.native :=
+# Through SIMDe, so that it covers every x86 instruction set on any CPU with AVX2.
+BUILD.asan := -DHM_SANITIZE=address,undefined -DHM_SIMDE=ON -DCMAKE_CXX_FLAGS_RELEASE=-Og
+BUILD.tsan := -DHM_SANITIZE=thread -DHM_SCALAR_ONLY=ON
+BUILD.arm := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++-11 \
+	-DCMAKE_EXE_LINKER_FLAGS=-static -DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64
+CTEST = ctest --test-dir build/tests-$(KERNELS) --output-on-failure --timeout 300 -j 2
+
 test-kernels: export PATH := $(BIN):$(PATH)
-test-kernels: TESTS = build/tests-$(shell echo $(or $(SANITIZE),plain) | tr , -)
 test-kernels: .venv/installed-dev
-	cmake -S kernels -B $(TESTS) -G Ninja -DHM_WERROR=ON -DHM_SANITIZE=$(SANITIZE)
-	cmake --build $(TESTS)
-	ctest --test-dir $(TESTS) --output-on-failure
+	cmake -S kernels -B build/tests-$(KERNELS) -G Ninja -DHM_WERROR=ON $(BUILD.$(KERNELS))
+	cmake --build build/tests-$(KERNELS)
+ifeq ($(KERNELS),arm)  # the new Kunpeng, the old one, and plain NEON
+	for cpu in max neoverse-n1 cortex-a72; do QEMU_CPU=$$cpu $(CTEST) || exit; done
+else
+	$(CTEST)
+endif
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

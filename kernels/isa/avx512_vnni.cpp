@@ -32,7 +32,7 @@ HM_INLINE Ints opaque(Ints& x) {
 // In assembly, because the compiler does not fold the broadcast into the instruction, and copies the sum around it.
 HM_INLINE Ints mac(Ints sum, Ints weights, const int8_t* x, int step, bool fresh) {
     if (fresh) asm volatile("vpxord %x0, %x0, %x0" : "=v"(sum));
-    const auto& four = *reinterpret_cast<const int8_t(*)[4]>(x + 4 * step);
+    const auto& four = *reinterpret_cast<const int8_t (*)[4]>(x + 4 * step);
     asm volatile("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(weights), "m"(four));
     return sum;
 }

@@ -74,6 +74,27 @@ void compare(const Isa& isa, const std::string& kernel, Run run) {
 
 }  // namespace
 
+void check_extremes(const Isa& isa, int tokens, uint8_t weights, float activations) {
+    constexpr int kCols = 1024;
+    const Floats x(size_t{1} * tokens * kCols, activations);
+    for (int type = static_cast<int>(Type::I8); type < kTypeCount; ++type) {
+        const Format& format = format_of(static_cast<Type>(type));
+        std::vector<uint8_t> block(format.block_bytes, weights), row, tile(format.tile_bytes(kCols));
+        // Each block's floats lie at one of its ends, and need a moderate value in any of the three formats.
+        const Type kind = format.type;
+        const int floats = kind == Type::Q2_K ? 80 : kind == Type::Q3_K || kind == Type::Q6_K ? block.size() - 2 : 0;
+        const bool has_four = kind == Type::Q4_1 || kind == Type::Q5_1 || kind == Type::Q2_K || kind == Type::Q4_K ||
+                              kind == Type::Q5_K || kind == Type::I4_32 || kind == Type::I4_256;
+        if (kind != Type::I8) std::memcpy(&block[floats], "\x00\x3c\x00\x38", has_four ? 4 : 2);
+        while (row.size() < format.row_bytes(kCols)) row.insert(row.end(), block.begin(), block.end());
+        for (int r = 0; r < kTileRows; ++r) put_row(format, row.data(), kCols, r, tile.data());
+        if (format.type == Type::I8) std::fill_n(reinterpret_cast<TileHeaderI8*>(tile.data())->scale, kTileRows, 1.f);
+        for (InputRange range : {InputRange{}, InputRange{1, 0}})  // a static range reaches -128
+            compare(isa, format.name,
+                    [&](const Isa& each) { return multiply(each.matmuls[type], tile.data(), x, kCols, range); });
+    }
+}
+
 void check_against_scalar(const Isa& isa, int cols, int tokens, unsigned seed) {
     std::mt19937 random(seed);
     const Floats x = random_floats(random, size_t{1} * tokens * cols, 3);

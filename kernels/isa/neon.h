@@ -32,7 +32,8 @@ HM_INLINE Ints mac(Ints sum, Ints weights, const int8_t* x, int step, bool) {
 HM_INLINE Ints as_pairs(Shorts x) { return Ints(__builtin_shuffle(x, Shorts{0, 2, 4, 6, 1, 3, 5, 7})); }
 HM_INLINE Ints add_pairs(Ints total, Ints pairs, const int16_t* two) {
     const int16x4_t both = vcreate_s16(load<uint32_t>(two));
-    return vmlal_high_lane_s16(vmlal_lane_s16(total, vget_low_s16(int16x8_t(pairs)), both, 0), int16x8_t(pairs), both, 1);
+    return vmlal_high_lane_s16(vmlal_lane_s16(total, vget_low_s16(int16x8_t(pairs)), both, 0), int16x8_t(pairs), both,
+                               1);
 }
 
 HM_INLINE Ints look_up(Ints table, Ints indices) { return Ints(vqtbl1q_s8(int8x16_t(table), uint8x16_t(indices))); }

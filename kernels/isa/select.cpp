@@ -7,29 +7,26 @@
 
 namespace hm {
 
-std::vector<IsaChoice> built_isas() {
-#if defined(__x86_64__)
-    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
-#ifdef HM_SIMDE  // the tests' build, in which AVX2 stands in for the others' instructions
-    const bool avx512_vnni = avx2, avx_vnni = avx2;
-#else
-    const bool avx512_vnni = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-                             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    const bool avx_vnni = avx2 && __builtin_cpu_supports("avxvnni");
-#endif
-    return {{&kAvx512Vnni, avx512_vnni}, {&kAvxVnni, avx_vnni}, {&kAvx2, avx2}, {&kScalar, true}};
-#elif defined(__aarch64__)
-    const bool dot = getauxval(AT_HWCAP) & 1 << 20, i8mm = getauxval(AT_HWCAP2) & 1 << 13;  // old headers lack names
-    return {{&kNeonI8mm, dot && i8mm}, {&kNeonDot, dot}, {&kScalar, true}};
-#else
-    return {{&kScalar, true}};
-#endif
-}
-
 std::vector<const Isa*> supported_isas() {
     std::vector<const Isa*> isas;
-    for (const IsaChoice& choice : built_isas())
-        if (choice.runs_here) isas.push_back(choice.isa);
+#if defined(HM_SCALAR_ONLY)
+#elif defined(__x86_64__)
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
+#ifdef HM_SIMDE  // the tests' build, in which AVX2 stands in for the others' instructions
+    if (avx2) isas = {&kAvx512Vnni, &kAvxVnni};
+#else
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+        isas.push_back(&kAvx512Vnni);
+    if (avx2 && __builtin_cpu_supports("avxvnni")) isas.push_back(&kAvxVnni);
+#endif
+    if (avx2) isas.push_back(&kAvx2);
+#elif defined(__aarch64__)
+    const bool dot = getauxval(AT_HWCAP) & 1 << 20, i8mm = getauxval(AT_HWCAP2) & 1 << 13;  // old headers lack names
+    if (dot && i8mm) isas.push_back(&kNeonI8mm);
+    if (dot) isas.push_back(&kNeonDot);
+#endif
+    isas.push_back(&kScalar);
     return isas;
 }
 

@@ -8,14 +8,6 @@
 
 namespace hm {
 
-struct IsaChoice {
-    const Isa* isa;
-    bool runs_here;
-};
-
-// Those of this architecture, fastest first.
-std::vector<IsaChoice> built_isas();
-
 // Those that this CPU runs, fastest first. The last is always the scalar one.
 std::vector<const Isa*> supported_isas();
 
@@ -23,5 +15,8 @@ const Isa& isa_named(std::string_view name);
 
 // Runs each kernel and its scalar twin on random data, and throws, naming the kernel, if they differ.
 void check_against_scalar(const Isa& isa, int cols, int tokens, unsigned seed);
+
+// The same for the integer matmuls, with every weight byte and every activation alike, and as large as they go.
+void check_extremes(const Isa& isa, int tokens, uint8_t weights, float activations);
 
 }  // namespace hm

@@ -51,26 +51,29 @@ void gate_and_up(Context& context, const ExpertRequest& request, const Routing& 
                                ? for_gate
                                : encode_for(context, up, request.hidden, context.encoded[1]);
     const Runs runs(context, gate, routing.groups.size(), 16);
-    context.pool.for_each_on_nodes([&](int node) { return runs.tasks(node); }, [&](int node, int64_t task) {
-        const int64_t parts = runs.count(node), after = runs.after(node, task);
-        const auto [expert, first, count] = routing.groups[task / parts];
-        const Range run = runs.run(node, task % parts);
-        const void *gate_inputs[kMaxTileTokens], *up_inputs[kMaxTileTokens];
-        for (int t = 0; t < count; ++t) {
-            gate_inputs[t] = for_gate[routing.token[first + t]];
-            up_inputs[t] = for_up[routing.token[first + t]];
-        }
-        alignas(64) float gated[kMaxTileTokens][kTileRows], raised[kMaxTileTokens][kTileRows];
-        for (int tile = run.begin; tile < run.end; ++tile) {
-            const uint8_t *gate_tile = gate.tile(node, expert, tile), *up_tile = up.tile(node, expert, tile);
-            const uint8_t* next = tile + 1 < run.end ? gate_tile + gate.tile_bytes
-                                                     : gate.tile(node, routing.groups[after / parts].expert, runs.run(node, after % parts).begin);
-            gate_kernel.multiply({gate_tile, up_tile, gate.cols, gate_inputs, count, gated[0], kTileRows});
-            up_kernel.multiply({up_tile, next, up.cols, up_inputs, count, raised[0], kTileRows});
-            for (int t = 0; t < count; ++t)
-                context.isa.swiglu(gated[t], raised[t], middle[first + t] + tile * kTileRows);
-        }
-    });
+    context.pool.for_each_on_nodes(
+        [&](int node) { return runs.tasks(node); },
+        [&](int node, int64_t task) {
+            const int64_t parts = runs.count(node), after = runs.after(node, task);
+            const auto [expert, first, count] = routing.groups[task / parts];
+            const Range run = runs.run(node, task % parts);
+            const void *gate_inputs[kMaxTileTokens], *up_inputs[kMaxTileTokens];
+            for (int t = 0; t < count; ++t) {
+                gate_inputs[t] = for_gate[routing.token[first + t]];
+                up_inputs[t] = for_up[routing.token[first + t]];
+            }
+            alignas(64) float gated[kMaxTileTokens][kTileRows], raised[kMaxTileTokens][kTileRows];
+            for (int tile = run.begin; tile < run.end; ++tile) {
+                const uint8_t *gate_tile = gate.tile(node, expert, tile), *up_tile = up.tile(node, expert, tile);
+                const uint8_t* next = tile + 1 < run.end ? gate_tile + gate.tile_bytes
+                                                         : gate.tile(node, routing.groups[after / parts].expert,
+                                                                     runs.run(node, after % parts).begin);
+                gate_kernel.multiply({gate_tile, up_tile, gate.cols, gate_inputs, count, gated[0], kTileRows});
+                up_kernel.multiply({up_tile, next, up.cols, up_inputs, count, raised[0], kTileRows});
+                for (int t = 0; t < count; ++t)
+                    context.isa.swiglu(gated[t], raised[t], middle[first + t] + tile * kTileRows);
+            }
+        });
 }
 
 // A task owns a run of output tiles across all the experts, so nothing is reduced between threads and each token's
@@ -81,31 +84,35 @@ void down_and_sum(Context& context, const ExpertRequest& request, const Routing&
     const Encoded encoded = encode_for(context, down, middle, context.encoded[0]);
     const Runs runs(context, down, 1, 8);
     const int tokens = request.out.rows;
-    context.pool.for_each_on_nodes([&](int node) { return runs.tasks(node); }, [&](int node, int64_t task) {
-        const auto [begin, end] = runs.run(node, task);
-        const int width = (end - begin) * kTileRows;
-        // Summed apart from `out`, whose rows are often a multiple of 4 kB apart and would share a few cache sets.
-        thread_local Scratch scratch;
-        const Rows<float> totals{scratch.get<float>(size_t{1} * tokens * width), tokens, width};
-        std::fill(totals[0], totals[tokens], 0.f);
-        const void* inputs[kMaxTileTokens];
-        alignas(64) float sums[kMaxTileTokens][kTileRows];
-        for (size_t g = 0; g < routing.groups.size(); ++g) {
-            const auto [expert, first, count] = routing.groups[g];
-            const uint8_t* after = g + 1 < routing.groups.size()
-                                       ? down.tile(node, routing.groups[g + 1].expert, begin)
-                                       : down.tile(node, routing.groups[0].expert, runs.run(node, runs.after(node, task)).begin);
-            for (int t = 0; t < count; ++t) inputs[t] = encoded[first + t];
-            for (int tile = begin; tile < end; ++tile) {
-                const uint8_t* own = down.tile(node, expert, tile);
-                multiply({own, tile + 1 < end ? own + down.tile_bytes : after, down.cols, inputs, count, sums[0], kTileRows});
-                for (int t = 0; t < count; ++t)
-                    context.isa.blend(totals[routing.token[first + t]] + (tile - begin) * kTileRows, 1, sums[t],
-                                      routing.weight[first + t], kTileRows);
+    context.pool.for_each_on_nodes(
+        [&](int node) { return runs.tasks(node); },
+        [&](int node, int64_t task) {
+            const auto [begin, end] = runs.run(node, task);
+            const int width = (end - begin) * kTileRows;
+            // Summed apart from `out`, whose rows are often a multiple of 4 kB apart and would share a few cache sets.
+            thread_local Scratch scratch;
+            const Rows<float> totals{scratch.get<float>(size_t{1} * tokens * width), tokens, width};
+            std::fill(totals[0], totals[tokens], 0.f);
+            const void* inputs[kMaxTileTokens];
+            alignas(64) float sums[kMaxTileTokens][kTileRows];
+            for (size_t g = 0; g < routing.groups.size(); ++g) {
+                const auto [expert, first, count] = routing.groups[g];
+                const uint8_t* after =
+                    g + 1 < routing.groups.size()
+                        ? down.tile(node, routing.groups[g + 1].expert, begin)
+                        : down.tile(node, routing.groups[0].expert, runs.run(node, runs.after(node, task)).begin);
+                for (int t = 0; t < count; ++t) inputs[t] = encoded[first + t];
+                for (int tile = begin; tile < end; ++tile) {
+                    const uint8_t* own = down.tile(node, expert, tile);
+                    multiply({own, tile + 1 < end ? own + down.tile_bytes : after, down.cols, inputs, count, sums[0],
+                              kTileRows});
+                    for (int t = 0; t < count; ++t)
+                        context.isa.blend(totals[routing.token[first + t]] + (tile - begin) * kTileRows, 1, sums[t],
+                                          routing.weight[first + t], kTileRows);
+                }
             }
-        }
-        for (int t = 0; t < tokens; ++t) std::copy_n(totals[t], width, request.out[t] + begin * kTileRows);
-    });
+            for (int t = 0; t < tokens; ++t) std::copy_n(totals[t], width, request.out[t] + begin * kTileRows);
+        });
 }
 
 }  // namespace

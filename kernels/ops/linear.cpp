@@ -27,30 +27,34 @@ void linear(Context& context, const Matrix& matrix, const float* bias, Rows<cons
     const Split tokens = split_tokens(x.rows);
     const Runs runs(context, matrix, heads * tokens.parts, 32);
     if (x.rows == 0) return;
-    context.pool.for_each_on_nodes([&](int node) { return runs.tasks(node); }, [&](int node, int64_t task) {
-        const auto place = [&](int64_t which) {
-            return std::pair(which / tokens.parts / runs.count(node), runs.run(node, which / tokens.parts % runs.count(node)));
-        };
-        const auto [head, run] = place(task);
-        const auto [next_head, next_run] = place(runs.after(node, task));
-        const int first = tokens.begin(task % tokens.parts), count = tokens.end(task % tokens.parts) - first;
-        const void* inputs[kMaxTileTokens];
-        for (int t = 0; t < count; ++t) inputs[t] = encoded[int64_t{first + t} * heads + head];
-        alignas(64) float sums[kMaxTileTokens][kTileRows];
-        for (int tile = run.begin; tile < run.end; ++tile) {
-            const uint8_t* next = tile + 1 < run.end ? matrix.tile(node, head, tile + 1) : matrix.tile(node, next_head, next_run.begin);
-            multiply({matrix.tile(node, head, tile), next, matrix.cols, inputs, count, sums[0], kTileRows});
-            const int row = head * matrix.rows + tile * kTileRows;
-            const int rows = std::min(kTileRows, matrix.rows - tile * kTileRows);
-            for (int t = 0; t < count; ++t) {
-                float* __restrict y = out[first + t] + row;
-                if (!bias && rows == kTileRows)
-                    std::copy_n(sums[t], kTileRows, y);  // a fixed size, so a few vector moves
-                else
-                    for (int r = 0; r < rows; ++r) y[r] = bias ? sums[t][r] + bias[row + r] : sums[t][r];
+    context.pool.for_each_on_nodes(
+        [&](int node) { return runs.tasks(node); },
+        [&](int node, int64_t task) {
+            const auto place = [&](int64_t which) {
+                return std::pair(which / tokens.parts / runs.count(node),
+                                 runs.run(node, which / tokens.parts % runs.count(node)));
+            };
+            const auto [head, run] = place(task);
+            const auto [next_head, next_run] = place(runs.after(node, task));
+            const int first = tokens.begin(task % tokens.parts), count = tokens.end(task % tokens.parts) - first;
+            const void* inputs[kMaxTileTokens];
+            for (int t = 0; t < count; ++t) inputs[t] = encoded[int64_t{first + t} * heads + head];
+            alignas(64) float sums[kMaxTileTokens][kTileRows];
+            for (int tile = run.begin; tile < run.end; ++tile) {
+                const uint8_t* next = tile + 1 < run.end ? matrix.tile(node, head, tile + 1)
+                                                         : matrix.tile(node, next_head, next_run.begin);
+                multiply({matrix.tile(node, head, tile), next, matrix.cols, inputs, count, sums[0], kTileRows});
+                const int row = head * matrix.rows + tile * kTileRows;
+                const int rows = std::min(kTileRows, matrix.rows - tile * kTileRows);
+                for (int t = 0; t < count; ++t) {
+                    float* __restrict y = out[first + t] + row;
+                    if (!bias && rows == kTileRows)
+                        std::copy_n(sums[t], kTileRows, y);  // a fixed size, so a few vector moves
+                    else
+                        for (int r = 0; r < rows; ++r) y[r] = bias ? sums[t][r] + bias[row + r] : sums[t][r];
+                }
             }
-        }
-    });
+        });
 }
 
 void embed(Context& context, const Matrix& table, const int32_t* ids, Rows<float> out) {

@@ -38,7 +38,8 @@ public:
     int64_t tasks(int node) const { return repeats_ * count(node); }
     int count(int node) const {
         const int64_t tiles = matrix_.tiles_on(node).size();
-        return std::min(tiles, std::max(ceil_div(kTasksPerThread * pool_.threads_on(node), repeats_), ceil_div(tiles, longest_)));
+        return std::min(
+            tiles, std::max(ceil_div(kTasksPerThread * pool_.threads_on(node), repeats_), ceil_div(tiles, longest_)));
     }
     Range run(int node, int64_t number) const {
         const Range tiles = matrix_.tiles_on(node);

@@ -34,7 +34,8 @@ void Matrix::load_rows(Context& context, int64_t first, Rows<const uint8_t> sour
     }
     const auto load_piece = [&](int node, int64_t task) {
         for (auto [at, end] = pieces[node][task]; at < end; ++at)
-            put_row(format, source[at - first], cols, at % rows % kTileRows, tile(node, at / rows, at % rows / kTileRows));
+            put_row(format, source[at - first], cols, at % rows % kTileRows,
+                    tile(node, at / rows, at % rows / kTileRows));
     };
     context.pool.for_each_on_nodes([&](int node) { return pieces[node].size(); }, load_piece);
 }

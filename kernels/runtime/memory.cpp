@@ -28,7 +28,7 @@ std::shared_ptr<uint8_t> map_huge_pages(size_t bytes, int node) {
     void* base = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (base == MAP_FAILED) throw std::bad_alloc();
     auto* start = reinterpret_cast<uint8_t*>(round_up(reinterpret_cast<intptr_t>(base), kHugePage));
-    madvise(start, bytes, MADV_HUGEPAGE);  // advice only: the start-up report says when the system has them off
+    madvise(start, bytes, MADV_HUGEPAGE);     // advice only: the start-up report says when the system has them off
     if (node >= 0) bind(start, bytes, node);  // if denied, pages go to the node whose worker first writes them
     return {start, [base, size](uint8_t*) { munmap(base, size); }};
 }

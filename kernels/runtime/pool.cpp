@@ -90,7 +90,8 @@ void Pool::deal(int node, int64_t tasks) {
     const Range team = teams_[node];
     const auto cut = [&](int64_t i) { return (i * tasks + team.size() - 1) / team.size(); };
     for (int64_t i = 0; i < team.size(); ++i)
-        if (cut(i) < cut(i + 1)) workers_[team.begin + i].dealt.store(packed(cut(i), cut(i + 1)), std::memory_order_release);
+        if (cut(i) < cut(i + 1))
+            workers_[team.begin + i].dealt.store(packed(cut(i), cut(i + 1)), std::memory_order_release);
     dealt_ += tasks;
 }
 
@@ -141,7 +142,8 @@ bool Pool::steal(int self) {
         for (std::atomic<uint64_t>* run : {&victim.dealt, &victim.stolen})
             for (uint64_t tasks = run->load(std::memory_order_relaxed); left_in(tasks) > 0;) {
                 const uint64_t end = tasks >> 32, middle = end - (left_in(tasks) + 1) / 2;
-                if (!run->compare_exchange_weak(tasks, packed(static_cast<uint32_t>(tasks), middle), std::memory_order_acquire))
+                if (!run->compare_exchange_weak(tasks, packed(static_cast<uint32_t>(tasks), middle),
+                                                std::memory_order_acquire))
                     continue;
                 workers_[self].stolen.store(packed(middle, end), std::memory_order_release);
                 return true;
@@ -153,7 +155,9 @@ bool Pool::steal(int self) {
 void Pool::await_tasks(const Worker& worker) {
     // A worker whose tasks were all stolen has missed nothing, but should not sleep in the middle of a step.
     const uint64_t last = worker.dealt.load(std::memory_order_relaxed);
-    const auto has_news = [&] { return left_in(last) > 0 || worker.dealt.load(std::memory_order_relaxed) != last || stopping_; };
+    const auto has_news = [&] {
+        return left_in(last) > 0 || worker.dealt.load(std::memory_order_relaxed) != last || stopping_;
+    };
     if (spin_a_while(has_news)) return;
     std::unique_lock lock(mutex_);
     sleepers_.fetch_add(1, std::memory_order_acq_rel);

@@ -1,19 +1,25 @@
-// Every instruction set that this CPU runs, against the scalar twins, over all token-group sizes.
+// Instruction sets against the scalar twins, over all token-group sizes and at the values most likely to overflow.
 #include "isa/select.h"
 #include "tests/expect.h"
 
 using namespace hm;
 
-int main() {
-    Isa broken = kScalar;
-    broken.matmuls[static_cast<int>(Type::Q6_K)].multiply = [](const TileJob& job) {
-        kScalar.matmuls[static_cast<int>(Type::Q6_K)].multiply(job);
-        job.out[3] *= 1.01f;
-    };
-    EXPECT(throws([&] { check_against_scalar(broken, 256, 1, 0); }));
-
-    if (supported_isas().size() == 1) return kSkipped;
-    for (const Isa* isa : supported_isas())
-        for (int tokens = 1; isa != &kScalar && tokens <= kMaxTileTokens; tokens += tokens < 16 ? 1 : 12)
-            check_against_scalar(*isa, 256 * (1 + tokens % 3), tokens, tokens);
+// With no argument, shows that the check can fail. With an instruction set's name, runs it or skips.
+int main(int count, char** arguments) {
+    if (count == 1) {
+        Isa broken = kScalar;
+        broken.matmuls[static_cast<int>(Type::Q6_K)].multiply = [](const TileJob& job) {
+            kScalar.matmuls[static_cast<int>(Type::Q6_K)].multiply(job);
+            job.out[3] *= 1.01f;
+        };
+        EXPECT(throws([&] { check_against_scalar(broken, 256, 1, 0); }));
+        return 0;
+    }
+    if (throws([&] { isa_named(arguments[1]); })) return kSkipped;
+    const Isa& isa = isa_named(arguments[1]);
+    for (int tokens = 1; tokens <= kMaxTileTokens; tokens += tokens < 10 ? 1 : 27)
+        check_against_scalar(isa, 256 * (1 + tokens % 3), tokens, tokens);
+    for (int tokens : {1, 2, 7})
+        for (int weights : {0xff, 0x80, 0x7f})
+            for (float activations : {-1e3f, 1e3f}) check_extremes(isa, tokens, weights, activations);
 }

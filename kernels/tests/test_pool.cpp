@@ -65,5 +65,5 @@ int main() {
                                     thread_local const int home = node;
                                     EXPECT(node == home);
                                 });
-    EXPECT(throws([] { hm::Pool({{-1, {8000}}}); }));
+    EXPECT(throws([] { hm::Pool(std::vector{hm::Node{-1, {8000}}}); }));
 }

@@ -52,7 +52,7 @@ struct Scales {
 // Reads a block whose weights have been taken apart once, in L1, for many tokens.
 template <int StepsPerSum>
 struct Unpacked {
-    static constexpr int kBytes = 0, kSpanSteps = 8, kStepsPerSum = StepsPerSum;
+    static constexpr int kSpanSteps = 8, kStepsPerSum = StepsPerSum;
 
     static HM_INLINE Ints weights(const uint8_t* block, int span, int step, int part) {
         return load_step(block, kSpanSteps * span + step, part);
@@ -62,8 +62,7 @@ struct Unpacked {
 // Adds block number `index` of the tile, times Tokens tokens from `first` on, to the job's output.
 template <int Tokens, class Reader, class Scales>
 HM_INLINE void add_block(const uint8_t* block, const Scales& scales, int index, const TileJob& job, int first) {
-    constexpr int kSpans = kSteps / Reader::kSpanSteps, kSpanBytes = Reader::kBytes / kSpans;
-    constexpr int kSum = Reader::kStepsPerSum;
+    constexpr int kSpans = kSteps / Reader::kSpanSteps, kSum = Reader::kStepsPerSum;
     const int8_t* x[Tokens];
     HM_UNROLL
     for (int t = 0; t < Tokens; ++t) x[t] = static_cast<const Input256*>(job.inputs[first + t])[index].q;
@@ -74,11 +73,8 @@ HM_INLINE void add_block(const uint8_t* block, const Scales& scales, int index, 
     for (int span = 0; span < kSpans; ++span) {
         HM_UNROLL
         for (int start = 0; start < Reader::kSpanSteps; start += kSum) {
-            const auto weights = [&](int step, int part) HM_LAMBDA {
-                if (part == 0 && (start + step) * kStepBytes < kSpanBytes)
-                    prefetch(job.next + (index * kSpans + span) * kSpanBytes + (start + step) * kStepBytes);
-                return Reader::weights(block, span, start + step, part);
-            };
+            const auto weights = [&](int step, int part)
+                                     HM_LAMBDA { return Reader::weights(block, span, start + step, part); };
             const Ints* scale = scales.of_group[span * (Scales::kGroups / kSpans) + start * Scales::kGroups / kSteps];
             add_steps<kSum>(
                 weights, x, 4 * (span * Reader::kSpanSteps + start), [&](int part) HM_LAMBDA { return scale[part]; },
@@ -102,6 +98,7 @@ template <int Tokens, class Layout>
 __attribute__((noinline)) void add_packed(const TileJob& job) {
     for (int index = 0; index < job.cols / 256; ++index) {
         const uint8_t* block = job.tile + index * Layout::kBytes;
+        prefetch(job.next + index * Layout::kBytes, Layout::kBytes);
         add_block<Tokens, Layout>(block, ScalesOf<Layout>(Layout{}, block), index, job, 0);
     }
 }
@@ -131,19 +128,15 @@ void multiply_256(const TileJob& job) {
     if (job.tokens <= kPackedTokens)
         return with_count<kPackedTokens>(job.tokens, 0, [&](auto count, int) { add_packed<count.value, Layout>(job); });
 
-    // The next tile's block is fetched a little at a time, since all at once would stall the core: while unpacking if
-    // that is much of the work, and else between groups of tokens.
-    const bool is_few = job.tokens <= Many::kTokens;
-    const int bytes_per_token = is_few ? 0 : (Layout::kBytes + job.tokens - 1) / job.tokens;
+    // The next tile's block is fetched a part with each group of tokens: all at once would stall the core.
+    const int bytes_per_token = (Layout::kBytes + job.tokens - 1) / job.tokens;
     for (int index = 0; index < job.cols / 256; ++index) {
         const uint8_t *block = job.tile + index * Layout::kBytes, *next = job.next + index * Layout::kBytes;
-        constexpr int kSpans = kSteps / Layout::kSpanSteps, kSpanBytes = Layout::kBytes / kSpans;
         alignas(64) Ints weights[kSteps][kParts];
         HM_LOOP
-        for (int span = 0; span < kSpans; ++span) {
+        for (int span = 0; span < kSteps / Layout::kSpanSteps; ++span) {
             HM_UNROLL
             for (int step = 0; step < Layout::kSpanSteps; ++step) {
-                if (is_few && step * kStepBytes < kSpanBytes) prefetch(next + span * kSpanBytes + step * kStepBytes);
                 HM_UNROLL
                 for (int part = 0; part < kParts; ++part)
                     weights[span * Layout::kSpanSteps + step][part] = Layout::weights(block, span, step, part);
@@ -153,6 +146,7 @@ void multiply_256(const TileJob& job) {
         const ScalesOf<Layout> scales(Layout{}, block);
         int fetched = 0;
         for_token_groups<Many::kTokens>(job.tokens, [&](auto count, int first) {
+            HM_LOOP
             for (; fetched < (first + count.value) * bytes_per_token; fetched += kStepBytes) prefetch(next + fetched);
             Many::template add<count.value, Layout::kStepsPerSum>(weights, scales, index, job, first);
         });

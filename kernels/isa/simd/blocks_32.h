@@ -75,7 +75,8 @@ void rows_w8a8(const TileJob& job, int first) {
     for (int i = 0; i < Tokens * kParts; ++i) {
         const int t = i / kParts, part = i % kParts;
         const InputRow& input = *static_cast<const InputRow*>(job.inputs[first + t]);
-        const Words sum = Words(dots[t][part] - SignedBytes::kCentre * input.sum) + load<Words>(header->bias + kLanes * part);
+        const Words sum =
+            Words(dots[t][part] - SignedBytes::kCentre * input.sum) + load<Words>(header->bias + kLanes * part);
         totals[t][part] = to_floats(Ints(sum)) * load<Floats>(header->scale + kLanes * part) * input.scale;
     }
     store_sums(totals, job, first);
@@ -83,7 +84,8 @@ void rows_w8a8(const TileJob& job, int first) {
 
 template <class Layout>
 void multiply_32(const TileJob& job) {
-    for_token_groups<kGroupTokens>(job.tokens, [&](auto count, int first) { rows_32<Layout, count.value>(job, first); });
+    for_token_groups<kGroupTokens>(job.tokens,
+                                   [&](auto count, int first) { rows_32<Layout, count.value>(job, first); });
 }
 
 void multiply_w8a8(const TileJob& job) {

@@ -13,6 +13,13 @@ HM_INLINE Ints load_step(const uint8_t* data, int step, int part) {
 // Into L2, which has several times as many misses in flight as L1.
 HM_INLINE void prefetch(const uint8_t* at) { __builtin_prefetch(at, 0, 2); }
 
+// A rolled loop, so that the core's own stride prefetcher learns it and runs ahead: up to a fifth faster on Zen 4 than
+// the same prefetches spread through the arithmetic.
+HM_INLINE void prefetch(const uint8_t* start, int bytes) {
+    HM_LOOP
+    for (int at = 0; at < bytes; at += kStepBytes) prefetch(start + at);
+}
+
 HM_INLINE Ints each_byte(int value) { return Ints(Words{} + (value & 255) * 0x01010101u); }
 HM_INLINE Ints mask_bytes(Ints x, int mask) { return x & each_byte(mask); }
 HM_INLINE Ints shifted_down(Ints x, int bits) { return Ints(Words(x) >> bits); }

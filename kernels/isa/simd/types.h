@@ -17,9 +17,14 @@
 
 #include "isa/isa.h"
 
-#define HM_INLINE inline __attribute__((always_inline))
+#ifdef HM_SIMDE  // emulated and unrolled, the kernels would take many minutes to compile
+#define HM_LAMBDA
+#define HM_UNROLL
+#else
 #define HM_LAMBDA __attribute__((always_inline))
 #define HM_UNROLL _Pragma("GCC unroll 64")
+#endif
+#define HM_INLINE inline HM_LAMBDA
 #define HM_LOOP _Pragma("GCC unroll 1")
 
 namespace hm {
