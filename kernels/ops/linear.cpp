@@ -1,5 +1,7 @@
 #include "ops/linear.h"
 
+#include <cstring>
+
 namespace hm {
 
 Encoded encode_for(Context& context, const Matrix& matrix, Rows<const float> x, Scratch& scratch) {
@@ -49,7 +51,7 @@ void linear(Context& context, const Matrix& matrix, const float* bias, Rows<cons
                 for (int t = 0; t < count; ++t) {
                     float* __restrict y = out[first + t] + row;
                     if (!bias && rows == kTileRows)
-                        std::copy_n(sums[t], kTileRows, y);  // a fixed size, so a few vector moves
+                        std::memcpy(y, sums[t], sizeof sums[t]);  // a fixed size, so a few vector moves
                     else
                         for (int r = 0; r < rows; ++r) y[r] = bias ? sums[t][r] + bias[row + r] : sums[t][r];
                 }
