@@ -102,7 +102,7 @@ def test_a_four_node_kunpeng_with_cards(tmp_path, monkeypatch):
     assert all(cpu // 32 == node for node, cpus in plan.nodes.items() for cpu in cpus)
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "1")
     plan = plan_threads(host, 100, None, True)
-    assert next(iter(plan.nodes)) == 3 and set(counts(plan).values()) == {25} and plan.spare == list(range(121, 128))
+    assert next(iter(plan.nodes)) == 3 and set(counts(plan).values()) == {25}
 
 
 def test_an_eight_node_epyc_with_smt(tmp_path):
@@ -138,3 +138,12 @@ def test_denied_binding_is_one_warning(monkeypatch, caplog):
     monkeypatch.setattr(placing, "plan_threads", lambda *_: Plan({0: [cpu], 1: [cpu]}, []))
     monkeypatch.setattr(_kernels, "binding_error", lambda node: errno.EPERM)
     assert start_kernels().nodes == 2 and caplog.text.count("cannot be bound") == 1
+
+
+def test_hand_off_buffers_are_allocated_from_the_cards_node(tmp_path, monkeypatch):
+    host, moves = host_with(tmp_path, machine(4, 2) | pci("81", "0x19e5", "0x120000", 2)), []
+    monkeypatch.setattr(Host, "current", lambda: host)
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: moves.append(sorted(cpus)))
+    with placing.near_card():
+        assert moves == [[4, 5]]
+    assert moves[1:] == [list(range(8))]

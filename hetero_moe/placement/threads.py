@@ -3,6 +3,8 @@
 import itertools
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from hetero_moe import _kernels
@@ -17,7 +19,7 @@ _CARD_THREADS = 4  # Python, torch_npu's task queue, the callbacks, and the HTTP
 @dataclass(frozen=True)
 class Plan:
     nodes: dict[int, list[int]]  # each memory node's worker CPUs; the first is the card's, if that is known
-    spare: list[int]  # for the process's other threads: near the card, if there are enough there
+    spare: list[int]  # for the process's other threads
 
 
 def _by_turns(lists: list[list[int]]) -> list[int]:
@@ -46,10 +48,19 @@ def plan_threads(host: Host, threads: int | None, numa_nodes: frozenset[int] | N
         log.warning("--threads %d is more than the %d CPUs allowed; using those", threads, len(cpus))
     chosen, spare = set(cpus[:threads]), cpus[threads:]
     workers = {node: sorted(chosen.intersection(nodes[node])) for node in sorted(nodes, key=lambda each: each != near)}
-    nearby = [cpu for cpu in spare if near is not None and cpu in nodes.get(near, ())]
-    return Plan(
-        {node: own for node, own in workers.items() if own}, sorted(nearby if len(nearby) >= _CARD_THREADS else spare)
-    )
+    return Plan({node: own for node, own in workers.items() if own}, sorted(spare))
+
+
+@contextmanager
+def near_card() -> Iterator[None]:
+    """Moves this thread to the card's node for a while, so that the memory it allocates is there."""
+    host = Host.current()
+    node = host.card_node()
+    os.sched_setaffinity(0, host.allowed_cpus if node is None else host.cpus_by_node().get(node, host.allowed_cpus))
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, host.allowed_cpus)
 
 
 def start_kernels(
@@ -78,6 +89,5 @@ def start_kernels(
         [(node if binds else -1, cpus) for node, cpus in plan.nodes.items()], isa or supported[0]
     )
     if beside_card and len(plan.spare) > 1:
-        # The runtime's threads inherit this, and the pinned buffers that this thread first writes land beside them.
-        os.sched_setaffinity(0, plan.spare)
+        os.sched_setaffinity(0, plan.spare)  # the runtime's threads inherit it, and so keep off the workers' cores
     return context

@@ -16,6 +16,13 @@ from hetero_moe.devices.ascend.runtime import pinned, runtime
 from hetero_moe.devices.cpu import Buffer, CpuDevice
 from hetero_moe.devices.interface import Experts
 from hetero_moe.errors import DeviceError
+from hetero_moe.placement.threads import near_card
+from hetero_moe.weights.tensor import Bytes
+
+
+def _allocate(size: int) -> Bytes:
+    with near_card():
+        return pinned(size, torch.uint8).numpy()
 
 
 def _as_tensor(buffer: Buffer) -> Tensor:
@@ -28,7 +35,7 @@ def _as_tensor(buffer: Buffer) -> Tensor:
 
 class Handoff:
     def __init__(self, context: _kernels.Context, dtype: torch.dtype, timeout_seconds: float) -> None:
-        self.cpu = CpuDevice(context, lambda size: pinned(size, torch.uint8).numpy())
+        self.cpu = CpuDevice(context, _allocate)
         self.native, self._dtype = _kernels.Handoff(context, timeout_seconds), dtype
         self._jobs: list[_kernels.HandoffJob] = []
         self._expected = 0
