@@ -20,7 +20,7 @@ serve: .venv/installed
 	$(BIN)/hetero-moe serve --model $(MODEL) $(ARGS)
 
 test: .venv/installed-dev $(NPU_WHEELS)
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
