@@ -111,6 +111,7 @@ def test_the_example_configs_read_alike_however_they_are_saved(tmp_path, path):
 
 def test_flags_beat_the_file(tmp_path):
     text = "attn: {page_size: 256, chunk_size: 16384}\nserver: {port: 1}\nlog: {level: debug}\nmax-num-seqs: '3'\nweb:"
+    text += "\nversion: '1'"
     got = settings("--page_size=128", "--port", 2, "--config", saved(tmp_path, text))
     assert (got["port"], got["max_num_batched_tokens"], got["max_num_seqs"]) == (2, 16384, 3)
 

@@ -44,7 +44,7 @@ def _entries(path: Path) -> Iterator[tuple[str, Any]]:
     if not isinstance(settings, Mapping):
         raise InputError(f"{path}: expected lines of the form `name: value`")
     for key, value in settings.items():
-        if key == "version" and value != 1:
+        if key == "version" and str(value) != "1":
             raise InputError(f"{path}: version {value!r} is not one that this release reads")
         if isinstance(value, Mapping) and str(key).replace("_", "-") not in foreign.FLAGS:
             yield from ((f"{key}.{name}", each) for name, each in value.items())

@@ -45,7 +45,7 @@ class _Entry(BaseModel, extra="forbid"):
 
 
 class _File(BaseModel, extra="forbid"):
-    version: Literal[1] = 1
+    version: Literal[1, "1"] = 1
     rules: list[Any]
 
 
