@@ -78,7 +78,7 @@ def test_nan_fails_its_own_request_and_leaves_nothing_in_the_cache(tmp_path):
     ],
 )
 def test_cache_sizing(tmp_path, flags, spare_pages, expected):
-    arguments = EngineConfig(tmp_path, **flags), 1024, 1000, 1000 * spare_pages
+    arguments = EngineConfig(tmp_path, **flags), 1024, 1000, 1000 * spare_pages, 0.5
     if isinstance(expected, str):
         with pytest.raises(InputError, match=expected):
             size_cache(*arguments)

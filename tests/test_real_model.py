@@ -98,7 +98,9 @@ def test_it_streams_english_and_chinese(merged, work):
 def test_a_real_dense_model(tmp_path):
     source = locate(SMALL_MODEL)
     tokens = transformers.AutoTokenizer.from_pretrained(source).encode(TEXT)
-    assert row_errors(logits_of(engine_for(source), tokens), reference_logits(source, tokens)).max() < 1e-3
+    errors = torch.tensor(row_errors(logits_of(engine_for(source), tokens), reference_logits(source, tokens)))
+    # Over 30 layers, transformers' own eager and SDPA attention differ by 1e-4 in the median and 2e-3 at worst.
+    assert errors.median() < 3e-4 and errors.max() < 3e-3
     with serving(SMALL_MODEL, tmp_path / "log", env=os.environ | {"HETERO_MOE_CACHE": str(tmp_path)}) as server:
         messages = [{"role": "user", "content": "What is the capital of France?"}]
         reply = server.client.chat.completions.create(model="x", messages=messages, temperature=0, max_tokens=20)
