@@ -161,8 +161,9 @@ def test_the_kv_pool_is_what_the_card_has_left(standin_env, small):
 
 @pytest.mark.parametrize("release", ["DeepSeek-V3", "Kimi-K2.5", "Qwen3-235B"])
 def test_one_layer_at_full_size_is_within_the_limits_and_the_older_schemas(npu, tmp_path, release):
-    # Only the routed experts, which the card never sees, are narrower; the shared one keeps its 2048.
-    changes = {"num_hidden_layers": 1, "moe_intermediate_size": 32}
+    # The routed experts, which the card never sees, are narrower (the shared one keeps its 2048), and the float head,
+    # which has no limit, is shorter.
+    changes = {"vocab_size": 4096, "num_hidden_layers": 1, "moe_intermediate_size": 32}
     changes |= {} if "Qwen" in release else {"first_k_dense_replace": 0, "n_shared_experts": 64}
     dense, _ = save_sparse(tmp_path, release, with_gguf=False, **changes)
     detours, seen = npu(scenarios.within_limits_and_schemas, dense)

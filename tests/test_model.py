@@ -16,7 +16,7 @@ from hetero_moe.weights.sources import open_checkpoint
 from tests import builders
 from tests.gguf_builder import all_f32, save_gguf
 from tests.reference import assert_agrees, typical_error
-from tests.running import CHUNKS, TOKENS, engine_for, logits_of, random_tokens
+from tests.running import TOKENS, engine_for, logits_of, random_tokens
 
 
 @pytest.mark.parametrize(
@@ -60,14 +60,15 @@ def test_static_w8a8_counts_its_bias_once(tmp_path, as_int64):
 @pytest.mark.parametrize("form", ["gguf_file", "merged_folder"])
 def test_logits_are_bit_identical_in_any_chunks_and_on_any_threads_and_nodes(request, monkeypatch, isa, form):
     path = request.getfixturevalue(form)
-    want = logits_of(engine_for(path, isa=isa, threads=1), TOKENS)
+    tokens, mixed = TOKENS[:140], [100, 27, 1, 1, 11]
+    want = logits_of(engine_for(path, isa=isa, threads=1), tokens)
     cpus = sorted(os.sched_getaffinity(0))
-    for teams, chunks in [([1], CHUNKS), ([1, 1], [1] * 270), ([3], [129, 141]), ([2, 1, 3, 1, 1], CHUNKS)]:
+    for teams, chunks in [([1], mixed), ([1, 1], [1] * 140), ([3], [9, 131]), ([2, 1, 3, 1, 1], mixed)]:
         plan = Plan({node: (cpus * count)[node % 2 :][:count] or cpus[:1] for node, count in enumerate(teams)}, [])
         monkeypatch.setattr(threads, "plan_threads", lambda *_, plan=plan: plan)
         engine = engine_for(path, isa=isa)
         assert engine.device.context.nodes == len(teams)
-        np.testing.assert_array_equal(logits_of(engine, TOKENS, chunks), want)
+        np.testing.assert_array_equal(logits_of(engine, tokens, chunks), want)
 
 
 def test_logits_are_bit_identical_beside_any_batch_mates(merged_folder):

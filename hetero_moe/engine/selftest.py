@@ -5,7 +5,7 @@ Everything goes through the device interface, so a new device is covered with no
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -60,7 +60,15 @@ def _static(tensor: Tensor) -> Parts:
 def small_model(name: str, context: _kernels.Context) -> Checkpoint:
     config, rng = parse_config(_COMMON | _MODELS[name], Path(name)), np.random.default_rng(0)
 
+    # Experts are random draws from these rows: as distinct as their own would be, and far quicker to make.
+    rows = to_blocks(context, from_array(rng.normal(0, 1 / 16, (4096, 256)).astype(np.float32), name), "Q4_K").read(
+        0, 4096
+    )
+
     def weight(module: Module) -> Weight:
+        if module.role is Role.EXPERTS:
+            data = rows[rng.integers(len(rows), size=module.shape[0] * module.shape[1])]
+            return Weight(module, {"weight": Tensor("Q4_K", module.shape, module.name, lambda a, b: data[a:b])})
         values = rng.standard_normal(module.shape, np.float32)
         if module.role is Role.VECTOR:
             values /= 8
@@ -68,10 +76,6 @@ def small_model(name: str, context: _kernels.Context) -> Checkpoint:
         elif module.role is not Role.EMBEDDING:
             values /= module.shape[-1] ** 0.5
         tensor = from_array(decode("BF16", to_bfloat16(values)), module.name)  # exact in any device's floats
-        if module.role is Role.EXPERTS:
-            blocks = to_blocks(context, tensor, "Q4_K")
-            data = blocks.read(0, blocks.rows)
-            return Weight(module, {"weight": replace(blocks, read=lambda start, stop: data[start:stop])})
         # Layer 1's attention stays float, so that int8 rounding does not blunt the attention checks.
         if module.role is Role.LINEAR and not module.name.startswith("blk.1.attn"):
             return Weight(module, _static(tensor) if module.name.endswith("attn_v") else to_w8a8(tensor))
