@@ -1,9 +1,11 @@
 """`hetero-moe bench`"""
 
+from functools import partial
 from typing import Annotated
 
 from typer import Option
 
+from hetero_moe import _kernels
 from hetero_moe.cli import common
 from hetero_moe.devices.options import DeviceOptions
 from hetero_moe.devices.select import check_device
@@ -15,15 +17,15 @@ from hetero_moe.placement.rules import read_rules
 from hetero_moe.placement.threads import start_kernels
 
 
-def _ceilings(options: DeviceOptions) -> Ceilings:
-    ceilings = measure_ceilings(start_kernels(options.threads, options.isa, options.numa_nodes))
+def _ceilings(context: _kernels.Context) -> Ceilings:
+    ceilings = measure_ceilings(context)
     read, macs = ceilings.read_bytes_per_s / 1e9, ceilings.int8_macs_per_s / 1e9
     print(f"Machine: reads {read:.1f} GB/s, {macs:.0f} int8 GMAC/s")
     return ceilings
 
 
-def _expert_layer(options: DeviceOptions, rounds: int) -> None:
-    ceilings, context = _ceilings(options), start_kernels(options.threads, options.isa, options.numa_nodes)
+def _expert_layer(context: _kernels.Context, rounds: int) -> None:
+    ceilings = _ceilings(context)
     print(f"One layer's routed experts in Q4_K, 8 a token of 64; {context.isa}, {context.threads} threads\n")
     print(f"{'shape':12} {'tokens':>6} {'ms':>8} {'GB/s':>7} {'reached':>8} {'GMAC/s':>7} {'reached':>8}")
     for each in layer_rates(context, rounds):
@@ -53,10 +55,11 @@ def bench(
     """Measure a model's prefill and decode beside this machine's ceilings; with no model, the expert layer alone."""
     placement = read_rules(rules) if rules else None
     check_device(options := DeviceOptions(device, threads, isa, common.nodes_in(numa_nodes), rules=placement))
+    start_pool = partial(start_kernels, threads, isa, options.numa_nodes)
     if not (model_argument or model):
-        return _expert_layer(options, rounds)
+        return _expert_layer(start_pool(), rounds)
     path = common.servable(common.one_model(model_argument, model), quantization, threads)
-    ceilings, prompts, batches = _ceilings(options), prompt_tokens or [512], batch or [1, 4]
+    ceilings, prompts, batches = _ceilings(start_pool()), prompt_tokens or [512], batch or [1, 4]
     length = max(*prompts, DECODE_PROMPT_TOKENS + output_tokens) + 1
     engine = Engine(EngineConfig(path, options, max_model_len=length, max_num_seqs=max(batches)))
     read, macs = step_work(engine.checkpoint, 1, 1, 0)

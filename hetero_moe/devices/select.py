@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from importlib import import_module
 from typing import Any
 
 from hetero_moe.devices.ascend import diagnosis
@@ -38,9 +37,9 @@ def _open_npu(options: DeviceOptions) -> Device[Any]:
         raise InputError(faults[0])
     try:
         from hetero_moe.devices.ascend.device import AscendDevice
+        from hetero_moe.devices.ascend.runtime import require_card
 
-        if not import_module("torch_npu").npu.is_available():  # before any thread is moved for it
-            raise RuntimeError("no NPU is visible")
+        require_card()  # before any thread is moved for it
         return AscendDevice(start_kernels(options.threads, options.isa, options.numa_nodes, beside_card=True), options)
     except (ImportError, OSError, RuntimeError) as error:
         raise InputError(diagnosis.explained(error)) from None

@@ -11,7 +11,7 @@ from torch.nn.functional import linear, pad
 
 from hetero_moe.devices.ascend.linear import floats_of
 from hetero_moe.devices.ascend.rowwise import RmsNorm, rotate, rotate_neighbours
-from hetero_moe.devices.ascend.runtime import upload
+from hetero_moe.devices.ascend.runtime import upload, upload_bias
 from hetero_moe.devices.ascend.settings import Settings
 from hetero_moe.devices.ascend.steps import Steps
 from hetero_moe.devices.interface import PAGE_SIZE, Latent, Step
@@ -114,7 +114,7 @@ class LatentAttention:
         self._norm, self._mask = RmsNorm(settings, layer.norm, layer.epsilon), _causal_mask()
         self._key_up = upload(floats_of(layer.key_up, settings.dtype).transpose(1, 2))  # [heads, plain, latent]
         self._value_up = upload(floats_of(layer.value_up, settings.dtype))  # [heads, value, latent]
-        self._bias = None if (bias := layer.value_up.bias()) is None else upload(bias, settings.dtype)
+        self._bias = upload_bias(layer.value_up.bias(), settings.dtype)
         heads, plain, latent = self._key_up.shape
         self._latents, self._ropes = (_new_cache(settings, pages, width) for width in (latent, layer.rotary_dim))
         sizes = (latent, layer.rotary_dim, plain, self._value_up.shape[1])

@@ -1,6 +1,5 @@
 """The Ascend A2 device: the interface's calls, each sent to its op on the card or, by rule, handed to the CPU."""
 
-import functools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -36,7 +35,6 @@ _WORKSPACE_BYTES = 2 << 30  # ops' workspaces, expanded MLA pieces, the rotary t
 
 
 class AscendDevice(Device[Tensor]):
-    cache_share = 1
     longest_context = _LONGEST_CONTEXT
 
     def __init__(self, context: _kernels.Context, options: DeviceOptions) -> None:
@@ -48,9 +46,6 @@ class AscendDevice(Device[Tensor]):
         self._cpu = self._handoff.cpu
         self._config: ModelConfig
         self._on_host: set[str] = set()
-        # A rotated model's two matrices serve every layer.
-        self._shared = functools.cache(lambda name: self._linears.load(self._weights[name]))
-        self._weights: dict[str, Weight] = {}
 
     def describe(self) -> str:
         dtype = str(self._settings.dtype).removeprefix("torch.")
@@ -70,31 +65,34 @@ class AscendDevice(Device[Tensor]):
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
         head = checkpoint.head  # apart from the embedding, even if tied: the two may live in different places
         module = replace(head.module, name="output", role=Role.HEAD, hf_name="lm_head")
-        self._config, self._weights = checkpoint.config, {**checkpoint.weights, "output": Weight(module, head.tensors)}
-        checkpoint = replace(checkpoint, weights=self._weights)
+        checkpoint = replace(checkpoint, weights={**checkpoint.weights, "output": Weight(module, head.tensors)})
+        self._config = checkpoint.config
         self._on_host = on_host(self._options.rules, checkpoint)
-        on_card = [weight for name, weight in self._weights.items() if name not in self._on_host]
+        on_card = self._on_card(checkpoint)
         if converted := sum(each.main.type in BLOCK_TYPES or each.module.role is Role.EXPERTS for each in on_card):
             log.info("converting %d tensors for the card: projections and experts to W8A8, others to floats", converted)
         return checkpoint
 
     def spare_bytes(self, checkpoint: Checkpoint, step_tokens: int) -> int:
-        config, hosted = checkpoint.config, {name: checkpoint.weights[name] for name in self._on_host}
-        self._cpu.spare_bytes(replace(checkpoint, weights=hosted), step_tokens)
-        on_card = [weight for name, weight in checkpoint.weights.items() if name not in hosted]
+        config, on_card = checkpoint.config, self._on_card(checkpoint)
+        hosted = replace(checkpoint, weights={name: checkpoint.weights[name] for name in self._on_host})
+        self._cpu.spare_bytes(hosted, step_tokens)
         weights = sum(each.main.rows * each.main.cols * (1 if self._is_int8(each) else 2) for each in on_card)
         widest = max(config.intermediate_size, 256 * config.num_attention_heads)
         routed = config.num_experts_per_tok * config.hidden_size * any(w.module.role is Role.EXPERTS for w in on_card)
         working = _WORKSPACE_BYTES + step_tokens * 2 * (10 * config.hidden_size + 5 * widest + 3 * routed)
         free, total = npu.mem_get_info()
         usable = int(free - (1 - self._options.memory_utilization) * total)
-        log.info("placement: %.2f GB of weights on the card, %.2f GB on the host", weights / 1e9, _size(hosted) / 1e9)
+        log.info("placement: %.2f GB of weights on the card, %.2f GB on the host", weights / 1e9, hosted.nbytes / 1e9)
         if weights + working > usable:
             raise InputError(
                 f"{checkpoint.path}: the card needs {weights / 1e9:.1f} GB for weights and {working / 1e9:.1f} GB to "
                 f"work in, and has {usable / 1e9:.1f} GB ({free / 1e9:.1f} GB free, less --gpu-memory-utilization)"
             )
         return usable - weights - working
+
+    def _on_card(self, checkpoint: Checkpoint) -> list[Weight]:
+        return [weight for name, weight in checkpoint.weights.items() if name not in self._on_host]
 
     def _is_int8(self, weight: Weight) -> bool:
         return held_as_int8(weight) and ("matmul" not in self._settings.avoided or weight.module.role is Role.EXPERTS)
@@ -111,8 +109,7 @@ class AscendDevice(Device[Tensor]):
     def load_linear(self, weight: Weight) -> Callable[[Tensor], Tensor]:
         if weight.module.name in self._on_host:
             return self._handoff.wrap(self._cpu.load_linear(weight))
-        is_shared = weight.module.name in ("experts_in", "experts_out")
-        return self._shared(weight.module.name) if is_shared else self._linears.load(weight)
+        return self._linears.load(weight)
 
     def load_norm(self, weight: Weight, epsilon: float) -> Norm[Tensor]:
         return rowwise.RmsNorm(self._settings, weight, epsilon)
@@ -163,7 +160,3 @@ class AscendDevice(Device[Tensor]):
 
     def capture(self, forward: Forward[Tensor], example: HostStep) -> Callable[[HostStep], Floats]:
         return self._steps.capture(forward, example)
-
-
-def _size(weights: dict[str, Weight]) -> int:
-    return sum(weight.nbytes for weight in weights.values())

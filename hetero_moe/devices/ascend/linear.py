@@ -7,7 +7,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from hetero_moe.devices.ascend.runtime import upload, upload_nz
+from hetero_moe.devices.ascend.runtime import upload, upload_bias, upload_nz
 from hetero_moe.devices.ascend.settings import Settings
 from hetero_moe.weights.convert import int8_rows
 from hetero_moe.weights.layout import Role
@@ -48,16 +48,22 @@ class Linears:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._dtype = settings, settings.dtype
         self._last: tuple[Tensor, tuple[Tensor, Tensor]] | None = None
+        self._loaded: dict[object, Callable[[Tensor], Tensor]] = {}
 
     def load(self, weight: Weight) -> Callable[[Tensor], Tensor]:
+        """Each tensor is held once, however many layers use it, as all do a rotation's."""
+        if weight.main not in self._loaded:
+            self._loaded[weight.main] = self._new(weight)
+        return self._loaded[weight.main]
+
+    def _new(self, weight: Weight) -> Callable[[Tensor], Tensor]:
         if weight.main.type == "I8" and not held_as_int8(weight):
             self._settings.note(f"floats for {weight.module.name} (the int8 matmul takes sides of up to 65,535)")
         if held_as_int8(weight) and self._settings.fused("matmul"):
             return self._static(weight) if weight.is_static else self._dynamic(weight)
         # A router's near ties are too fine for 16 bits.
         dtype = torch.float32 if weight.module.name.endswith(".ffn_gate_inp") else self._dtype
-        matrix, bias = upload(floats_of(weight, dtype)), weight.float_bias()
-        added = upload(bias, dtype) if bias is not None and bias.any() else None
+        matrix, added = upload(floats_of(weight, dtype)), upload_bias(weight.float_bias(), dtype)
         return lambda x: torch.nn.functional.linear(x.to(dtype), matrix, added)
 
     def _quantized(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,8 +74,7 @@ class Linears:
 
     def _dynamic(self, weight: Weight) -> Callable[[Tensor], Tensor]:
         levels, scales = int8_of(weight)
-        matrix, scales, bias = upload_nz(levels), upload(scales), weight.bias()
-        added = upload(bias, self._dtype) if bias is not None and bias.any() else None
+        matrix, scales, added = upload_nz(levels), upload(scales), upload_bias(weight.bias(), self._dtype)
 
         def linear(x: Tensor) -> Tensor:
             x, token_scales = self._quantized(x)

@@ -7,7 +7,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from hetero_moe.devices.ascend.runtime import upload
+from hetero_moe.devices.ascend.runtime import upload, upload_bias
 from hetero_moe.devices.ascend.settings import Settings
 from hetero_moe.devices.interface import Norm
 from hetero_moe.weights.tensor import Floats
@@ -16,8 +16,8 @@ from hetero_moe.weights.weight import Weight
 
 class RmsNorm(Norm[Tensor]):
     def __init__(self, settings: Settings, weight: Weight, epsilon: float) -> None:
-        self.gamma, self.epsilon, bias = upload(weight.main.floats(), settings.dtype), epsilon, weight.bias()
-        self.bias = upload(bias, settings.dtype) if bias is not None and bias.any() else None
+        self.gamma, self.epsilon = upload(weight.main.floats(), settings.dtype), epsilon
+        self.bias = upload_bias(weight.bias(), settings.dtype)
         self._fused = settings.fused("norm")
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -18,10 +18,14 @@ _FRACTAL_NZ = 29
 npu: Any = torch_npu.npu
 
 
+def require_card() -> None:
+    if not npu.is_available():
+        raise RuntimeError("no NPU is visible")
+
+
 class Runtime:
     def __init__(self) -> None:
-        if not npu.is_available():
-            raise RuntimeError("no NPU is visible")
+        require_card()
         npu.set_device(0)  # the first of ASCEND_RT_VISIBLE_DEVICES
         self.name: str = npu.get_device_name(0)
         if "310P" in self.name:
@@ -72,6 +76,11 @@ def upload(values: NDArray[Any] | torch.Tensor, dtype: torch.dtype | None = None
     """Converted and made contiguous on the host, so that it is one plain copy."""
     tensor = torch.from_numpy(np.array(values)) if isinstance(values, np.ndarray) else values
     return tensor.to(dtype=dtype).contiguous().to("npu")
+
+
+def upload_bias(bias: NDArray[Any] | None, dtype: torch.dtype) -> torch.Tensor | None:
+    """None for zeros too, which exporters write and which would cost an op."""
+    return upload(bias, dtype) if bias is not None and bias.any() else None
 
 
 def upload_nz(levels: torch.Tensor) -> torch.Tensor:
