@@ -74,6 +74,22 @@ def test_nan_fails_its_own_request_and_leaves_nothing_in_the_cache(tmp_path):
     assert without_ids(beside) == before == generate(engine, [good])[0]
 
 
+@pytest.mark.parametrize("projection", ["k_proj", "v_proj"])
+@pytest.mark.parametrize("static", [False, True])
+def test_a_value_that_overflows_the_kv_cache_fails_its_request(tmp_path, small, isa, projection, static):
+    """A static W8A8 layer behind attention rounds its input to a fixed range, which must not lose the fault."""
+
+    def enlarge(tensors):
+        tensors[f"model.layers.2.self_attn.{projection}.weight"] *= 2**17
+        if static:
+            name = "model.layers.2.self_attn.o_proj."
+            tensors |= {name + key: each for key, each in builders.static_w8a8(tensors[name + "weight"]).items()}
+
+    engine = engine_for(builders.edited_copy(small("llama"), tmp_path / "large", enlarge), isa=isa)
+    ((result,),) = generate(engine, [([5, 6, 7], Sampling(max_tokens=5))])
+    assert isinstance(result, Failure) and "16-bit KV cache" in result.message
+
+
 def test_a_grammar_or_a_sampler_that_fails_fails_its_own_request(merged_folder):
     engine, good = engine_for(merged_folder), ([5], Sampling(max_tokens=5, temperature=0))
     engine.learn(Vocabulary([b"", b"a"], frozenset(), frozenset([0]), load_tokenizer(merged_folder).as_json()))

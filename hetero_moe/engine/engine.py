@@ -32,6 +32,10 @@ from hetero_moe.weights.tensor import Floats
 
 log = logging.getLogger(__name__)
 
+_NOT_FINITE = (
+    "the model's output is NaN or infinite: a value has overflowed the 16-bit KV cache, or a weight is damaged"
+)
+
 
 @dataclass
 class _Active:
@@ -146,7 +150,7 @@ class Engine:
         active, tokens = self._active[sequence.id], sequence.tokens
         sampling = active.sampling
         if not np.isfinite(logits).all():
-            return Failure(sequence.id, "the model's output is NaN or infinite; its weights may be damaged")
+            return Failure(sequence.id, _NOT_FINITE)
         self.scheduler.complete(chunk)
         if sequence.wants_all_logits:
             # After a preemption, the rows that were scored before come round again.

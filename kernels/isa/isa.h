@@ -50,6 +50,8 @@ struct Isa {
     ScoreStats (*exp_scores)(float* scores, int visible, float scale);
     // sum = sum * keep + x * weight. `count` is a multiple of 16, here and below.
     void (*blend)(float* sum, float keep, const float* x, float weight, int count);
+    // For the KV cache. A value that does not fit becomes NaN, which fails its request; clipping would be a silent
+    // error, and an infinite key could give a score that softmax ignores.
     void (*to_halves)(const float* x, int count, Half* out);
 
     // Ceilings for `bench`: read all of `bytes` through several streams; run the peak int8 loop and count its products.

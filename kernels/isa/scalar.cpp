@@ -32,10 +32,12 @@ template <int kShared>
 void encode(const float* x, int cols, InputRange fixed, void* out) {
     const bool is_static = !kShared && fixed.scale != 0;
     InputRange range = is_static ? fixed : InputRange{};
+    // A static scale is already part of the weights' scales, so this one only has to pass a NaN on.
+    const float static_scale = is_static && std::isnan(scale_for(x, cols)) ? NAN : 1;
     auto* group = static_cast<Input16*>(out);
     for (int at = 0, shared = kShared ? kShared : cols; at < cols; at += 16, ++group) {
         if (!is_static && at % shared == 0) range.scale = scale_for(x + at, shared);
-        *group = {{}, 0, is_static ? 1 : range.scale};  // a static scale is already part of the weights' scales
+        *group = {{}, 0, is_static ? static_scale : range.scale};
         for (int i = 0; i < 16; ++i) group->sum += group->q[i] = to_int8(x[at + i], range);
     }
 }
@@ -93,7 +95,9 @@ void blend(float* sum, float keep, const float* x, float weight, int count) {
     for (int i = 0; i < count; ++i) sum[i] = sum[i] * keep + x[i] * weight;
 }
 
-void to_halves(const float* x, int count, Half* out) { std::transform(x, x + count, out, float_to_half); }
+void to_halves(const float* x, int count, Half* out) {
+    for (int i = 0; i < count; ++i) out[i] = float_to_half(std::fabs(x[i]) <= kHalfMax ? x[i] : NAN);
+}
 
 uint64_t read_streams(const uint8_t* data, size_t bytes, int streams) {
     const auto* words = reinterpret_cast<const uint64_t*>(data);

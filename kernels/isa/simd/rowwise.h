@@ -59,7 +59,11 @@ void blend(float* sum, float keep, const float* x, float weight, int count) {
 }
 
 void to_halves(const float* x, int count, Half* out) {
-    for (int i = 0; i < count; i += kLanes) store_halves(out + i, clamp(load<Floats>(x + i), 65504));
+    for (int i = 0; i < count; i += kLanes) {
+        const Floats values = load<Floats>(x + i);
+        const Floats sizes = Floats(Ints(values) & 0x7fffffff);
+        store_halves(out + i, sizes <= all(65504) ? values : all(__builtin_nanf("")));
+    }
 }
 
 uint64_t read_streams(const uint8_t* data, size_t bytes, int streams) {
