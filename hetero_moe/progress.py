@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -40,3 +41,16 @@ def progress(label: str, also: Progress | None = None) -> Iterator[Progress]:
         yield report
     finally:
         stop()
+
+
+def byte_counter(report: Progress, total: int) -> Callable[[int], None]:
+    """Turns the sizes of pieces, from any thread, into reports."""
+    done, lock = 0, threading.Lock()
+
+    def count(size: int) -> None:
+        nonlocal done
+        with lock:
+            done += size
+            report(min(done, total), total)
+
+    return count

@@ -19,6 +19,14 @@ from tests.test_dialects import convert, w4a8
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """No test leaves anything in the user's cache, or finds anything there."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HETERO_MOE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session", params=["avx512_vnni", "avx_vnni", "avx2", "neon_i8mm", "neon_dot", "scalar"])
 def isa(request):
     if request.param not in _kernels.supported_isas():
@@ -98,6 +106,10 @@ def w8a8_folder(small):
 @pytest.fixture(scope="session")
 def merged_folder(small):
     return small("granitemoe", "merged")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-config-edits", action="store_true", help="Try every edit of config.json, not a sample.")
 
 
 def pytest_collection_modifyitems(items):

@@ -130,12 +130,15 @@ def renamed(tensors, config, split_kv_b=True):
         yield names.get_name(name, try_suffixes=(".weight", ".bias")), tensor
 
 
-def save_gguf(source, path, type_of=q4_k_m, split_kv_b=True, **writer_options):
+def save_gguf(source, path, type_of=q4_k_m, split_kv_b=True, edit=lambda writer, tensors: None, **writer_options):
+    """`edit` may change the writer's metadata and the dict of float tensors."""
     config = transformers.AutoConfig.from_pretrained(source)
     writer = gguf.GGUFWriter(path, architecture_of(config), **writer_options)
     add_config(writer, config, split_kv_b)
     add_vocabulary(writer, source, config.vocab_size)
-    for key, tensor in renamed(load_file(source / "model.safetensors"), config, split_kv_b):
+    tensors = dict(renamed(load_file(source / "model.safetensors"), config, split_kv_b))
+    edit(writer, tensors)
+    for key, tensor in tensors.items():
         type = "F32" if "rope_freqs" in key else type_of(key)
         writer.add_tensor(
             key, blocks_of(tensor.float().contiguous().numpy(), type), raw_dtype=gguf.GGMLQuantizationType[type]

@@ -14,6 +14,7 @@ from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.engine.worker import Worker
 from hetero_moe.logs import start_logging
 from hetero_moe.placement.parallel import parallel_options
+from hetero_moe.weights.servable import Servable
 from tests.standin.scenarios import DRAFTING, drafted_and_stored, mixed_steps
 
 
@@ -38,7 +39,7 @@ def on_ranks(ranks, calls, folder, env=None):
 def steps(path, sizes, **options):
     """`sizes` are the tensor size, the pipeline size, and whether experts are spread."""
     device = DeviceOptions(parallel=parallel_options(*sizes), streamed_prefill_tokens=0, **options)
-    worker = Worker(EngineConfig(path, device, max_model_len=256, max_num_seqs=3, speculation="off"))
+    worker = Worker(EngineConfig(Servable(path), device, max_model_len=256, max_num_seqs=3, speculation="off"))
     if device.parallel.rank:
         logits = worker.runner.obey()
     else:
@@ -53,7 +54,7 @@ def drafted(path, folder, sizes):
     if not parallel.rank:
         return drafted_and_stored(path, folder, parallel=parallel)
     for _ in range(2):
-        worker = Worker(EngineConfig(path, DeviceOptions(parallel=parallel), kv_cache_dir=folder, **DRAFTING))
+        worker = Worker(EngineConfig(Servable(path), DeviceOptions(parallel=parallel), kv_cache_dir=folder, **DRAFTING))
         worker.runner.obey()
         worker.ranks.close()
     return None

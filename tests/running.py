@@ -22,6 +22,7 @@ from hetero_moe.engine.pages import pages_for
 from hetero_moe.engine.scheduler import Chunk, Sequence
 from hetero_moe.weights.merge import merge, plan_merge
 from hetero_moe.weights.output import Destination
+from hetero_moe.weights.servable import Servable
 from hetero_moe.weights.sources import open_checkpoint
 
 COMMAND = str(Path(sys.executable).with_name("hetero-moe"))
@@ -36,9 +37,8 @@ def run_merge(dense, experts, folder, *options, **named):
 def engine_for(path, **options):
     options.setdefault("streamed_prefill_tokens", 0)  # which would depend on a clock
     device = DeviceOptions(**{name: options.pop(name) for name in vars(DeviceOptions()) if name in options})
-    return Engine(
-        EngineConfig(path, device, **{"max_model_len": 1024, "max_num_seqs": 4, "speculation": "off", **options})
-    )
+    options = {"max_model_len": 1024, "max_num_seqs": 4, "speculation": "off", **options}
+    return Engine(EngineConfig(path if isinstance(path, Servable) else Servable(path), device, **options))
 
 
 def drafting(engine):

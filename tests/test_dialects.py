@@ -32,6 +32,21 @@ def fp8(weight):
     return parts, (stored.float() * scale).flatten(2).flatten(0, 1)[:rows].bfloat16().float()
 
 
+def fp8_with_weight_scale(axis):
+    """As compressed-tensors stores it: a scale for each row (axis 1), for the tensor (None), or for each block."""
+
+    def convert(weight):
+        if axis == "blocks":
+            parts, floats = fp8(weight)
+            return {"weight": parts["weight"], "weight_scale": parts["weight_scale_inv"]}, floats
+        scale = (weight.float().abs().amax(axis, keepdim=True) if axis else weight.float().abs().max()) / 448
+        stored = (weight.float() / scale).to(torch.float8_e4m3fn)
+        parts = {"weight": stored, "weight_scale": scale, "input_scale": torch.ones(1)}
+        return parts, (stored.float() * scale).bfloat16().float()
+
+    return convert
+
+
 def four_bits(weight, group, dtype=torch.float32):
     groups = weight.float().unflatten(1, (-1, group))
     scale = (groups.abs().amax(2, keepdim=True) / 7.9).to(dtype)
@@ -88,6 +103,9 @@ def expert_values(path):
     ("dialect", "kind"),
     [
         (fp8, Kind.FP8),
+        (fp8_with_weight_scale(1), Kind.FP8),
+        (fp8_with_weight_scale(None), Kind.FP8),
+        (fp8_with_weight_scale("blocks"), Kind.FP8),
         (packed_int4, Kind.INT4),
         (w4a8(packed=True), Kind.W4A8),
         (w4a8(packed=False), Kind.W4A8),
@@ -95,8 +113,11 @@ def expert_values(path):
         (w4a8(packed=False, group=128), Kind.W4A8),
         (static_w8a8, Kind.W8A8),
     ],
-    ids=["fp8", "int4", "w4a8", "w4a8 unpacked", "w4a8 groups", "w4a8 unpacked groups", "static"],
-)
+    ids=[
+        "fp8", "fp8 rows", "fp8 tensor", "fp8 blocks", "int4", "w4a8", "w4a8 unpacked", "w4a8 groups",
+        "w4a8 unpacked groups", "static",
+    ],
+)  # fmt: skip
 def test_experts_are_read_exactly_and_run(tmp_path, small, dialect, kind):
     stored, meant = convert(small("qwen3_moe"), tmp_path, dialect, "W4A8_DYNAMIC" if kind is Kind.W4A8 else None)
     assert open_checkpoint(stored).kind is kind
@@ -135,6 +156,12 @@ def test_the_legacy_exporters_habits(tmp_path, small):
     folder = builders.edited_copy(small("qwen3_moe"), tmp_path / "legacy", export)
     (folder / "model.safetensors").rename(folder / "quant_model_weight_w8a8-00001-of-00001.safetensors")
     assert typical_error(folder, small("qwen3_moe")) < 0.1  # with the shift ignored it is near 1
+
+
+def test_scales_for_an_8_bit_kv_cache_are_skipped(tmp_path, small):
+    names = ("k_scale", "v_scale", "attn.q_scale", "k_proj.k_scale", "kv_scale", "v_zero_point")
+    scales = {f"model.layers.0.self_attn.{name}": torch.ones(1) for name in names}
+    assert_agrees(builders.edited_copy(small("qwen3"), tmp_path / "a", lambda t: t.update(scales)), small("qwen3"))
 
 
 def changed(dialect, **changes):
@@ -177,3 +204,6 @@ def test_a_folder_merged_by_ktransformers_loads_as_it_is(tmp_path, small, family
         save_file(tensors, tmp_path / f"model-{number:05}-of-00003.safetensors")
     assert open_checkpoint(tmp_path).kind is Kind.KTRANSFORMERS
     np.testing.assert_array_equal(*(logits_of(engine_for(each), TOKENS) for each in (tmp_path, ours)))
+    save_file({"blk.0.attn_sinks.weight": torch.ones(4)}, tmp_path / "model-00009-of-00003.safetensors")
+    with pytest.raises(InputError, match=r"attn_sinks\.weight is not part"):
+        open_checkpoint(tmp_path)

@@ -4,10 +4,12 @@ import errno
 import os
 import re
 import shutil
+from pathlib import Path
 
 import httpx
 import pytest
 
+from hetero_moe import release
 from hetero_moe.engine.messages import Sampling
 from hetero_moe.errors import InputError
 from tests.running import engine_for, generate, random_tokens, serving, wait_for, without_ids
@@ -72,6 +74,17 @@ def test_other_weights_or_settings_are_a_miss(tmp_path, gguf_file):
         file.write(bytes(64))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert ask(path, tmp_path) == 0
+
+
+def test_another_build_of_the_product_is_a_miss(tmp_path, gguf_file, monkeypatch):
+    assert [ask(gguf_file, tmp_path), ask(gguf_file, tmp_path)] == [0, 384]
+    package = shutil.copytree(Path(release.__file__).parent, tmp_path / "package")
+    monkeypatch.setattr(release, "__file__", str(package / "release.py"))
+    monkeypatch.setattr("hetero_moe.weights.checkpoint.build_id", release.build_id.__wrapped__)
+    assert ask(gguf_file, tmp_path) == 384
+    with next(package.rglob("rope.py")).open("a") as file:
+        file.write("# a fix\n")
+    assert ask(gguf_file, tmp_path) == 0
 
 
 def test_the_cap_evicts_the_longest_unused_and_a_prefix_from_its_end(tmp_path, gguf_file):

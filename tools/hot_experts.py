@@ -31,10 +31,10 @@ PROMPTS = [
 
 def routing(model: str) -> tuple[list[np.ndarray], int]:
     """For each reply, [steps, layers, experts] counts, of which the first step is the prompt."""
-    path = servable(model, "auto", None)
+    served = servable(model, "auto", None)
     engine, tokenizer = (
-        Engine(EngineConfig(path, max_model_len=2048, speculation="off")),
-        AutoTokenizer.from_pretrained(path),
+        Engine(EngineConfig(served, max_model_len=2048, speculation="off")),
+        AutoTokenizer.from_pretrained(served.path),
     )
     replies = []
     for text in PROMPTS:

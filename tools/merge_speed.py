@@ -14,7 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from hetero_moe.weights.tensor import CHUNK_BYTES, drop_from_page_cache
+from hetero_moe.weights.files import drop_from_page_cache
+from hetero_moe.weights.tensor import CHUNK_BYTES
 from tests.full_size import save_sparse
 from tests.running import COMMAND
 

@@ -20,9 +20,9 @@ import numpy as np
 
 from hetero_moe.engine.synthetic import small_config, small_model
 from hetero_moe.placement.threads import start_kernels
+from hetero_moe.weights.files import SideFiles, drop_from_page_cache
 from hetero_moe.weights.merged import write_merged
 from hetero_moe.weights.output import Destination
-from hetero_moe.weights.tensor import drop_from_page_cache
 from tests.builders import save_tokenizer
 from tests.running import Server, serving
 
@@ -57,6 +57,7 @@ def experts(folder: Path, layers: str = "7") -> None:
         model = replace(small_model("Qwen", start_kernels(), **WIDE, num_hidden_layers=count), path=source)
         save_tokenizer(source)
         (source / "config.json").write_text(json.dumps(small_config("Qwen", **WIDE, num_hidden_layers=count)))
+        model = replace(model, side_files=SideFiles.pin(source))
         write_merged(model, [], "synthetic", Destination(merged := folder / f"merged{count}"))
         with tempfile.TemporaryDirectory(dir="/dev/shm") as shm:
             for case in ("no cache", "no cache", "building", "attached", "attached"):

@@ -67,9 +67,9 @@ def ratio(engines: list[Engine], prompts: list[list[int]], sampling: Sampling, t
 
 
 def main(model: str, folder: str) -> None:
-    path = servable(model, "auto", None)
-    engine = Engine(EngineConfig(path, max_model_len=4096, kv_cache_dir=Path(folder)))
-    tokenizer = AutoTokenizer.from_pretrained(path)
+    served = servable(model, "auto", None)
+    engine = Engine(EngineConfig(served, max_model_len=4096, kv_cache_dir=Path(folder)))
+    tokenizer = AutoTokenizer.from_pretrained(served.path)
     stops = frozenset([tokenizer.eos_token_id])
 
     def compare(name: str, engines: list[Engine], texts: list[str], tokens: int, turn: int) -> None:

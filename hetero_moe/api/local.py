@@ -36,7 +36,7 @@ def _uninterrupted() -> Iterator[None]:
 
 class Local:
     def __init__(self, config: EngineConfig, policy: Policy) -> None:
-        self.frontend = Frontend(config.model, policy)
+        self.frontend = Frontend(config.model.path, policy)
         self._parallel = config.device.parallel
         if self._parallel.rank:
             self._worker = Worker(config)

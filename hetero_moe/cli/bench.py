@@ -73,10 +73,10 @@ def bench(
     start_pool = partial(start_kernels, threads, isa, options.numa_nodes)
     if not (model_argument or model):
         return _expert_layer(start_pool(), rounds)
-    path = servable(common.one_model(model_argument, model), quantization, threads)
+    served = servable(common.one_model(model_argument, model), quantization, threads)
     ceilings, prompts, batches = _ceilings(start_pool()), prompt_tokens or [512], batch or [1, 4]
     length = max(*prompts, DECODE_PROMPT_TOKENS + output_tokens) + 1
-    engine = Engine(EngineConfig(path, options, max_model_len=length, max_num_seqs=max(batches), speculation="off"))
+    engine = Engine(EngineConfig(served, options, max_model_len=length, max_num_seqs=max(batches), speculation="off"))
     read, macs = engine.cost.of(1, 1, 0)
     print(f"A decoded token: {read / 1e6:,.0f} MB of weights, {macs / 1e6:,.0f} M multiply-adds\n")
     print(f"{'case':14} {'tokens/s':>9} {'ceiling':>9} {'reached':>8}  bound by")

@@ -110,6 +110,6 @@ def chat(
         raise InputError("name a model or a --url, not both")
     else:
         options = device_options(device, rules=rules, threads=threads)
-        path = servable(common.one_model(model_argument, model), quantization, threads)
-        ask = _from_model(EngineConfig(path, options, max_num_seqs=1))
+        served = servable(common.one_model(model_argument, model), quantization, threads)
+        ask = _from_model(EngineConfig(served, options, max_num_seqs=1))
     _converse(ask, system, {"enable_thinking": think, "temperature": temperature, "max_tokens": max_tokens})

@@ -17,7 +17,7 @@ from hetero_moe.engine import quality
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.errors import InputError, read_text
-from hetero_moe.weights.servable import servable
+from hetero_moe.weights.servable import Servable, servable
 from hetero_moe.weights.sources import locate, open_checkpoint
 from hetero_moe.weights.tensor import Floats
 
@@ -30,8 +30,8 @@ def _cut(lead: list[int], tokens: list[int], length: int, count: int) -> list[li
     return [lead + tokens[start + len(lead) : start + length] for start in starts]
 
 
-def _engine(path: Path, options: DeviceOptions, length: int) -> Engine:
-    return Engine(EngineConfig(path, options, max_model_len=length, max_num_seqs=1, speculation="off"))
+def _engine(model: Servable, options: DeviceOptions, length: int) -> Engine:
+    return Engine(EngineConfig(model, options, max_model_len=length, max_num_seqs=1, speculation="off"))
 
 
 def _is_logits_file(path: Path) -> bool:
@@ -43,7 +43,7 @@ def _is_logits_file(path: Path) -> bool:
 
 def _score_first(path: Path, options: DeviceOptions, chunks: list[list[int]]) -> Iterator[quality.Scored]:
     """Through a temporary file, since the two models may not fit in memory together."""
-    engine, length = _engine(path, options, len(chunks[0])), len(chunks[0])
+    engine, length = _engine(Servable(path), options, len(chunks[0])), len(chunks[0])
     with tempfile.TemporaryFile() as file:
         for chunk in chunks:
             file.write(quality.score(engine, chunk).tobytes())
@@ -88,7 +88,7 @@ def evaluate(
         options, other = device_options(device, rules=rules, threads=threads), reference and locate(reference)
         if other and not _is_logits_file(other):
             other = open_checkpoint(other).path
-        path = servable(common.one_model(model_argument, model), quantization, threads)
+        served = servable(common.one_model(model_argument, model), quantization, threads)
         cases: Iterator[tuple[list[int], Floats | None]]
         if other and _is_logits_file(other):
             if text:
@@ -97,13 +97,13 @@ def evaluate(
         else:
             from hetero_moe.text.tokenizer import load_tokenizer  # slow to import
 
-            tokenizer = load_tokenizer(path)
+            tokenizer = load_tokenizer(served.path)
             tokens = tokenizer.encode(words)
             if other and load_tokenizer(other).encode(words) != tokens:
-                raise InputError(f"{other} cuts the text into other tokens than {path} does")
+                raise InputError(f"{other} cuts the text into other tokens than {served.path} does")
             texts = _cut(tokenizer.encode(""), tokens, chunk_tokens, chunks)
             cases = _score_first(other, options, texts) if other else zip(texts, itertools.repeat(None))
-        engine = _engine(path, options, chunk_tokens)
+        engine = _engine(served, options, chunk_tokens)
         for chunk, expected in itertools.islice(cases, chunks):
             tally.add(chunk, quality.score(engine, chunk), expected)
     for label, figure in tally.rows():

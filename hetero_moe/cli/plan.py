@@ -31,6 +31,7 @@ from hetero_moe.weights.checkpoint import Checkpoint
 from hetero_moe.weights.estimate import open_or_estimate
 from hetero_moe.weights.layout import Role
 from hetero_moe.weights.mtp import for_speculation
+from hetero_moe.weights.servable import Servable
 from hetero_moe.weights.sharding import shard
 
 _EXPERTS_WORKING = 1 << 30  # about what experts on a card add to its working memory
@@ -142,7 +143,7 @@ def plan(
         streamed_prefill_tokens=streamed_prefill_tokens,
     )
     config = EngineConfig(
-        checkpoint.path, options, max_model_len, max_num_seqs, max_num_batched_tokens, kv_cache_tokens
+        Servable(checkpoint.path), options, max_model_len, max_num_seqs, max_num_batched_tokens, kv_cache_tokens
     )
     if described:
         result = _plan_for(described, checkpoint, config)

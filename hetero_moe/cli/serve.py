@@ -148,7 +148,9 @@ def serve(
             from hetero_moe.api.settings import Settings
 
             defaults = Settings(temperature=temperature, top_p=top_p, top_k=top_k)
-            frontend = Frontend(settings.model, Policy(defaults, max_new_tokens, seed, force_think, chat_template))
+            policy = Policy(defaults, max_new_tokens, seed, force_think, chat_template)
+            frontend = Frontend(settings.model.path, policy)
+            settings.model.confirm()
             with progress("loading", partial(startup.report, "loading")) as report:
                 frontend.limits = engine.wait_until_loaded(report)
             engine.start(frontend.vocabulary())

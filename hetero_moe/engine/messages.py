@@ -8,11 +8,12 @@ from typing import Literal
 from hetero_moe.devices.options import DeviceOptions
 from hetero_moe.errors import InputError, TooLongError
 from hetero_moe.weights.mtp import Speculation
+from hetero_moe.weights.servable import Servable
 
 
 @dataclass(frozen=True)
 class EngineConfig:
-    model: Path
+    model: Servable
     device: DeviceOptions = field(default_factory=DeviceOptions)
     max_model_len: int | None = None
     max_num_seqs: int = 16

@@ -8,8 +8,8 @@ import numpy as np
 
 from hetero_moe import _kernels
 from hetero_moe.weights.checkpoint import Checkpoint, Kind
-from hetero_moe.weights.config import parse_config
 from hetero_moe.weights.convert import to_blocks, to_w8a8
+from hetero_moe.weights.hf_config import parse_config
 from hetero_moe.weights.layout import Module, Role, modules
 from hetero_moe.weights.tensor import Bytes, Parts, Tensor, decode, from_array, mapped, to_bfloat16
 from hetero_moe.weights.weight import Weight
@@ -18,13 +18,14 @@ _ROWS = 4096
 _COMMON = {
     "vocab_size": 512, "hidden_size": 256, "num_hidden_layers": 2, "max_position_embeddings": 512,
     "num_attention_heads": 8, "moe_intermediate_size": 256, "num_experts_per_tok": 8, "norm_topk_prob": True,
+    "intermediate_size": 256, "rms_norm_eps": 1e-6,
 }  # fmt: skip
 # Heads and routers have the released models' sizes, since vendor kernels are specialised for them.
 _MODELS = {
     "DeepSeek": {
         "model_type": "deepseek_v3", "q_lora_rank": 256, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
         "qk_rope_head_dim": 64, "v_head_dim": 128, "num_experts": 256, "n_group": 8, "topk_group": 4,
-        "n_shared_experts": 1, "first_k_dense_replace": 1, "intermediate_size": 256,
+        "n_shared_experts": 1, "first_k_dense_replace": 1, "routed_scaling_factor": 1,
     },
     "Qwen": {"model_type": "qwen3_moe", "head_dim": 128, "num_key_value_heads": 2, "num_experts": 16},
 }  # fmt: skip

@@ -22,10 +22,9 @@ from hetero_moe.placement.folders import private_folder
 from hetero_moe.placement.host import Host
 from hetero_moe.placement.process import lock_memory
 from hetero_moe.progress import Progress
+from hetero_moe.weights.files import drop_from_page_cache
 from hetero_moe.weights.mtp import for_speculation
 from hetero_moe.weights.sharding import check_cut, shard, warn_of_widening
-from hetero_moe.weights.sources import open_checkpoint
-from hetero_moe.weights.tensor import drop_from_page_cache
 from hetero_moe.weights.weight import sizes_by_type
 
 if TYPE_CHECKING:
@@ -62,10 +61,8 @@ class Worker:
         self.host = Host.current()  # before the device narrows this thread's CPUs
         if config.mlock:
             lock_memory(self.host)
-        self.checkpoint, parallel = (
-            for_speculation(open_checkpoint(config.model), config.speculation),
-            config.device.parallel,
-        )
+        self.checkpoint = for_speculation(config.model.open(), config.speculation)
+        parallel = config.device.parallel
         self._identity = self.checkpoint.identity()
         check_cut(self.checkpoint.config, parallel)
         self.ranks: Ranks | None = None
@@ -142,10 +139,14 @@ class Worker:
         device, part = self.device, self._part
         warn_of_widening(self.checkpoint, part)
         device.keep_hot_experts(self.plan.hot_experts)
-        model = Decoder(device, part, self.plan.pages, progress)
+        try:
+            model = Decoder(device, part, self.plan.pages, progress)
+        finally:  # a damaged shard is also the likeliest cause of any other complaint about the weights
+            part.confirm()
+        config.model.confirm()
         self._exchange(None)  # the others may be reading still, and a card's first collective times out
         for file in part.files:
-            drop_from_page_cache(file)  # the tiles are the only copy that we need
+            drop_from_page_cache(file.path)  # the tiles are the only copy that we need
         rows = max(config.max_num_seqs, STEP_ROWS * (config.speculation != "off"))
         self.step_pages = self.plan.pages if device.limits_step_pages else sys.maxsize
         rows = min(rows, self.step_pages)

@@ -9,7 +9,7 @@ from hetero_moe.weights.tensor import Floats
 
 
 def _yarn_gain(rope: Rope, strength: float) -> float:
-    return 1 + 0.1 * strength * math.log(max(rope.factor, 1)) if rope.rope_type == "yarn" else 1
+    return 1 + 0.1 * strength * math.log(max(rope.factor, 1)) if rope.rope_type != "default" else 1
 
 
 def frequencies(config: ModelConfig) -> Floats:
@@ -31,13 +31,15 @@ def frequencies(config: ModelConfig) -> Floats:
 
 
 def rotary_gain(config: ModelConfig) -> float:
-    """What YaRN multiplies the cosines and sines by."""
+    """What the cosines and sines are multiplied by."""
     rope = config.rope_parameters
-    if rope.rope_type == "yarn" and rope.attention_factor:
+    if rope.rope_type != "yarn":
+        return rope.attn_factor
+    if rope.attention_factor:
         return rope.attention_factor
     if rope.mscale and rope.mscale_all_dim:
-        return _yarn_gain(rope, rope.mscale) / _yarn_gain(rope, rope.mscale_all_dim)
-    return _yarn_gain(rope, 1)
+        return rope.attn_factor * _yarn_gain(rope, rope.mscale) / _yarn_gain(rope, rope.mscale_all_dim)
+    return rope.attn_factor * _yarn_gain(rope, 1)
 
 
 def attention_scale(config: ModelConfig) -> float:

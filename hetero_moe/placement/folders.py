@@ -28,3 +28,9 @@ def file_system(path: Path) -> str:
         if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
             return line.partition(" - ")[2].split()[0]
     return "unknown"
+
+
+def cache_home() -> Path:
+    """Where quantized copies and the checksums of files are kept."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hetero-moe"
+    return Path(os.environ.get("HETERO_MOE_CACHE") or usual).expanduser()

@@ -15,8 +15,8 @@ from hetero_moe.text import bpe
 from hetero_moe.text.gguf_vocab import tokenizer_from_gguf
 from hetero_moe.text.kimi_vocab import tokenizer_from_tiktoken
 from hetero_moe.text.template import Template
+from hetero_moe.weights.files import find_tokenizer
 from hetero_moe.weights.gguf_file import read_gguf
-from hetero_moe.weights.output import find_tokenizer
 
 _RAW_BYTE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's way to spell what it has no token for
 # These end a turn wherever they exist. A GGUF has room for only three stop tokens, and often records just one.

@@ -3,13 +3,15 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 
 from hetero_moe.errors import InputError
 from hetero_moe.placement.parallel import ALONE, Parallel
+from hetero_moe.release import build_id
 from hetero_moe.weights.config import ModelConfig
+from hetero_moe.weights.files import SideFiles, SourceFile
 from hetero_moe.weights.layout import Role
 from hetero_moe.weights.tensor import FLOAT_TYPES, Parts, Tensor
 from hetero_moe.weights.weight import Weight
@@ -40,11 +42,12 @@ class Kind(StrEnum):
 class Checkpoint:
     kind: Kind
     path: Path  # the folder, or a GGUF's first file
-    files: list[Path]  # those that hold the weights
+    files: list[SourceFile]  # those that hold the weights
     config: ModelConfig
     weights: Mapping[str, Weight]
     mtp: Mapping[str, Tensor]  # the multi-token prediction layers, under their stored names; see mtp.py
     parallel: Parallel = ALONE  # whose share this is
+    side_files: SideFiles = field(default_factory=SideFiles)
 
     @property
     def layers(self) -> list[int]:
@@ -76,16 +79,20 @@ class Checkpoint:
         head = Weight(module, {**self.head.tensors, "weight": main or self.head.main})
         return replace(self, weights={**self.weights, "output": head})
 
-    def fingerprint(self) -> list[tuple[str, int, int]]:
-        """Changes whenever a file of the checkpoint does, and costs no reading."""
-        beside = self.path.glob("*") if self.path.is_dir() else ()
-        files = sorted({*self.files, *(file for file in beside if file.is_file())})
-        return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    @property
+    def all_files(self) -> list[SourceFile]:
+        return [*self.files, *self.side_files]
+
+    def confirm(self) -> None:
+        """Call it after reading, and before anything that was read is used. It raises if a file has been changed
+        meanwhile, or is damaged."""
+        for file in self.all_files:
+            file.confirm()
 
     def identity(self) -> list[object]:
-        """What caches of results are keyed by. The time of a change, unlike that of modification, cannot be set."""
-        files = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(Path.stat, self.files)]
-        return [self.config.model_dump(mode="json", exclude_defaults=True), files]
+        """The key for caches of what this build makes of these weights."""
+        files = [file.fingerprint() for file in (*self.files, *self.side_files.export)]
+        return [build_id(), self.config.model_dump(mode="json"), files]
 
 
 def layer_of(name: str) -> int | None:
@@ -119,7 +126,7 @@ class Inventory:
         self._taken.update(names)
         return {f"{name}.{suffix}": tensor for name in names for suffix, tensor in self.modules[name].items()}
 
-    def finish(self, kind: Kind, files: list[Path], config: ModelConfig, weights: list[Weight]) -> Checkpoint:
+    def finish(self, kind: Kind, files: list[SourceFile], config: ModelConfig, weights: list[Weight]) -> Checkpoint:
         """A tensor that we do not use might change the model's answers, so it is as much an error as a missing one."""
         trailing = range(config.num_hidden_layers, config.num_hidden_layers + config.num_nextn_predict_layers)
         mtp = self.take_all(lambda name: layer_of(name) in trailing)

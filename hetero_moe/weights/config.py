@@ -6,21 +6,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
-from hetero_moe.errors import InputError, first_problem, read_json_object
+from hetero_moe.errors import InputError, first_problem
 from hetero_moe.weights.families import FAMILIES, Family
 
-Size = Annotated[int, Field(gt=0, lt=1 << 26)]
+_LONGEST = 1 << 26
+
+Size = Annotated[int, Field(gt=0, lt=_LONGEST)]
 Factor = Annotated[float, Field(ge=1e-30, le=1e30)]  # it and its reciprocal fit a float32
 Count = Annotated[int, Field(gt=0, le=4096)]
 Width = Annotated[int, Field(ge=0, lt=1 << 20, multiple_of=16)]  # whole tiles; 0 where the model has no such part
 Some = Annotated[int, Field(ge=0, le=4096)]
-
-_SYNONYMS = {
-    "n_routed_experts": "num_experts",
-    "num_local_experts": "num_experts",
-    "qkv_bias": "attention_bias",
-    "num_mtp_layers": "num_nextn_predict_layers",
-}
 
 
 class Rope(BaseModel, frozen=True, allow_inf_nan=False):
@@ -33,7 +28,8 @@ class Rope(BaseModel, frozen=True, allow_inf_nan=False):
     beta_slow: Factor = 1
     mscale: float = Field(0, ge=0, le=100)
     mscale_all_dim: float = Field(0, ge=0, le=100)
-    attention_factor: Factor | None = None
+    attention_factor: Factor | None = None  # YaRN's gain, in place of the one that `factor` implies
+    attn_factor: Factor = 1  # multiplies the gain
     truncate: bool = True
     low_freq_factor: Factor = 1
     high_freq_factor: Factor = 4
@@ -71,7 +67,7 @@ class ModelConfig(BaseModel, frozen=True, allow_inf_nan=False):
     qk_nope_head_dim: Width = 0
     qk_rope_head_dim: Width = 0
     v_head_dim: Width = 0
-    rope_interleave: bool = True
+    rope_interleave: bool = False
 
     hidden_act: Literal["silu"] = "silu"
     intermediate_size: Width = 0
@@ -84,7 +80,6 @@ class ModelConfig(BaseModel, frozen=True, allow_inf_nan=False):
     shared_expert_intermediate_size: Width = 0
     gated_shared_expert: bool = False
     first_k_dense_replace: Some = 0
-    moe_layer_freq: Literal[1] = 1
     decoder_sparse_step: Count = 1
     mlp_only_layers: tuple[int, ...] = ()
     scoring_func: Literal["softmax", "sigmoid"] = "softmax"
@@ -100,13 +95,16 @@ class ModelConfig(BaseModel, frozen=True, allow_inf_nan=False):
 
     @property
     def context_length(self) -> int:
-        """We have no sliding window. Up to its length a model with one gives the same answers without it."""
-        window = self.sliding_window if self.use_sliding_window and self.sliding_window > 0 else 1 << 30
-        return min(self.max_position_embeddings, window)
+        length, rope = self.max_position_embeddings, self.rope_parameters
+        if rope.rope_type == "yarn":  # Qwen's way to a long context leaves max_position_embeddings as it was
+            length = max(length, min(int(rope.factor * rope.original_max_position_embeddings), _LONGEST))
+        # We have no sliding window. Up to its length a model with one gives the same answers without it.
+        has_window = self.use_sliding_window and self.sliding_window > 0
+        return min(length, self.sliding_window) if has_window else length
 
     @property
     def rotary_dim(self) -> int:
-        return self.qk_rope_head_dim or round(self.head_dim * self.rope_parameters.partial_rotary_factor)
+        return self.qk_rope_head_dim or int(self.head_dim * self.rope_parameters.partial_rotary_factor)
 
     @property
     def expert_size(self) -> int:
@@ -120,6 +118,10 @@ class ModelConfig(BaseModel, frozen=True, allow_inf_nan=False):
     def groups(self) -> tuple[int, int]:
         """How many groups the experts form, and how many of them a token may use."""
         return (1, 1) if self.topk_method == "greedy" else (self.n_group, self.topk_group)
+
+    def with_stored_head(self, is_stored: bool) -> Self:
+        """A fine-tune can train the head and leave the config saying that it is tied. The stored head then counts."""
+        return self.model_copy(update={"tie_word_embeddings": False}) if is_stored else self
 
     def has_experts(self, layer: int) -> bool:
         dense = layer < self.first_k_dense_replace or layer in self.mlp_only_layers
@@ -142,6 +144,8 @@ class ModelConfig(BaseModel, frozen=True, allow_inf_nan=False):
             or not self.rotary_dim
         ):
             raise ValueError(f"the rotary embedding cannot have {self.rotary_dim} dimensions")
+        if self.rope_parameters.low_freq_factor >= self.rope_parameters.high_freq_factor:
+            raise ValueError("low_freq_factor must be below high_freq_factor")
         groups, kept = self.groups
         size, rest = divmod(self.num_experts, groups)
         if self.num_experts and (rest or kept > groups or size < 2 or not 0 < self.num_experts_per_tok <= kept * size):
@@ -149,28 +153,14 @@ class ModelConfig(BaseModel, frozen=True, allow_inf_nan=False):
         return self
 
 
-def _present(values: Any) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value is not None} if isinstance(values, Mapping) else {}
+def _present(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
 
 
-def parse_config(raw: Mapping[str, Any], origin: Path) -> ModelConfig:
-    if raw.get("model_type") == "kimi_k25":  # we serve its language model
-        raw = {"model_type": "kimi_k2", **_present(raw.get("text_config"))}
-    architecture = raw.get("model_type")
-    if not isinstance(architecture, str) or architecture not in FAMILIES:
-        raise InputError(f"{origin}: the architecture {architecture!r} is not supported ({', '.join(FAMILIES)} are)")
-    values = {
-        **FAMILIES[architecture].defaults,
-        **{_SYNONYMS.get(key, key): each for key, each in _present(raw).items()},
-    }
-    # Before transformers 5, these stood partly at the top and partly under rope_scaling.
-    rope: dict[str, Any] = {key: values[key] for key in ("rope_theta", "partial_rotary_factor") if key in values}
-    rope |= _present(values.get("rope_parameters")) | _present(values.get("rope_scaling"))
-    values["rope_parameters"] = {
-        "rope_type": rope.get("type", "default"),
-        "original_max_position_embeddings": values.get("max_position_embeddings"),
-        **rope,
-    }
+def validated(values: Mapping[str, Any], origin: Path) -> ModelConfig:
+    """A value of None takes the field's default. The heads' number and size follow from the other sizes."""
+    values = _present(values)
+    values["rope_parameters"] = _present(values["rope_parameters"])
     heads, hidden = values.get("num_attention_heads"), values.get("hidden_size")
     if isinstance(heads, int) and isinstance(hidden, int) and heads > 0:
         values = {"num_key_value_heads": heads, "head_dim": hidden // heads, **values}
@@ -178,10 +168,3 @@ def parse_config(raw: Mapping[str, Any], origin: Path) -> ModelConfig:
         return ModelConfig.model_validate(values)
     except ValidationError as error:
         raise InputError(f"{origin}: {first_problem(error)}") from None
-
-
-def read_config(folder: Path) -> ModelConfig:
-    path = folder / "config.json"
-    if not path.exists():
-        raise InputError(f"{path} is missing; copy it and the tokenizer's files there from the original model")
-    return parse_config(read_json_object(path), path)

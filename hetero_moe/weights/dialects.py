@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 
 from hetero_moe.errors import InputError
-from hetero_moe.weights.tensor import BLOCKS, FLOAT_TYPES, Bytes, Floats, Parts, Tensor, decode, to_bfloat16
+from hetero_moe.weights.tensor import BLOCKS, FLOAT_TYPES, Bytes, Floats, Parts, Tensor, as_column, decode, to_bfloat16
 
 _MODELSLIM_TYPES = ("FLOAT", "W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W4A8_DYNAMIC")
 _FP8_BLOCK = 128
@@ -54,14 +54,24 @@ def _fp8_values() -> Floats:
 
 
 def _from_fp8(parts: Parts) -> Parts:
-    """To bfloat16, as DeepSeek's own conversion does. One scale covers 128 x 128 weights."""
+    """To bfloat16, as DeepSeek's own conversion does. One scale covers 128 x 128 weights, a row, or the whole tensor.
+    Despite its name, DeepSeek's weight_scale_inv multiplies the weights, as compressed-tensors' weight_scale does."""
     weight = _take(parts, "weight", ("F8_E4M3",), parts["weight"])
-    scale = _take(parts, "weight_scale_inv", FLOAT_TYPES, weight)
-    if scale.shape != tuple(-(-size // _FP8_BLOCK) for size in weight.shape):
+    suffix = "weight_scale" if "weight_scale" in parts else "weight_scale_inv"
+    if suffix in parts and parts[suffix].shape in ((), (1,), (weight.rows,)):
+        parts[suffix] = as_column(parts[suffix])
+    scale = _take(parts, suffix, FLOAT_TYPES, weight)
+    parts.pop("input_scale", None)  # for FP8 activations, which we do not use
+    spans = [(_FP8_BLOCK, _FP8_BLOCK), (1, weight.cols), (weight.rows, weight.cols)]
+    fitting = [
+        (high, wide) for high, wide in spans if scale.shape == (-(-weight.rows // high), -(-weight.cols // wide))
+    ]
+    if not fitting:
         raise _misfit(scale, weight)
+    high, wide = fitting[0]
 
     def read(start: int, stop: int) -> Bytes:
-        scales = scale.floats().repeat(_FP8_BLOCK, axis=1)[np.arange(start, stop) // _FP8_BLOCK, : weight.cols]
+        scales = scale.floats()[np.arange(start, stop) // high].repeat(wide, axis=1)[:, : weight.cols]
         return to_bfloat16(_fp8_values().take(weight.read(start, stop)) * scales)
 
     return {**parts, "weight": Tensor("BF16", weight.shape, weight.origin, read)}

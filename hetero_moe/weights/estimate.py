@@ -5,10 +5,11 @@ from typing import NoReturn
 
 from hetero_moe.errors import read_json_object
 from hetero_moe.weights.checkpoint import Checkpoint, Kind
-from hetero_moe.weights.config import ModelConfig, parse_config, read_config
+from hetero_moe.weights.config import ModelConfig
 from hetero_moe.weights.convert import to_w8a8
+from hetero_moe.weights.hf_config import parse_config, read_config
 from hetero_moe.weights.layout import Module, Role, modules
-from hetero_moe.weights.output import MANIFEST
+from hetero_moe.weights.manifest import MANIFEST
 from hetero_moe.weights.quantize import expert_type
 from hetero_moe.weights.sources import locate, open_checkpoint
 from hetero_moe.weights.tensor import Tensor

@@ -4,7 +4,8 @@ import logging
 from typing import Any
 
 from hetero_moe.errors import InputError
-from hetero_moe.weights.config import ModelConfig, parse_config
+from hetero_moe.weights.config import ModelConfig, validated
+from hetero_moe.weights.families import FAMILIES
 from hetero_moe.weights.gguf_file import Gguf
 
 log = logging.getLogger(__name__)
@@ -48,62 +49,116 @@ _KEYS = {
 }
 _ROPE_KEYS = {
     "rope.freq_base": "rope_theta",
-    "rope.scaling.factor": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
-    "rope.scaling.yarn_attn_factor": "attention_factor",
     "rope.scaling.yarn_truncate": "truncate",
+}
+# Keys that llama.cpp obeys and we do not, and the value of each that asks for nothing.
+_NEUTRAL = {
+    "attention.causal": True,
+    "attention.temperature_scale": 0,
+    "rope.scaling.alpha": 0,
+    "rope.scaling.yarn_ext_factor": 1,
 }
 # Older converters dropped DeepSeek's expert groups. The releases that have any are told apart by their experts.
 _RELEASED_GROUPS = {("deepseek_v2", 160): (8, 3), ("deepseek_v3", 256): (8, 4)}
-_SIGMOID = 2
+_SOFTMAX, _SIGMOID = 1, 2  # values of expert_gating_func
+
+
+class _Keys:
+    """The metadata under the architecture's prefix."""
+
+    def __init__(self, gguf: Gguf) -> None:
+        self.origin, self._metadata = gguf.files[0].path, gguf.metadata
+        architecture = gguf.metadata.get("general.architecture")
+        if not isinstance(architecture, str) or architecture not in _FAMILIES:
+            supported = ", ".join(_FAMILIES)
+            raise InputError(f"{self.origin}: the architecture {architecture!r} is not supported ({supported} are)")
+        self.architecture = architecture
+
+    def get(self, key: str) -> Any:
+        return self._metadata.get(f"{self.architecture}.{key}")
+
+    def number(self, key: str) -> Any:
+        if not isinstance(value := self.get(key), int | float | None):
+            raise InputError(f"{self.origin}: {self.architecture}.{key} is not a single number")
+        return value
+
+    def require(self, key: str, *allowed: object) -> None:
+        if (value := self.get(key)) not in (None, *allowed):
+            raise InputError(f"{self.origin}: {self.architecture}.{key} is {value!r}, which is not supported")
 
 
 def config_from_gguf(gguf: Gguf) -> ModelConfig:
-    origin, tensors = gguf.files[0], gguf.tensors
-    architecture = gguf.metadata.get("general.architecture")
-    if not isinstance(architecture, str) or architecture not in _FAMILIES:
-        raise InputError(f"{origin}: the architecture {architecture!r} is not supported ({', '.join(_FAMILIES)} are)")
-
-    def number(key: str) -> Any:
-        value = gguf.metadata.get(f"{architecture}.{key}")
-        if not isinstance(value, int | float | None):
-            raise InputError(f"{origin}: {architecture}.{key} is not a single number")
-        return value
-
-    raw = {name: number(key) for key, name in _KEYS.items()}
-    rope = {name: number(key) for key, name in _ROPE_KEYS.items()}
-    if (scaling := gguf.metadata.get(f"{architecture}.rope.scaling.type")) != "none":
-        rope["rope_type"] = scaling
-    if (divisors := tensors.get("rope_freqs.weight")) and divisors.type == "F32" and divisors.nbytes < 1 << 16:
-        rope["divisors"] = divisors.floats().tolist()
+    """What the file leaves out is as llama.cpp's loader has it."""
+    keys, tensors = _Keys(gguf), gguf.tensors
+    for key, neutral in _NEUTRAL.items():
+        keys.require(key, neutral)
+    if folded := [key for key in gguf.metadata if key.startswith("prism.hadamard")]:
+        raise InputError(f"{keys.origin}: {folded[0]} says that the weights are rotated, which is not supported")
+    architecture = keys.architecture
+    raw = {name: keys.number(key) for key, name in _KEYS.items()}
     raw |= {
         "model_type": "mixtral" if architecture == "llama" and raw["num_experts"] else _FAMILIES[architecture],
-        "num_hidden_layers": (number("block_count") or 0) - (raw["num_nextn_predict_layers"] or 0),
+        "num_hidden_layers": (keys.number("block_count") or 0) - (raw["num_nextn_predict_layers"] or 0),
         "vocab_size": tensors["token_embd.weight"].shape[0] if "token_embd.weight" in tensors else None,
         "tie_word_embeddings": "output.weight" not in tensors,
-        "rope_parameters": rope,
+        "routed_scaling_factor": raw["routed_scaling_factor"] or None,
+        "rope_parameters": _rope(keys, gguf),
     }
     if architecture == "qwen3moe":
         raw["norm_topk_prob"] = True
+    if architecture == "qwen2moe" and raw["intermediate_size"] and raw["num_experts_per_tok"]:
+        whole = raw["intermediate_size"]
+        raw["moe_intermediate_size"] = raw["moe_intermediate_size"] or whole // raw["num_experts_per_tok"]
+        raw["shared_expert_intermediate_size"] = raw["shared_expert_intermediate_size"] or whole
     if architecture == "glm4moe":
+        keys.require("expert_gating_func", 0, _SIGMOID)
         raw["use_qk_norm"] = "blk.0.attn_q_norm.weight" in tensors
-        if (turned := number("rope.dimension_count")) and raw["head_dim"]:
-            rope["partial_rotary_factor"] = turned / raw["head_dim"]
+        if (rotated := keys.number("rope.dimension_count")) and raw["head_dim"]:
+            raw["rope_parameters"]["partial_rotary_factor"] = rotated / raw["head_dim"]
     if architecture == "deepseek2":
-        # Newer files describe the absorbed form, and keep the heads' real sizes under *_mla.
-        raw["qk_rope_head_dim"] = number("rope.dimension_count") or 0
-        raw["qk_nope_head_dim"] = (number("attention.key_length_mla") or raw["head_dim"] or 0) - raw["qk_rope_head_dim"]
-        raw["v_head_dim"] = number("attention.value_length_mla") or number("attention.value_length")
-        raw["norm_topk_prob"] = bool(raw["norm_topk_prob"])
-        rope["mscale"] = rope["mscale_all_dim"] = 10 * (number("rope.scaling.yarn_log_multiplier") or 0)
-        # The bias gives V3 away even where the converter, finding no scoring_func, left the gating out.
-        if number("expert_gating_func") == _SIGMOID or any(name.endswith("exp_probs_b.bias") for name in tensors):
-            raw["model_type"] = "deepseek_v3"
-        else:
-            raw["topk_method"] = "group_limited_greedy"
-        if raw["n_group"] is None and (groups := _RELEASED_GROUPS.get((raw["model_type"], raw["num_experts"]))):
-            log.warning("%s records no expert groups; routing among %d of %d, as DeepSeek does", origin, *groups[::-1])
-            raw["n_group"], raw["topk_group"] = groups
-    return parse_config(raw, origin)
+        _read_deepseek(keys, gguf, raw)
+    stated = {name: value for name, value in raw.items() if value is not None}
+    config = validated({**FAMILIES[raw["model_type"]].fixed, **stated}, keys.origin)
+    keys.require("rope.dimension_count", config.rotary_dim)
+    return config
+
+
+def _rope(keys: _Keys, gguf: Gguf) -> dict[str, Any]:
+    rope = {name: keys.number(key) for key, name in _ROPE_KEYS.items()}
+    rope["original_max_position_embeddings"] = rope["original_max_position_embeddings"] or keys.number("context_length")
+    factor = keys.number("rope.scaling.factor") or keys.number("rope.scale_linear")
+    scaling = keys.get("rope.scaling.type") or ("linear" if factor else "none")
+    if scaling != "none":
+        rope |= {"rope_type": scaling, "factor": factor or None}
+    rope["attn_factor"] = keys.number("rope.scaling.attn_factor") or 1
+    # The converter writes both attention_factor, the whole gain, and attn_factor, which multiplies it, to one key.
+    # YaRN's gain is never below 1, so a value that is must be the second.
+    if scaling == "yarn" and (gain := keys.number("rope.scaling.yarn_attn_factor")):
+        rope["attn_factor" if gain < 1 else "attention_factor"] = gain * rope["attn_factor"]
+    if (divisors := gguf.tensors.get("rope_freqs.weight")) and divisors.type == "F32" and divisors.nbytes < 1 << 16:
+        rope["divisors"] = divisors.floats().tolist()
+    return rope
+
+
+def _read_deepseek(keys: _Keys, gguf: Gguf, raw: dict[str, Any]) -> None:
+    # Newer files describe the absorbed form, and keep the heads' real sizes under *_mla.
+    raw["qk_rope_head_dim"] = keys.number("rope.dimension_count") or 0
+    raw["qk_nope_head_dim"] = (keys.number("attention.key_length_mla") or raw["head_dim"] or 0) - raw[
+        "qk_rope_head_dim"
+    ]
+    raw["v_head_dim"] = keys.number("attention.value_length_mla") or keys.number("attention.value_length")
+    raw["rope_interleave"] = True
+    strength = 10 * (keys.number("rope.scaling.yarn_log_multiplier") or 0)
+    raw["rope_parameters"] |= {"mscale": strength, "mscale_all_dim": strength}
+    # The bias gives V3 away even where the converter, finding no scoring_func, left the gating out.
+    keys.require("expert_gating_func", 0, _SOFTMAX, _SIGMOID)
+    if keys.get("expert_gating_func") == _SIGMOID or any(name.endswith("exp_probs_b.bias") for name in gguf.tensors):
+        raw["model_type"] = "deepseek_v3"
+    else:
+        raw["topk_method"] = "group_limited_greedy"
+    if raw["n_group"] is None and (groups := _RELEASED_GROUPS.get((raw["model_type"], raw["num_experts"]))):
+        log.warning("%s records no expert groups; routing among %d of %d, as DeepSeek does", keys.origin, *groups[::-1])
+        raw["n_group"], raw["topk_group"] = groups

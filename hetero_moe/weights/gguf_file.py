@@ -11,6 +11,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from hetero_moe.errors import InputError
+from hetero_moe.weights.files import SourceFile
 from hetero_moe.weights.tensor import BLOCKS, Tensor, in_file, row_bytes
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -24,7 +25,7 @@ _MAX_ITEMS = 4 << 20
 
 @dataclass(frozen=True)
 class Gguf:
-    files: list[Path]
+    files: list[SourceFile]
     metadata: dict[str, Any]
     tensors: dict[str, Tensor]
 
@@ -89,7 +90,8 @@ def is_gguf(path: Path) -> bool:
 def _read_file(path: Path) -> Gguf:
     if not is_gguf(path):
         raise InputError(f"{path}: not a GGUF file")
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    source = SourceFile.pin(path)
+    with source.open() as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         header = _Header(path, data)
         header.take(4)
         if (version := header.number("I")) not in (2, 3):
@@ -106,10 +108,10 @@ def _read_file(path: Path) -> Gguf:
     for name, type, shape, offset in entries:
         if name in tensors:
             raise InputError(f"{path}: tensor {name} appears twice")
-        tensors[name] = in_file(path, name, type, shape, start + offset)
+        tensors[name] = in_file(source, name, type, shape, start + offset)
         if (end := start + offset + tensors[name].nbytes) > size:
             raise InputError(f"{path}: the file is cut short: it has {size} bytes, and tensor {name} ends at {end}")
-    return Gguf([path], metadata, tensors)
+    return Gguf([source], metadata, tensors)
 
 
 def _shards(path: Path) -> tuple[Path, ...]:
@@ -135,4 +137,5 @@ def read_gguf(path: Path) -> Gguf:
     parts = [_read_file(file) for file in files]
     if (count := parts[0].metadata.get("split.count") or 1) != len(files):
         raise InputError(f"{path} is one of {count} shards, which must keep their names: NAME-00001-of-0000N.gguf")
-    return Gguf(list(files), parts[0].metadata, {name: each for part in parts for name, each in part.tensors.items()})
+    tensors = {name: each for part in parts for name, each in part.tensors.items()}
+    return Gguf([part.files[0] for part in parts], parts[0].metadata, tensors)

@@ -7,15 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
+from hetero_moe.errors import InputError
 from hetero_moe.weights.checkpoint import Checkpoint, Inventory, Kind
 from hetero_moe.weights.config import ModelConfig
 from hetero_moe.weights.gguf_config import config_from_gguf
 from hetero_moe.weights.gguf_file import read_gguf
 from hetero_moe.weights.layout import Module, Role, modules, split_kv_b
-from hetero_moe.weights.tensor import Tensor, mapped, reordered, stacked
+from hetero_moe.weights.tensor import Parts, Tensor, column_range, gate_or_up, mapped, reordered, row_range, stacked
 from hetero_moe.weights.weight import Weight
 
 _PERMUTED = ("llama", "mixtral", "granitemoe")
+_QKV = ("attn_q", "attn_k", "attn_v")
+_GATE_UP = ("ffn_gate_exps", "ffn_up_exps")
 
 
 def our_name(name: str) -> str:
@@ -25,7 +28,7 @@ def our_name(name: str) -> str:
 def open_gguf(path: Path) -> Checkpoint:
     gguf = read_gguf(path)
     config = config_from_gguf(gguf)
-    inventory = Inventory(gguf.files[0], {our_name(name): tensor for name, tensor in gguf.tensors.items()})
+    inventory = Inventory(gguf.files[0].path, {our_name(name): tensor for name, tensor in gguf.tensors.items()})
     if config.rope_parameters.divisors:
         inventory.take("rope_freqs")
     weights = [weight for module in modules(config) for weight in find_gguf(inventory, config, module)]
@@ -46,12 +49,38 @@ def find_gguf(inventory: Inventory, config: ModelConfig, module: Module) -> Iter
             module, {"weight": stacked([inventory.take(f"{stem}.{i}")["weight"] for i in range(module.shape[0])])}
         )
     else:
-        weight = Weight(module, inventory.take(name))
+        weight = Weight(module, _own_or_fused(inventory, config, module))
         if config.model_type in _PERMUTED and name.endswith((".attn_q", ".attn_k")):
             weight = Weight(
                 module, {key: _rotary_halves(each, config.head_dim) for key, each in weight.tensors.items()}
             )
         yield weight
+
+
+def _own_or_fused(inventory: Inventory, config: ModelConfig, module: Module) -> Parts:
+    """The converter can join q, k and v in one tensor, and the experts' gate and up in another."""
+    layer, _, kind = module.name.rpartition(".")
+    if module.name in inventory:
+        return inventory.take(module.name)
+    if kind in _QKV and f"{layer}.attn_qkv" in inventory:
+        fused = inventory.take(f"{layer}.attn_qkv")
+        return {suffix: _third(each, config, _QKV.index(kind)) for suffix, each in fused.items()}
+    if kind in _GATE_UP and f"{layer}.ffn_gate_up_exps" in inventory:
+        fused = inventory.take(f"{layer}.ffn_gate_up_exps")
+        return {suffix: gate_or_up(each, _GATE_UP.index(kind)) for suffix, each in fused.items()}
+    return inventory.take(module.name)
+
+
+def _third(fused: Tensor, config: ModelConfig, which: int) -> Tensor:
+    """The rows of q (0), k (1) or v (2); or those values of their bias."""
+    keys = config.num_key_value_heads * config.head_dim
+    sizes = config.num_attention_heads * config.head_dim, keys, keys
+    if len(fused.shape) > 2 or fused.shape[0] != sum(sizes):
+        raise InputError(f"{fused.origin} has the shape {fused.shape}, but q, k and v have {sum(sizes)} rows")
+    first, count = sum(sizes[:which]), sizes[which]
+    if len(fused.shape) == 2:
+        return row_range(fused, first, count)
+    return replace(column_range(fused, first, count), shape=(count,))
 
 
 def _reshaped(inventory: Inventory, module: Module) -> Weight:

@@ -9,15 +9,22 @@ from hetero_moe.errors import InputError, read_json_object
 from hetero_moe.weights import dialects
 from hetero_moe.weights.checkpoint import Checkpoint, Inventory, Kind
 from hetero_moe.weights.config import ModelConfig
+from hetero_moe.weights.files import SourceFile
 from hetero_moe.weights.layout import PROJECTIONS, Module, Role, modules
-from hetero_moe.weights.tensor import Parts, Tensor, row_range, stacked
+from hetero_moe.weights.tensor import Parts, Tensor, gate_or_up, stacked
 from hetero_moe.weights.weight import Weight
 
 # Parameters that are stored with no suffix.
 BARE_NAMES = (".e_score_correction_bias", ".experts.gate_up_proj", ".experts.down_proj")
 # Vision towers; tables that we compute; scales for an 8-bit KV cache, where ours has 16; msModelSlim's duplicates.
 _UNNEEDED = re.compile(
-    r"^(model\.)?(vision_tower|mm_projector)\.|rotary_emb\.inv_freq$|\.fa_[qkv]\.|\.kv_cache_(scale|offset)$|norm\.module\."
+    r"""
+    ^(model\.)?(vision_tower|mm_projector)\.
+    | rotary_emb\.inv_freq$
+    | \.fa_[qkv]\. | \.kv_cache_(scale|offset)$ | \.([qkv]|kv|prob)_(scale|zero_point)$
+    | norm\.module\.
+    """,
+    re.VERBOSE,
 )
 
 
@@ -50,11 +57,11 @@ def take_inventory(folder: Path, tensors: Mapping[str, Tensor]) -> tuple[Kind, I
 
 
 def open_hf(
-    folder: Path, files: list[Path], tensors: Mapping[str, Tensor], config: ModelConfig, to_merge: bool
+    folder: Path, files: list[SourceFile], tensors: Mapping[str, Tensor], config: ModelConfig, to_merge: bool
 ) -> Checkpoint:
     """msModelSlim can drop the routers' correction biases. With `to_merge` they may be absent: the GGUF has them."""
     kind, inventory = take_inventory(folder, tensors)
-    inventory.take_all(lambda name: name == "lm_head" and config.tie_word_embeddings)
+    config = config.with_stored_head("lm_head" in inventory)
     weights: list[Weight] = []
     for module in modules(config):
         if module.name.endswith("exp_probs_b") and module.hf_name not in inventory:
@@ -64,7 +71,19 @@ def open_hf(
                 f"{folder}: tensor {module.hf_name} is missing; `hetero-moe merge` can take it from a GGUF"
             )
         weights += find_hf(inventory, config, module)
+    if kind.is_float:
+        _refuse_undeclared_biases(weights)
     return inventory.finish(kind, files, config, weights)
+
+
+def _refuse_undeclared_biases(weights: list[Weight]) -> None:
+    """transformers would ignore them. An exporter that shifts a norm adds biases that no config declares, though."""
+    if any(weight.module.role is Role.VECTOR and "bias" in weight.tensors for weight in weights):
+        return
+    for weight in weights:
+        if weight.module.role is Role.LINEAR and "bias" in weight.tensors and not weight.module.needs_bias:
+            origin = weight.tensors["bias"].origin
+            raise InputError(f"{origin} is not part of the model by its config; see attention_bias and mlp_bias")
 
 
 def find_hf(inventory: Inventory, config: ModelConfig, module: Module) -> Iterator[Weight]:
@@ -76,7 +95,8 @@ def _experts(inventory: Inventory, config: ModelConfig, module: Module) -> Parts
     which = PROJECTIONS.index(module.name.split("_")[1])
     fused = f"model.layers.{module.layer}.{config.family.experts}.{config.family.fused[which // 2]}"
     if fused in inventory:
-        return {suffix: each if which == 2 else _half(each, which) for suffix, each in inventory.take(fused).items()}
+        parts = inventory.take(fused)
+        return parts if which == 2 else {suffix: gate_or_up(each, which) for suffix, each in parts.items()}
     experts = [inventory.take(module.hf_name.format(expert)) for expert in range(config.num_experts)]
     for parts in experts:
         if differing := parts.keys() ^ experts[0].keys():
@@ -84,10 +104,3 @@ def _experts(inventory: Inventory, config: ModelConfig, module: Module) -> Parts
                 f"{parts['weight'].origin} and the layer's first expert differ in having a {min(differing)}"
             )
     return {suffix: stacked([parts[suffix] for parts in experts]) for suffix in experts[0]}
-
-
-def _half(fused: Tensor, which: int) -> Tensor:
-    if len(fused.shape) != 3 or fused.shape[1] % 2 or 0 in fused.shape:
-        raise InputError(f"{fused.origin} has the shape {fused.shape}, which is not a stack of gate and up rows")
-    rows = fused.shape[1] // 2
-    return stacked([row_range(fused, (2 * expert + which) * rows, rows) for expert in range(fused.shape[0])])

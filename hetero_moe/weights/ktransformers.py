@@ -1,37 +1,34 @@
 """A folder merged by KTransformers as a checkpoint: GGUF's names, and each stack of experts as flat bytes."""
 
-import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from hetero_moe.errors import InputError
-from hetero_moe.weights.checkpoint import Checkpoint, Inventory, Kind, layer_of
+from hetero_moe.weights.checkpoint import Checkpoint, Inventory, Kind
 from hetero_moe.weights.config import ModelConfig
+from hetero_moe.weights.files import SourceFile
 from hetero_moe.weights.gguf_file import TYPE_NAMES
 from hetero_moe.weights.gguf_model import our_name
 from hetero_moe.weights.layout import Module, Role, modules
 from hetero_moe.weights.tensor import Parts, Tensor, reinterpreted
 from hetero_moe.weights.weight import Weight
 
-log = logging.getLogger(__name__)
-
 # Its scripts let the scales of the experts that they dropped leak through, and rotary tables.
-_JUNK = re.compile(r"^blk\.\d+\.\d+\.ffn_|_exps\.weight_(scale|offset)|rotary_emb")
+_JUNK = re.compile(r"^blk\.\d+\.\d+\.ffn_|\.experts\.\d+\.|_exps\.weight_(scale|offset)|rotary_emb")
 
 
 def open_ktransformers(
-    folder: Path, files: list[Path], tensors: Mapping[str, Tensor], config: ModelConfig
+    folder: Path, files: list[SourceFile], tensors: Mapping[str, Tensor], config: ModelConfig
 ) -> Checkpoint:
     inventory = Inventory(
         folder, {our_name(name): tensor for name, tensor in tensors.items() if not _JUNK.search(name)}
     )
+    config = config.with_stored_head("output" in inventory)
     weights = []
     for module in modules(config):
         parts = inventory.take(module.name)
         weights.append(Weight(module, _experts(module, parts) if module.role is Role.EXPERTS else parts))
-    if unknown := inventory.take_all(lambda name: (layer_of(name) or 0) < config.num_hidden_layers):
-        log.warning("ignoring %d tensors that KTransformers ignores too, such as %r", len(unknown), min(unknown))
     return inventory.finish(Kind.KTRANSFORMERS, files, config, weights)
 
 

@@ -40,7 +40,9 @@ def modules(config: ModelConfig) -> Iterator[Module]:
     yield Module("output_norm", Role.VECTOR, (config.hidden_size,), "model.norm")
     if not config.tie_word_embeddings:
         yield Module("output", Role.HEAD, table, "lm_head")
-    biased = config.family.attention_bias * config.attention_bias + ("ffn_gate", "ffn_up", "ffn_down") * config.mlp_bias
+    biased = [*config.family.attention_bias] if config.attention_bias else []
+    if config.mlp_bias:
+        biased += [f"ffn_{projection}{suffix}" for projection in PROJECTIONS for suffix in ("", "_shexp")]
     for layer in range(config.num_hidden_layers):
         for module in (
             Module("attn_norm", Role.VECTOR, (config.hidden_size,), "input_layernorm"),

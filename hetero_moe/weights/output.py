@@ -1,37 +1,31 @@
-"""Writing a folder of safetensors so that, whenever the writer dies, it neither looks finished nor starts over."""
+"""Writing a folder of safetensors so that nothing is lost, whenever the writer dies or is refused.
 
-import fcntl
+An unfinished folder never looks finished, and is resumed. A model that is being replaced stays as it is until its
+replacement is whole. Only files that a manifest or a journal lists as ours are ever deleted.
+"""
+
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import xxhash
-from pydantic import BaseModel, NonNegativeInt
 
-from hetero_moe.errors import InputError, read_json_object
-from hetero_moe.progress import Progress
+from hetero_moe.errors import InputError, parse_json_object
+from hetero_moe.progress import Progress, byte_counter
 from hetero_moe.weights import safetensors_file
-from hetero_moe.weights.tensor import Tensor
-
-# While it exists the folder is unfinished. Its first line says what is being made, and each later one records a
-# shard that is safely on disk. It is also the writer's lock.
-JOURNAL = "UNFINISHED"
-_JOURNAL_VERSION = 1
-MANIFEST = "hetero_moe.json"
-DESCRIPTION = "quant_model_description.json"
-_TOKENIZERS = ("tokenizer.json", "tiktoken.model")
-_SIDE_FILES = (
-    *_TOKENIZERS, "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-    "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json",
-)  # fmt: skip
+from hetero_moe.weights.checkpoint import Checkpoint, layer_of
+from hetero_moe.weights.files import SideFiles
+from hetero_moe.weights.journal import JOURNAL, STAGING, Journal, locked_journal, refuse_unfinished
+from hetero_moe.weights.manifest import MANIFEST_NAMES, FileRecord, Format, Manifest, read_manifest
+from hetero_moe.weights.tensor import DTYPES, Tensor
 
 Piece = bytes | memoryview
+Shards = dict[str, dict[str, Tensor]]  # each file's tensors, by its name
 
 
 @dataclass(frozen=True)
@@ -41,19 +35,187 @@ class Destination:
     overwrite: bool = False
 
 
-def refuse_unfinished(folder: Path) -> None:
-    if (folder / JOURNAL).exists():
-        raise InputError(f"{folder} is unfinished; run the command that was writing it again")
+@dataclass(frozen=True)
+class Contents:
+    format: Format
+    shards: Shards
+    small_files: dict[str, bytes]
+    sources: Sequence[Checkpoint]
+    recipe: str  # names whatever else decides the shards' bytes
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.shards, *self.small_files, MANIFEST_NAMES[self.format]]
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for shard in self.shards.values() for name, tensor in shard.items()}
+
+    def job(self) -> str:
+        """Changes whenever the shards would, so that resumed work is never a mixture."""
+        inputs = [file.fingerprint() for source in self.sources for file in (*source.files, *source.side_files.export)]
+        layout = [(name, tensor.type, tensor.shape) for name, tensor in self.tensors.items()]
+        return xxhash.xxh3_128_hexdigest(json.dumps([self.format, self.recipe, inputs, layout]).encode())
 
 
-def find_tokenizer(folder: Path) -> Path:
-    for name in _TOKENIZERS:
-        if (folder / name).is_file():
-            return folder / name
-    raise InputError(f"{folder}/tokenizer.json is missing; copy it there from the original model")
+def as_json(value: object) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
 
 
-def read_ahead(pieces: Iterable[Piece]) -> Iterator[Piece]:
+def lay_out(stem: str, tensors: Mapping[str, Tensor], side_files: SideFiles) -> tuple[Shards, dict[str, bytes]]:
+    """One shard for each layer, after one for the rest; and their index, with the source's config and tokenizer."""
+    by_layer: dict[int, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        layer = layer_of(name)
+        by_layer[-1 if layer is None else layer][name] = tensor
+    shards = {
+        f"{stem}-{number:05}-of-{len(by_layer):05}.safetensors": by_layer[layer]
+        for number, layer in enumerate(sorted(by_layer), 1)
+    }
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+        "weight_map": {tensor: name for name, shard in shards.items() for tensor in shard},
+    }
+    assert side_files.config
+    config = parse_json_object(side_files.config.read_bytes(), side_files.config.path)
+    for each in (config, config.get("text_config")):
+        if isinstance(each, dict):
+            each.pop("quantization_config", None)  # it describes the source's tensors
+    small_files = {f"{stem}.safetensors.index.json": as_json(index), "config.json": as_json(config)}
+    return shards, small_files | {file.path.name: file.read_bytes() for file in side_files.text}
+
+
+def write_folder(contents: Contents, destination: Destination) -> None:
+    folder, job = destination.folder, contents.job()
+    _refuse_overlap(folder, contents.sources)
+    if _complete_interrupted_swap(folder, contents) == job:
+        return
+    is_replacing = _holds_finished_model(destination)
+    work = folder / STAGING if is_replacing else folder
+    with locked_journal(work) as journal:
+        replaced = _files_of_finished_model(folder) if is_replacing else set()
+        if journal.job != job and journal.shards and not destination.overwrite:
+            raise InputError(f"{folder} is unfinished work on other inputs; pass --overwrite to start again")
+        _refuse_losses(folder, replaced if is_replacing else journal.own_files, contents)
+        _refuse_losses(work, journal.own_files, contents)
+        _check_room(work, journal.own_files, contents)
+        if journal.job != job or journal.files != contents.names:
+            _start_job(work, journal, job, contents)
+        _write_files(work, journal, contents, destination.progress)
+        if is_replacing:
+            _refuse_losses(folder, replaced, contents)  # again, since hours may have passed
+            journal.begin_swap(replaced)
+            journal.complete_swap()
+        else:
+            journal.finish()
+
+
+def _refuse_overlap(folder: Path, sources: Iterable[Checkpoint]) -> None:
+    output = folder.resolve()
+    for source in sources:
+        if source.path.resolve().is_relative_to(output) or output.is_relative_to(source.path.resolve()):
+            raise InputError(f"{folder} overlaps the input {source.path}; choose an output folder apart from it")
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} exists and is not a folder")
+
+
+def _complete_interrupted_swap(folder: Path, contents: Contents) -> str | None:
+    """Returns the job that the swap was for, if there was one."""
+    if not (folder / JOURNAL).exists():
+        return None
+    with locked_journal(folder) as journal:
+        if journal.replaces is None:
+            return None
+        _refuse_losses(folder, {*journal.replaces, *journal.files}, contents)
+        journal.complete_swap()
+        return str(journal.job)
+
+
+def _holds_finished_model(destination: Destination) -> bool:
+    """Refuses a folder that is neither empty, unfinished, nor ours and to be overwritten."""
+    folder = destination.folder
+    present = {path.name for path in folder.glob("*")} - {"lost+found"}
+    if not present or JOURNAL in present:
+        return False
+    if present.isdisjoint(MANIFEST_NAMES.values()):
+        raise InputError(f"{folder} is not empty, and holds no model that we wrote; choose another output folder")
+    if not destination.overwrite:
+        raise InputError(f"{folder} already holds a finished model; pass --overwrite to replace it")
+    return True
+
+
+def _files_of_finished_model(folder: Path) -> set[str]:
+    refuse_unfinished(folder)  # another writer may have got there since we looked
+    manifests = [name for name in MANIFEST_NAMES.values() if (folder / name).exists()]
+    return {*manifests, *(name for each in manifests for name in read_manifest(folder / each).files)}
+
+
+def _refuse_losses(folder: Path, own: Collection[str], contents: Contents) -> None:
+    """Our `own` files in the folder will be deleted, and the contents written there."""
+    for name in contents.names:
+        if name not in own and os.path.lexists(folder / name):
+            raise InputError(f"{folder / name} is not a file that we wrote, and would be replaced; move it away")
+    # By device and inode, which sees through symbolic links, hard links and bind mounts.
+    inputs = {_inode(file.path): file.path for source in contents.sources for file in source.all_files}
+    for name in own:
+        if (folder / name).exists() and (same := inputs.get(_inode(folder / name))):
+            raise InputError(f"{folder} overlaps the input {same}, which is its {name}; choose another output folder")
+
+
+def _inode(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _check_room(work: Path, own: Collection[str], contents: Contents) -> None:
+    total = sum(tensor.nbytes for tensor in contents.tensors.values()) + sum(map(len, contents.small_files.values()))
+    needed = total - sum((work / name).stat().st_size for name in own if (work / name).is_file())
+    free = shutil.disk_usage(work).free
+    if needed > free:
+        advice = "; the old model is kept until the new one is whole, so delete it first" * (work.name == STAGING)
+        raise InputError(f"{work}: needs {needed / 1e9:.2f} GB more, and its disk has {free / 1e9:.2f} GB free{advice}")
+
+
+def _start_job(work: Path, journal: Journal, job: str, contents: Contents) -> None:
+    """Only the small files may differ within one job, so its shards are kept."""
+    kept = journal.shards if journal.job == job else {}
+    for name in journal.own_files.difference(kept):
+        (work / name).unlink(missing_ok=True)
+    journal.begin(job, contents.names)
+    for name, record in kept.items():
+        journal.record(name, record)
+
+
+def _write_files(work: Path, journal: Journal, contents: Contents, progress: Progress) -> None:
+    sizes = {name: sum(tensor.nbytes for tensor in shard.values()) for name, shard in contents.shards.items()}
+    kept = {
+        name
+        for name, record in journal.shards.items()
+        if (work / name).is_file() and (work / name).stat().st_size == record.bytes
+    }
+    count = byte_counter(progress, sum(sizes.values()))
+
+    def counted(pieces: Iterator[Piece]) -> Iterator[Piece]:
+        for piece in pieces:
+            yield piece
+            count(len(piece))
+
+    if kept:
+        count(sum(sizes[name] for name in kept))
+    for name, shard in contents.shards.items():
+        if name not in kept:
+            journal.record(name, _write(work / name, counted(_read_ahead(safetensors_file.serialize(shard)))))
+    for source in contents.sources:
+        source.confirm()
+    records = {name: journal.shards[name] for name in contents.shards}
+    for name, data in contents.small_files.items():
+        records[name] = _write(work / name, [data])
+    block_types = {name: tensor.type for name, tensor in contents.tensors.items() if tensor.type not in DTYPES}
+    manifest = Manifest(format=contents.format, block_types=block_types, files=records)
+    _write(work / MANIFEST_NAMES[contents.format], [as_json(manifest.with_checksum())])
+
+
+def _read_ahead(pieces: Iterable[Piece]) -> Iterator[Piece]:
     """Makes each piece on another thread while the caller deals with the one before."""
     source = iter(pieces)
     with ThreadPoolExecutor(1) as pool:
@@ -63,141 +225,18 @@ def read_ahead(pieces: Iterable[Piece]) -> Iterator[Piece]:
             yield piece
 
 
-class FileRecord(BaseModel, frozen=True):
-    bytes: NonNegativeInt
-    xxh3_128: str
-
-
-class Output:
-    def __init__(self, destination: Destination, journal: int, done: Mapping[str, FileRecord]) -> None:
-        self.folder, self._progress = destination.folder, destination.progress
-        self.records: dict[str, FileRecord] = {}
-        self._journal, self._done = journal, done
-
-    def write(self, name: str, pieces: Iterable[Piece]) -> None:
-        digest, path = xxhash.xxh3_128(), self.folder / name
-        path.unlink(missing_ok=True)  # never write through a link into somebody else's file
-        try:
-            with path.open("wb") as file:
-                for piece in pieces:
-                    digest.update(piece)
-                    file.write(piece)
-                    # Starts the disk on what is written, so that the fsync has little left, and frees the page cache.
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, error.filename or str(path)) from None
-        self.records[name] = FileRecord(bytes=path.stat().st_size, xxh3_128=digest.hexdigest())
-
-    def write_json(self, name: str, value: object) -> None:
-        self.write(name, [json.dumps(value, indent=2).encode() + b"\n"])
-
-    def write_model(self, stem: str, shards: list[dict[str, Tensor]], source: Path) -> None:
-        """Writes the shards and their index, then copies the config and tokenizer from the folder `source`."""
-        names = [f"{stem}-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
-        sizes = {name: sum(each.nbytes for each in shard.values()) for name, shard in zip(names, shards, strict=True)}
-        present = {name: (self.folder / name).stat().st_size for name in names if (self.folder / name).is_file()}
-        kept = {name for name, record in self._done.items() if present.get(name) == record.bytes}
-        total, done = sum(sizes.values()), sum(sizes[name] for name in kept)
-        if (needed := total - sum(present.values())) > (free := shutil.disk_usage(self.folder).free):
-            raise InputError(
-                f"{self.folder}: needs {needed / 1e9:.2f} GB more, and its disk has {free / 1e9:.2f} GB free"
-            )
-
-        def counted(pieces: Iterator[Piece]) -> Iterator[Piece]:
-            nonlocal done
-            for piece in pieces:
-                yield piece
-                done += len(piece)
-                self._progress(min(done, total), total)
-
-        for name, shard in zip(names, shards, strict=True):
-            if name in kept:
-                self.records[name] = self._done[name]
-                continue
-            self.write(name, counted(read_ahead(safetensors_file.serialize(shard))))
-            os.write(self._journal, json.dumps([name, self.records[name].model_dump()]).encode() + b"\n")
-        places = {tensor: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
-        self.write_json(f"{stem}.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places})
-        config = read_json_object(source / "config.json")
-        for each in (config, config.get("text_config")):
-            if isinstance(each, dict):
-                each.pop("quantization_config", None)  # it describes the source's tensors
-        self.write_json("config.json", config)
-        for name in _SIDE_FILES:
-            if (source / name).is_file():
-                self.write(name, [(source / name).read_bytes()])
-
-
-def _finished_shards(lines: list[bytes]) -> dict[str, FileRecord]:
-    done = {}
-    for line in lines:
-        try:
-            name, record = json.loads(line)
-            done[name] = FileRecord.model_validate(record)
-        except (ValueError, TypeError):
-            continue  # torn by a crash: that shard is written again
-    return done
-
-
-def _clear(folder: Path) -> None:
-    """Removes what we may have written there before, and nothing else."""
-    for pattern in (
-        MANIFEST,
-        DESCRIPTION,
-        "config.json",
-        *_SIDE_FILES,
-        "*-of-*.safetensors",
-        "*.safetensors.index.json",
-    ):
-        for path in folder.glob(pattern):
-            path.unlink()
-
-
-@contextmanager
-def writing(destination: Destination, job: Any, inputs: Iterable[Path]) -> Iterator[Output]:
-    """Opens a new folder, or resumes an unfinished one. `job` is any JSON that changes whenever the result would."""
-    folder = destination.folder
-    for path in inputs:
-        if path.resolve().is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(path.resolve()):
-            raise InputError(f"{folder} overlaps the input {path}; choose an output folder apart from it")
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} exists and is not a folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    journal_path, present = folder / JOURNAL, {path.name for path in folder.iterdir()} - {"lost+found"}
-    if present and JOURNAL not in present:
-        if not present & {MANIFEST, DESCRIPTION}:
-            raise InputError(f"{folder} is not empty; choose another output folder")
-        if not destination.overwrite:
-            raise InputError(f"{folder} already holds a finished model; pass --overwrite to replace it")
-    with journal_path.open("a+b", buffering=0) as journal:
-        try:
-            fcntl.flock(journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"{folder} is being written by another process") from None
-        _sync(folder)
-        heading = json.dumps({"version": _JOURNAL_VERSION, "job": job}).encode()
-        lines = journal_path.read_bytes().splitlines()
-        done = _finished_shards(lines[1:])
-        if lines[:1] == [heading]:
-            journal.write(b"\n")  # ends a torn line
-        elif done and not destination.overwrite:
-            raise InputError(f"{folder} is unfinished work on other inputs; pass --overwrite to start again")
-        else:
-            done = {}
-            _clear(folder)
-            journal.truncate(0)
-            journal.write(heading + b"\n")
-        yield Output(destination, journal.fileno(), done)
-        _sync(folder)
-        journal_path.unlink()
-        _sync(folder)
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _write(path: Path, pieces: Iterable[Piece]) -> FileRecord:
+    digest = xxhash.xxh3_128()
+    path.unlink(missing_ok=True)  # never write through a link into somebody else's file
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        with path.open("wb") as file:
+            for piece in pieces:
+                digest.update(piece)
+                file.write(piece)
+                # Starts the disk on what is written, so that the fsync has little left, and frees the page cache.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, error.filename or str(path)) from None
+    return FileRecord(bytes=path.stat().st_size, xxh3_128=digest.hexdigest())

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from hetero_moe.errors import InputError
 from hetero_moe.weights import safetensors_file
 from hetero_moe.weights.checkpoint import Checkpoint
+from hetero_moe.weights.files import SourceFile
 from hetero_moe.weights.hf_model import read_description
 from hetero_moe.weights.layout import adapters
 from hetero_moe.weights.tensor import FLOAT_TYPES, Floats, from_array
@@ -52,7 +53,7 @@ def _rotation(dense: Checkpoint) -> Floats | None:
                 "fetch that file, use an unrotated export, or serve this checkpoint as it is, with its own experts"
             )
         return None
-    tensor = safetensors_file.read_file(path).get("global_rotation")
+    tensor = safetensors_file.read_file(SourceFile.pin(path)).get("global_rotation")
     if tensor is None or tensor.type not in FLOAT_TYPES or tensor.shape != (hidden, hidden):
         raise InputError(f"{path} has no global_rotation of {hidden} x {hidden} floats")
     rotation = tensor.floats()

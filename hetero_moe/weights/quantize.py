@@ -1,13 +1,8 @@
-"""From a float checkpoint to a merged folder or a plain W8A8 checkpoint, and the cache that `serve` keeps of them."""
+"""From a float checkpoint to a merged folder or a plain W8A8 checkpoint."""
 
-import json
 import logging
-import os
 import re
 from dataclasses import replace
-from pathlib import Path
-
-import xxhash
 
 from hetero_moe import _kernels
 from hetero_moe.errors import InputError
@@ -16,15 +11,16 @@ from hetero_moe.weights.checkpoint import Checkpoint, Kind
 from hetero_moe.weights.convert import to_blocks, to_w8a8
 from hetero_moe.weights.hf_model import BARE_NAMES, take_inventory
 from hetero_moe.weights.layout import Module, Role
-from hetero_moe.weights.merged import by_layer, write_merged
-from hetero_moe.weights.output import DESCRIPTION, JOURNAL, MANIFEST, Destination, writing
+from hetero_moe.weights.merged import write_merged
+from hetero_moe.weights.output import Contents, Destination, as_json, lay_out, write_folder
 from hetero_moe.weights.tensor import FLOAT_TYPES, Tensor
 from hetero_moe.weights.weight import Weight
 
 log = logging.getLogger(__name__)
 
-# Raise it when the same checkpoint would quantize to other bytes, so that resumed work is never a mixture.
-_RECIPE = 1
+# Raise its number when the same checkpoint would quantize to other bytes. Unfinished work then starts again, and the
+# copies that `serve` keeps are replaced.
+RECIPE = "quantize 1"
 _PROJECTION = re.compile(r"(?<!kv_b)(?<!eh)_proj(_with_mqa)?$|_linear$|\.w[123]$")
 
 
@@ -58,7 +54,7 @@ def quantize_merged(source: Checkpoint, context: _kernels.Context, destination: 
             weights[name] = Weight(weight.module, {**weight.tensors, **to_w8a8(weight.main)})
     if wide := sum(weight.main.type == "Q8_0" for weight in weights.values()):
         log.warning("%d expert tensors have rows that are not a multiple of 256, so they become Q8_0", wide)
-    write_merged(replace(source, weights=weights), [source], ["quantize", _RECIPE], destination)
+    write_merged(replace(source, weights=weights), [source], RECIPE, destination)
 
 
 def quantize_w8a8(source: Checkpoint, destination: Destination) -> None:
@@ -72,17 +68,6 @@ def quantize_w8a8(source: Checkpoint, destination: Destination) -> None:
         for suffix, tensor in (parts | quantized).items():
             name = module if module.endswith(BARE_NAMES) and not quantized else f"{module}.{suffix}"
             tensors[name], description[name] = tensor, "W8A8_DYNAMIC" if suffix in quantized else "FLOAT"
-    with writing(destination, ["w8a8", _RECIPE, source.fingerprint()], [source.path]) as output:
-        output.write_model("quant_model_weights", by_layer(tensors), source.path)
-        output.write_json(DESCRIPTION, description)
-
-
-def cache_folder(source: Checkpoint, name: str) -> Path:
-    """Where `serve` keeps this float checkpoint's merged folder."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hetero-moe"
-    key = xxhash.xxh3_64_hexdigest(json.dumps(source.fingerprint()).encode())
-    return Path(os.environ.get("HETERO_MOE_CACHE") or home).expanduser() / f"{Path(name).name}-{key}"
-
-
-def is_finished(folder: Path) -> bool:
-    return (folder / MANIFEST).exists() and not (folder / JOURNAL).exists()
+    shards, small_files = lay_out("quant_model_weights", tensors, source.side_files)
+    small_files["quant_model_description.json"] = as_json(description)
+    write_folder(Contents("hetero-moe-w8a8", shards, small_files, [source], RECIPE), destination)

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
 from hetero_moe.errors import InputError, first_problem, parse_json_object, read_json_object
+from hetero_moe.weights.files import SourceFile
 from hetero_moe.weights.tensor import DTYPES, Tensor, in_file
 
 _MAX_HEADER_BYTES = 100 << 20  # the format's own limit
@@ -21,9 +22,9 @@ class _Entry(BaseModel, strict=True):
 _ENTRIES = TypeAdapter(dict[str, _Entry])
 
 
-def read_file(path: Path) -> dict[str, Tensor]:
-    size = path.stat().st_size
-    with path.open("rb") as file:
+def read_file(source: SourceFile) -> dict[str, Tensor]:
+    path, size = source.path, source.stamp.size
+    with source.open() as file:
         length = int.from_bytes(lead := file.read(8), "little")
         if lead == b"version ":
             raise InputError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
@@ -42,7 +43,7 @@ def read_file(path: Path) -> dict[str, Tensor]:
         if len(entry.data_offsets) != 2 or len(entry.shape) > 8:
             raise InputError(f"{path}: the header is damaged (tensor {name})")
         start, end = (8 + length + offset for offset in entry.data_offsets)
-        tensors[name] = in_file(path, name, entry.dtype, tuple(entry.shape), start)
+        tensors[name] = in_file(source, name, entry.dtype, tuple(entry.shape), start)
         if end - start != tensors[name].nbytes:
             raise InputError(f"{path}: the header is damaged (the size of tensor {name} does not match its shape)")
         if end > size:
@@ -66,7 +67,7 @@ def find_files(folder: Path) -> list[Path]:
     return files
 
 
-def read_files(files: list[Path]) -> dict[str, Tensor]:
+def read_files(files: list[SourceFile]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for file in files:
         for name, tensor in read_file(file).items():

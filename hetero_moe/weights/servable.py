@@ -1,36 +1,43 @@
 """From the name of a model to weights that are fit to serve."""
 
-import fcntl
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from hetero_moe.errors import InputError
 from hetero_moe.placement.parallel import ALONE, Parallel
-from hetero_moe.placement.threads import start_kernels
-from hetero_moe.progress import Progress, progress
-from hetero_moe.weights.output import Destination
-from hetero_moe.weights.quantize import cache_folder, is_finished, quantize_merged
+from hetero_moe.progress import Progress
+from hetero_moe.weights.checkpoint import Checkpoint
+from hetero_moe.weights.files import SourceFile
+from hetero_moe.weights.hf_config import read_config
+from hetero_moe.weights.merged import open_merged
+from hetero_moe.weights.quantize_cache import quantized_copy
 from hetero_moe.weights.sharding import check_cut
 from hetero_moe.weights.sources import locate, open_checkpoint
-
-log = logging.getLogger(__name__)
 
 Quantization = Literal["auto", "none", "ascend"]
 
 
-@contextmanager
-def _in_turn(folder: Path) -> Iterator[None]:
-    """A launcher's ranks all come here at once. One quantizes, and the others wait."""
-    if is_finished(folder):  # perhaps on a read-only disk
-        yield
-        return
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with (folder.parent / ".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+@dataclass(frozen=True)
+class Servable:
+    """A model as the server's processes pass it on. Each opens it for itself, and then calls `confirm`."""
+
+    path: Path  # its folder or GGUF, which has the config and the tokenizer
+    files: tuple[SourceFile, ...] = ()
+    quantized: Path | None = None  # a copy to take the weights from
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, quantized: Path | None = None) -> "Servable":
+        files = tuple(SourceFile(file.path, file.stamp) for file in checkpoint.all_files)
+        return cls(checkpoint.path, files, quantized)
+
+    def open(self) -> Checkpoint:
+        return open_merged(self.quantized, read_config(self.path)) if self.quantized else open_checkpoint(self.path)
+
+    def confirm(self) -> None:
+        """Raises if the model's files have changed, since the processes may then have read different models."""
+        for file in self.files:
+            file.confirm()
 
 
 def servable(
@@ -39,23 +46,17 @@ def servable(
     threads: int | None,
     also: Progress | None = None,
     parallel: Parallel = ALONE,
-) -> Path:
-    """The path that the engine should load, after downloading and quantizing if need be. `also` is told of the last."""
+) -> Servable:
+    """Downloads and quantizes if need be. `also` is told of the last."""
     checkpoint = open_checkpoint(locate(model))
     check_cut(checkpoint.config, parallel)
     if quantization == "none" and not checkpoint.kind.is_float:
         raise InputError(f"--quantization none needs a float checkpoint, but {checkpoint.path} is {checkpoint.kind}")
     if quantization == "none" or not checkpoint.kind.is_float:
-        return checkpoint.path
-    folder = cache_folder(checkpoint, model_name(model))
-    with _in_turn(folder):
-        if is_finished(folder):
-            log.info("using the quantized copy in %s", folder)
-            return folder
-        log.info("quantizing %s once, into %s", model, folder)
-        with progress("quantizing", also) as report:
-            quantize_merged(checkpoint, start_kernels(threads), Destination(folder, report))
-    return folder
+        return Servable.of(checkpoint)
+    is_local = Path(model).expanduser().exists()
+    origin = str(checkpoint.path.resolve()) if is_local else model
+    return Servable.of(checkpoint, quantized_copy(checkpoint, origin, threads, also))
 
 
 def model_name(model: str) -> str:

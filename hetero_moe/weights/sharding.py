@@ -15,7 +15,7 @@ from hetero_moe.placement.parallel import Parallel, share
 from hetero_moe.weights.checkpoint import Checkpoint
 from hetero_moe.weights.config import ModelConfig
 from hetero_moe.weights.layout import Role
-from hetero_moe.weights.tensor import BLOCKS, Bytes, Tensor, column_range, reordered, row_range
+from hetero_moe.weights.tensor import BLOCKS, Bytes, Tensor, as_column, column_range, reordered, row_range
 from hetero_moe.weights.weight import Weight
 
 log = logging.getLogger(__name__)
@@ -109,7 +109,7 @@ def _leading(weight: Weight, own: range) -> Weight:
         if suffix.startswith("input_") and len(shape) == 2:
             return tensor
         if suffix != "weight" and tensor.rows % shape[0]:
-            tensor = _as_column(tensor)
+            tensor = as_column(tensor)
         each = tensor.rows // shape[0]
         if own.stop <= shape[0]:
             part = row_range(tensor, each * own.start, each * len(own))
@@ -119,11 +119,6 @@ def _leading(weight: Weight, own: range) -> Weight:
 
     module = replace(weight.module, shape=(len(own), *shape[1:]))
     return Weight(module, {suffix: cut(suffix, tensor) for suffix, tensor in weight.tensors.items()})
-
-
-def _as_column(small: Tensor) -> Tensor:
-    count = small.rows * small.cols
-    return replace(small, shape=(count, 1), read=lambda a, b: small.read(0, small.rows).reshape(count, -1)[a:b])
 
 
 def _columns(weight: Weight, own: range) -> Weight:

@@ -1,17 +1,20 @@
 """From what the user typed to a checkpoint: paths told apart by their content, and hub ids."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from hetero_moe.errors import InputError
 from hetero_moe.weights import safetensors_file
 from hetero_moe.weights.checkpoint import Checkpoint
-from hetero_moe.weights.config import read_config
+from hetero_moe.weights.files import SideFiles, SourceFile
 from hetero_moe.weights.gguf_model import open_gguf
+from hetero_moe.weights.hf_config import read_config
 from hetero_moe.weights.hf_model import open_hf
+from hetero_moe.weights.journal import refuse_unfinished
 from hetero_moe.weights.ktransformers import open_ktransformers
+from hetero_moe.weights.manifest import MANIFEST
 from hetero_moe.weights.merged import open_merged
-from hetero_moe.weights.output import MANIFEST, refuse_unfinished
 
 
 def open_checkpoint(path: Path, to_merge: bool = False) -> Checkpoint:
@@ -21,18 +24,24 @@ def open_checkpoint(path: Path, to_merge: bool = False) -> Checkpoint:
     if path.is_file() and path.suffix not in (".safetensors", ".json"):
         return open_gguf(path)
     folder = path if path.is_dir() else path.parent
+    side_files = SideFiles.pin(folder)
     refuse_unfinished(folder)
     if (folder / MANIFEST).exists():
-        return open_merged(folder)
+        return replace(open_merged(folder), side_files=side_files)
     if not any(folder.glob("*.safetensors")):
         if any(folder.rglob("*.gguf")):
             return open_gguf(folder)
-        if not (folder / "config.json").exists():
+        if not side_files.config:
             raise InputError(f"{folder} holds no model: no GGUF, no .safetensors and no config.json")
+    return replace(_open_safetensors(folder, to_merge), side_files=side_files)
+
+
+def _open_safetensors(folder: Path, to_merge: bool) -> Checkpoint:
     config = read_config(folder)
     # KTransformers numbers its shards from 0 and writes no index; one beside them was copied in with the config.
     by_ktransformers = any(folder.glob("model-00000-of-*.safetensors")) and _has_gguf_names(folder)
-    files = sorted(folder.glob("[!.]*.safetensors")) if by_ktransformers else safetensors_file.find_files(folder)
+    paths = sorted(folder.glob("[!.]*.safetensors")) if by_ktransformers else safetensors_file.find_files(folder)
+    files = [SourceFile.pin(path) for path in paths]
     if not files:
         raise InputError(f"{folder} holds no .safetensors files (pickled weights are never opened)")
     tensors = safetensors_file.read_files(files)
@@ -44,7 +53,8 @@ def open_checkpoint(path: Path, to_merge: bool = False) -> Checkpoint:
 
 
 def _has_gguf_names(folder: Path) -> bool:
-    return "token_embd.weight" in safetensors_file.read_file(min(folder.glob("model-00000-of-*.safetensors")))
+    first = SourceFile.pin(min(folder.glob("model-00000-of-*.safetensors")))
+    return "token_embd.weight" in safetensors_file.read_file(first)
 
 
 def locate(model: str, only: list[str] | None = None) -> Path:

@@ -1,13 +1,10 @@
 """Lazy tensors. Rows are read only when asked for, so readers, converters and writers compose in bounded memory."""
 
-import io
 import math
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +12,7 @@ from gguf import GGML_QUANT_SIZES
 from numpy.typing import NDArray
 
 from hetero_moe.errors import InputError
+from hetero_moe.weights.files import SourceFile
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -115,7 +113,7 @@ def decode(type: str, data: Bytes) -> NDArray[Any]:
 class _FileRows:
     """Read, not mapped: a failing disk is then an error instead of SIGBUS, and the file never counts as resident."""
 
-    path: Path
+    file: SourceFile
     offset: int
     row_bytes: int
 
@@ -125,18 +123,17 @@ class _FileRows:
     def parts(self, start: int, stop: int, skipped: int, size: int) -> Bytes:
         """`size` bytes from within each row."""
         out = np.empty((stop - start, size), np.uint8)
-        with io.BufferedReader(io.FileIO(self.path), 1 << 9) as file:
+        with self.file.open_rows() as file:
             for row, part in enumerate(out, start):
                 file.seek(self.offset + row * self.row_bytes + skipped)
                 if file.readinto(part.data) != size:
-                    raise InputError(f"{self.path}: the file has become shorter since it was opened")
+                    raise InputError(f"{self.file.path}: the file has become shorter since it was opened")
         return out
 
 
-def in_file(path: Path, name: str, type: str, shape: tuple[int, ...], offset: int) -> Tensor:
-    return Tensor(
-        type, shape, f"{path}: tensor {name}", _FileRows(path, offset, row_bytes(type, shape[-1] if shape else 1))
-    )
+def in_file(file: SourceFile, name: str, type: str, shape: tuple[int, ...], offset: int) -> Tensor:
+    rows = _FileRows(file, offset, row_bytes(type, shape[-1] if shape else 1))
+    return Tensor(type, shape, f"{file.path}: tensor {name}", rows)
 
 
 def reinterpreted(stored: Tensor, type: str, shape: tuple[int, ...]) -> Tensor:
@@ -145,15 +142,23 @@ def reinterpreted(stored: Tensor, type: str, shape: tuple[int, ...]) -> Tensor:
     return Tensor(type, shape, stored.origin, replace(stored.read, row_bytes=row_bytes(type, shape[-1])))
 
 
-def drop_from_page_cache(path: Path) -> None:
-    with path.open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def row_range(tensor: Tensor, first: int, count: int) -> Tensor:
     return replace(
         tensor, shape=(count, tensor.cols), read=lambda start, stop: tensor.read(first + start, first + stop)
     )
+
+
+def as_column(small: Tensor) -> Tensor:
+    count = small.rows * small.cols
+    return replace(small, shape=(count, 1), read=lambda a, b: small.read(0, small.rows).reshape(count, -1)[a:b])
+
+
+def gate_or_up(fused: Tensor, which: int) -> Tensor:
+    """Of a stack of experts in which each has its gate's rows (0) and then its up projection's (1)."""
+    if len(fused.shape) != 3 or fused.shape[1] % 2 or 0 in fused.shape:
+        raise InputError(f"{fused.origin} has the shape {fused.shape}, which is not a stack of gate and up rows")
+    rows = fused.shape[1] // 2
+    return stacked([row_range(fused, (2 * expert + which) * rows, rows) for expert in range(fused.shape[0])])
 
 
 def column_range(tensor: Tensor, first: int, count: int) -> Tensor:

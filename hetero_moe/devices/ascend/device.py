@@ -31,8 +31,12 @@ class AscendDevice(CardDevice):
         super().__init__(context, options, AscendBank)
         self._steps, self._linears = AscendSteps(self._handoff, self._settings.dtype), AscendLinears(self._settings)
 
+    @property
+    def _software(self) -> str:
+        return f"torch_npu {torch_npu.__version__}"
+
     def describe(self) -> str:
-        return self._describe("npu", f"torch_npu {torch_npu.__version__}")
+        return self._describe("npu")
 
     def load_norm(self, weight: Weight, epsilon: float) -> Norm[Tensor]:
         return rowwise.RmsNorm(self._settings, weight, epsilon)

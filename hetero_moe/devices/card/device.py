@@ -47,14 +47,19 @@ class CardDevice(Device[Tensor]):
         self.experts = self._cpu.experts
         self._config: ModelConfig
 
-    def _describe(self, kind: str, software: str) -> str:
+    @property
+    @abstractmethod
+    def _software(self) -> str:
+        """The vendor's packages and their versions."""
+
+    def _describe(self, kind: str) -> str:
         dtype = str(self._settings.dtype).removeprefix("torch.")
-        return f"{kind}, {runtime().name}, {dtype}, {software}; host {self._cpu.describe()}"
+        return f"{kind}, {runtime().name}, {dtype}, {self._software}; host {self._cpu.describe()}"
 
     def arithmetic(self) -> list[object]:
         settings, helps = self._settings, [self._host_experts.hot_slots > 0, self._options.streamed_prefill_tokens > 0]
         on_host = sorted(self.hosted), self._cpu.context.isa
-        return [runtime().name, str(settings.dtype), sorted(settings.avoided), *on_host, *helps]
+        return [runtime().name, self._software, str(settings.dtype), sorted(settings.avoided), *on_host, *helps]
 
     def detours(self) -> list[str]:
         return list(self._settings.detours)

@@ -30,8 +30,12 @@ class CudaDevice(CardDevice):
         super().__init__(context, options, CudaBank)
         self._steps, self._linears = CudaSteps(self._handoff, self._settings.dtype), CudaLinears(self._settings)
 
+    @property
+    def _software(self) -> str:
+        return f"torch {torch.__version__}, Triton {triton.__version__}"
+
     def describe(self) -> str:
-        return self._describe("cuda", f"torch {torch.__version__}, Triton {triton.__version__}")
+        return self._describe("cuda")
 
     def load_norm(self, weight: Weight, epsilon: float) -> Norm[Tensor]:
         return RmsNorm(weight, epsilon)
