@@ -9,6 +9,8 @@ import yaml
 from pydantic import ValidationError
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# YAML takes these for a comment or an anchor, which would leave the server open.
+_LOST_API_KEY = re.compile(r"api[_-]key *: +[#&]\S")
 
 
 class InputError(Exception):
@@ -47,12 +49,10 @@ def first_problem(error: ValidationError) -> str:
 
 
 def read_text(path: Path) -> str:
-    data = path.read_bytes()
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise InputError(f"{path}: not text in UTF-8 (byte {error.start})") from None
-    return text.replace("\r\n", "\n")
+        raise InputError(f"{path}: not text in UTF-8 (byte {error.start}); save it as that") from None
 
 
 def parse_json_object(data: bytes, origin: Path) -> dict[str, Any]:
@@ -70,13 +70,24 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 class _YamlLoader(yaml.SafeLoader):
+    """Every value but null is read as text, and whoever takes it knows its type. YAML's own guesses would make the key
+    012345 an octal number, and the name 3.10 a float."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012  PyYAML's way to set them
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """PyYAML would keep the last of two equal keys without a word."""
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} appears twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
+            if value.value == "" and _LOST_API_KEY.match(key.start_mark.buffer, key.start_mark.pointer):
+                problem = f"a value of {key.value} that starts with # or & needs quotes"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
         return super().construct_mapping(node, deep)
 
 

@@ -17,12 +17,10 @@ class Flag:
 
 
 _PAGES = Flag("pages hold 128 tokens, and the NPU's attention takes only 16 or 128", ("16", "128"))
-_PARSERS = "the parsers are chosen from the chat template"
 FLAGS = {
     "data-parallel-size": Flag("replicas are separate servers; put vllm-router in front of them", ("1",)),
     **dict.fromkeys(("page-size", "block-size"), _PAGES),
-    **dict.fromkeys(("tool-call-parser", "reasoning-parser"), Flag(_PARSERS)),
-    "enable-auto-tool-choice": Flag(_PARSERS, is_switch=True),
+    "enable-auto-tool-choice": Flag("tool calls are always parsed", is_switch=True),
     "enable-prompt-tokens-details": Flag("replies always report cached tokens", is_switch=True),
     **dict.fromkeys(("additional-config", "compilation-config"), Flag("decode graphs need no settings")),
     "backend-type": Flag("there is one engine, and it batches"),

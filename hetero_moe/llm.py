@@ -25,6 +25,8 @@ from hetero_moe.devices.select import check_device
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.errors import InputError, first_problem
 from hetero_moe.placement.parallel import Launcher, parallel_options
+from hetero_moe.text.conversation import Constraint
+from hetero_moe.text.dialects import Parsers
 from hetero_moe.weights.mtp import Speculation
 from hetero_moe.weights.servable import Quantization, servable
 from hetero_moe.weights.sources import locate
@@ -115,6 +117,8 @@ class LLM:
         enable_expert_parallel: bool = False,
         distributed_executor_backend: Launcher | None = None,
         seed: int | None = None,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
         **others: Any,
     ) -> None:
         with _as_value_errors():
@@ -146,7 +150,10 @@ class LLM:
                 expert_cache=expert_cache,
             )
             other = locate(os.fspath(tokenizer)) if tokenizer and str(tokenizer) != str(model) else None
-            self._local = Local(config, Policy(seed=seed, chat_template=chat_template, tokenizer=other))
+            parsers = Parsers(tool_call_parser, reasoning_parser)
+            self._local = Local(
+                config, Policy(seed=seed, chat_template=chat_template, tokenizer=other, parsers=parsers)
+            )
 
     def generate(
         self,
@@ -159,7 +166,7 @@ class LLM:
         with _as_value_errors():
             inputs = _listed(prompts)
             jobs = [
-                self._local.frontend.completion(prompt, params, params.logprobs, params.json_schema)
+                self._local.frontend.completion(prompt, params, params.logprobs, _constraint(params))
                 for prompt, params in zip(inputs, _one_each(sampling_params, len(inputs)), strict=True)
             ]
         return self._run([each if isinstance(each, str) else None for each in inputs], jobs, use_tqdm)
@@ -189,7 +196,9 @@ class LLM:
         jobs = []
         with _as_value_errors():
             for each, params in zip(conversations, _one_each(sampling_params, len(conversations)), strict=True):
-                conversation = ChatPrompt.model_validate({"messages": each, **options}).conversation(params.json_schema)
+                conversation = ChatPrompt.model_validate({"messages": each, **options}).conversation(
+                    _constraint(params)
+                )
                 jobs.append(frontend.chat(conversation, params, params.logprobs))
         return self._run([frontend.tokenizer.decode(choices[0].prompt) for choices in jobs], jobs, use_tqdm)
 
@@ -230,6 +239,10 @@ class LLM:
         prompt, scores = first.job.prompt, first.prompt_logprobs
         prompt_logprobs = None if scores is None else logprobs.for_prompt(tokenizer, prompt, scores)
         return RequestOutput(text, prompt, prompt_logprobs, first.cached, outputs)
+
+
+def _constraint(params: SamplingParams) -> Constraint | None:
+    return None if params.json_schema is None else Constraint("schema", params.json_schema)
 
 
 def _listed(prompts: Any) -> list[str | list[int]]:

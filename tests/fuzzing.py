@@ -136,14 +136,16 @@ def syntax_of(family, **changes):
 
 
 def parse(syntax, pieces, end="stop"):
-    """Returns the reasoning, the text, and each call's name and arguments."""
+    """Returns the reasoning, the text, and each call's name, its arguments, and whether it is whole."""
     parser, texts, calls = Parser(syntax), {"reasoning": "", "text": ""}, []
     for part in [part for piece in pieces for part in parser.push(piece)] + parser.push("", end):
         part.text.encode()  # no lone surrogates
         if part.kind == "call":
-            calls.append([part.text, ""])
+            calls.append([part.text, "", False])
         elif part.kind == "arguments":
             calls[-1][1] += part.text
+        elif part.kind == "end of call":
+            calls[-1][2] = True
         else:
             texts[part.kind] += part.text
     return texts["reasoning"], texts["text"], calls
@@ -154,7 +156,7 @@ def reply(rng, family):
     syntax = syntax_of(family, reasoning=rng.choice(["open", "optional", "over"]), parallel=rng.random() < 0.8)
     if isinstance(schema := mutated(rng, TOOLS[0].parameters), dict):
         syntax = replace(syntax, tools={TOOLS[0].name: replace(TOOLS[0], parameters=schema)})
-    junk = [*sorted(syntax.markers), *'{}[]":,<\\ \n`', '"name"', '"arguments"', "null", "</parameter>", "word"]
+    junk = [*sorted(syntax.markers), *'{}[]":,<\\ \n`', '"name"', '"arguments"', "null", "</parameter>", "word", "'"]
     junk += ["\\ud800", "1e999", "[" * 300]
     text = rng.choice(["", " <think>a \n b</think> ", "c</think>"]) + rng.choice(["", "d "]) + WRITTEN[family] + " e"
     for _ in range(rng.randint(0, 5)):

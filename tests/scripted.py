@@ -16,7 +16,7 @@ from hetero_moe.engine.messages import Failure, Limits, Output
 
 
 class ScriptedEngine:
-    death, requests = None, 0
+    death, requests, prompt = None, 0, None
 
     def __init__(self, tokenizer):
         self._tokenizer = tokenizer
@@ -41,12 +41,12 @@ class ScriptedEngine:
 
 
 @contextmanager
-def scripted_server(model, template, api_key):
+def scripted_server(model, template=None, **access):
     """Yields its URL and its engine."""
     frontend = Frontend(model, Policy(chat_template=template))
     frontend.limits = Limits(331, 5000)
     engine, listener = ScriptedEngine(frontend.tokenizer), bind("127.0.0.1", 0)
-    app = create_app(Service("small", frontend, engine, 9), Access(api_key))
+    app = create_app(Service("small", frontend, engine, 9), Access(**access))
     server = uvicorn.Server(uvicorn.Config(app, log_config=None))
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()

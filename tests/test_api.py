@@ -89,12 +89,19 @@ def test_streamed_chat_is_the_whole_one(server, tokenizer):
     assert all(len(token.top_logprobs) == 2 for token in choice.logprobs.content)
 
 
+def test_responses_has_logprobs_too(server):
+    options = {"model": "x", "seed": 4, "top_logprobs": 2, "logit_bias": dict.fromkeys(range(70, 90), 100)}
+    (chat,) = server.client.chat.completions.create(messages=MESSAGES, max_tokens=9, logprobs=True, **options).choices
+    reply = server.client.responses.create(model="x", input=MESSAGES, max_output_tokens=9, extra_body=options)
+    assert [each.model_dump() for each in reply.output[0].content[0].logprobs] == chat.logprobs.model_dump()["content"]
+
+
 def test_stream_framing(server):
     reply = httpx.post(
         f"{server.url}/v1/completions", content=json.dumps({"prompt": [5], "max_tokens": 9, "stream": True})
     )
     *events, done, rest = reply.text.split("\n\n")
-    assert reply.headers["content-type"] == "text/event-stream" and (done, rest) == ("data: [DONE]", "")
+    assert reply.headers["content-type"] == "text/event-stream; charset=utf-8" and (done, rest) == ("data: [DONE]", "")
     assert events and all("usage" not in json.loads(event.removeprefix("data: ")) for event in events)
 
 
@@ -121,6 +128,49 @@ def test_the_end_token_stops_unless_ignored(server):
     ended, ignored = complete(server, logit_bias={0: 100}, extra_body={}), complete(server, logit_bias={0: 100})
     assert (ended.choices[0].text, ended.choices[0].finish_reason, ended.usage.completion_tokens) == ("", "stop", 1)
     assert (ignored.choices[0].finish_reason, ignored.usage.completion_tokens) == ("length", 30)
+
+
+def test_words_and_tokens_that_are_ruled_out(server, tokenizer):
+    def text(**fields):
+        return complete(server, temperature=9, seed=3, max_tokens=60, extra_body=fields).choices[0].text
+
+    letters = {"allowed_token_ids": [tokenizer.encode(letter)[0] for letter in "xyz"]}
+    free, without = text(**letters), text(**letters, bad_words=["xy", "zz"])
+    assert set(free) == set(without) == set("xyz") and "xy" in free and "zz" in free
+    assert "xy" not in without and "zz" not in without
+    assert text(**letters, stop="zz", include_stop_str_in_output=True) == free[: free.index("zz") + 2]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"structured_outputs": {"regex": "(yes|no)"}},
+        {"structured_outputs": {"choice": ["yes", "no"]}},
+        {"guided_choice": ["yes", "no"]},
+        {"regex": "yes|no"},
+        {"ebnf": 'root ::= "yes" | "no"'},
+        {"grammar": 'root ::= "yes" | "no"'},
+    ],
+    ids=str,
+)
+def test_each_servers_spelling_of_a_constraint(server, fields):
+    options = {"model": "x", "n": 8, "seed": 0, "temperature": 9, "extra_body": fields}
+    chat = server.client.chat.completions.create(messages=MESSAGES, **options)
+    plain = server.client.completions.create(prompt="a", **options)
+    assert {each.message.content for each in chat.choices} == {each.text for each in plain.choices} == {"yes", "no"}
+
+
+def test_a_salt_is_a_cache_of_its_own(server):
+    replies = [complete(server, prompt=random_tokens(200, 98), extra_body={"cache_salt": salt}) for salt in "aab"]
+    assert [each.usage.prompt_tokens_details.cached_tokens for each in replies] == [0, 128, 0]
+
+
+def test_a_full_context_has_its_own_stop_reason(server):
+    def reason(max_tokens):
+        body = {"messages": MESSAGES, "max_tokens": max_tokens, "ignore_eos": True}
+        return httpx.post(f"{server.url}/v1/messages", json=body).json()["stop_reason"]
+
+    assert (reason(5), reason(32000)) == ("max_tokens", "model_context_window_exceeded")
 
 
 def test_seeds(server):
@@ -245,7 +295,7 @@ def test_what_clients_add_is_tolerated(server):
         ("completions", {"prompt": "a", "logit_bias": {"9999": 1}}, "logit_bias"),
         ("completions", {"prompt": "a", "logit_bias": {"x": 1}}, "logit_bias"),
         ("completions", {"prompt": "a", "top_p": 2}, "top_p"),
-        ("completions", {"prompt": "a", "max_tokens": -1}, "max_tokens"),
+        ("completions", {"prompt": "a", "max_tokens": -2}, "max_tokens"),
         ("completions", {"prompt": "a", "best_of": 2}, "best_of: this server does not support"),
         ("completions", {"prompt": "a", "stop_token_ids": [331]}, "stop_token_ids"),
         ("chat/completions", {"messages": MESSAGES, "tools": [{"function": {"name": "f"}}]}, "no tool calls"),
@@ -280,7 +330,7 @@ def test_a_disconnect_cancels_the_work(long_server, stream):
         connections = [socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) for _ in range(2)]
         for connection in connections:
             connection.sendall(
-                b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(body) + body
+                b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(body) + body
             )
         wait_for(lambda before=before: server.engine_process.cpu_times().user > before + 0.5)
         for connection in connections:

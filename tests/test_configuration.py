@@ -114,6 +114,12 @@ def test_the_example_configs_read_alike_however_they_are_saved(tmp_path, path):
     assert settings("--config", saved(tmp_path, path.read_text(), "utf-8-sig", "\r\n")) | {"config": None} == plain
 
 
+@pytest.mark.parametrize("text", ["012345", "12:30", "on", "3.10", "1e3", "0x1f", "1_000", "2026-01-02"])
+def test_text_stays_text(tmp_path, text):
+    got = settings("--config", saved(tmp_path, f"api_key: {text}\nserved_model_name: {text}\nmax_num_seqs: 010"))
+    assert (got["api_key"], got["served_model_name"], got["max_num_seqs"]) == (text, text, 10)
+
+
 def test_flags_beat_the_file(tmp_path):
     text = "attn: {page_size: 256, chunk_size: 16384}\nserver: {port: 1}\nlog: {level: debug}\nmax-num-seqs: '3'\nweb:"
     text += "\nversion: '1'\nuser: {force_think: True}\nmodel: {top_p: 0.8}"
@@ -131,6 +137,7 @@ def test_flags_beat_the_file(tmp_path):
         ("port: many", "port: .*integer"),
         ("model: {temperature: -1}", "model.temperature: .*0"),
         ("- port", "name: value"),
+        ("api_key: #Secret1", "needs quotes"),
         ("a:\n\tb: 1", "line 2"),
     ],
 )

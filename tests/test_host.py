@@ -56,6 +56,7 @@ def test_threads_go_on_allowed_physical_cores(tmp_path, files, allowed, threads,
     [
         (V2 | {"sys/fs/cgroup/pod/memory.max": "max"}, 5000 * 1024),
         (V2 | {"sys/fs/cgroup/pod/memory.max": "9000", "sys/fs/cgroup/pod/memory.stat": "anon 1000\nfile 7000"}, 8000),
+        (V2 | {"sys/fs/cgroup/pod/memory.max": "9000", "sys/fs/cgroup/pod/memory.stat": "anon 1000\nshmem 500"}, 7500),
         (V1 | {"sys/fs/cgroup/memory/job/memory.limit_in_bytes": "4096"}, 4096),
     ],
 )

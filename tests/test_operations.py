@@ -20,11 +20,12 @@ from hetero_moe.cli.evaluate import evaluate
 from tests import builders, fuzzing
 from tests.dialects import LIKE_QWEN
 from tests.gguf_builder import save_gguf
-from tests.running import COMMAND, serving, wait_for
+from tests.running import COMMAND, random_tokens, serving, wait_for
 from tests.test_protocols import BODIES
 
 KEY, ORIGIN = "s\u00e9same", "http://ui.test"
 ENDLESS = {"prompt": [5], "ignore_eos": True, "stream": True}
+NOT_OF_THE_PROMPT = "second|created|page_faults|memory_bytes"
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +101,20 @@ def test_requests_show_in_the_metrics_and_the_log_without_their_text(server, htt
     log = server.log.read_text()
     assert re.search(r"POST /v1/completions 200 in .*\(256 cached\), 40 out, first after .*; length\n", log)
     assert "(no such route) 404" in log and "secret" not in log and "can use this server" not in log
+
+
+def test_status_and_metrics_tell_two_prompts_of_one_length_apart_by_nothing_but_time(http):
+    def trace(seed):
+        before = metrics(http)
+        http.post("/v1/completions", json={"prompt": random_tokens(5, seed), "max_tokens": 1})
+        wait_for(lambda: metrics(http)["step_tokens_total:prefill"] > before["step_tokens_total:prefill"])
+        grown = {name: value - before.get(name, 0) for name, value in metrics(http).items()}
+        return {name: round(value) for name, value in grown.items() if not re.search(NOT_OF_THE_PROMPT, name)}
+
+    first, *others = map(trace, range(4))
+    assert any("expert_bytes" in name and value for name, value in first.items()) and others == [first] * 3
+    status = http.get("/status").json()
+    assert status["expert_uses"] == [] and status["memory"]["numa_binding"] in ("on", "not needed", "denied")
 
 
 def test_a_full_queue_is_a_429(http):
@@ -214,7 +229,7 @@ def test_the_port_answers_503_until_the_model_is_ready(model, tmp_path):
             for reply in (httpx.get(f"{url}/health"), httpx.post(f"{url}/v1/completions", json={})):
                 assert reply.status_code == 503 and "not ready" in reply.json()["error"]["message"]
             assert "<title>" in httpx.get(url).text
-            template.write_text("a")
+            template.write_text("{{ messages }}")
             wait_for(lambda: is_ready(url))
             assert "access-control-allow-origin" not in httpx.get(f"{url}/health", headers={"Origin": ORIGIN}).headers
         finally:

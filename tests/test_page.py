@@ -1,25 +1,69 @@
 """The status page in a real browser. Set SCREENSHOTS to a folder to keep pictures of it."""
 
+import itertools
+import json
 import os
 import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.running import serving
+from tests.scripted import scripted_server
 
 HTML = "<img src=x onerror=alert(1)><b>bold</b>"
 
 
-def test_the_page(small, tmp_path):
-    if not (browser := shutil.which("chromium")):
+@pytest.fixture(scope="module")
+def browser():
+    """Every name under .test leads to this host, as an attacker's does after DNS rebinding."""
+    if not (path := shutil.which("chromium")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not installed")
+    with sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=path, args=["--host-resolver-rules=MAP *.test 127.0.0.1"])
+
+
+@pytest.fixture
+def other_site(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as site:
+        threading.Thread(target=site.serve_forever).start()
+        yield site.server_port
+        site.shutdown()
+
+
+def test_another_sites_page_gets_no_work_from_a_server_without_a_key(browser, float_folder, other_site):
+    body = json.dumps({"messages": [{"role": "user", "content": "hi"}]})
+    post = "([url, body]) => fetch(url, {method: 'POST', mode: 'no-cors', body}).then(reply => reply.status)"
+    as_form = """([url, body]) => {
+        const form = document.createElement("form");
+        Object.assign(form, {method: "POST", action: url, enctype: "text/plain"});
+        form.append(Object.assign(document.createElement("input"), {name: body.slice(0, -1) + ',"a":"', value: '"}'}));
+        document.body.appendChild(form).submit();
+    }"""
+    with scripted_server(float_folder) as (url, engine):
+        chat = f"{url}/v1/chat/completions"
+        for name, script in itertools.product(["other.test", "127.0.0.1"], [post, as_form]):
+            page = browser.new_page()
+            page.goto(f"http://{name}:{other_site}")
+            with page.expect_response(chat) as seen:
+                page.evaluate(script, [chat, body])
+            assert seen.value.status == 403
+        page = browser.new_page()
+        assert page.goto(url.replace("127.0.0.1", "other.test") + "/status").status == 403
+        assert page.evaluate(post, ["/v1/chat/completions", body]) == 403 and engine.prompt is None
+        page.goto(url)
+        assert page.evaluate(post, [chat, body]) == 200 and "hi" in engine.prompt
+
+
+def test_the_page(small, browser, tmp_path):
     flags = "--served-model-name", HTML, "--api-key", "sesame", "--max-new-tokens", 40, "--temperature", 0
-    with serving(small("qwen3_moe", "merged"), tmp_path / "log", *flags) as server, sync_playwright() as driver:
-        context = driver.chromium.launch(executable_path=browser).new_context(
-            http_credentials={"username": "anyone", "password": "sesame"}
-        )
+    flags += ("--show-expert-use",)
+    with serving(small("qwen3_moe", "merged"), tmp_path / "log", *flags) as server:
+        context = browser.new_context(http_credentials={"username": "anyone", "password": "sesame"})
         page, faults, fetched = context.new_page(), [], []
         page.on("pageerror", lambda error: faults.append(error))
         page.on("request", lambda request: fetched.append(request.url))

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
@@ -49,6 +50,17 @@ def test_what_the_pool_evicts_comes_from_the_nearest_tier(tmp_path, gguf_file, h
         engine.worker.store.flush()
     assert without_ids(results[0]) == without_ids(results[2])
     assert engine.scheduler.hits == {"device": 0, "host": 0, "disk": 0, tier: 128}
+
+
+@pytest.mark.parametrize(("pool", "host_gb", "tier"), [(2048, 0, "device"), (256, 1, "host"), (256, 0, "disk")])
+def test_a_salt_keeps_prefixes_apart(tmp_path, gguf_file, pool, host_gb, tier):
+    options = {"kv_cache_host_gb": host_gb, "kv_cache_tokens": pool, "max_model_len": 256, "max_num_seqs": 1}
+    engine, cached = engine_for(gguf_file, kv_cache_dir=tmp_path, **options), []
+    for salt in ("a", "b", "", "a"):
+        (outputs,) = generate(engine, [(random_tokens(200), replace(SAMPLING, cache_salt=salt))])
+        engine.worker.store.flush()
+        cached.append(outputs[0].cached)
+    assert cached == [0, 0, 0, 128] and engine.scheduler.hits[tier] == 128
 
 
 @pytest.mark.parametrize("damage", ["flip", "tear", "empty", "swap", "version", "folder"])

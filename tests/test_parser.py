@@ -12,6 +12,7 @@ from hetero_moe.engine.guide import Guides
 from hetero_moe.engine.messages import Vocabulary
 from hetero_moe.errors import InputError
 from hetero_moe.text import bpe, dialects
+from hetero_moe.text.conversation import Constraint
 from hetero_moe.text.grammar import grammar_for
 from hetero_moe.text.parser import Parser, Syntax
 from hetero_moe.text.splitting import KIMI
@@ -24,7 +25,8 @@ each_family = pytest.mark.parametrize("family", FORMATS)
 
 
 def loaded(calls):
-    return [(name, json.loads(arguments)) for name, arguments in calls]
+    assert all(is_whole for _, _, is_whole in calls)
+    return [(name, json.loads(arguments)) for name, arguments, _ in calls]
 
 
 @each_family
@@ -46,7 +48,9 @@ def test_arguments_stream_and_a_cut_call_is_never_made_whole(family):
     _, _, whole = parse(syntax, [written])
     for stop in range(written.index("save_note"), written.index("你好") + 1):
         _, words, calls = parse(syntax, [written[:stop]], "length")
-        assert words == "" and all(whole[0][1].startswith(arguments) for _, arguments in calls)
+        assert words == "" and all(whole[0][1].startswith(arguments) for _, arguments, _ in calls)
+        # A model can also end its turn there by itself.
+        assert not any(is_whole for _, _, is_whole in calls + parse(syntax, [written[:stop]])[2])
     assert '{"text": " a \\"b\\" <c> }' in "".join(part.text for part in Parser(syntax).push(written[:stop]))
 
 
@@ -62,9 +66,9 @@ def test_only_one_call_where_only_one_is_allowed(family):
         ("QWEN", r'<tool_call>{"name":"f","arguments":"{\"a\":1}"}', "", [("f", {"a": 1})]),
         ("QWEN", '<tool_call>{"name": "f"}</tool_call>', "", [("f", {})]),
         ("QWEN", '<tool_call>{"name":"f","arguments":{"a":"<tool_call>"}', "", [("f", {"a": "<tool_call>"})]),
-        ("QWEN", "a <tool_call>not one</tool_call> b", "a not one b", []),
+        ("QWEN", "a <tool_call>not one</tool_call> b", "a <tool_call>not one</tool_call> b", []),
         ("QWEN", "<think>I use <tool_call>.</think>a <think> b\n", "a <think> b\n", []),
-        ("QWEN", "<think>a</think>b</think>c", "bc", []),
+        ("QWEN", "<think>a</think>b</think>c", "b</think>c", []),
         ("QWEN", '<tool_call>{"name":"f","id":1,"arguments":{"a":"\\d\n\\users"}}', "", [("f", {"a": "\\d\n\\users"})]),
         ("QWEN_CODER", WRITTEN["QWEN_CODER"].replace("<tool_call>", ""), "", CALLS),
         ("QWEN_CODER", "a <function=(b)> c", "a <function=(b)> c", []),
@@ -78,6 +82,70 @@ def test_only_one_call_where_only_one_is_allowed(family):
 def test_what_models_really_write(family, text, words, calls):
     _, got_words, got_calls = parse(syntax_of(family), text)
     assert (got_words, loaded(got_calls)) == (words, calls)
+
+
+@each_family
+@pytest.mark.parametrize("late_tag", ["", "</think>"])
+def test_a_call_in_a_thought_that_is_left_open_is_a_call(family, late_tag):
+    reasoning, words, calls = parse(syntax_of(family), f"<think>Let me see.\n{WRITTEN[family]}{late_tag}")
+    assert (reasoning, words, loaded(calls)) == ("Let me see.", "", CALLS)
+
+
+@pytest.mark.parametrize("family", ["QWEN", "QWEN_CODER", "GLM_4_5"])
+def test_a_call_that_is_only_drafted_stays_in_the_thought(family):
+    thought = f"I could write {WRITTEN[family]} but need not."
+    assert parse(syntax_of(family), f"<think>{thought}</think>No.") == (thought, "No.", [])
+    assert parse(syntax_of(family), f"<think>{thought}", "length") == (thought, "", [])
+
+
+@pytest.mark.parametrize(
+    "prose",
+    [
+        "The tags are `<think>` and `</think>`.",
+        'It ends at "</think>", and a call starts at "<tool_call>".',
+        "\u7528\u201c</think>\u201d\u7ed3\u675f",
+        'Write `<tool_call>{"name": "f", "arguments": {}}</tool_call>` to call.',
+    ],
+)
+def test_quoted_tags_stay_where_they_are(prose):
+    assert parse(syntax_of("QWEN"), f"<think>{prose}</think>{prose}") == (prose, prose, [])
+
+
+def coder_call(arguments):
+    return f"<tool_call>\n<function=save_note>\n{arguments}</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "value"),
+    [
+        ("QWEN_CODER", coder_call("<parameter=count>\n1\n</parameter>\n<parameter=text>\na\n"), "a"),
+        ("QWEN_CODER", coder_call("<parameter=text>\na\n<parameter=count>\n1\n</parameter>\n"), "a"),
+        ("QWEN_CODER", coder_call("<parameter=text>\na\n</parameter>\n</parameter>\n<parameter=count>\n1\n"), "a"),
+        ("GLM_4_7", "<tool_call>save_note<arg_key>text</arg_key><arg_value>a"
+         "<arg_key>count</arg_key><arg_value>1</arg_value></arg_value></tool_call>", "a"),
+    ],
+)  # fmt: skip
+def test_a_missing_or_doubled_tag_loses_no_argument(family, text, value):
+    assert loaded(parse(syntax_of(family), text)[2]) == [("save_note", {"text": value, "count": 1})]
+
+
+@each_family
+@pytest.mark.parametrize("wording", ["a {} b", "a\n{}\nb", "print('{}')"])
+def test_any_tag_may_be_part_of_a_value(family, wording):
+    """As when an agent edits a parser. Any of them used to cut the value short."""
+    format = FORMATS[family]
+    for tag in {*format.markers, "</think>", "</parameter>", "<parameter=", "<parameter=text>", "</function>"}:
+        calls = [("save_note", {"text": wording.format(tag), "count": 1})] * 2
+        _, words, got = parse(syntax_of(family), format.write(calls))
+        assert (words, loaded(got)) == ("", calls), tag
+
+
+@pytest.mark.parametrize(
+    "heading", ["functionssave_note3", "functions_save_note_3", "save_note:3", "functions.save_note"]
+)
+def test_kimi_may_copy_the_look_of_a_clients_ids(heading):
+    text = WRITTEN["KIMI"].replace("functions.save_note:0", heading)
+    assert loaded(parse(syntax_of("KIMI"), text)[2]) == CALLS
 
 
 def test_without_tools_or_thinking_the_text_is_untouched():
@@ -126,9 +194,11 @@ def test_a_grammar_allows_the_familys_own_words_and_no_others(vocabulary, family
 @each_family
 def test_whatever_a_grammar_allows_is_a_valid_call(vocabulary, family):
     (_, tokens, guides), rng = vocabulary, np.random.default_rng(0)
-    syntax = syntax_of(family, is_forced=True, reasoning="over")
+    syntax = syntax_of(family, is_guided=True, is_forced=True, reasoning="over")
     grammar, schemas, finished = grammar_for(syntax, None, TOOLS, True), {t.name: t.parameters for t in TOOLS}, 0
-    closer = b"</arg_value>" if "GLM" in family else b"</parameter>"  # unless it is helped, a raw string never ends
+    closer = b"</parameter>\n"  # unless it is helped, a raw string never ends
+    if "GLM" in family:
+        closer = syntax.calls.value[1].encode()
     for _ in range(12):
         guide, data = guides.new(grammar), b""
         while len(data) < 1500:
@@ -169,7 +239,9 @@ def test_tagged_arguments_follow_references_from_the_root(vocabulary):
 
 
 def test_a_schema_holds_only_after_the_reasoning(vocabulary):
-    grammar = grammar_for(Syntax(dialects.THINK, "open", is_forced=True), {"type": "integer"}, (), False)
+    grammar = grammar_for(
+        Syntax(dialects.THINK, "open", is_forced=True), Constraint("schema", {"type": "integer"}), (), False
+    )
     assert allows(vocabulary, grammar, "Any words, even 1.5\n</think>\n\n42")
     assert not any(allows(vocabulary, grammar, text) for text in ("42", "a</think>b", "a</think>42 "))
 
@@ -187,11 +259,37 @@ def test_a_schema_holds_only_after_the_reasoning(vocabulary):
 )
 def test_an_unsupported_schema_is_named(schema, message):
     with pytest.raises(InputError, match=f"not supported.*{message}"):
-        grammar_for(Syntax(), schema, (), False)
+        grammar_for(Syntax(), Constraint("schema", schema), (), False)
 
 
-def test_a_tool_that_is_not_strict_may_use_any_keyword():
-    tool = replace(TOOLS[0], parameters={"properties": {"a": {"type": "array", "uniqueItems": True}}})
-    grammar_for(syntax_of("QWEN", is_forced=True), None, [tool], True)
-    with pytest.raises(InputError, match="uniqueItems"):
-        grammar_for(syntax_of("QWEN", is_forced=True), None, [replace(tool, strict=True)], True)
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"type": "array", "uniqueItems": True},
+        {"type": "string", "pattern": "^(?!\\.)[a-z]+@"},
+        {"type": "string", "pattern": "^[^\\0]*$"},
+        {"$ref": "#/nowhere"},
+    ],
+)
+def test_a_tool_that_is_not_strict_may_use_any_keyword(vocabulary, odd):
+    tool = replace(TOOLS[0], name="f", parameters={"properties": {"a": odd, "b": {"type": "integer"}}})
+    syntax = syntax_of("QWEN", is_forced=True)
+    grammar = grammar_for(syntax, None, [tool, replace(TOOLS[0], strict=True)], True)
+    calls = [("f", {"b": 1}), ("f", {"b": "x"}), CALLS[0], ("save_note", {})]
+    assert [allows(vocabulary, grammar, syntax.calls.write([each])) for each in calls] == [True, False, True, False]
+    with pytest.raises(InputError, match=r"strict tool f is not supported: .*[a-z]"):
+        grammar_for(syntax, None, [replace(tool, strict=True)], True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "right", "wrong"),
+    [
+        ("regex", r"\d{2}/[a-c]+", ["12/abc"], ["12/", "12/abc ", "x12/a"]),
+        ("choice", ["yes", 'a "b"\n', "\u4e0d"], ["yes", 'a "b"\n', "\u4e0d"], ["ye", "yesyes", ""]),
+        ("grammar", 'root ::= "(" root ")" | [0-9]', ["((1))", "2"], ["(1", "a"]),
+        ("grammar", 'start: "a" answer\nanswer: /b+/', ["abb"], ["a", "b"]),
+    ],
+)
+def test_constraints_of_other_kinds(vocabulary, kind, value, right, wrong):
+    grammar = grammar_for(Syntax(), Constraint(kind, value), (), False)
+    assert [text for text in right + wrong if allows(vocabulary, grammar, text)] == right

@@ -10,6 +10,7 @@ import transformers
 from hetero_moe.errors import InputError
 from hetero_moe.text import dialects
 from hetero_moe.text.conversation import Call, Conversation, Message, Tool, ToolChoice
+from hetero_moe.text.dialects import Parsers
 from hetero_moe.text.prompt import build_prompt
 from hetero_moe.text.template import Template
 from hetero_moe.text.tokenizer import load_tokenizer
@@ -72,7 +73,8 @@ def test_nothing_that_a_client_sends_becomes_a_control_token(float_folder, tmp_p
         (LIKE_QWEN, {"force_think": True, "thinking": False}, "\n<think></think>", "over"),
         (LIKE_R1, {}, "<think>", "open"),
         (LIKE_R1, {"thinking": False}, "<think>\n</think>\n\n", "over"),
-        ("{# </think> #}go", {"thinking": False}, "go<think>\n\n</think>\n\n", "over"),
+        ("{# </think> #}go", {"thinking": False}, "go", "over"),  # it only strips the tags
+        (LIKE_R1.removesuffix("<think>") + "{# </think> #}", {"thinking": False}, "<think>\n\n</think>\n\n", "over"),
         ("{{ '<think>' if thinking else '</think>' }}", {"thinking": True}, "<think>", "open"),
         ("go", {"thinking": False}, "go", "over"),
     ],
@@ -116,6 +118,66 @@ def test_deepseek_is_told_of_its_tools_and_shown_its_calls():
 def test_kimi_is_shown_its_own_ids():
     text = prompt_of(LIKE_KIMI, ROUND * 2, tools=TOOLS).text
     assert "id0" not in text and text.endswith("[functions.save_note:2=saved][functions.clock.now:3=noon]")
+
+
+def test_kimi_is_shown_its_tools_as_it_was_in_training():
+    tool = Tool("f", "Does it.", {"type": "object", "required": ["z"], "properties": {
+        "a": {"type": "array", "items": {"enum": ["x", 1]}, "maxItems": 2},
+        "z": {"type": "integer", "description": "How many"},
+    }})  # fmt: skip
+    assert '[{"function": {"description": "Does it.", "name": "f"' in prompt_of(LIKE_KIMI, tools=[tool]).text
+    assert prompt_of(LIKE_KIMI.replace("tools | tojson", "tools_ts_str"), tools=[tool]).text == (
+        "# Tools\n\n## functions\nnamespace functions {\n"
+        "// Does it.\n"
+        "type f = (_: {\n"
+        "  // How many\n"
+        "  z: number,\n"
+        "  // maxItems: 2\n"
+        '  a?: Array<"x" | 1>\n'
+        "}) => any;\n"
+        "}\n"
+    )
+
+
+def test_a_result_has_the_name_of_its_tool():
+    source = "{% for m in messages if m.role == 'tool' %}{{ m.name }}={{ m.content }};{% endfor %}"
+    assert prompt_of(source, ROUND).text == "save_note=saved;clock.now=noon;"
+
+
+def test_r1_thinks_even_where_its_template_has_gained_a_switch():
+    source = LIKE_R1 + "{% if not enable_thinking %}</think>{% endif %}"
+    assert [prompt_of(source, thinking=each).syntax.reasoning for each in (None, False)] == ["open", "over"]
+
+
+@pytest.mark.parametrize(
+    ("parsers", "calls", "thinking"),
+    [
+        (Parsers(), dialects.QWEN, dialects.THINK),
+        (Parsers("qwen3_coder", "none"), dialects.QWEN_CODER, None),
+        (Parsers("deepseekv31", "deepseek-r1"), dialects.DEEPSEEK_V3_1, dialects.THINK),
+        (Parsers("none", "novel"), None, dialects.THINK),
+    ],
+)
+def test_the_operators_parsers_beat_the_guess(caplog, parsers, calls, thinking):
+    template = Template(LIKE_QWEN, {}, parsers)
+    assert (template.calls, template.thinking) == (calls, thinking)
+    assert ("novel is not one of ours" in caplog.text) == (parsers.reasoning == "novel")
+
+
+@pytest.mark.parametrize("source", ["", "chatml\n", "{{ tools }}"])
+def test_a_template_that_ignores_the_messages_is_refused(float_folder, source):
+    with pytest.raises(InputError, match="ignores the messages"):
+        _ = load_tokenizer(float_folder, source).template
+
+
+def test_a_bom_never_reaches_a_prompt(float_folder, tmp_path):
+    folder = shutil.copytree(float_folder, tmp_path / "model")
+    for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
+        path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    assert tokens_of(load_tokenizer(folder), HELLO) == tokens_of(load_tokenizer(float_folder), HELLO)
+    (folder / "chat_template.jinja").write_text(LIKE_QWEN, "utf-16")
+    with pytest.raises(InputError, match=r"chat_template\.jinja: not text in UTF-8"):
+        load_tokenizer(folder)
 
 
 def test_a_call_that_was_cut_off_can_be_replayed():

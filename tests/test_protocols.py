@@ -1,5 +1,6 @@
 """Chat, Messages and Responses through the official SDKs, on replies that a random model would never give."""
 
+import base64
 import json
 import re
 from types import SimpleNamespace
@@ -36,7 +37,7 @@ BODIES = {"chat/completions": CHAT, "responses": RESPONSES, "messages": MESSAGES
 @pytest.fixture(scope="module")
 def running(float_folder, tmp_path_factory):
     (template := tmp_path_factory.mktemp("template") / "chat.jinja").write_text(LIKE_QWEN, "utf-8-sig", newline="\r\n")
-    with scripted_server(float_folder, template, "sesame") as running:
+    with scripted_server(float_folder, template, api_key="sesame") as running:
         yield running
 
 
@@ -85,7 +86,9 @@ def messages_both_ways(claude, **changes):
         streamed = stream.get_final_message()
 
     def gist(reply):
-        blocks = [each.model_dump(include={"type", "text", "thinking", "name", "input"}) for each in reply.content]
+        # The SDK makes what it can of a streamed call that is cut short.
+        fields = {"type", "text", "thinking", "name", *(["input"] if reply.stop_reason != "max_tokens" else [])}
+        blocks = [each.model_dump(include=fields) for each in reply.content]
         return blocks, reply.stop_reason, reply.stop_sequence, reply.usage
 
     assert gist(whole) == gist(streamed)
@@ -143,6 +146,60 @@ def test_a_reply_that_is_cut_off_says_so(gpt, claude, post, engine, tokens):
     assert chat_both_ways(gpt, max_tokens=tokens)[0][-1] == "length"
     assert messages_both_ways(claude, max_tokens=tokens).stop_reason == "max_tokens"
     assert responses_both_ways(gpt, post, max_output_tokens=tokens).incomplete_details.reason == "max_output_tokens"
+
+
+@pytest.mark.parametrize("end", [" <c>", '"007", ', '"b"]'])
+def test_a_call_that_the_model_breaks_off_is_not_finished(gpt, claude, post, engine, end):
+    engine.say(REPLY[: REPLY.index(end) + len(end)])
+    assert chat_both_ways(gpt)[0][-1] == "length"
+    reply = messages_both_ways(claude)
+    assert (reply.stop_reason, reply.content[-1].input) == ("max_tokens", {})
+    reply = responses_both_ways(gpt, post)
+    assert reply.status == reply.output[-1].status == "incomplete"
+
+
+def test_a_stream_starts_with_the_count_of_cached_tokens(claude, engine):
+    start, *_ = claude.messages.create(**MESSAGES, stream=True)
+    assert start.message.usage.cache_read_input_tokens == 3
+
+
+def test_anthropics_sdk_lists_the_model(claude):
+    assert [each.id for each in claude.models.list()] == [claude.models.retrieve("x").id] == ["small"]
+
+
+@pytest.mark.parametrize("route", BODIES)
+@pytest.mark.parametrize("stream", [False, True])
+def test_replies_are_readable_in_curl(post, engine, route, stream):
+    engine.say("\u4f60\u597d\u2028")
+    text = post(route, stream=stream).text
+    assert "\u4f60" in text and "\u597d" in text and "\\u2028" in text  # the last would end a line in some clients
+
+
+def test_codex_is_told_in_the_stream_that_its_history_is_too_long(gpt):
+    *_, last = gpt.responses.create(model="x", input="z" * 5000, stream=True)
+    assert (last.type, last.response.error.code) == ("response.failed", "context_length_exceeded")
+
+
+def test_tools_that_items_declare(gpt, post, engine):
+    search = {"type": "tool_search", "execution": "client", "description": "Finds tools"}
+    note, clock = RESPONSES["tools"]
+    engine.say('<tool_call>{"name":"tool_search","arguments":{"query":"time"}}')
+    items = [{"type": "additional_tools", "role": "developer", "tools": [note]}, *HI]
+    (call,) = gpt.responses.create(model="x", tools=[search], input=items).output
+    assert (call.type, call.arguments) == ("tool_search_call", {"query": "time"})
+    assert "Saves a note." in engine.prompt and "Tells the time." not in engine.prompt
+    found = {"type": "tool_search_output", "call_id": call.call_id, "execution": "client", "tools": [clock]}
+    gpt.responses.create(model="x", tools=[search], input=[*items, call, found])
+    assert "Tells the time." in engine.prompt and 'tool_search {"query": "time"}' in engine.prompt
+
+
+def test_chats_custom_tools(gpt, engine):
+    engine.say(r'<tool_call>{"name":"patch","arguments":{"input":"x\ny"}}')
+    tools = [{"type": "custom", "custom": {"name": "patch"}}]
+    said = gpt.chat.completions.create(model="x", messages=HI, tools=tools).choices[0].message
+    assert said.tool_calls[0].custom.input == "x\ny"
+    gpt.chat.completions.create(model="x", messages=[*HI, said], tools=tools)
+    assert r'patch {"input": "x\ny"}' in engine.prompt
 
 
 def test_each_protocols_replay_of_a_reply_makes_the_same_prompt(gpt, claude, engine):
@@ -260,6 +317,81 @@ def with_part(part):
     return [{"role": "user", "content": [part]}]
 
 
+ANSWERED = [{"role": "assistant", "content": "ok"}, *HI]
+NOTES = base64.b64encode("\ufeffnotes".encode()).decode()
+
+
+@pytest.mark.parametrize(
+    ("route", "messages", "shown"),
+    [
+        ("chat/completions", [*with_part({"type": "image_url"}), *ANSWERED], "An image was here"),
+        ("chat/completions", [*HI, {"role": "tool", "content": [{"type": "image_url"}]}], "An image was here"),
+        ("messages", with_part({"type": "tool_result", "content": [{"type": "image"}]}), "An image was here"),
+        ("messages", [*with_part({"type": "document", "source": {"type": "url"}}), *ANSWERED], "A file was here"),
+        ("responses", [{"type": "function_call_output", "output": [{"type": "input_image"}]}], "An image was here"),
+        ("messages", with_part({"type": "document", "source": {"type": "text", "data": "notes"}}), "user\nnotes"),
+        ("messages", with_part({"type": "search_result", "title": "a", "content": [{"text": "b"}]}), "user\na\nb"),
+        ("responses", with_part({"type": "input_file", "file_data": f"data:text/plain;base64,{NOTES}"}), "user\nnotes"),
+        ("chat/completions", with_part({"type": "file", "file": {"file_data": NOTES}}), "user\nnotes"),
+        ("chat/completions", [{"role": "assistant", "reasoning_content": "", "reasoning": "hm"}, *HI], "<think>hm"),
+        ("chat/completions", [{"role": "assistant", "function_call": {"name": "old"}}, *HI], "<tool_call>old {}"),
+        (
+            "messages",
+            [{"role": "system", "content": "x-anthropic-billing-header: 1\nBe good."}, *HI],
+            "system\nBe good.",
+        ),
+    ],
+)
+def test_what_the_model_is_shown_of_a_part(post, engine, route, messages, shown):
+    assert post(route, **{"input" if route == "responses" else "messages": messages}).is_success
+    assert shown in engine.prompt
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"repeat_penalty": 1.5, "n_predict": 7}, {"repetition_penalty": 1.5, "max_tokens": 7}),
+        ({"max_tokens": -1, "seed": -1}, {"max_tokens": None, "seed": None}),
+        ({"logit_bias": [[5, False], [6, 2]]}, {"logit_bias": {5: -100, 6: 2}}),
+        ({"n_probs": 2}, {"logprobs": 2}),
+        ({"mirostat": 0, "typical_p": 1.0, "lora": [], "echo": False, "truncate_prompt_tokens": None}, {}),
+    ],
+)
+def test_llama_cpps_names_and_defaults(post, engine, fields, expected):
+    assert post("chat/completions", **fields).is_success
+    assert {name: getattr(engine.sampling, name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"response_format": {"json_schema": {"schema": {"const": "mark"}}}}, {"json_schema": '{"const": "mark"}'}],
+)
+def test_a_schema_holds_however_it_is_sent(post, engine, fields):
+    assert post("chat/completions", **fields).is_success and "mark" in engine.sampling.grammar
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    {
+        "truncate_prompt_tokens": 9,
+        "chat_template": "a",
+        "documents": [{"text": "a"}],
+        "echo": True,
+        "use_beam_search": True,
+        "stop_regex": "a",
+        "lora_path": "a",
+        "mirostat": 2,
+        "typical_p": 0.9,
+        "dry_multiplier": 0.8,
+        "modalities": ["audio"],
+        "web_search_options": {},
+    }.items(),
+)
+def test_a_field_that_would_change_the_answer_is_not_ignored(post, name, value):
+    reply = post("chat/completions", **{name: value})
+    assert reply.status_code == 400 and name in reply.json()["error"]["message"]
+
+
 @pytest.mark.parametrize(
     ("route", "changes", "message"),
     [
@@ -267,12 +399,12 @@ def with_part(part):
         ("chat/completions", {"tool_choice": "always"}, "tool_choice"),
         ("chat/completions", {"tools": [{"function": {"name": "a b"}}]}, "tool's name"),
         ("chat/completions", {"response_format": {"type": "json_schema"}}, "needs a schema"),
-        ("chat/completions", {"guided_json": {"type": "object"}}, "use response_format"),
         ("messages", {"messages": with_part({"type": "image", "source": {}})}, "only text.*image"),
-        ("messages", {"messages": with_part({"type": "tool_result", "content": [{"type": "image"}]})}, "only text"),
         ("messages", {"messages": with_part({"type": "text", "text": "z" * 5000})}, "prompt is too long"),
         ("messages", {"output_config": {"format": {"type": "json_schema", "schema": {"not": {}}}}}, "not supported"),
         ("responses", {"input": with_part({"type": "input_image"})}, "only text.*input_image"),
+        ("responses", {"input": [{"type": "novel_call"}]}, "items of type 'novel_call'"),
+        ("responses", {"regex": "a", "text": {"format": {"type": "json_object"}}}, "only one constraint"),
         ("responses", {"previous_response_id": "resp_1"}, "keeps no state"),
         ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "keeps no state"),
     ],

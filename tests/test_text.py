@@ -1,6 +1,7 @@
 import base64
 import json
 import random
+import shutil
 from collections import Counter
 
 import pytest
@@ -34,6 +35,27 @@ def test_tokens_are_those_of_transformers_and_decode_exactly(request, float_fold
 def test_an_unknown_split_pattern_is_refused(gguf_file):
     with pytest.raises(InputError, match="'novel' is not supported"):
         tokenizer_from_gguf(read_gguf(gguf_file).metadata | {"tokenizer.ggml.pre": "novel"}, gguf_file)
+
+
+def test_todays_label_for_deepseeks_split_pattern():
+    assert BY_GGUF_NAME["joyai-llm"] == BY_GGUF_NAME["deepseek-v3"]
+
+
+def test_a_folder_that_asks_for_a_start_token_gets_one(float_folder, tmp_path):
+    """DeepSeek's tokenizer.json adds none by itself."""
+    folder = shutil.copytree(float_folder, tmp_path / "model")
+    builders.edit_json(folder / "tokenizer_config.json", add_bos_token=True, bos_token="<|role|>")
+    tokenizer, plain = load_tokenizer(folder), load_tokenizer(float_folder).encode("fox")
+    assert (tokenizer.encode("fox"), tokenizer.encode("fox", with_lead=False)) == ([1, *plain], plain)
+
+
+@pytest.mark.parametrize("ending", ["[EOT]", "<|im_end|>", "</s>", "<\uff5cend\u2581of\u2581sentence\uff5c>"])
+@pytest.mark.parametrize("kind", [3, 4], ids=["control", "user-defined"])
+def test_a_known_ending_stops_a_reply_though_the_gguf_does_not_record_it(gguf_file, ending, kind):
+    metadata = dict(read_gguf(gguf_file).metadata)
+    for key, value in (("tokenizer.ggml.tokens", ending), ("tokenizer.ggml.token_type", kind)):
+        metadata[key] = [metadata[key][0], value, *metadata[key][2:]]
+    assert 1 in Tokenizer(tokenizer_from_gguf(metadata, gguf_file), []).stop_tokens
 
 
 def random_texts(count):

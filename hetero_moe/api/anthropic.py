@@ -13,7 +13,7 @@ from hetero_moe.api.http import named_event, takes
 from hetero_moe.api.replies import Block, Piece, Reply
 from hetero_moe.api.service import Service, Writer
 from hetero_moe.text.conversation import Json
-from hetero_moe.text.schemas import partial_object
+from hetero_moe.text.schemas import whole_object
 
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -26,25 +26,31 @@ _SIGNATURE = "unsigned"  # some clients drop a thinking block that has none
 
 def _block(block: Block, text: str) -> Json:
     if block.kind == "call":
-        return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": partial_object(text)}
+        return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": whole_object(text)}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": text and _SIGNATURE}
     return {"type": "text", "text": text}
 
 
 class _Message(Writer):
-    def __init__(self, model: str, replies: list[Reply]) -> None:
+    def __init__(self, model: str, max_model_len: int, replies: list[Reply]) -> None:
         (self._reply,) = replies
+        self._max_model_len, self._has_started = max_model_len, False
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
 
     def whole(self) -> Json:
         content = [_block(block, block.text) for block in self._reply.blocks]
         return {**self._head, "content": content, **self._ending(), "usage": self._usage()}
 
-    def opening(self) -> Iterator[str]:
-        yield named_event("message_start", message=self.whole())
+    def opening(self) -> list[str]:
+        """message_start waits for the first token, since clients take the count of cached tokens from it."""
+        return []
 
     def events(self, piece: Piece) -> Iterator[str]:
+        if not self._has_started:
+            self._has_started = True
+            unfinished: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+            yield named_event("message_start", message={**self._head, **unfinished})
         for change in piece.changes:
             block, emit = change.block, partial(named_event, index=change.block.index)
             if change.stage == "start":
@@ -67,8 +73,12 @@ class _Message(Writer):
         return named_event("ping")
 
     def _ending(self) -> Json:
-        stop = self._reply.stop_string
-        return {"stop_reason": "stop_sequence" if stop else _REASONS[self._reply.finish], "stop_sequence": stop}
+        reply, job = self._reply, self._reply.job
+        is_context_full = len(job.prompt) + len(reply.tokens) == self._max_model_len
+        if reply.finish == "length" and is_context_full and len(reply.tokens) != job.sampling.max_tokens:
+            return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}  # so the client compacts
+        stop = reply.stop_string if reply.finish != "length" else None
+        return {"stop_reason": "stop_sequence" if stop else _REASONS[reply.finish], "stop_sequence": stop}
 
     def _usage(self) -> Json:
         reply = self._reply
@@ -89,7 +99,7 @@ def routes(service: Service) -> APIRouter:
             request,
             MessagesRequest,
             lambda body: frontend.chat(body.conversation(), body),
-            lambda _, replies: _Message(service.name, replies),
+            lambda _, replies: _Message(service.name, frontend.limits.max_model_len, replies),
         )
 
     @router.post("/count_tokens", openapi_extra=takes(MessagesRequest))

@@ -1,35 +1,95 @@
 """The pieces of a request that all three protocols spell alike."""
 
+import base64
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, Field, PlainValidator
 
-from hetero_moe.text.conversation import TOOL_NAME, Json
+from hetero_moe.text.conversation import TOOL_NAME, Json, Tool
+from hetero_moe.text.schemas import whole_object
 
 MAX_MESSAGES = 16384
 NO_PARAMETERS: Json = {"type": "object", "properties": {}}
 # Claude Code opens its system prompt with this line. It changes with each request, so nothing after it would be cached.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+# The types of parts that the model cannot be given, and what it is told that they were.
+_MEDIA = {
+    **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "An image"),
+    **dict.fromkeys(("audio", "audio_url", "input_audio"), "An audio clip"),
+    **dict.fromkeys(("video", "video_url", "input_video"), "A video"),
+    **dict.fromkeys(("document", "file", "input_file", "container_upload"), "A file"),
+}
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
-def text_of(content: Any) -> Any:
-    """Joins a list of parts. Anything else is left for the field's own check."""
-    if not isinstance(content, list):
-        return content
-    return "\n".join(map(_part_text, content))
+@dataclass(frozen=True)
+class Content:
+    text: str = ""
+    left_out: str = ""  # the type of a part that is not text, and has a note in its place
 
 
-def _part_text(part: Any) -> str:
+def read_content(given: Any) -> Content:
+    """From a text, or a list of parts."""
+    if isinstance(given, str):
+        return Content(given)
+    if not isinstance(given, list):
+        raise ValueError("expected a text or a list of parts")
+    return joined([_read_part(part) for part in given])
+
+
+def joined(parts: Sequence[Content]) -> Content:
+    return Content("\n".join(part.text for part in parts), next((part.left_out for part in parts if part.left_out), ""))
+
+
+def _read_part(part: Any) -> Content:
     if isinstance(part, str):
-        return part
+        return Content(part)
     fields = part if isinstance(part, dict) else {}
+    type = str(fields.get("type"))
     for name in ("text", "refusal", "tool_name"):
         if isinstance(text := fields.get(name), str):
-            return text
-    if fields.get("type") in ("text", "input_text", "output_text") and fields.get("text") is None:
-        return ""
-    raise ValueError(f"this server takes only text, and this part is of type {str(fields.get('type'))[:40]!r}")
+            return Content(text)
+    if type in ("text", "input_text", "output_text") and fields.get("text") is None:
+        return Content()
+    if type == "search_result":
+        return _titled(fields, ("title", "source"), read_content(fields.get("content") or ""))
+    if type == "document" and (content := _document(fields.get("source"))):
+        return _titled(fields, ("title", "context"), content)
+    file = fields["file"] if isinstance(fields.get("file"), dict) else fields
+    if type in ("file", "input_file") and (content := _text_file(file.get("file_data"))):
+        return _titled(file, ("filename",), content)
+    if type in _MEDIA:
+        return Content(f"[{_MEDIA[type]} was here, and was left out: this model reads only text.]", left_out=type)
+    raise ValueError(f"this server takes only text, and this part is of type {type[:40]!r}")
+
+
+def _titled(fields: Json, names: Sequence[str], content: Content) -> Content:
+    return joined([*(Content(str(fields[name])) for name in names if fields.get(name)), content])
+
+
+def _document(source: Any) -> Content | None:
+    """Anthropic's, if it is text."""
+    match source:
+        case {"type": "text", "data": str(text)}:
+            return Content(text.removeprefix("\ufeff"))
+        case {"type": "content", "content": content}:
+            return read_content(content)
+        case {"type": "base64", "data": data}:
+            return _text_file(data)
+    return None
+
+
+def _text_file(data: Any) -> Content | None:
+    """From base64, bare or in a data URL. Clients label many text files as bytes, so the label is not asked."""
+    try:
+        text = base64.b64decode(str(data).rpartition(",")[2]).decode("utf-8-sig")
+    except ValueError:
+        return None
+    is_text = isinstance(data, str) and "\0" not in text and not text.startswith("%PDF-")
+    return Content(text) if is_text else None
 
 
 def without_billing(system: str) -> str:
@@ -42,18 +102,38 @@ def _tool_name(name: str) -> str:
     return name
 
 
+def custom_tool(name: str, description: str, format: Json) -> Tool:
+    """Models call only functions, so a custom tool's free text becomes the one argument of such."""
+    grammar = format["grammar"] if isinstance(format.get("grammar"), dict) else format  # Chat nests it
+    syntax = f"\nThe input follows this grammar:\n{grammar['definition']}" if "definition" in grammar else ""
+    return Tool(name, description + syntax, _FREE_TEXT)
+
+
+def custom_input(arguments: str) -> str:
+    return str(whole_object(arguments).get("input", arguments))
+
+
 def without_hosted(tools: Any) -> Any:
-    """Hosted tools, such as web_search, run at OpenAI."""
+    """Hosted tools, such as web_search, run at OpenAI. Those that the client runs must not vanish with them."""
     if not isinstance(tools, list):
         return tools
-    kinds = ("function", "custom", "namespace")
-    return [each for each in tools if not isinstance(each, dict) or each.get("type") in kinds]
+
+    def is_hosted(tool: Json) -> bool:
+        kinds = ("function", "custom", "namespace", "local_shell", "shell", "apply_patch", "computer")
+        return not str(tool.get("type")).startswith(kinds) and tool.get("execution") != "client"
+
+    return [each for each in tools if not isinstance(each, dict) or not is_hosted(each)]
 
 
 def wants_thought(effort: str | None) -> bool | None:
     return None if effort is None else effort not in ("none", "minimal")
 
 
-Text = Annotated[str, BeforeValidator(text_of)]
+def hints(**values: str | None) -> Json:
+    """Such as reasoning_effort and verbosity. They go to the chat template, since only a prompt can convey them."""
+    return {name: value for name, value in values.items() if value}
+
+
+Parts = Annotated[Content, PlainValidator(read_content, json_schema_input_type=str | list[Json])]
 ToolName = Annotated[str, AfterValidator(_tool_name)]
 Messages = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)

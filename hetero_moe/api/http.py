@@ -3,16 +3,18 @@
 import asyncio
 import json
 import re
+import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastapi import HTTPException, Request, Response
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from hetero_moe.cancellation import cancellable
 from hetero_moe.errors import InputError, first_problem
 from hetero_moe.text.conversation import Json
 
@@ -20,23 +22,25 @@ MAX_BODY_BYTES = 32 << 20
 # Parsing holds the GIL for a time that goes with these, not with the bytes.
 MAX_VALUES, MAX_KEYS = 1 << 20, 1 << 18
 UPLOAD_S = 120
+CLIENT_LEFT = 499  # as nginx has it
 _MAX_BYTES_IN_HAND = 256 << 20  # of all large bodies that are being read or wait to be
 _MOST_MENDED_BYTES = 2 << 20
 _LARGE_BYTES = 64 << 10
 # JavaScript leaves half a surrogate pair where it cuts a string. The group is what must stay as it is.
 _SURROGATES = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)
-_FINE_ENCODER = json.JSONEncoder(separators=(",", ":"))
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+_LINE_ENDS = re.compile("[\x85\u2028\u2029\ud800-\udfff]")  # to some clients; and surrogates, which UTF-8 cannot hold
 
 Body = TypeVar("Body", bound=BaseModel)
 T = TypeVar("T")
 
 
 class Intake:
-    """Reads bodies, and does the slow work on them off the event loop. Large ones take turns on one thread, so that
-    however many there are, they delay neither the loop nor small requests by much."""
+    """Reads bodies, and does the slow work on them off the event loop. Large ones have a few threads of their own, so
+    that one of them delays no other, and however many there are, they delay no small request by much."""
 
     def __init__(self) -> None:
-        self._light, self._heavy = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
+        self._light, self._heavy = ThreadPoolExecutor(8), ThreadPoolExecutor(4)
         self._in_hand = 0
 
     async def heavily(self, work: Callable[[], T]) -> T:
@@ -55,13 +59,35 @@ class Intake:
                     if len(data) > _LARGE_BYTES and self._in_hand > _MAX_BYTES_IN_HAND:
                         raise HTTPException(429, "too many large requests are waiting to be read")
             lane = self._heavy if len(data) > _LARGE_BYTES else self._light
-            return await asyncio.wrap_future(lane.submit(lambda: then(_parsed(data, schema))))
+            return await _while_connected(request, lane, lambda: then(_parsed(data, schema)))
         except ClientDisconnect:
-            raise InputError("the client left before its request was complete") from None
+            raise HTTPException(CLIENT_LEFT, "the client has left") from None
         except TimeoutError:
             raise HTTPException(408, f"the request took more than {UPLOAD_S} s to arrive") from None
         finally:
             self._in_hand -= len(data)
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _while_connected(request: Request, lane: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+    """Stops the work if the client leaves, or if the server gives up on the request."""
+    cancelled = threading.Event()
+    result = asyncio.wrap_future(lane.submit(cancellable, work, cancelled))
+    left = asyncio.create_task(_disconnect(request.receive))
+    try:
+        either: list[asyncio.Future[Any]] = [result, left]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not result.done():
+            raise ClientDisconnect
+        return result.result()
+    finally:
+        cancelled.set()
+        result.cancel()
+        left.cancel()
 
 
 def _parsed(data: bytearray, schema: type[Body]) -> Body:
@@ -93,8 +119,9 @@ def describe_bodies(description: Json) -> None:
 
 
 def to_json(data: object, is_large: bool = False) -> str:
-    """ASCII only: some clients end a line at U+2028 or U+0085. The slow encoder lets other threads have the GIL."""
-    return "".join(_FINE_ENCODER.iterencode(data)) if is_large else _FINE_ENCODER.encode(data)
+    """Readable in any language. For a large one, the slow encoder lets other threads have the GIL."""
+    text = "".join(_ENCODER.iterencode(data)) if is_large else _ENCODER.encode(data)
+    return _LINE_ENDS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 class WhileConnected(Response):
@@ -108,11 +135,7 @@ class WhileConnected(Response):
         async def reply() -> None:
             await (await self._make())(scope, receive, send)
 
-        async def disconnect() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        tasks = [asyncio.create_task(reply()), asyncio.create_task(disconnect())]
+        tasks = [asyncio.create_task(reply()), asyncio.create_task(_disconnect(receive))]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -139,7 +162,7 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = [
-            (b"content-type", b"text/event-stream"),
+            (b"content-type", b"text/event-stream; charset=utf-8"),
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),
         ]

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from hetero_moe.api.http import CLIENT_LEFT
 from hetero_moe.api.metrics import Metrics
 from hetero_moe.api.replies import Reply
 
 log = logging.getLogger(__name__)
-
-_CLIENT_LEFT = 499  # as nginx has it
 
 
 @dataclass
@@ -19,7 +18,7 @@ class Entry:
     """Routes find it as `request.state.entry`."""
 
     start: float = field(default_factory=time.monotonic)
-    status: int = _CLIENT_LEFT
+    status: int = CLIENT_LEFT
     replies: list[Reply] = field(default_factory=list)
     first_token: float | None = None
 
@@ -43,13 +42,13 @@ def journaled(app: ASGIApp, metrics: Metrics, routes: set[str]) -> ASGIApp:
         if scope["type"] != "http" or scope["method"] != "POST":
             return await app(scope, receive, send)
         entry = scope.setdefault("state", {})["entry"] = Entry()
-        status = _CLIENT_LEFT
+        status = CLIENT_LEFT
 
         async def watch(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             if message["type"] == "http.response.body" and not message.get("more_body"):
-                entry.status = status if entry.status == _CLIENT_LEFT else entry.status  # a stream may have failed
+                entry.status = status if entry.status == CLIENT_LEFT else entry.status  # a stream may have failed
             await send(message)
 
         try:

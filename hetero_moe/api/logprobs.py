@@ -1,5 +1,6 @@
 """The three layouts of log-probabilities: OpenAI's for completions and for chat, and vLLM's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hetero_moe.api.replies import ScoredToken
@@ -47,7 +48,7 @@ def for_completion(tokenizer: Tokenizer, tokens: list[ScoredToken]) -> Json:
     }
 
 
-def for_chat(tokenizer: Tokenizer, tokens: list[ScoredToken]) -> Json:
+def for_chat(tokenizer: Tokenizer, tokens: Sequence[ScoredToken]) -> Json:
     def entry(id: int, logprob: float) -> Json:
         return {"token": token_text(tokenizer, id), "logprob": logprob, "bytes": list(tokenizer.bytes_of(id))}
 

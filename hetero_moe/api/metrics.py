@@ -53,7 +53,7 @@ class Metrics(Collector):
         for name, field, help in [
             ("step_tokens_total", "tokens", "Tokens computed."),
             ("step_seconds_total", "seconds", "Time in steps."),
-            ("expert_bytes_total", "expert_bytes", "Bytes of CPU experts read."),
+            ("expert_bytes_total", "expert_bytes", "Bytes of CPU experts read; estimated without --show-expert-use."),
             ("expert_seconds_total", "expert_seconds", "Time in CPU experts."),
         ]:
             yield family(name, help, "phase", {phase: getattr(work, field) for phase, work in totals.items()})

@@ -2,13 +2,15 @@
 
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from datetime import UTC, datetime
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from hetero_moe.api import logprobs
+from hetero_moe.api.content import custom_input
 from hetero_moe.api.errors import openai_error
 from hetero_moe.api.http import event, takes
 from hetero_moe.api.jobs import Job
@@ -21,28 +23,35 @@ from hetero_moe.text.conversation import Json
 _DONE = "data: [DONE]\n\n"
 
 
-def _call(block: Block, arguments: str) -> Json:
-    return {"id": f"call_{block.id}", "type": "function", "function": {"name": block.name, "arguments": arguments}}
+def _call(block: Block, arguments: str, custom_tools: Container[str]) -> Json:
+    id = f"call_{block.id}"
+    if block.name in custom_tools:
+        return {"id": id, "type": "custom", "custom": {"name": block.name, "input": custom_input(arguments)}}
+    return {"id": id, "type": "function", "function": {"name": block.name, "arguments": arguments}}
 
 
-def _message(reply: Reply) -> Json:
+def _message(reply: Reply, custom_tools: Container[str]) -> Json:
     message: Json = {"role": "assistant", "content": reply.joined("text")}
     if reasoning := reply.joined("reasoning"):
         message["reasoning_content"] = reasoning
-    if calls := [_call(block, block.text) for block in reply.calls]:
+    if calls := [_call(block, block.text, custom_tools) for block in reply.calls]:
         message |= {"content": message["content"] or None, "tool_calls": calls}
     return message
 
 
-def _delta(piece: Piece) -> Json:
+def _delta(piece: Piece, custom_tools: Container[str]) -> Json:
     texts = {"content": piece.added("text"), "reasoning_content": piece.added("reasoning")}
     delta: Json = {field: text for field, text in texts.items() if text}
     calls: dict[int, Json] = {}  # clients expect one entry a call in a chunk
     for change in piece.changes:
-        block = change.block
-        if block.kind == "call" and change.stage != "stop":
-            index = piece.reply.calls.index(block)
-            opening = _call(block, "") if change.stage == "start" else {"function": {"arguments": ""}}
+        block, index = change.block, change.block.number
+        if block.kind != "call":
+            continue
+        if block.name in custom_tools:  # its input is known only once the arguments are whole
+            if change.stage == "stop":
+                calls[index] = {"index": index, **_call(block, block.text, custom_tools)}
+        elif change.stage != "stop":
+            opening = _call(block, "", ()) if change.stage == "start" else {"function": {"arguments": ""}}
             calls.setdefault(index, {"index": index, **opening})["function"]["arguments"] += change.text
     return delta | {"tool_calls": list(calls.values())} if calls else delta
 
@@ -51,6 +60,8 @@ class _Choices(Writer):
     def __init__(self, service: Service, body: Generation, replies: list[Reply]) -> None:
         self._tokenizer, self._body, self._replies = service.frontend.tokenizer, body, replies
         self._is_chat = is_chat = isinstance(body, Chat)
+        tools = body.tools if isinstance(body, Chat) else []
+        self._custom_tools = {each.tool().name for each in tools if each.type == "custom"}
         self._envelope: Json = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": ("chat.completion.chunk" if body.stream else "chat.completion") if is_chat else "text_completion",
@@ -62,7 +73,9 @@ class _Choices(Writer):
     def whole(self) -> Json:
         choices = []
         for reply in self._replies:
-            content = {"message": _message(reply)} if self._is_chat else {"text": reply.joined("text")}
+            content = (
+                {"message": _message(reply, self._custom_tools)} if self._is_chat else {"text": reply.joined("text")}
+            )
             choices.append(self._choice(reply, content, reply.scored, reply.prompt_logprobs))
         return {**self._envelope, "choices": choices, "usage": self._usage()}
 
@@ -72,7 +85,7 @@ class _Choices(Writer):
             yield event({**self._envelope, "choices": [choice | {"logprobs": None}]})
 
     def events(self, piece: Piece) -> Iterator[str]:
-        delta = _delta(piece)
+        delta = _delta(piece, self._custom_tools)
         if delta or piece.scored or piece.reply.finish or piece.prompt_logprobs is not None:
             content = {"delta": delta or {"content": ""}} if self._is_chat else {"text": delta.get("content", "")}
             choice = self._choice(piece.reply, content, piece.scored, piece.prompt_logprobs)
@@ -115,11 +128,18 @@ def routes(service: Service) -> APIRouter:
         "created": int(time.time()),
         "owned_by": "hetero-moe",
         "max_model_len": frontend.limits.max_model_len,
+        # Anthropic's clients ask the same route.
+        "type": "model",
+        "display_name": service.name,
+        "created_at": datetime.now(UTC).isoformat(timespec="seconds"),
+        "lifecycle": "active",
+        "max_input_tokens": frontend.limits.max_model_len,
     }
 
     @router.get("/models")
     async def list_models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+        page = {"has_more": False, "first_id": service.name, "last_id": service.name}
+        return JSONResponse({"object": "list", "data": [card], **page})
 
     @router.get("/models/{name:path}")
     async def get_model(name: str) -> Response:
@@ -128,11 +148,11 @@ def routes(service: Service) -> APIRouter:
     def completion_jobs(body: Completion) -> list[Job]:
         scores_echo = body.echo and body.prompt_logprobs is None
         settings = body.model_copy(update={"prompt_logprobs": body.logprobs}) if scores_echo else body
-        options = settings, body.logprobs, body.response_format.schema_, body.echo
+        options = settings, body.logprobs, body.constraint(), body.echo, body.add_special_tokens
         return [job for prompt in body.prompt for job in frontend.completion(prompt, *options)]
 
     def chat_jobs(body: Chat) -> list[Job]:
-        conversation = body.conversation(body.response_format.schema_)
+        conversation = body.conversation(body.constraint())
         return frontend.chat(conversation, body, body.top_logprobs if body.logprobs else None)
 
     @router.post("/completions", openapi_extra=takes(Completion))

@@ -2,67 +2,28 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, NonNegativeInt, StrictInt, field_validator, model_validator
+from pydantic import NonNegativeInt, StrictInt, field_validator, model_validator
 
 from hetero_moe.api import content
-from hetero_moe.api.content import NO_PARAMETERS, Text, ToolName
-from hetero_moe.api.settings import MAX_CHOICES, Alternatives, Body, Few, Many, Streamable
+from hetero_moe.api.content import NO_PARAMETERS, Content, Parts, ToolName
+from hetero_moe.api.generation import Streamable
+from hetero_moe.api.settings import MAX_CHOICES, Alternatives, Body, Few, Many
 from hetero_moe.errors import InputError
-from hetero_moe.text.conversation import Call, Conversation, Json, Message, Tool, ToolChoice
+from hetero_moe.text.conversation import Call, Constraint, Conversation, Json, Message, Tool, ToolChoice
 from hetero_moe.text.schemas import dumps
 
 Tokens = Many[StrictInt]
-
-# Known fields that we do not implement, and what to send instead. Ignoring one would give an answer that looks right
-# and is not what was asked for.
-_UNSUPPORTED = {
-    **dict.fromkeys(("suffix", "use_beam_search", "audio"), ""),
-    "functions": "; use tools",
-    **dict.fromkeys(
-        ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "grammar"),
-        "; use response_format",
-    ),
-}
 
 
 class StreamOptions(Body):
     include_usage: bool = False
 
 
-class Format(Body):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    name: str = "reply"
-    schema_: Json | None = Field(default=None, alias="schema")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _flattened(cls, fields: Any) -> Any:
-        """Chat nests the schema one level deeper than Responses does."""
-        nested = fields.get("json_schema") if isinstance(fields, dict) else None
-        return {**nested, **fields} if isinstance(nested, dict) else fields
-
-    @model_validator(mode="after")
-    def _settle(self) -> "Format":
-        if self.type == "json_schema" and self.schema_ is None:
-            raise ValueError("json_schema needs a schema")
-        if self.type != "json_schema":
-            self.schema_ = (self.schema_ or {"type": "object"}) if self.type == "json_object" else None
-        return self
-
-
 class Generation(Streamable):
     stream_options: StreamOptions = StreamOptions()
-    response_format: Format = Format()
     max_completion_tokens: NonNegativeInt | None = None
     best_of: int = 1
-
-    @model_validator(mode="before")
-    @classmethod
-    def _supported(cls, fields: Any) -> Any:
-        for name, advice in _UNSUPPORTED.items():
-            if isinstance(fields, dict) and fields.get(name):
-                raise ValueError(f"{name}: this server does not support it{advice}")
-        return fields
+    n_probs: Alternatives = 0  # llama.cpp's way to ask for log-probabilities
 
     @model_validator(mode="after")
     def _settle(self) -> "Generation":
@@ -77,6 +38,7 @@ class Completion(Generation):
     prompt: Few[str | Tokens]
     logprobs: Alternatives | None = None
     echo: bool = False
+    add_special_tokens: bool = True
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -87,6 +49,7 @@ class Completion(Generation):
     def _bounded(self) -> "Completion":
         if len(self.prompt) * self.n > MAX_CHOICES:
             raise ValueError(f"the prompts times n may be {MAX_CHOICES} at most")
+        self.logprobs = self.n_probs or self.logprobs
         return self
 
 
@@ -100,39 +63,77 @@ class Function(Body):
         return Tool(self.name, self.description, self.parameters, self.strict)
 
 
+class Custom(Body):
+    name: ToolName
+    description: str = ""
+    format: Json = {}
+
+
 class ChatTool(Body):
-    type: Literal["function"] = "function"
-    function: Function
+    type: Literal["function", "custom"] = "function"
+    function: Function | None = None
+    custom: Custom | None = None
+
+    @model_validator(mode="after")
+    def _described(self) -> "ChatTool":
+        if getattr(self, self.type) is None:
+            raise ValueError(f"{self.type} is missing")
+        return self
+
+    def tool(self) -> Tool:
+        if self.type == "custom" and self.custom:
+            return content.custom_tool(self.custom.name, self.custom.description, self.custom.format)
+        assert self.function
+        return self.function.tool()
 
 
 class CalledFunction(Body):
     name: str
     arguments: str | Json = ""
 
+    def call(self, id: str) -> Call:
+        return Call(id, self.name, self.arguments if isinstance(self.arguments, str) else dumps(self.arguments))
+
 
 class ChatCall(Body):
     id: str = ""
     function: CalledFunction
 
-    def call(self) -> Call:
-        given = self.function.arguments
-        return Call(self.id, self.function.name, given if isinstance(given, str) else dumps(given))
+    @model_validator(mode="before")
+    @classmethod
+    def _as_function(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and isinstance(custom := fields.get("custom"), dict):
+            return {**fields, "function": {"name": custom.get("name"), "arguments": {"input": custom.get("input")}}}
+        return fields
 
 
 class ChatMessage(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text = ""
-    reasoning: str = Field(default="", validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Parts = Content()
+    refusal: str = ""
+    reasoning_content: str = ""
+    reasoning: str = ""
     tool_calls: Few[ChatCall] = []
+    function_call: CalledFunction | None = None  # a call's older form, which the role "function" answers
     tool_call_id: str = ""
     name: str = ""
     prefix: bool = False  # DeepSeek's way to ask that this message be continued
 
     def message(self) -> Message:
         if self.role == "system" or self.role == "developer":
-            return Message("system", content.without_billing(self.content))
-        calls = [each.call() for each in self.tool_calls if self.role == "assistant"]
-        return Message(self.role, self.content, self.reasoning, calls, self.tool_call_id, self.name)
+            return Message("system", content.without_billing(self.content.text))
+        calls = [each.function.call(each.id) for each in self.tool_calls]
+        if self.function_call:
+            calls.append(self.function_call.call(""))
+        return Message(
+            role="tool" if self.role == "function" else self.role,
+            text=self.content.text or self.refusal,
+            reasoning=self.reasoning_content or self.reasoning,
+            calls=calls if self.role == "assistant" else [],
+            call_id=self.tool_call_id,
+            name=self.name,
+            left_out=self.content.left_out,
+        )
 
 
 class Choice(Body):
@@ -186,34 +187,42 @@ class ChatPrompt(ToolOptions):
     thinking: bool | Switch | None = None
     reasoning: bool | Switch | None = None
     reasoning_effort: str | None = None
+    verbosity: str | None = None
+    documents: Few[Json] = []
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    def conversation(self, schema: Json | None = None) -> Conversation:
+    def conversation(self, constraint: Constraint | None = None) -> Conversation:
         given = self.enable_thinking, self.thinking, self.reasoning, content.wants_thought(self.reasoning_effort)
         switches = (each.is_on() if isinstance(each, Switch) else each for each in given)
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        variables = content.hints(reasoning_effort=self.reasoning_effort, verbosity=self.verbosity)
+        variables |= {"documents": self.documents} if self.documents else {}
         last = self.messages[-1]
         if self.continue_final_message and last.role != "assistant":
             raise InputError("continue_final_message needs the last message to be the assistant's")
         return Conversation(
             messages=[each.message() for each in self.messages],
-            tools=[each.function.tool() for each in self.tools],
+            tools=[each.tool() for each in self.tools],
             choice=self.choice(),
-            schema=schema,
+            constraint=constraint,
             thinking=next((each for each in switches if each is not None), None),
             continues=last.role == "assistant" and (self.continue_final_message or last.prefix),
             wants_reply=self.add_generation_prompt,
-            variables=effort | self.chat_template_kwargs,
+            variables=variables | self.chat_template_kwargs,
         )
 
 
 class Chat(Generation, ChatPrompt):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+    # vLLM's, which would change the prompt or the reply.
+    echo: Literal[False] = False
+    add_special_tokens: Literal[False] = False
 
     @model_validator(mode="after")
     def _consistent(self) -> "Chat":
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
+        if self.n_probs:
+            self.logprobs, self.top_logprobs = True, self.n_probs
         return self

@@ -1,6 +1,7 @@
 """A job's reply, built up from the engine's tokens: blocks of reasoning, text and tool calls."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -18,8 +19,16 @@ class Block:
     kind: BlockKind
     index: int
     name: str = ""  # of a call
-    text: str = ""  # so far; a call's is its arguments
+    number: int = 0  # of a call, among the calls
+    is_whole_call: bool = False  # so far
+    pieces: list[str] = field(default_factory=list)
+    scored: list["ScoredToken"] = field(default_factory=list)
     id: str = field(default_factory=lambda: secrets.token_hex(12))
+
+    @property
+    def text(self) -> str:
+        """So far. A call's is its arguments."""
+        return "".join(self.pieces)
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,7 @@ class Change:
     stage: Literal["start", "delta", "stop"]
     block: Block
     text: str = ""
+    scored: Sequence["ScoredToken"] = ()  # the tokens that the text came from
 
 
 @dataclass(frozen=True)
@@ -53,9 +63,11 @@ class Reply:
     def __init__(self, tokenizer: Tokenizer, job: Job, index: int) -> None:
         self.job, self.index, self._tokenizer = job, index, tokenizer
         self._stream, self._echoed = TextStream(b"" if job.echo else job.lead), 0
-        self._parser, self._stops = Parser(job.syntax), StopFilter(job.stops)
+        self._parser, self._stops = Parser(job.syntax), StopFilter(job.stops, job.shows_stop)
         self._markers = {marker.encode() for marker in job.syntax.markers}
         self.blocks: list[Block] = []
+        self.calls: list[Block] = []  # those of the blocks
+        self._unplaced: list[ScoredToken] = []  # whose text is still held back
         self.tokens: list[int] = []
         self.scored: list[ScoredToken] = []  # only if logprobs were asked for; with the echo's, if there is one
         self.prompt_logprobs: list[Logprobs] | None = None
@@ -65,10 +77,6 @@ class Reply:
     @property
     def stop_string(self) -> str | None:
         return self._stops.found
-
-    @property
-    def calls(self) -> list[Block]:
-        return [block for block in self.blocks if block.kind == "call"]
 
     def joined(self, kind: BlockKind) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)
@@ -83,16 +91,23 @@ class Reply:
         data, was_reasoning = b"", self._parser.is_reasoning
         if output.token is not None:
             self.tokens.append(output.token)
-            data = b"" if output.finish == "stop" else self._shown(output.token)
+            is_shown = output.finish != "stop" or (
+                self.job.shows_stop and output.token not in self._tokenizer.stop_tokens
+            )
+            data = self._shown(output.token) if is_shown else b""
             if output.logprobs:
                 piece.scored.append(ScoredToken(output.token, self._echoed + self._stream.length, output.logprobs))
+                self._unplaced.append(piece.scored[-1])
         self.scored += piece.scored
         parts = self._parser.push(self._stream.push(data, final=output.finish is not None), output.finish)
         self.reasoning_tokens += was_reasoning or self._parser.is_reasoning or any(p.kind == "reasoning" for p in parts)
         self._add(piece, parts, is_last=output.finish is not None)
+        if self._parser.is_reasoning or was_reasoning:
+            self._unplaced = []  # the thought's tags, which are no part of the text
 
         if self.stop_string or self._parser.is_done or output.finish:
             was_cut = output.finish == "length" and not self.stop_string and not self._parser.is_done
+            was_cut |= not all(call.is_whole_call for call in self.calls)  # a client must not run half of a call
             self.finish = "length" if was_cut else "tool_calls" if self.calls else "stop"
             piece.changes += [Change("stop", block) for block in self.blocks[-1:]]
         return piece
@@ -112,12 +127,18 @@ class Reply:
                 return
             if part.kind == "call":
                 self._start(piece, "call", part.text)
-            elif part.kind != "text":
-                self._extend(piece, "call" if part.kind == "arguments" else part.kind, part.text)
+            elif part.kind == "arguments":
+                self._extend(piece, "call", part.text)
+            elif part.kind == "end of call":
+                self.calls[-1].is_whole_call = True
+            elif part.kind == "reasoning" and self.job.shows_reasoning:
+                self._extend(piece, "reasoning", part.text)
 
     def _start(self, piece: Piece, kind: BlockKind, name: str = "") -> None:
         piece.changes += [Change("stop", block) for block in self.blocks[-1:]]
-        self.blocks.append(Block(kind, len(self.blocks), name))
+        self.blocks.append(Block(kind, len(self.blocks), name, len(self.calls)))
+        if kind == "call":
+            self.calls.append(self.blocks[-1])
         piece.changes.append(Change("start", self.blocks[-1]))
 
     def _extend(self, piece: Piece, kind: BlockKind, text: str) -> None:
@@ -125,8 +146,10 @@ class Reply:
             return
         if not self.blocks or self.blocks[-1].kind != kind:
             self._start(piece, kind)
-        self.blocks[-1].text += text
-        piece.changes.append(Change("delta", self.blocks[-1], text))
+        block, scored, self._unplaced = self.blocks[-1], self._unplaced, []
+        block.pieces.append(text)
+        block.scored += scored
+        piece.changes.append(Change("delta", block, text, scored))
 
     def _echo(self, piece: Piece) -> None:
         prompt, scores, stream, texts = self.job.prompt, self.prompt_logprobs, TextStream(self.job.lead), []

@@ -10,12 +10,12 @@ from typing import TypeVar
 
 from fastapi import HTTPException, Request, Response
 
+from hetero_moe.api.generation import Streamable
 from hetero_moe.api.http import EventStream, Intake, WhileConnected, to_json
 from hetero_moe.api.jobs import Frontend, Job
 from hetero_moe.api.journal import Entry
 from hetero_moe.api.metrics import Metrics
 from hetero_moe.api.replies import Piece, Reply
-from hetero_moe.api.settings import Streamable
 from hetero_moe.engine.client import EngineClient, EngineError
 from hetero_moe.engine.messages import Output
 from hetero_moe.errors import InputError

@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from hetero_moe.cancellation import stop_if_cancelled
 from hetero_moe.errors import InputError, first_problem, read_json_object
 from hetero_moe.weights.gguf_file import read_gguf
 
@@ -42,9 +43,10 @@ class Body(BaseModel, allow_inf_nan=False):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, fields: Any) -> Any:
-        return (
-            {name: value for name, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
+        stop_if_cancelled()
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if value is not None}
 
 
 class Settings(Body):
@@ -67,6 +69,11 @@ class Settings(Body):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     prompt_logprobs: Alternatives | None = None
+    bad_words: Few[Annotated[str, Field(pattern=r"\S", max_length=256)]] = []
+    allowed_token_ids: Annotated[Many[int], Field(min_length=1)] | None = None
+    include_stop_str_in_output: bool = False
+    include_reasoning: bool = True
+    cache_salt: str = ""
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -82,10 +89,6 @@ class Settings(Body):
     def stated(self) -> dict[str, Any]:
         """Those of the fields that have defaults which are not None."""
         return {name: value for name in _DEFAULTS if (value := getattr(self, name)) is not None}
-
-
-class Streamable(Settings):
-    stream: bool = False
 
 
 def model_defaults(path: Path) -> Settings:

@@ -41,6 +41,7 @@ def routes(service: Service) -> APIRouter:
                     "resident_bytes": usage.resident_bytes,
                     "swapped_bytes": usage.swapped_bytes,
                     "weights_bytes": report.weights_bytes,
+                    "numa_binding": report.numa_binding,
                 },
                 "expert_uses": report.expert_uses,
             }

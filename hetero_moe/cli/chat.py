@@ -73,7 +73,7 @@ def _converse(ask: Ask, system: str | None, options: Json) -> None:
         console.out("Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D leaves.", style="dim", highlight=False)
     while True:
         try:
-            line = input("> " if is_terminal else "").encode(errors="replace").decode().strip()
+            line = input("> " if is_terminal else "").encode(errors="replace").decode("utf-8-sig").strip()
         except (EOFError, KeyboardInterrupt):
             return print(end="\n" if is_terminal else "")
         if line == "/clear":

@@ -21,7 +21,7 @@ from hetero_moe.cli.serve import serve
 from hetero_moe.cli.verify import verify
 from hetero_moe.engine.client import EngineError
 from hetero_moe.errors import DeviceError, InputError, plain_message, printable
-from hetero_moe.logs import start_logging
+from hetero_moe.logs import say_last, start_logging
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -59,4 +59,5 @@ def main() -> None:
     try:
         app()
     except (InputError, DeviceError, EngineError, OSError, MemoryError) as error:
-        sys.exit(f"error: {printable(plain_message(error))}")
+        say_last(f"error: {printable(plain_message(error))}")
+        sys.exit(1)

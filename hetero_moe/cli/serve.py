@@ -23,12 +23,19 @@ from hetero_moe.engine.follower import follow
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.placement.parallel import Launcher, parallel_options
 from hetero_moe.progress import progress
+from hetero_moe.text.dialects import Parsers
 from hetero_moe.weights.servable import model_name, servable
 
 log = logging.getLogger(__name__)
 
 _SAMPLING_HELP = "For requests that do not say. Default: the model's."
+_PARSER_HELP = "As vLLM or SGLang names it, or none. Default: as the chat template suggests."
 _SHARED_STEP_S = 1
+
+
+def _sites(listing: str) -> list[str]:
+    """Separated by commas or spaces, or as a JSON list, which vLLM takes. Brackets also enclose an IPv6 address."""
+    return re.findall(r"(?:\[[\da-fA-F:]+\]|[^\s,\[\]\"'])+", listing)
 
 
 def serve(
@@ -40,6 +47,12 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = common.DEFAULT_PORT,
     api_key: common.ApiKey = None,
     allowed_origins: Annotated[str, Option(help="Web origins that may call the API (CORS), or *. Default: none.")] = "",
+    allowed_hosts: Annotated[
+        str, Option(help="Without a key: the names, or *, under which a reverse proxy offers this server.")
+    ] = "",
+    show_expert_use: Annotated[
+        bool, Option("--show-expert-use", help="Put routing counts in /status. They can confirm a guess at a prompt.")
+    ] = False,
     drain_timeout: Annotated[int, Option(min=0, help="Seconds that replies get to finish after SIGTERM.")] = 30,
     served_model_name: Annotated[
         str | None, Option("--served-model-name", "--model-name", help="The model's name in replies.")
@@ -58,6 +71,8 @@ def serve(
     top_k: Annotated[int | None, Option(min=-1, help=_SAMPLING_HELP)] = None,
     seed: Annotated[int | None, Option(help="Seeds the requests that have none, in order of arrival.")] = None,
     chat_template: Annotated[Path | None, Option(help="A Jinja file to use in place of the model's.")] = None,
+    tool_call_parser: Annotated[str | None, Option(help=_PARSER_HELP)] = None,
+    reasoning_parser: Annotated[str | None, Option(help=_PARSER_HELP)] = None,
     force_think: Annotated[bool, Option("--force-think", help="Open each reply with <think>.")] = False,
     max_num_seqs: common.MaxNumSeqs = EngineConfig.max_num_seqs,
     max_queue: Annotated[int, Option(min=0, help="Requests that may wait; more get a 429.")] = 256,
@@ -124,13 +139,14 @@ def serve(
         expert_cache=expert_cache,
         step_seconds=_SHARED_STEP_S,
         mlock=mlock,
+        shows_routing=show_expert_use,
         profile=frozenset(phases),
     )
     if parallel.rank:
         follow(configured(servable(model, quantization, threads, parallel=parallel)))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     listener = bind(host, port)
-    access = Access(api_key, re.findall(r"[^\s,\[\]\"']+(?:\[[\w:]+\][:\d]*)?", allowed_origins))  # or vLLM's JSON list
+    access = Access(api_key, _sites(allowed_origins), [*_sites(allowed_hosts), host])
     log.info("listening at %s, and answering 503 until the model is ready", url_of(listener))
     if not api_key and not is_loopback(listener):
         log.warning("anyone who can reach %s can use this server; set --api-key", url_of(listener))
@@ -148,7 +164,8 @@ def serve(
             from hetero_moe.api.settings import Settings
 
             defaults = Settings(temperature=temperature, top_p=top_p, top_k=top_k)
-            policy = Policy(defaults, max_new_tokens, seed, force_think, chat_template)
+            parsers = Parsers(tool_call_parser, reasoning_parser)
+            policy = Policy(defaults, max_new_tokens, seed, force_think, chat_template, parsers=parsers)
             frontend = Frontend(settings.model.path, policy)
             settings.model.confirm()
             with progress("loading", partial(startup.report, "loading")) as report:

@@ -67,8 +67,9 @@ class Engine:
         log.info("speculation: %s", " and ".join(self.speculator.sources) or "off")
         if config.step_seconds:
             self.scheduler.shared_tokens = PAGE_SIZE  # until a step has been timed
-        self.cost = Cost(self.plan.in_turn)
-        self.meter, self._step_seconds = Meter(self.device, self.cost, config.profile), config.step_seconds
+        self.cost = Cost(self.plan.in_turn, self.plan.hot_experts)
+        self.shows_routing, self._step_seconds = config.shows_routing, config.step_seconds
+        self.meter = Meter(self.device, self.cost, config.profile, self.shows_routing)
         self._active: dict[int, _Active] = {}
 
     @property
@@ -84,8 +85,13 @@ class Engine:
         end = self.limits.max_model_len
         if sampling.max_tokens is not None:
             end = min(end, len(request.prompt) + sampling.max_tokens)
-        sequence = Sequence(request.id, list(request.prompt), wants_all_logits=sampling.prompt_logprobs is not None)
-        sequence.rank = Rank.STREAMED if request.is_streamed else Rank.ONE_OFF
+        sequence = Sequence(
+            request.id,
+            list(request.prompt),
+            wants_all_logits=sampling.prompt_logprobs is not None,
+            rank=Rank.STREAMED if request.is_streamed else Rank.ONE_OFF,
+            salt=sampling.cache_salt,
+        )
         guide = self._guides.new(sampling.grammar) if sampling.grammar else None
         self._active[request.id] = _Active(sequence, sampling, Sampler(sampling, request.prompt, guide), end)
         self.scheduler.add(sequence)

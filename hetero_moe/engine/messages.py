@@ -27,6 +27,7 @@ class EngineConfig:
     expert_cache: Path | None = None
     step_seconds: float | None = None  # what a step should take at most, while requests share the steps
     mlock: bool = False
+    shows_routing: bool = False  # in reports; the experts that a prompt chooses are a fingerprint of it
     profile: frozenset[str] = frozenset()  # of "prefill" and "decode"
 
 
@@ -47,6 +48,9 @@ class Sampling:
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
     prompt_logprobs: int | None = None  # the same, for the prompt's tokens
     grammar: str | None = None  # in llguidance's Lark
+    banned: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the reply may not hold
+    allowed: tuple[int, ...] | None = None  # the only tokens that it may hold
+    cache_salt: str = ""  # a request shares cached prefixes only with those of the same salt
 
 
 @dataclass(frozen=True)
@@ -133,6 +137,8 @@ class Limits:
         self.check_ids("the prompt", prompt)
         self.check_ids("logit_bias", sampling.logit_bias)
         self.check_ids("stop_token_ids", sampling.stop_tokens)
+        self.check_ids("allowed_token_ids", sampling.allowed or ())
+        self.check_ids("bad_words", [run[-1] for run in sampling.banned])
 
     def check_ids(self, name: str, tokens: Collection[int]) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):

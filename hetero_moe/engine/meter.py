@@ -24,15 +24,17 @@ class Work(NamedTuple):
     seconds: float = 0
     expert_seconds: float = 0
     waiting_seconds: float = 0  # of the device, for the experts
-    expert_bytes: float = 0  # as really read
+    expert_bytes: float = 0
 
     def since(self, earlier: "Work") -> "Work":
         return Work(*map(operator.sub, self, earlier))
 
 
 class Meter:
-    def __init__(self, device: Device[Any], cost: Cost, profiled: frozenset[str]) -> None:
-        self._device, self._cost = device, cost
+    def __init__(self, device: Device[Any], cost: Cost, profiled: frozenset[str], shows_routing: bool) -> None:
+        """The bytes of experts that a step really reads tell prompts apart, so unless `shows_routing` they are
+        estimated from its number of tokens."""
+        self._device, self._cost, self._shows_routing = device, cost, shows_routing
         self.totals = {"prefill": Work(), "decode": Work()}  # a step with any prompt tokens is prefill
         self._reported = {phase: Work() for phase in sorted(profiled)}
 
@@ -45,8 +47,9 @@ class Meter:
         rows, kept = sum(counts), sum(max(chunk.stop, chunk.sequence.computed) - chunk.start for chunk in chunks)
         scored = len(chunks) + sum(len(chunk.drafts) for chunk in chunks)
         phase = "decode" if rows == scored else "prefill"
-        clocks = map(operator.sub, self._clocks(), before)
-        step = 1, kept, *self._cost.of(rows, len(chunks), attended / rows, scored), *clocks
+        *times, really_read = map(operator.sub, self._clocks(), before)
+        expert_bytes = really_read if self._shows_routing else self._cost.expert_bytes(rows, scored)
+        step = 1, kept, *self._cost.of(rows, len(chunks), attended / rows, scored), *times, expert_bytes
         self.totals[phase] = total = Work(*map(operator.add, self.totals[phase], step))
         if phase in self._reported and total.steps - self._reported[phase].steps == _STEPS_A_REPORT:
             self.report()

@@ -5,7 +5,7 @@ import math
 import time
 from collections import deque
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from hetero_moe.engine.ceilings import Ceilings
 from hetero_moe.engine.diagnosis import Diagnosis, diagnose, passing_causes, standing_causes
@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 _WINDOW = 10  # reports in which the engine worked
 _ENOUGH_STEPS = 32
 _CHANGE_S, _REPEAT_S = 60, 600  # between lines in the log
+
+Binding = Literal["on", "not needed", "denied"]  # of the weights to their NUMA nodes
 
 
 class Rate(NamedTuple):
@@ -40,6 +42,7 @@ class Report:
     ceilings: Ceilings
     weights_bytes: int
     expert_uses: list[list[int]]  # by layer: the tokens that have chosen each expert
+    numa_binding: Binding
     prefill: Rate | None  # lately
     diagnosis: Diagnosis | None  # of decode, lately
 
@@ -50,6 +53,8 @@ class Monitor:
         self._worker, isa = engine.worker, engine.device.experts.context.isa
         self._standing = list(standing_causes(self._worker.host, self._worker.threads, isa, engine.runner.graphs > 0))
         self._weights_bytes = engine.plan.footprint.host_weights
+        is_bound = min(engine.device.experts.context.bound_nodes) >= 0
+        self._numa_binding: Binding = "on" if is_bound else "denied" if self._worker.threads.binds else "not needed"
         start = self._usage()
         self._windows = {phase: deque([(work, start)], _WINDOW) for phase, work in engine.meter.totals.items()}
         self._logged: tuple[bool | None, float, float] = None, -math.inf, 0  # the last verdict, its time and its step
@@ -74,7 +79,8 @@ class Monitor:
             usage=now,
             ceilings=self._ceilings,
             weights_bytes=self._weights_bytes,
-            expert_uses=[layer.uses() for layer in engine.device.experts.layers],
+            expert_uses=[layer.uses() for layer in engine.device.experts.layers if engine.shows_routing],
+            numa_binding=self._numa_binding,
             prefill=self._prefill(),
             diagnosis=self._diagnosis(),
         )

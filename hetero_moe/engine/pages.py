@@ -25,6 +25,11 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
+def salt_key(salt: str) -> bytes:
+    """What comes before a sequence's first page. Another hash than the pages', so that no salt can stand for a page."""
+    return hashlib.blake2s(salt.encode(errors="surrogatepass")).digest()
+
+
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full page by all the text up to its end. Cryptographic, so that no client can forge another's prefix."""
     return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()

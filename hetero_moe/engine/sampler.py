@@ -1,12 +1,12 @@
 """From one row of logits to a token. NumPy alone: torch's own threads would fight the kernels' pool for the cores."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hetero_moe.engine.guide import Guide
+from hetero_moe.engine.guide import GrammarError, Guide
 from hetero_moe.engine.messages import Logprobs, Sampling
 from hetero_moe.weights.tensor import Floats
 
@@ -35,22 +35,33 @@ class Sampler:
         self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
         self._in_prompt = np.unique(np.array(prompt if sampling.repetition_penalty != 1 else (), np.intp))
         self._counts: Counter[int] = Counter()  # of the reply's tokens
-        self._length = 0
+        self._reply: list[int] = []
+        self._allowed = None if sampling.allowed is None else np.array(sampling.allowed, np.intp)
+        self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(
+            list
+        )  # a banned run's last token, by the rest
+        for run in sampling.banned:
+            self._banned_after[run[:-1]].append(run[-1])
+        self._banned_lengths = {len(start) for start in self._banned_after}
 
     def sample(self, logits: Floats) -> int:
-        """Applies the penalties, the bias, the grammar, then temperature, top_k, top_p and min_p, in that order."""
+        """Applies, in this order: penalties, bias, grammar, bans, temperature, top_k, top_p and min_p."""
         logits = self._adjusted(logits)
-        token = self._draw(self._guide.restrict(logits) if self._guide else logits)
+        if self._guide:
+            logits = self._guide.restrict(logits)
+        if self._allowed is not None or self._banned_after:
+            logits = self._without_banned(logits)
+        token = self._draw(logits)
         if self._guide:
             self._guide.accept(token)
         self._counts[token] += 1
-        self._length += 1
+        self._reply.append(token)
         return token
 
     def _adjusted(self, logits: Floats) -> Floats:
         sampling, factor = self._sampling, self._sampling.repetition_penalty
         penalizes = factor != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        is_short = self._length < sampling.min_tokens and not self._guide  # a grammar may leave nothing but to stop
+        is_short = len(self._reply) < sampling.min_tokens and not self._guide  # a grammar may leave nothing but to stop
         if not (penalizes or is_short or len(self._biased)):
             return logits
         logits = logits.copy()
@@ -63,6 +74,17 @@ class Sampler:
         if is_short:
             logits[list(sampling.stop_tokens)] = -np.inf
         return logits
+
+    def _without_banned(self, logits: Floats) -> Floats:
+        kept = np.full_like(logits, -np.inf)
+        allowed = slice(None) if self._allowed is None else self._allowed
+        kept[allowed] = logits[allowed]
+        for length in self._banned_lengths:
+            ending = tuple(self._reply[-length:]) if length else ()
+            kept[self._banned_after.get(ending, [])] = -np.inf
+        if kept.max() == -np.inf:
+            raise GrammarError("bad_words and allowed_token_ids leave no token that could come next")
+        return kept
 
     def _draw(self, logits: Floats) -> int:
         sampling = self._sampling

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from hetero_moe.devices.interface import PAGE_SIZE
-from hetero_moe.engine.pages import PagePool, Rank, page_key, pages_for
+from hetero_moe.engine.pages import PagePool, Rank, page_key, pages_for, salt_key
 
 # Each scored prompt token needs a row of logits as wide as the vocabulary, so a step takes only so many.
 MAX_SCORED_TOKENS = 128
@@ -39,6 +39,7 @@ class Sequence:
     arrival: int = 0
     reused: int = 0  # how many of the computed tokens came from the prefix cache
     rank: Rank = Rank.ONE_OFF  # that its pages will have
+    salt: str = ""
     _keys: list[bytes] = field(default_factory=list)
 
     @property
@@ -48,7 +49,7 @@ class Sequence:
     def key(self, page: int) -> bytes:
         while (at := len(self._keys)) <= page:
             tokens = self.tokens[at * PAGE_SIZE : (at + 1) * PAGE_SIZE]
-            self._keys.append(page_key(self._keys[-1] if at else b"", tokens))
+            self._keys.append(page_key(self._keys[-1] if at else salt_key(self.salt), tokens))
         return self._keys[page]
 
 

@@ -91,7 +91,8 @@ class Host:
             limit = self.read(folder / "memory.max") or self.read(folder / "memory.limit_in_bytes")
             if limit.isdigit() and int(limit) < 1 << 62:
                 used = counters(self.read(folder / "memory.stat"))  # the page cache gives way, so it does not count
-                yield int(limit), used.get("anon", used.get("total_rss", 0))
+                private = used.get("anon", used.get("total_rss", 0))
+                yield int(limit), private + used.get("total_shmem", used.get("shmem", 0))  # such as --expert-cache
 
     def available_bytes(self) -> int:
         free = 1024 * counters(self.read("proc/meminfo"))["MemAvailable:"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from hetero_moe.text.splitting import Splitting
 
@@ -46,3 +46,9 @@ def sentence_piece(vocabulary: Mapping[str, int], merges: Merges, leading_space:
     lead = [normalizers.Prepend(SPACE)] if leading_space else []
     tokenizer.normalizer = normalizers.Sequence([*lead, normalizers.Replace(" ", SPACE)])
     return tokenizer
+
+
+def start_with(tokenizer: Tokenizer, token: str, id: int) -> None:
+    """Makes `encode` put a start token (BOS) before the text."""
+    special = {"id": "start", "ids": [id], "tokens": [token]}
+    tokenizer.post_processor = processors.TemplateProcessing(single=["start", "$A"], special_tokens=[special])

@@ -32,6 +32,7 @@ class Message:
     calls: list[Call] = field(default_factory=list)
     call_id: str = ""  # the call that a tool's message answers
     name: str = ""
+    left_out: str = ""  # the type of a part, such as an image, that has a note in its place
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,20 @@ class ToolChoice:
 
 
 @dataclass(frozen=True)
+class Constraint:
+    """What an answer must be: JSON that follows a schema, a match of a regex, one of a list of texts, or a sentence of
+    a grammar in GBNF or Lark."""
+
+    kind: Literal["schema", "regex", "choice", "grammar"]
+    value: Any
+
+
+@dataclass(frozen=True)
 class Conversation:
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
     choice: ToolChoice = field(default_factory=ToolChoice)
-    schema: Json | None = None  # that the answer must follow
+    constraint: Constraint | None = None
     thinking: bool | None = None  # None: as the template likes
     continues: bool = False  # the last message is the start of the reply
     wants_reply: bool = True  # False leaves out the opening of the assistant's turn

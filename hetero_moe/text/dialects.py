@@ -2,9 +2,19 @@
 
 # ruff: noqa: RUF001  DeepSeek's markers have full-width bars
 
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
-from hetero_moe.text.calls import CallFormat, HeadedCalls, ObjectCalls, TaggedCalls
+from hetero_moe.text.formats.base import CallFormat
+from hetero_moe.text.formats.headed import HeadedCalls
+from hetero_moe.text.formats.json_object import ObjectCalls
+from hetero_moe.text.formats.tagged import TaggedCalls
+
+log = logging.getLogger(__name__)
+
+F = TypeVar("F")
 
 
 @dataclass(frozen=True)
@@ -15,11 +25,9 @@ class Thinking:
 
 
 THINK = Thinking("<think>", "</think>")
-_THINKING = {
-    "<response></response>": replace(THINK, around_answer=("<response>", "</response>")),  # Granite 3.3
-    "Here is my thought process:": Thinking("Here is my thought process:", "Here is my response:"),  # Granite 3.2
-    "think>": THINK,
-}
+_GRANITE_3_2 = Thinking("Here is my thought process:", "Here is my response:")
+_GRANITE_3_3 = replace(THINK, around_answer=("<response>", "</response>"))
+_THINKING = {"<response></response>": _GRANITE_3_3, _GRANITE_3_2.open: _GRANITE_3_2, "think>": THINK}
 
 DEEPSEEK_V3_1 = HeadedCalls(
     before="<｜tool▁calls▁begin｜>",
@@ -44,6 +52,7 @@ KIMI = HeadedCalls(
     after="<|tool_calls_section_end|>",
     inner=("<|tool_call_argument_begin|>",),
     ends_reasoning=True,
+    sorts_tools=True,
 )
 QWEN = ObjectCalls(open="<tool_call>\n", close="\n</tool_call>", between="\n", openers=("<tool_call>",))
 GRANITE_3 = ObjectCalls(
@@ -51,7 +60,7 @@ GRANITE_3 = ObjectCalls(
     between=", ",
     after="]",
     openers=("<|tool_call|>", "<tool_call>"),  # the small models also spell it the second way
-    inner=("</tool_call>",),
+    closers=("</tool_call>",),
     is_ours_to_write=True,
 )
 GLM_4_7 = TaggedCalls(
@@ -88,6 +97,48 @@ _CALLS: list[tuple[tuple[str, ...], CallFormat]] = [
 ]
 # Control tokens are hidden from a reply unless they are among these.
 MARKERS = {THINK.open, THINK.close}.union(*(calls.markers for _, calls in _CALLS))
+
+# vLLM's and SGLang's names for their parsers, without `_` and `-`. Where one name covers several of our formats, the
+# template decides between them.
+_CALL_PARSERS: dict[str, Sequence[CallFormat | None]] = {
+    "deepseekv3": [DEEPSEEK_V3],
+    "deepseekv31": [DEEPSEEK_V3_1],
+    "kimik2": [KIMI],
+    **dict.fromkeys(("glm", "glm45"), (GLM_4_5, GLM_4_7)),
+    "glm47": [GLM_4_7],
+    **dict.fromkeys(("qwen3coder", "qwen3xml"), (QWEN_CODER,)),
+    **dict.fromkeys(("hermes", "qwen", "qwen25", "qwen3json", "granite4"), (QWEN,)),
+    "granite": [GRANITE_3],
+    "none": [None],
+}
+_REASONING_PARSERS: dict[str, Sequence[Thinking | None]] = {
+    **dict.fromkeys(("deepseekr1", "deepseekv3", "kimik2", "glm45", "glm47", "qwen3", "qwen3thinking"), (THINK,)),
+    "granite": [_GRANITE_3_2, _GRANITE_3_3],
+    "none": [None],
+}
+
+
+@dataclass(frozen=True)
+class Parsers:
+    """The operator's choices, which beat what a template suggests."""
+
+    tool_calls: str | None = None
+    reasoning: str | None = None
+
+    def calls(self, template: str) -> CallFormat | None:
+        return _chosen("--tool-call-parser", self.tool_calls, _CALL_PARSERS, calls_in(template))
+
+    def thinking(self, template: str) -> Thinking | None:
+        return _chosen("--reasoning-parser", self.reasoning, _REASONING_PARSERS, thinking_in(template))
+
+
+def _chosen(flag: str, name: str | None, parsers: Mapping[str, Sequence[F]], guess: F) -> F:
+    if name in (None, "auto"):
+        return guess
+    if not (formats := parsers.get(str(name).lower().replace("_", "").replace("-", ""))):
+        log.warning("%s %s is not one of ours (%s), so the chat template decides", flag, name, ", ".join(parsers))
+        return guess
+    return guess if guess in formats else formats[0]
 
 
 def thinking_in(template: str) -> Thinking | None:

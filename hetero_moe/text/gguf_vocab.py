@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, processors
+from tokenizers import AddedToken
 from transformers import TokenizersBackend
 
 from hetero_moe.errors import InputError
@@ -43,6 +43,5 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any], origin: Path) -> Tokenizers
     )
     named = {f"{name}_token": tokens[id] for name in ("bos", "eos") if (id := field(f"{name}_token_id")) is not None}
     if field("add_bos_token", not splitting or splitting.adds_bos):
-        bos = (named["bos_token"], field("bos_token_id"))
-        tokenizer.post_processor = processors.TemplateProcessing(single=[bos[0], "$A"], special_tokens=[bos])
+        bpe.start_with(tokenizer, named["bos_token"], field("bos_token_id"))
     return TokenizersBackend(tokenizer_object=tokenizer, chat_template=metadata.get("tokenizer.chat_template"), **named)

@@ -1,53 +1,94 @@
-"""The grammar that holds a reply to a schema, or to calls of certain tools, once its reasoning is over."""
+"""The grammar that holds a reply to a constraint, or to calls of certain tools, once its reasoning is over."""
 
+import json
+import re
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
 from hetero_moe.errors import InputError
-from hetero_moe.text import trial
-from hetero_moe.text.calls import CallFormat
-from hetero_moe.text.conversation import Json, Tool
+from hetero_moe.text import schemas, trial
+from hetero_moe.text.conversation import Constraint, Tool
+from hetero_moe.text.formats.base import CallFormat
 from hetero_moe.text.parser import Syntax
 from hetero_moe.text.schemas import json_rule, literal
 
 MAX_CHARACTERS = 1 << 19
+MAX_OWN_GRAMMAR_CHARACTERS = 1 << 16  # converting GBNF takes more than linear time
 
 
-def grammar_for(syntax: Syntax, schema: Json | None, tools: Sequence[Tool], must_call: bool) -> str:
+def grammar_for(syntax: Syntax, constraint: Constraint | None, tools: Sequence[Tool], must_call: bool) -> str:
     """In llguidance's Lark. Markers are plain strings here, so it does not matter which of them are single tokens."""
-    rules = [r"SPACE: /[ \n]{1,4}/", "TEXT: /(?s:.*)/"]
+    constraint = None if must_call else constraint
+    grammar = _joined(_rules(syntax, constraint, tools))
+    (fault,) = _faults_of((grammar,))
+    if fault and syntax.calls:
+        grammar = _joined(_rules(syntax, constraint, _enforceable(syntax.calls, tools)))
+        (fault,) = _faults_of((grammar,))
+    if fault:
+        raise InputError(f"the {constraint.kind if constraint else 'schema'} is not supported: {fault}")
+    return grammar
+
+
+def _joined(rules: Iterable[str]) -> str:
+    taken, size = [], 0
+    for rule in rules:
+        taken.append(rule)
+        size += len(rule) + 1
+        if size > MAX_CHARACTERS:
+            raise InputError(f"the schemas to enforce may come to {MAX_CHARACTERS:,} characters, and these are longer")
+    return "\n".join(taken)
+
+
+def _rules(syntax: Syntax, constraint: Constraint | None, tools: Sequence[Tool]) -> Iterator[str]:
+    yield from (r"SPACE: /[ \n]{1,4}/", "TEXT: /(?s:.*)/")
     thinking, calls = syntax.thinking if syntax.reasoning != "over" else None, syntax.calls
     space = "SPACE?" if syntax.thinking else ""
     answers, thoughts = [], ["thought answer"]
-    if schema is not None and not must_call:
-        rules.append(f"json: {json_rule(schema)}")
-        answers.append(f"{space} json")
+    if constraint:
+        yield f"constrained: {_constraint_rule(constraint)}"
+        answers.append(f"{space} constrained")
     if calls:
-        rules += _call_rules(calls, tools, syntax.parallel)
+        yield from _call_rules(calls, tools, syntax.parallel)
         if syntax.is_forced:
             answers.append(f"{space} OPENER calls")
         else:  # free text, but a call that starts must be a right one, and a thought that starts is not text
             no_thought = f"& ~(/\\s*/ {literal(syntax.thinking.open)} TEXT)" if syntax.thinking else ""
-            rules += [f"WORDS: TEXT {no_thought}", f"preamble[lazy]: (TEXT OPENER) {no_thought}"]
+            yield from (f"WORDS: TEXT {no_thought}", f"preamble[lazy]: (TEXT OPENER) {no_thought}")
             answers += ["WORDS?", "preamble calls"]
         if calls.ends_reasoning:
-            rules.append("cut_thought[lazy]: TEXT OPENER")
+            yield "cut_thought[lazy]: TEXT OPENER"
             thoughts.append("cut_thought calls")
     start = "answer"
     if thinking:
-        rules += [f"thought[lazy]: TEXT {literal(thinking.close)}", f"reasoned: {' | '.join(thoughts)}"]
+        yield from (f"thought[lazy]: TEXT {literal(thinking.close)}", f"reasoned: {' | '.join(thoughts)}")
         # The lexer never backs up, so where free text may follow, the space must be part of the marker.
-        rules.append(f"THINK: SPACE? {literal(thinking.open)}")
+        yield f"THINK: SPACE? {literal(thinking.open)}"
         opening = "THINK" if calls and not syntax.is_forced else f"SPACE? {literal(thinking.open)}"
         start = "reasoned" if syntax.reasoning == "open" else f"{opening} reasoned | answer"
-    grammar = "\n".join([f"start: {start}", f"answer: {' | '.join(answers)}", *rules])
-    if len(grammar) > MAX_CHARACTERS:
-        raise InputError(f"the schemas to enforce come to {len(grammar):,} characters, and may be {MAX_CHARACTERS:,}")
-    if fault := _fault_of(grammar):
-        raise InputError(f"the schema is not supported: {fault}")
-    return grammar
+    yield from (f"start: {start}", f"answer: {' | '.join(answers)}")
+
+
+def _constraint_rule(constraint: Constraint) -> str:
+    value = constraint.value
+    if constraint.kind == "schema":
+        return json_rule(value)
+    if constraint.kind == "regex":
+        return f"/{regex_to_lark(value, '')}/"
+    if constraint.kind == "choice":
+        return " | ".join(map(schemas.dumps, value))
+    if len(value) > MAX_OWN_GRAMMAR_CHARACTERS:
+        raise InputError(f"a grammar may have {MAX_OWN_GRAMMAR_CHARACTERS:,} characters")
+    try:
+        return f"%lark {{\n{any_to_lark(value)}\n}}"
+    except Exception as error:  # the converter raises the base class
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"the grammar is neither GBNF nor Lark: {reason}") from None
 
 
 def _call_rules(calls: CallFormat, tools: Sequence[Tool], parallel: bool) -> Iterator[str]:
@@ -63,13 +104,35 @@ def _call_rules(calls: CallFormat, tools: Sequence[Tool], parallel: bool) -> Ite
         yield from calls.rules(f"tool_{number}", tool)
 
 
+def _enforceable(calls: CallFormat, tools: Sequence[Tool]) -> list[Tool]:
+    """A tool that is not strict asks for no enforcement, so it must not fail the request. If its schema cannot be
+    compiled, it loses its regular expressions, and if that is not enough, all but its arguments' names and types."""
+    tools = list(tools)
+    for loosen in (schemas.without_patterns, schemas.outline):
+        faults = _faults_of(tuple(_joined(["start: tool", *calls.rules("tool", each)]) for each in tools))
+        for at, (tool, fault) in enumerate(zip(tools, faults, strict=True)):
+            if fault and tool.strict:
+                raise InputError(f"the schema of the strict tool {tool.name} is not supported: {fault}")
+            if fault:
+                tools[at] = replace(tool, parameters=loosen(tool.parameters))
+        if not any(faults):
+            break
+    return tools
+
+
 @lru_cache(maxsize=64)  # an agent sends the same tools with every turn
-def _fault_of(grammar: str) -> str:
-    child = subprocess.run([sys.executable, "-P", trial.__file__], input=grammar.encode(), capture_output=True)
+def _faults_of(grammars: tuple[str, ...]) -> list[str]:
+    command = [sys.executable, "-P", trial.__file__]
+    child = subprocess.run(command, input=json.dumps(grammars).encode(), capture_output=True)
     if child.returncode < 0:
-        return f"it is too deep, or takes more than {trial.CPU_SECONDS} s to compile"
+        raise InputError(f"the schema is not supported: it is too deep, or takes over {trial.CPU_SECONDS} s to compile")
     if child.stderr:
         raise RuntimeError(f"a grammar could not be tried: {child.stderr.decode(errors='replace')}")
-    # llguidance's first line, without its place in a grammar that the user never saw.
-    line = child.stdout.decode().partition("\n")[0]
-    return line.partition("): ")[2] or line
+    return [_reason(fault) for fault in json.loads(child.stdout)]
+
+
+def _reason(fault: str) -> str:
+    """llguidance's message, without its place in a grammar that the user never saw."""
+    first, *rest = fault.split("\n")
+    details = [line.removeprefix("error:") for line in rest if line.startswith("error:")]
+    return re.sub(r"^at \d+\(\d+\): ", "", first) + "".join(details)

@@ -6,7 +6,7 @@ from pathlib import Path
 from tokenizers import AddedToken
 from transformers import TokenizersBackend
 
-from hetero_moe.errors import read_json_object
+from hetero_moe.errors import read_json_object, read_text
 from hetero_moe.text import bpe
 from hetero_moe.text.splitting import KIMI
 
@@ -24,6 +24,6 @@ def tokenizer_from_tiktoken(folder: Path) -> TokenizersBackend:
     template = folder / "chat_template.jinja"
     return TokenizersBackend(
         tokenizer_object=tokenizer,
-        chat_template=template.read_text("utf-8-sig") if template.exists() else settings.get("chat_template"),
+        chat_template=read_text(template) if template.exists() else settings.get("chat_template"),
         **{name: settings[name] for name in ("bos_token", "eos_token") if isinstance(settings.get(name), str)},
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from hetero_moe.cancellation import stop_if_cancelled
 from hetero_moe.text.conversation import Json
 
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
@@ -16,14 +17,18 @@ def dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def partial_object(text: str) -> Json:
-    """As much of an object as is whole, or nothing."""
+def whole_object(text: str) -> Json:
+    """The object that the text is, or nothing. A part of one could pass for arguments that the model never gave."""
     try:
-        value = from_json(text, allow_partial=True, allow_inf_nan=False)
+        value = from_json(text, allow_inf_nan=False)
         json.dumps(value, allow_nan=False)  # 1e999 is valid JSON, and cannot be written back
     except ValueError:
         return {}
     return value if isinstance(value, dict) else {}
+
+
+def sorted_keys(value: Any) -> Any:
+    return json.loads(json.dumps(value, sort_keys=True))
 
 
 def literal(text: str) -> str:
@@ -38,7 +43,7 @@ def json_rule(schema: Json, lenient: bool = False) -> str:
     return "%json " + dumps({**schema, "x-guidance": {**options, "lenient": lenient, "coerce_one_of": lenient}})
 
 
-def shapes(schema: Json) -> list[tuple[dict[str, Json], list[Any]]]:
+def shapes(schema: Json) -> list[tuple[dict[str, Json], set[str]]]:
     """Each form that an object may take: its properties' schemas, each complete in itself, and the required names."""
     moved = _under_root(schema)
     shared = {"$defs": {"root": moved}} if moved != schema else {}
@@ -48,8 +53,32 @@ def shapes(schema: Json) -> list[tuple[dict[str, Json], list[Any]]]:
         properties = {
             name: (one | shared if _refers(one) else one) if isinstance(one, dict) else {} for name, one in entries
         }
-        found.append((properties, each["required"] if isinstance(each.get("required"), list) else []))
-    return found or [({}, [])]
+        found.append((properties, set(map(str, each["required"] if isinstance(each.get("required"), list) else []))))
+    return found or [({}, set())]
+
+
+def without_patterns(schema: Any) -> Any:
+    """JSON Schema's regular expressions are JavaScript's, which have more in them than llguidance's."""
+    if isinstance(schema, list):
+        return [without_patterns(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {
+        key: without_patterns(each) for key, each in schema.items() if key != "pattern" or not isinstance(each, str)
+    }
+    if isinstance(kept.pop("patternProperties", None), dict):
+        kept.pop("additionalProperties", None)  # it would now forbid the keys that the patterns allowed
+    return kept
+
+
+def outline(schema: Json) -> Json:
+    """An object's schema with only its properties' names and types."""
+    properties: Json = {}
+    for own, _ in shapes(schema):
+        for name, each in own.items():
+            types = sorted(types_of(each).intersection([*_TYPE_NAMES.values(), "null"]))
+            properties[name] = {"type": types} if types else {}
+    return {"type": "object", "properties": properties}
 
 
 def _refers(value: Any) -> bool:
@@ -76,6 +105,7 @@ def alternatives(schema: Json) -> list[Json]:
     found, seen = [], set()
     waiting: list[Any] = [schema]
     while waiting:
+        stop_if_cancelled()
         each = waiting.pop()
         if not isinstance(each, dict) or id(each) in seen:
             continue

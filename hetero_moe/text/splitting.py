@@ -54,9 +54,11 @@ BY_GGUF_NAME = {
     "gpt-2": Splitting((_GPT2,)),
     **dict.fromkeys(("refact", "starcoder", "smollm"), Splitting((r"\p{N}", _GPT2))),
     **dict.fromkeys(("llama3", "llama-v3", "llama-bpe"), Splitting(_gpt4(_DIGITS), whole_words=True, adds_bos=True)),
-    **dict.fromkeys(("glm4", "chatglm-bpe"), Splitting(_gpt4(_DIGITS), whole_words=True)),
+    **dict.fromkeys(("glm4", "glm5", "chatglm-bpe"), Splitting(_gpt4(_DIGITS), whole_words=True)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Splitting(_gpt4(r"\p{N}"), nfc=True)),
+    "dbrx": Splitting(_gpt4(_DIGITS)),
     "deepseek-llm": Splitting(_DEEPSEEK_V2),
-    "deepseek-v3": Splitting(_DEEPSEEK_V3),
+    # The converter names a tokenizer by a hash of some ids, and DeepSeek's without its BOS has the hash of JoyAI's.
+    **dict.fromkeys(("deepseek-v3", "joyai-llm"), Splitting(_DEEPSEEK_V3)),
     "kimi-k2": KIMI,
 }

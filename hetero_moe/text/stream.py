@@ -20,8 +20,8 @@ class TextStream:
 
 
 class StopFilter:
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = [stop for stop in stops if stop]
+    def __init__(self, stops: Sequence[str], keeps_stop: bool = False) -> None:
+        self._stops, self._keeps_stop = [stop for stop in stops if stop], keeps_stop
         self._held = ""  # it could be the start of a stop string
         self.found: str | None = None
 
@@ -29,8 +29,8 @@ class StopFilter:
         text = self._held + text
         # The first to be complete wins, so that the result does not depend on how the text was cut into tokens.
         if ends := [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            _, at, self.found = min(ends)
-            return text[:at]
+            end, at, self.found = min(ends)
+            return text[: end if self._keeps_stop else at]
         safe = len(text) if final else undecided_from(text, self._stops)
         self._held = text[safe:]
         return text[:safe]

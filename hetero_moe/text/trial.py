@@ -1,6 +1,7 @@
-"""Tries a grammar from standard input, and prints why it cannot be used. It runs in a process of its own:
-a long chain of references overflows llguidance's stack, and nothing can catch that."""
+"""Tries a JSON list of grammars from standard input, and prints for each why it cannot be used. It runs in a process of
+its own: a long chain of references overflows llguidance's stack, and nothing can catch that."""
 
+import json
 import resource
 import sys
 import threading
@@ -12,10 +13,13 @@ _MEMORY_BYTES = 2 << 30
 _STACK_BYTES = 2 << 20  # a quarter of the engine's
 
 
-def _try(grammar: str) -> None:
-    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    matcher.compute_bitmask()
-    sys.stdout.buffer.write(matcher.get_error().encode())
+def _try(grammars: list[str]) -> None:
+    tokenizer, faults = LLTokenizer("byte"), []
+    for grammar in grammars:
+        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher.compute_bitmask()
+        faults.append(matcher.get_error())
+    print(json.dumps(faults))
 
 
 if __name__ == "__main__":
@@ -27,4 +31,4 @@ if __name__ == "__main__":
         hard = resource.getrlimit(kind)[1]
         resource.setrlimit(kind, (most if hard == resource.RLIM_INFINITY else min(most, hard), hard))
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_try, args=(sys.stdin.buffer.read().decode(),)).start()
+    threading.Thread(target=_try, args=(json.load(sys.stdin.buffer),)).start()

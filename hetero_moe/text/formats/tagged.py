@@ -1,0 +1,195 @@
+"""A call with each argument between tags of its own. Qwen3-Coder and GLM write these.
+
+A string is written as it is, and anything else as JSON; only the tool's schema can tell which. Since nothing is
+escaped, a tag may be part of a value, and models also leave tags out or double them. So a value ends where what follows
+is the rest of a call, and not simply at the first closing tag.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import from_json
+
+from hetero_moe.text import schemas
+from hetero_moe.text.conversation import TOOL_NAME, Json, Tool
+from hetero_moe.text.formats.base import CallFormat, CallReading
+from hetero_moe.text.reader import Emit, Reading
+from hetero_moe.text.schemas import dumps, json_rule, literal
+
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen3-Coder's template writes these
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaggedCalls(CallFormat):
+    # Each is a pair, of what comes before and after.
+    name: tuple[str, str]
+    key: tuple[str, str]
+    value: tuple[str, str]
+    end: str = ""  # after the last argument
+
+    @property
+    def closing_tags(self) -> tuple[str, ...]:
+        return (*([self.end] if self.end else []), *super().closing_tags)
+
+    def read(self, reading: CallReading, trigger: str) -> Reading[bool]:
+        reader = reading.reader
+        name_open, name_close = (each.strip() for each in self.name)
+        if name_open and trigger != name_open and not (yield from reader.take(name_open)):
+            return False
+        after_name = [name_close] if name_close else [self.key[0], self.close]
+        name, marker = yield from reader.collect(*after_name, self.open, *self.shortcuts)
+        if marker not in after_name or not re.fullmatch(TOOL_NAME, name := name.strip()):
+            return False
+        if not name_close:
+            reader.unread(marker or "")
+        reading.sink.call(name)
+        if not (yield from _Arguments(self, reading, name).read()):
+            reading.sink.cut_short()
+        return True
+
+    def body(self, name: str, arguments: Json) -> str:
+        texts = {key: value if isinstance(value, str) else dumps(value) for key, value in arguments.items()}
+        pairs = "".join(key.join(self.key) + text.join(self.value) for key, text in texts.items())
+        return name.join(self.name) + pairs + self.end
+
+    def rules(self, rule: str, tool: Tool) -> Iterator[str]:
+        shapes = schemas.shapes(tool.parameters)
+        choices = " | ".join(f"{rule}_{number}" for number in range(len(shapes)))
+        yield f"{rule}: {literal(tool.name.join(self.name))} ({choices}) {literal(self.end)}"
+        for number, shape in enumerate(shapes):
+            yield from self._shape_rules(f"{rule}_{number}", *shape, lenient=not tool.strict)
+
+    def _shape_rules(self, rule: str, properties: Json, required: set[str], lenient: bool) -> Iterator[str]:
+        arguments = []
+        for number, (key, schema) in enumerate(properties.items()):
+            each, (opening, closing) = f"{rule}_{number}", self.value
+            optional = "" if key in required else "?"
+            arguments.append(f"({literal(key.join(self.key) + opening)} {each}){optional}")
+            listed, types = [*map(schemas.listed_values, schemas.alternatives(schema))], schemas.types_of(schema)
+            if listed and all(listed):
+                texts = (one if isinstance(one, str) else dumps(one) for values in listed for one in values or ())
+                yield f"{each}: " + " | ".join(literal(text + closing) for text in texts)
+            elif "string" in types or not types:
+                yield f"{each}[lazy]: /(?s:.*)/ {literal(closing.lstrip())}"
+            else:
+                yield f"{each}: {each}_json {literal(closing)}"
+                yield f"{each}_json: {json_rule(schema, lenient)}"
+        yield f"{rule}: {' '.join(arguments)}"
+
+
+class _Arguments:
+    """Reads one call's arguments, and gives them to the sink as a JSON object."""
+
+    def __init__(self, format: TaggedCalls, reading: CallReading, name: str) -> None:
+        self._format, self._reading, self._reader = format, reading, reading.reader
+        self._key_open, self._key_close = (each.strip() for each in format.key)
+        self._value_open, self._value_close = (each.strip() for each in format.value)
+        self._line_break = "\n" if format.value[1].startswith("\n") else ""  # a value's end has a line of its own
+        self._shapes = schemas.shapes(reading.tools[name].parameters) if name in reading.tools else []
+        self._declared = {key: each for properties, _ in self._shapes for key, each in properties.items()}
+        self._given: set[str] = set()
+        self._quotes_tags = False  # the value in hand has held an opening tag, so it may hold whole calls
+
+    def read(self) -> Reading[bool]:
+        """Returns whether they are whole. If not, the object stays open, or half a value would pass for a whole one."""
+        reader, emit = self._reader, self._reading.sink.arguments
+        emit("{")
+        while (yield from reader.take(self._key_open)):
+            key, marker = yield from reader.collect(self._key_close)
+            if marker is None:
+                return False
+            emit(f"{', ' if self._given else ''}{dumps(key.strip())}: ")
+            self._given.add(key.strip())
+            if not (yield from self._value(schemas.types_of(self._declared.get(key.strip(), {})), emit)):
+                return False
+        is_closed = yield from reader.peek(*self._format.closing_tags, self._format.open)
+        has_required = any(required <= self._given for _, required in self._shapes)
+        if not is_closed and not (has_required and (yield from reader.is_at_end())):
+            return False
+        emit("}")
+        return True
+
+    def _value(self, types: set[str], emit: Emit) -> Reading[bool]:
+        if self._value_open:
+            yield from self._reader.take(self._value_open)
+        if self._line_break:
+            yield from self._reader.take(self._line_break, after_space=False)
+        if types == {"string"}:  # the one type that can stream, and the one that is long
+            emit('"')
+            is_whole = yield from self._text(lambda text: emit(dumps(text)[1:-1]))
+            emit('"' if is_whole else "")
+        else:
+            pieces: list[str] = []
+            is_whole = yield from self._text(pieces.append)
+            emit(_typed("".join(pieces), types) if is_whole else "")
+        return is_whole
+
+    def _text(self, emit: Emit) -> Reading[bool]:
+        """Emits a value's text, and takes the tags that close it."""
+        reader, closing = self._reader, self._format.value[1]
+        if self._reading.is_guided:  # exactly as the grammar has it
+            return (yield from reader.until([closing, closing.lstrip()], emit)) is not None
+        tags = [self._value_close, self._key_open, *self._format.closing_tags]
+        markers = [*tags, *(f"\n{tag}" for tag in tags)]
+        self._quotes_tags = False
+        while marker := (yield from reader.until(markers, emit)):
+            reader.unread(marker)
+            with reader.bookmark() as start:
+                if (yield from self._ends_value(marker)):
+                    # In a format whose values do not end on a line of their own, that line break is the value's.
+                    emit("\n" if marker == f"\n{self._value_close}" and not self._line_break else "")
+                    return True
+                if reader.position == start:
+                    yield from reader.take(marker, after_space=False)
+                emit(reader.since(start))
+            self._quotes_tags |= marker.endswith(self._key_open)
+        return False
+
+    def _ends_value(self, marker: str) -> Reading[bool]:
+        """At a tag. It takes the value's closing tags, if these are such, and no more."""
+        reader = self._reader
+        is_on_own_line = marker.startswith(self._line_break)
+        is_closed = bool((yield from reader.take(self._value_close)))
+        if is_closed and not is_on_own_line and (yield from reader.peek(f"\n{self._value_close}", after_space=False)):
+            return False  # the value's last words, before the real tag
+        while is_closed and (yield from reader.take(self._value_close)):  # doubled
+            pass
+        with reader.bookmark() as after_closers:
+            if (yield from reader.take(self._key_open)):
+                is_end = (is_closed or is_on_own_line) and (yield from self._is_next_key(is_closed))
+            else:
+                is_end = yield from self._is_end_of_call(is_closed)
+            reader.rewind(after_closers)
+        return is_end
+
+    def _is_next_key(self, is_closed: bool) -> Reading[bool]:
+        key, marker = yield from self._reader.collect(self._key_close, self._key_open, self._value_close)
+        is_awaited = marker == self._key_close and key.strip() not in self._given
+        is_awaited &= key.strip() in self._declared or not self._declared
+        if is_closed:
+            return is_awaited or not self._quotes_tags
+        has_value = not self._value_open or (yield from self._reader.peek(self._value_open))
+        return is_awaited and bool(has_value) and not self._quotes_tags
+
+    def _is_end_of_call(self, is_closed: bool) -> Reading[bool]:
+        reader, has_end_tag = self._reader, False
+        for tag in self._format.closing_tags:
+            has_end_tag |= bool((yield from reader.take(tag)))
+        if is_closed and has_end_tag and not self._quotes_tags:
+            return True
+        if not (is_closed or has_end_tag):
+            return False
+        is_at_end = yield from reader.is_at_end()
+        return is_at_end or bool((yield from reader.peek(self._format.open, *self._format.shortcuts)))
+
+
+def _typed(text: str, types: set[str]) -> str:
+    try:
+        value: Any = from_json(_PYTHON_WORDS.get(text.strip(), text))
+        is_meant = schemas.type_of(value) in types - {"string"} or "string" not in types
+        return json.dumps(value if is_meant else text, ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        return dumps(text)
