@@ -2,6 +2,7 @@
 
 python -m tools.restart_speed kv MODEL          an 8,000-token prompt, cold and after `kill -9`
 python -m tools.restart_speed experts [LAYERS]  synthetic models of 1.6 GB a layer, in /dev/shm
+python -m tools.restart_speed checks [LAYERS]   what checking such a model's shards adds to a start
 """
 
 import json
@@ -51,14 +52,35 @@ def evict(paths: Iterable[Path]) -> None:
         drop_from_page_cache(path)
 
 
+def wide_model(folder: Path, layers: int) -> tuple[Path, float]:
+    """A merged folder, and its size in GB."""
+    (source := folder / f"source{layers}").mkdir()
+    model = replace(small_model("Qwen", start_kernels(), **WIDE, num_hidden_layers=layers), path=source)
+    save_tokenizer(source)
+    (source / "config.json").write_text(json.dumps(small_config("Qwen", **WIDE, num_hidden_layers=layers)))
+    model = replace(model, side_files=SideFiles.pin(source))
+    write_merged(model, [], "synthetic", Destination(merged := folder / f"merged{layers}"))
+    return merged, model.nbytes / 1e9
+
+
+def checks(folder: Path, layers: str = "5") -> None:
+    """Both starts read the disk. The first has a cache that has never seen the shards; the second has their record."""
+    (merged, size), ratios = wide_model(folder, int(layers)), []
+    for round in range(5):
+        seconds = []
+        for _ in range(2):
+            evict(merged.glob("*.safetensors"))
+            start = time.perf_counter()
+            with serving(merged, folder / "log", env=os.environ | {"HETERO_MOE_CACHE": str(folder / str(round))}):
+                seconds.append(time.perf_counter() - start)
+        ratios.append(seconds[0] / seconds[1])
+        print(f"{size:.1f} GB: ready in {seconds[0]:.1f} s with the check, and {seconds[1]:.1f} s without", flush=True)
+    print(f"median ratio {statistics.median(ratios):.2f}")
+
+
 def experts(folder: Path, layers: str = "7") -> None:
     for count in (1, int(layers)):
-        (source := folder / f"source{count}").mkdir()
-        model = replace(small_model("Qwen", start_kernels(), **WIDE, num_hidden_layers=count), path=source)
-        save_tokenizer(source)
-        (source / "config.json").write_text(json.dumps(small_config("Qwen", **WIDE, num_hidden_layers=count)))
-        model = replace(model, side_files=SideFiles.pin(source))
-        write_merged(model, [], "synthetic", Destination(merged := folder / f"merged{count}"))
+        merged, gigabytes = wide_model(folder, count)
         with tempfile.TemporaryDirectory(dir="/dev/shm") as shm:
             for case in ("no cache", "no cache", "building", "attached", "attached"):
                 evict(merged.glob("*.safetensors"))
@@ -66,7 +88,7 @@ def experts(folder: Path, layers: str = "7") -> None:
                 with serving(merged, folder / "log", "--speculation", "off", *flags) as server:
                     ready, first = time.perf_counter() - start, seconds_for(server, [5], 16)
                     rate = statistics.median(64 / seconds_for(server, [5], 64) for _ in range(3))
-                size = f"{model.nbytes / 1e9:.1f} GB, {case}"
+                size = f"{gigabytes:.1f} GB, {case}"
                 print(
                     f"{size}: ready in {ready:.1f} s; {16 / first:.1f} tokens/s at first, then {rate:.1f}", flush=True
                 )
@@ -75,4 +97,4 @@ def experts(folder: Path, layers: str = "7") -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=".") as scratch:
-        (kv if sys.argv[1] == "kv" else experts)(Path(scratch).absolute(), *sys.argv[2:])
+        {"kv": kv, "experts": experts, "checks": checks}[sys.argv[1]](Path(scratch).absolute(), *sys.argv[2:])
