@@ -4,7 +4,6 @@ import threading
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from io import BufferedIOBase
 from pathlib import Path
 
@@ -24,41 +23,63 @@ from hetero_moe.weights.tensor import BLOCKS, Tensor
 from hetero_moe.weights.weight import Weight
 
 
-@dataclass(frozen=True)
-class _Shard(SourceFile):
-    """A file that is checked against its manifest while it loads.
+class _Checker:
+    """Computes the checksums of a folder's shards, each just after the loader has read it.
 
-    The checksum runs through the file in order, and the loader jumps about. So it has a thread of its own, which starts
-    with the first read of a tensor. The two then share the page cache, and the disk is read once.
+    A checksum must run through its file in order, and the loader jumps about, so it is a second pass. The shard is then
+    still in the page cache, and the disk is read once. A pass that ran ahead of the loader would compete with it.
     """
 
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # the loader reads on several threads
+        self._being_read: SourceFile | None = None
+        self._checksums: dict[SourceFile, Future[str]] = {}
+
+    def note_read(self, shard: SourceFile) -> None:
+        with self._lock:
+            if shard is not self._being_read:
+                self._start_last()
+                self._being_read = shard
+
+    def checksum(self, shard: SourceFile) -> str | None:
+        """Waits for it. None if no tensor of the shard has been read."""
+        with self._lock:
+            self._start_last()
+        return self._checksums[shard].result() if shard in self._checksums else None
+
+    def _start_last(self) -> None:
+        shard = self._being_read
+        if shard is None or shard in self._checksums:
+            return
+        checksum = self._checksums[shard] = Future()
+
+        def compute() -> None:
+            try:
+                checksum.set_result(known_checksum(shard, since_boot=True))
+            except Exception as error:
+                checksum.set_exception(error)
+
+        threading.Thread(target=compute, daemon=True).start()
+
+
+@dataclass(frozen=True)
+class _Shard(SourceFile):
+    """A file that is checked against its manifest while the model loads."""
+
     checksum: str
+    checker: _Checker
 
     def open_rows(self) -> AbstractContextManager[BufferedIOBase]:
-        _ = self._found
+        self.checker.note_read(self)
         return self.open()
 
     def confirm(self) -> None:
         super().confirm()
-        has_been_read = "_found" in vars(self)
-        if has_been_read and self._found.result() != self.checksum:
+        if self.checker.checksum(self) not in (None, self.checksum):
             raise InputError(
                 f"{self.path} is damaged: its checksum is not the one that it was written with; "
                 "copy it again, or delete its folder and make that anew"
             )
-
-    @cached_property
-    def _found(self) -> "Future[str]":
-        found: Future[str] = Future()
-
-        def compute() -> None:
-            try:
-                found.set_result(known_checksum(self, since_boot=True))
-            except Exception as error:
-                found.set_exception(error)
-
-        threading.Thread(target=compute, daemon=True).start()
-        return found
 
 
 def write_merged(model: Checkpoint, sources: list[Checkpoint], recipe: str, destination: Destination) -> None:
@@ -73,7 +94,8 @@ def open_merged(folder: Path, config: ModelConfig | None = None) -> Checkpoint:
     manifest = read_manifest(folder / MANIFEST)
     config = config or read_config(folder, strict=False)
     # Only shards must stay as they were written: people edit the config and the chat template on purpose.
-    files = [_pin(folder / name, record) for name, record in manifest.files.items() if name.endswith(".safetensors")]
+    shards, checker = [name for name in manifest.files if name.endswith(".safetensors")], _Checker()
+    files = [_pin(folder / name, manifest.files[name], checker) for name in shards]
     tensors = safetensors_file.read_files(files)
     for name in tensors.keys() & manifest.block_types.keys():
         tensors[name] = _as_blocks(tensors[name], manifest.block_types[name])
@@ -83,11 +105,11 @@ def open_merged(folder: Path, config: ModelConfig | None = None) -> Checkpoint:
     return inventory.finish(Kind.MERGED, files, config, [Weight(each, inventory.take(each.name)) for each in wanted])
 
 
-def _pin(path: Path, record: FileRecord) -> SourceFile:
+def _pin(path: Path, record: FileRecord, checker: _Checker) -> SourceFile:
     stamp = SourceFile.pin(path).stamp
     if stamp.size != record.bytes:
         raise InputError(f"{path} has {stamp.size} bytes, but was written with {record.bytes}; copy or merge it again")
-    return _Shard(path, stamp, record.xxh3_128)
+    return _Shard(path, stamp, record.xxh3_128, checker)
 
 
 def damaged_files(folder: Path, progress: Progress) -> list[str]:
