@@ -17,8 +17,8 @@ from hetero_moe.errors import InputError
 from hetero_moe.placement.host import counters
 from hetero_moe.placement.parallel import Parallel, parallel_options
 from hetero_moe.placement.threads import Threads
-from hetero_moe.weights.config import parse_config
 from hetero_moe.weights.estimate import open_or_estimate
+from hetero_moe.weights.hf_config import parse_config
 from hetero_moe.weights.layout import Role
 from hetero_moe.weights.sharding import check_cut, shard
 from hetero_moe.weights.sources import open_checkpoint
