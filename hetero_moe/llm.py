@@ -13,23 +13,23 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationEr
 from tqdm.auto import tqdm
 
 from hetero_moe import foreign
-from hetero_moe.api import logprobs
-from hetero_moe.api.jobs import Job, Policy
-from hetero_moe.api.local import Local
-from hetero_moe.api.logprobs import Logprob
-from hetero_moe.api.openai_requests import ChatPrompt
-from hetero_moe.api.replies import Reply
-from hetero_moe.api.settings import Alternatives, Settings
+from hetero_moe.checkpoints.mtp import Speculation
+from hetero_moe.convert.hubs import locate
+from hetero_moe.convert.servable import Quantization, servable
 from hetero_moe.devices.options import DeviceOptions, Dtype, device_options
 from hetero_moe.devices.select import check_device
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.errors import InputError, first_problem
 from hetero_moe.placement.parallel import Launcher, parallel_options
+from hetero_moe.serving import logprobs
+from hetero_moe.serving.chat import ChatPrompt
+from hetero_moe.serving.jobs import Job, Policy
+from hetero_moe.serving.local import Local
+from hetero_moe.serving.logprobs import Logprob
+from hetero_moe.serving.replies import Reply
+from hetero_moe.serving.settings import Alternatives, Settings
 from hetero_moe.text.conversation import Constraint
 from hetero_moe.text.dialects import Parsers
-from hetero_moe.weights.mtp import Speculation
-from hetero_moe.weights.servable import Quantization, servable
-from hetero_moe.weights.sources import locate
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]

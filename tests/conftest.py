@@ -5,15 +5,15 @@ import signal
 import pytest
 
 from hetero_moe import _kernels
-from hetero_moe.placement.threads import start_kernels
-from hetero_moe.weights.output import Destination
-from hetero_moe.weights.quantize import quantize_w8a8
-from hetero_moe.weights.sources import open_checkpoint
+from hetero_moe.checkpoints.sources import open_checkpoint
+from hetero_moe.convert.quantize import quantize_w8a8
+from hetero_moe.convert.writer import Destination
+from hetero_moe.host.threads import start_kernels
 from tests import builders
 from tests.gguf_builder import save_gguf
 from tests.running import run_merge
 from tests.standin import build as standin
-from tests.test_dialects import convert, w4a8
+from tests.weights.test_quantized_layers import convert, w4a8
 
 # A shell's background job ignores Ctrl-C, and so would every process that the tests send one to.
 signal.signal(signal.SIGINT, signal.default_int_handler)

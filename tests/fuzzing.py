@@ -7,13 +7,13 @@ import random
 from dataclasses import replace
 from unittest import mock
 
-from hetero_moe.api.settings import model_defaults
+from hetero_moe.checkpoints import gguf as gguf_model
 from hetero_moe.engine.messages import Sampling
 from hetero_moe.errors import InputError
+from hetero_moe.serving.settings import model_defaults
 from hetero_moe.text import dialects
-from hetero_moe.text.parser import Parser, Syntax
-from hetero_moe.weights import gguf_model
-from hetero_moe.weights.gguf_file import read_gguf
+from hetero_moe.text.parsing.parser import Parser, Syntax
+from hetero_moe.weights.formats.gguf_file import read_gguf
 from tests.dialects import FORMATS, TOOLS, WRITTEN
 from tests.running import engine_for, generate
 

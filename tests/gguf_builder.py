@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from hetero_moe.placement.threads import start_kernels
+from hetero_moe.host.threads import start_kernels
 
 _ARCHITECTURES = {"deepseek_v2": "deepseek2", "deepseek_v3": "deepseek2", "mixtral": "llama"}
 # The writer's add_* methods, and the config keys that feed them. Of several, the last that is present counts.

@@ -9,12 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from hetero_moe import LLM, SamplingParams
+from hetero_moe.convert.servable import Servable
 from hetero_moe.devices.options import DeviceOptions
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.engine.worker import Worker
 from hetero_moe.logs import start_logging
 from hetero_moe.placement.parallel import parallel_options
-from hetero_moe.weights.servable import Servable
 from tests.standin.scenarios import DRAFTING, drafted_and_stored, mixed_steps
 
 

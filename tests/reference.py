@@ -7,11 +7,11 @@ import numpy as np
 import torch
 import transformers
 
+from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.devices.cpu import CpuDevice
 from hetero_moe.engine.runner import Runner
+from hetero_moe.host.threads import start_kernels
 from hetero_moe.models.decoder import Decoder
-from hetero_moe.placement.threads import start_kernels
-from hetero_moe.weights.sources import open_checkpoint
 from hetero_moe.weights.tensor import from_array
 from hetero_moe.weights.weight import Weight
 from tests.running import CHUNKS, TOKENS, engine_for, logits_of

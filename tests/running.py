@@ -15,15 +15,15 @@ from unittest import mock
 import numpy as np
 import psutil
 
+from hetero_moe.cache.pool import pages_for
+from hetero_moe.checkpoints.sources import open_checkpoint
+from hetero_moe.convert.merge import merge, plan_merge
+from hetero_moe.convert.servable import Servable
+from hetero_moe.convert.writer import Destination
 from hetero_moe.devices.options import DeviceOptions
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig, Request
-from hetero_moe.engine.pages import pages_for
 from hetero_moe.engine.scheduler import Chunk, Sequence
-from hetero_moe.weights.merge import merge, plan_merge
-from hetero_moe.weights.output import Destination
-from hetero_moe.weights.servable import Servable
-from hetero_moe.weights.sources import open_checkpoint
 
 COMMAND = str(Path(sys.executable).with_name("hetero-moe"))
 

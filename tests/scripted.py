@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import uvicorn
 
 from hetero_moe.api.access import Access
-from hetero_moe.api.jobs import Frontend, Policy
 from hetero_moe.api.listener import bind
 from hetero_moe.api.server import create_app
 from hetero_moe.api.service import Service
-from hetero_moe.engine.client import Batch
 from hetero_moe.engine.messages import Failure, Limits, Output
+from hetero_moe.serving.client import Batch
+from hetero_moe.serving.jobs import Frontend, Policy
 
 
 class ScriptedEngine:

@@ -15,8 +15,8 @@ import transformers
 
 import hetero_moe
 from hetero_moe import LLM, SamplingParams
-from hetero_moe.api.settings import model_defaults
 from hetero_moe.engine.runner import Runner
+from hetero_moe.serving.settings import model_defaults
 from tests.dialects import LIKE_QWEN
 from tests.running import run_command
 

@@ -11,10 +11,10 @@ import pytest
 import torch
 import transformers
 
+from hetero_moe.convert.hubs import locate
 from hetero_moe.text.conversation import Conversation, Message, Tool
-from hetero_moe.text.prompt import build_prompt
-from hetero_moe.text.tokenizer import load_tokenizer
-from hetero_moe.weights.sources import locate
+from hetero_moe.text.prompts.prompt import build_prompt
+from hetero_moe.text.tokenizers.tokenizer import load_tokenizer
 from tests import launched
 from tests.gguf_builder import save_gguf
 from tests.reference import reference_logits, row_errors

@@ -12,9 +12,9 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
-from hetero_moe.weights.output import Destination
-from hetero_moe.weights.quantize import quantize_w8a8
-from hetero_moe.weights.sources import open_checkpoint
+from hetero_moe.checkpoints.sources import open_checkpoint
+from hetero_moe.convert.quantize import quantize_w8a8
+from hetero_moe.convert.writer import Destination
 from tests import builders, fuzzing
 from tests.dialects import FORMATS
 from tests.gguf_builder import save_gguf

@@ -16,15 +16,15 @@ from unittest import mock
 
 import numpy as np
 
+from hetero_moe.bench.selftest import TOLERANCE, handoff_seconds
+from hetero_moe.bench.synthetic import small_model
+from hetero_moe.cache.pool import pages_for
 from hetero_moe.devices.cpu import CpuDevice
 from hetero_moe.devices.interface import Device
 from hetero_moe.devices.options import DeviceOptions
 from hetero_moe.devices.select import open_device
-from hetero_moe.engine.pages import pages_for
 from hetero_moe.engine.runner import Runner
 from hetero_moe.engine.scheduler import Chunk, Sequence
-from hetero_moe.engine.selftest import TOLERANCE, handoff_seconds
-from hetero_moe.engine.synthetic import small_model
 from hetero_moe.models.decoder import Decoder
 
 DEEPSEEK = {

@@ -10,10 +10,10 @@ import sys
 import numpy as np
 from transformers import AutoTokenizer
 
+from hetero_moe.convert.servable import servable
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig, Request, Sampling
 from hetero_moe.experts.hot import HotSet
-from hetero_moe.weights.servable import servable
 
 PROMPTS = [
     "Write a story about a lighthouse keeper who finds a letter.",

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from hetero_moe.weights.sources import locate
+from hetero_moe.convert.hubs import locate
 from tests import builders
 from tests.architectures import SETTINGS
 from tests.reference import assert_agrees, typical_error

@@ -19,11 +19,10 @@ from pathlib import Path
 import httpx
 import numpy as np
 
-from hetero_moe.engine.synthetic import small_config, small_model
-from hetero_moe.placement.threads import start_kernels
+from hetero_moe.bench.synthetic import small_config, small_model
+from hetero_moe.convert.writer import Destination, write_merged
+from hetero_moe.host.threads import start_kernels
 from hetero_moe.weights.files import SideFiles, drop_from_page_cache
-from hetero_moe.weights.merged import write_merged
-from hetero_moe.weights.output import Destination
 from tests.builders import save_tokenizer
 from tests.running import Server, serving
 

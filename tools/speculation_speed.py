@@ -17,11 +17,11 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
+from hetero_moe.convert.servable import servable
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig, Request, Sampling
 from hetero_moe.engine.scheduler import Scheduler
-from hetero_moe.engine.speculation import Speculator
-from hetero_moe.weights.servable import servable
+from hetero_moe.engine.speculation.speculator import Speculator
 
 ROUNDS = 5
 SOURCE = "".join(inspect.getsourcelines(textwrap.TextWrapper._munge_whitespace)[0]) + inspect.getsource(textwrap.indent)

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from hetero_moe.api.jobs import Job
-from hetero_moe.api.replies import Reply
 from hetero_moe.engine.messages import Output, Sampling
+from hetero_moe.serving.jobs import Job
+from hetero_moe.serving.replies import Reply
 from hetero_moe.text.conversation import Call, Conversation, Message
-from hetero_moe.text.prompt import build_prompt
-from hetero_moe.text.tokenizer import Tokenizer, load_tokenizer
+from hetero_moe.text.prompts.prompt import build_prompt
+from hetero_moe.text.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from tests.dialects import FORMATS, TOOLS
 from tests.fuzzing import syntax_of
 

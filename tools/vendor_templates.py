@@ -16,9 +16,9 @@ from llguidance import LLMatcher, LLTokenizer
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from hetero_moe.text.conversation import Call, Conversation, Message, ToolChoice
-from hetero_moe.text.parser import Parser
-from hetero_moe.text.prompt import Prompt, build_prompt
-from hetero_moe.text.template import Template
+from hetero_moe.text.parsing.parser import Parser
+from hetero_moe.text.prompts.prompt import Prompt, build_prompt
+from hetero_moe.text.prompts.template import Template
 from tests.dialects import CALLS, FORMATS, TOOLS, WRITTEN
 
 FAMILIES = {

@@ -1,1 +1,1 @@
-"""The HTTP API: one module a protocol, each mapped onto `jobs.Job`."""
+"""The HTTP layer: three protocols, access control, and the operator's routes."""

@@ -6,8 +6,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
 from hetero_moe.api.foreign_fields import translated
-from hetero_moe.api.settings import Body, Many, Settings
 from hetero_moe.errors import InputError
+from hetero_moe.serving.settings import Body, Many, Settings
 from hetero_moe.text.conversation import Constraint, Json
 
 _Schema = Annotated[Json, BeforeValidator(lambda schema: from_json(schema) if isinstance(schema, str) else schema)]

@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from hetero_moe.devices.interface import PAGE_SIZE
-from hetero_moe.engine.monitor import Report
+from hetero_moe.serving.monitor import Report
 
 _PREFIX = "hetero_moe_"
 _FIRST_TOKEN_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)

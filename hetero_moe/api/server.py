@@ -13,15 +13,18 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from hetero_moe import __version__
-from hetero_moe.api import anthropic, openai, responses, status, tokens
+from hetero_moe.api import status, tokens
 from hetero_moe.api.access import Access
+from hetero_moe.api.anthropic import routes as anthropic
 from hetero_moe.api.errors import error_response
 from hetero_moe.api.http import describe_bodies
-from hetero_moe.api.journal import journaled
 from hetero_moe.api.listener import http_config, url_of
+from hetero_moe.api.openai import routes as openai
+from hetero_moe.api.request_log import journaled
+from hetero_moe.api.responses import routes as responses
 from hetero_moe.api.service import Service
-from hetero_moe.engine.client import EngineError
 from hetero_moe.errors import InputError, TooLongError
+from hetero_moe.serving.client import EngineError
 
 log = logging.getLogger(__name__)
 

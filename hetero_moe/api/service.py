@@ -12,13 +12,13 @@ from fastapi import HTTPException, Request, Response
 
 from hetero_moe.api.generation import Streamable
 from hetero_moe.api.http import EventStream, Intake, WhileConnected, to_json
-from hetero_moe.api.jobs import Frontend, Job
-from hetero_moe.api.journal import Entry
 from hetero_moe.api.metrics import Metrics
-from hetero_moe.api.replies import Piece, Reply
-from hetero_moe.engine.client import EngineClient, EngineError
+from hetero_moe.api.request_log import Entry
 from hetero_moe.engine.messages import Output
 from hetero_moe.errors import InputError
+from hetero_moe.serving.client import EngineClient, EngineError
+from hetero_moe.serving.jobs import Frontend, Job
+from hetero_moe.serving.replies import Piece, Reply
 from hetero_moe.text.conversation import Json
 
 KEEP_ALIVE_S = 2  # proxies give up after a minute of silence, and Node's clients after five

@@ -4,13 +4,14 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import AliasChoices, Field
 
-from hetero_moe.api.content import MAX_MESSAGES
 from hetero_moe.api.http import takes
-from hetero_moe.api.logprobs import token_text
-from hetero_moe.api.openai_requests import ChatMessage, ChatPrompt, Tokens
+from hetero_moe.api.openai.requests import Tokens
 from hetero_moe.api.service import Service
-from hetero_moe.api.settings import Body, Many
 from hetero_moe.errors import InputError
+from hetero_moe.serving.chat import ChatMessage, ChatPrompt
+from hetero_moe.serving.content import MAX_MESSAGES
+from hetero_moe.serving.logprobs import token_text
+from hetero_moe.serving.settings import Body, Many
 
 
 class Tokenize(ChatPrompt):

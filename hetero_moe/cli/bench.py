@@ -6,20 +6,20 @@ from typing import Annotated
 from typer import Option
 
 from hetero_moe import _kernels
+from hetero_moe.bench.engine_rates import DECODE_PROMPT_TOKENS, run_cases
+from hetero_moe.bench.expert_rates import layer_rates
 from hetero_moe.cli import common
 from hetero_moe.cli.bench_server import bench_server
 from hetero_moe.cli.remote import Remote
+from hetero_moe.convert.servable import servable
 from hetero_moe.devices.options import device_options
 from hetero_moe.devices.select import check_device
-from hetero_moe.engine.bench import DECODE_PROMPT_TOKENS, run_cases
-from hetero_moe.engine.bench_experts import layer_rates
-from hetero_moe.engine.ceilings import Ceilings, measure_ceilings
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig
-from hetero_moe.engine.monitor import Monitor
 from hetero_moe.errors import InputError
-from hetero_moe.placement.threads import start_kernels
-from hetero_moe.weights.servable import servable
+from hetero_moe.host.threads import start_kernels
+from hetero_moe.planning.ceilings import Ceilings, measure_ceilings
+from hetero_moe.serving.monitor import Monitor
 
 
 def _ceilings(context: _kernels.Context) -> Ceilings:

@@ -12,19 +12,19 @@ from typer import Option
 
 from hetero_moe.cli import common
 from hetero_moe.cli.remote import Delta, Remote
+from hetero_moe.convert.servable import servable
 from hetero_moe.devices.options import device_options
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.errors import InputError, printable
 from hetero_moe.text.conversation import Json
-from hetero_moe.weights.servable import servable
 
 Ask = Callable[[Json], Generator[Delta]]
 
 
 def _from_model(config: EngineConfig) -> Ask:
-    from hetero_moe.api.jobs import Policy  # these take seconds to import
-    from hetero_moe.api.local import Local
-    from hetero_moe.api.openai_requests import Chat
+    from hetero_moe.api.openai.requests import Chat
+    from hetero_moe.serving.jobs import Policy  # these take seconds to import
+    from hetero_moe.serving.local import Local
 
     local = Local(config, Policy())
 

@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
+from hetero_moe.checkpoints import mtp
+from hetero_moe.convert import servable
 from hetero_moe.devices import options
 from hetero_moe.errors import InputError
-from hetero_moe.weights import mtp, servable
 
 DEFAULT_PORT = 10002
 

@@ -14,8 +14,8 @@ from hetero_moe.devices.ascend import diagnosis
 from hetero_moe.devices.cuda import diagnosis as cuda
 from hetero_moe.devices.faults import explained, fix_for
 from hetero_moe.devices.packages import installed
-from hetero_moe.placement.host import Host
-from hetero_moe.placement.threads import plan_threads
+from hetero_moe.host.threads import plan_threads
+from hetero_moe.host.topology import Host
 
 Finding = tuple[Literal["ok", "warn", "FAIL"], str, str]
 

@@ -10,15 +10,16 @@ from typing import Annotated
 import numpy as np
 from typer import Option
 
+from hetero_moe.bench import quality
+from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.cli import common
 from hetero_moe.cli.remote import Remote, sample_text
+from hetero_moe.convert.hubs import locate
+from hetero_moe.convert.servable import Servable, servable
 from hetero_moe.devices.options import DeviceOptions, device_options
-from hetero_moe.engine import quality
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.errors import InputError, read_text
-from hetero_moe.weights.servable import Servable, servable
-from hetero_moe.weights.sources import locate, open_checkpoint
 from hetero_moe.weights.tensor import Floats
 
 
@@ -95,7 +96,7 @@ def evaluate(
                 raise InputError(f"{other} holds its own text; drop --text")
             chunk_tokens, cases = quality.read_llama_cpp(other)
         else:
-            from hetero_moe.text.tokenizer import load_tokenizer  # slow to import
+            from hetero_moe.text.tokenizers.tokenizer import load_tokenizer  # slow to import
 
             tokenizer = load_tokenizer(served.path)
             tokens = tokenizer.encode(words)

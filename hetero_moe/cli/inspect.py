@@ -5,11 +5,11 @@ from typing import Annotated
 
 from typer import Argument
 
+from hetero_moe.checkpoints.checkpoint import Kind
+from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.devices.footprint import page_bytes
 from hetero_moe.devices.interface import PAGE_SIZE
-from hetero_moe.weights.checkpoint import Kind
 from hetero_moe.weights.layout import Role, modules
-from hetero_moe.weights.sources import open_checkpoint
 from hetero_moe.weights.weight import sizes_by_type
 
 

@@ -19,9 +19,9 @@ from hetero_moe.cli.quantize import quantize
 from hetero_moe.cli.selftest import selftest
 from hetero_moe.cli.serve import serve
 from hetero_moe.cli.verify import verify
-from hetero_moe.engine.client import EngineError
 from hetero_moe.errors import DeviceError, InputError, plain_message, printable
 from hetero_moe.logs import say_last, start_logging
+from hetero_moe.serving.client import EngineError
 
 app = typer.Typer(
     no_args_is_help=True,

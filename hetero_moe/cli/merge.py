@@ -5,11 +5,11 @@ from typing import Annotated
 
 from typer import Option
 
+from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.cli import common
+from hetero_moe.convert import merge as merging
+from hetero_moe.convert.writer import Destination
 from hetero_moe.progress import progress
-from hetero_moe.weights import merge as merging
-from hetero_moe.weights.output import Destination
-from hetero_moe.weights.sources import open_checkpoint
 
 
 def merge(

@@ -10,29 +10,29 @@ from typing import Annotated
 
 from typer import Option
 
+from hetero_moe.cache.pool import pages_for
+from hetero_moe.checkpoints.checkpoint import Checkpoint
+from hetero_moe.checkpoints.mtp import for_speculation
+from hetero_moe.checkpoints.sharding import shard
 from hetero_moe.cli import common
+from hetero_moe.convert.servable import Servable
 from hetero_moe.devices.card.footprint import ASCEND, CUDA, Card, card_footprint, held_bytes
 from hetero_moe.devices.cpu import CpuDevice
 from hetero_moe.devices.interface import PAGE_SIZE
 from hetero_moe.devices.options import DeviceOptions, device_options, expert_count
 from hetero_moe.devices.select import check_device, open_device
 from hetero_moe.devices.split import on_host
-from hetero_moe.engine.ceilings import Ceilings, Cost, measure_ceilings
 from hetero_moe.engine.messages import EngineConfig
-from hetero_moe.engine.pages import pages_for
-from hetero_moe.engine.plan import Plan, make_plan, plan_here
 from hetero_moe.errors import InputError, printable
 from hetero_moe.experts.cache import ExpertCache
-from hetero_moe.placement.host import Host
-from hetero_moe.placement.machine import Hardware, read_hardware
+from hetero_moe.host.threads import start_kernels
+from hetero_moe.host.topology import Host
 from hetero_moe.placement.parallel import Parallel, share
-from hetero_moe.placement.threads import start_kernels
-from hetero_moe.weights.checkpoint import Checkpoint
-from hetero_moe.weights.estimate import open_or_estimate
+from hetero_moe.planning.ceilings import Ceilings, Cost, measure_ceilings
+from hetero_moe.planning.estimate import open_or_estimate
+from hetero_moe.planning.machine import Hardware, read_hardware
+from hetero_moe.planning.plan import Plan, make_plan, plan_here
 from hetero_moe.weights.layout import Role
-from hetero_moe.weights.mtp import for_speculation
-from hetero_moe.weights.servable import Servable
-from hetero_moe.weights.sharding import shard
 
 _EXPERTS_WORKING = 1 << 30  # about what experts on a card add to its working memory
 

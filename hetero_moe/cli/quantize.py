@@ -5,12 +5,13 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.cli import common
-from hetero_moe.placement.threads import start_kernels
+from hetero_moe.convert.hubs import locate
+from hetero_moe.convert.quantize import quantize_merged, quantize_w8a8
+from hetero_moe.convert.writer import Destination
+from hetero_moe.host.threads import start_kernels
 from hetero_moe.progress import progress
-from hetero_moe.weights.output import Destination
-from hetero_moe.weights.quantize import quantize_merged, quantize_w8a8
-from hetero_moe.weights.sources import locate, open_checkpoint
 
 
 def quantize(

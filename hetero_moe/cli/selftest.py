@@ -10,16 +10,16 @@ from pathlib import Path
 import typer
 
 from hetero_moe import __version__
+from hetero_moe.bench.selftest import CHECKS, TOLERANCE, error_of, handoff_seconds
+from hetero_moe.bench.synthetic import small_model
 from hetero_moe.cli import common
 from hetero_moe.devices.cpu import CpuDevice
 from hetero_moe.devices.faults import explained
 from hetero_moe.devices.options import device_options
 from hetero_moe.devices.select import open_device
-from hetero_moe.engine.selftest import CHECKS, TOLERANCE, error_of, handoff_seconds
-from hetero_moe.engine.synthetic import small_model
 from hetero_moe.errors import DeviceError
+from hetero_moe.host.threads import start_kernels
 from hetero_moe.placement.rules import Rule, Rules
-from hetero_moe.placement.threads import start_kernels
 
 # The embedding on the device too, so that only the experts' checks depend on the hand-off.
 _RULES = Rules(Path("selftest"), (Rule(1, re.compile(r"embed_tokens|layers\.0\."), None, False, True, True),))

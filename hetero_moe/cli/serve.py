@@ -16,15 +16,15 @@ from typer import Option
 from hetero_moe.api.access import Access
 from hetero_moe.api.listener import answering_while_loading, bind, is_loopback, url_of
 from hetero_moe.cli import common
+from hetero_moe.convert.servable import model_name, servable
 from hetero_moe.devices.options import DeviceOptions, device_options, expert_count
 from hetero_moe.devices.select import check_device
-from hetero_moe.engine.client import EngineClient
-from hetero_moe.engine.follower import follow
+from hetero_moe.engine.distributed.follower import follow
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.placement.parallel import Launcher, parallel_options
 from hetero_moe.progress import progress
+from hetero_moe.serving.client import EngineClient
 from hetero_moe.text.dialects import Parsers
-from hetero_moe.weights.servable import model_name, servable
 
 log = logging.getLogger(__name__)
 
@@ -159,9 +159,9 @@ def serve(
             engine = stack.enter_context(closing(EngineClient(settings)))
             # These take seconds to import, which now pass while the weights load.
             from hetero_moe.api import server
-            from hetero_moe.api.jobs import Frontend, Policy
             from hetero_moe.api.service import Service
-            from hetero_moe.api.settings import Settings
+            from hetero_moe.serving.jobs import Frontend, Policy
+            from hetero_moe.serving.settings import Settings
 
             defaults = Settings(temperature=temperature, top_p=top_p, top_k=top_k)
             parsers = Parsers(tool_call_parser, reasoning_parser)

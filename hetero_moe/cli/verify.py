@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument
 
+from hetero_moe.checkpoints.merged import damaged_files, open_merged
 from hetero_moe.errors import InputError
 from hetero_moe.progress import progress
-from hetero_moe.weights.merged import damaged_files, open_merged
 
 
 def verify(folder: Annotated[Path, Argument(help="A merged folder.")]) -> None:

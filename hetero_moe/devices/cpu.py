@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hetero_moe import _kernels
+from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.devices.footprint import Footprint, cpu_footprint
 from hetero_moe.devices.interface import Device, Experts, Forward, HostStep, Latent, Norm, Replay, Routing, Step
 from hetero_moe.devices.options import DeviceOptions
 from hetero_moe.devices.split import on_host
 from hetero_moe.experts.host import ExpertEngine
 from hetero_moe.experts.tiles import load_matrix
-from hetero_moe.placement.host import Host
-from hetero_moe.weights.checkpoint import Checkpoint
-from hetero_moe.weights.convert import to_blocks
+from hetero_moe.host.topology import Host
+from hetero_moe.weights.quantizers import to_blocks
 from hetero_moe.weights.tensor import FLOAT_TYPES, Bytes, Floats, Tensor
 from hetero_moe.weights.weight import Weight
 

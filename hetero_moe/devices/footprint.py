@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from hetero_moe.weights.checkpoint import Checkpoint
+from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.weights.config import ModelConfig
 from hetero_moe.weights.weight import Weight
 

@@ -14,7 +14,7 @@ from hetero_moe.errors import InputError
 from hetero_moe.placement.parallel import Parallel
 from hetero_moe.weights.tensor import Floats
 
-_FOR_EVER = timedelta(days=3650)  # an idle rank waits for the next step; engine/watch.py notices faults
+_FOR_EVER = timedelta(days=3650)  # an idle rank waits for the next step; engine/distributed/watchdog.py notices faults
 _LOOPBACK = "127.0.0.1"
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in later torch
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from numpy.typing import NDArray
 
+from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.devices.footprint import PAGE_SIZE as PAGE_SIZE
 from hetero_moe.devices.footprint import Footprint
 from hetero_moe.experts.host import ExpertEngine
-from hetero_moe.weights.checkpoint import Checkpoint
 from hetero_moe.weights.tensor import Bytes, Floats
 from hetero_moe.weights.weight import Weight
 

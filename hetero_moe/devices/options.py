@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from hetero_moe.errors import InputError
-from hetero_moe.placement.host import parse_list
+from hetero_moe.host.topology import parse_list
 from hetero_moe.placement.parallel import ALONE, Parallel
 from hetero_moe.placement.rules import Rules, read_rules
 

@@ -14,8 +14,8 @@ from hetero_moe.devices.interface import Device
 from hetero_moe.devices.options import PLAIN_OPS, DeviceOptions
 from hetero_moe.devices.packages import installed
 from hetero_moe.errors import InputError
+from hetero_moe.host.threads import start_kernels
 from hetero_moe.placement.rules import Rules
-from hetero_moe.placement.threads import start_kernels
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Iterator
 
+from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.devices.options import DeviceOptions
 from hetero_moe.placement.rules import Node, Rule
-from hetero_moe.weights.checkpoint import Checkpoint
 from hetero_moe.weights.config import ModelConfig
 from hetero_moe.weights.layout import Module, Role
 

@@ -1,1 +1,1 @@
-"""From requests in token ids to sampled tokens: scheduler, runner, sampler, and the process that holds them."""
+"""The step loop: schedule, run, sample."""

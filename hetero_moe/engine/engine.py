@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from hetero_moe.cache.pool import Rank
 from hetero_moe.devices.interface import PAGE_SIZE
-from hetero_moe.engine.ceilings import Cost
-from hetero_moe.engine.guide import GrammarError, Guides
 from hetero_moe.engine.messages import (
     EngineConfig,
     Failure,
@@ -22,11 +21,12 @@ from hetero_moe.engine.messages import (
     Vocabulary,
 )
 from hetero_moe.engine.meter import Meter
-from hetero_moe.engine.pages import Rank
-from hetero_moe.engine.sampler import Sampler, logprobs_of
+from hetero_moe.engine.sampling.grammar import GrammarError, Guides
+from hetero_moe.engine.sampling.sampler import Sampler, logprobs_of
 from hetero_moe.engine.scheduler import Chunk, Scheduler, Sequence
-from hetero_moe.engine.speculation import Speculator
+from hetero_moe.engine.speculation.speculator import Speculator
 from hetero_moe.engine.worker import Worker
+from hetero_moe.planning.ceilings import Cost
 from hetero_moe.progress import Progress
 from hetero_moe.weights.tensor import Floats
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from hetero_moe.checkpoints.mtp import Speculation
+from hetero_moe.convert.servable import Servable
 from hetero_moe.devices.options import DeviceOptions
 from hetero_moe.errors import InputError, TooLongError
-from hetero_moe.weights.mtp import Speculation
-from hetero_moe.weights.servable import Servable
 
 
 @dataclass(frozen=True)

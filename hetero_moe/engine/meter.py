@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from hetero_moe.devices.interface import Device
-from hetero_moe.engine.ceilings import Cost
 from hetero_moe.engine.scheduler import Chunk
+from hetero_moe.planning.ceilings import Cost
 
 log = logging.getLogger(__name__)
 

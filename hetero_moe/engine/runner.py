@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from hetero_moe.cache.pool import pages_for
 from hetero_moe.devices.interface import PAGE_SIZE, Device, Forward, HostStep, Step, T
-from hetero_moe.engine.pages import pages_for
 from hetero_moe.engine.scheduler import Chunk
 from hetero_moe.models.decoder import Decoder
 from hetero_moe.weights.tensor import Bytes, Floats
 
 if TYPE_CHECKING:
-    from hetero_moe.engine.ranks import Ranks
+    from hetero_moe.engine.distributed.ranks import Ranks
 
 A = TypeVar("A")
 R = TypeVar("R")

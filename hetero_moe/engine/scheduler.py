@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from hetero_moe.cache.pool import PagePool, Rank, page_key, pages_for, salt_key
 from hetero_moe.devices.interface import PAGE_SIZE
-from hetero_moe.engine.pages import PagePool, Rank, page_key, pages_for, salt_key
 
 # Each scored prompt token needs a row of logits as wide as the vocabulary, so a step takes only so many.
 MAX_SCORED_TOKENS = 128

@@ -7,28 +7,28 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
+from hetero_moe.cache.store import PageStore
+from hetero_moe.checkpoints.mtp import for_speculation
+from hetero_moe.checkpoints.sharding import check_cut, shard, warn_of_widening
 from hetero_moe.devices.faults import explained
 from hetero_moe.devices.interface import PAGE_SIZE
 from hetero_moe.devices.select import open_device
 from hetero_moe.engine.messages import EngineConfig, Limits
-from hetero_moe.engine.page_store import PageStore
-from hetero_moe.engine.plan import plan_here
 from hetero_moe.engine.runner import Runner
-from hetero_moe.engine.speculation import STEP_ROWS
+from hetero_moe.engine.speculation.speculator import STEP_ROWS
 from hetero_moe.errors import DeviceError, InputError, plain_message
 from hetero_moe.experts.cache import ExpertCache
+from hetero_moe.host.folders import private_folder
+from hetero_moe.host.process import lock_memory
+from hetero_moe.host.topology import Host
 from hetero_moe.models.decoder import Decoder
-from hetero_moe.placement.folders import private_folder
-from hetero_moe.placement.host import Host
-from hetero_moe.placement.process import lock_memory
+from hetero_moe.planning.plan import plan_here
 from hetero_moe.progress import Progress
 from hetero_moe.weights.files import drop_from_page_cache
-from hetero_moe.weights.mtp import for_speculation
-from hetero_moe.weights.sharding import check_cut, shard, warn_of_widening
 from hetero_moe.weights.weight import sizes_by_type
 
 if TYPE_CHECKING:
-    from hetero_moe.engine.ranks import Ranks
+    from hetero_moe.engine.distributed.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Worker:
         check_cut(self.checkpoint.config, parallel)
         self.ranks: Ranks | None = None
         if parallel.size > 1:
-            from hetero_moe.engine import ranks  # which imports torch
+            from hetero_moe.engine.distributed import ranks  # which imports torch
 
             self.ranks = ranks.Ranks(config, port, on_fault)
         try:

@@ -18,7 +18,7 @@ from pathlib import Path
 from hetero_moe import _kernels
 from hetero_moe.errors import InputError
 from hetero_moe.experts.tiles import load_matrix, matrix_shape
-from hetero_moe.placement.folders import file_system, private_folder
+from hetero_moe.host.folders import file_system, private_folder
 from hetero_moe.weights.layout import Role
 from hetero_moe.weights.weight import Weight
 

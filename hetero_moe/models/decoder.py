@@ -3,13 +3,13 @@
 from collections import Counter
 from typing import Generic
 
+from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.devices.interface import Device, Step, T
 from hetero_moe.models import rope
 from hetero_moe.models.attention import Attention, LatentAttention
 from hetero_moe.models.loader import Loader, unchanged
 from hetero_moe.models.mlp import Mlp, Moe
 from hetero_moe.progress import Progress
-from hetero_moe.weights.checkpoint import Checkpoint
 
 
 class Layer(Generic[T]):
@@ -30,7 +30,7 @@ class Predictor(Generic[T]):
 
 
 class Decoder(Generic[T]):
-    """Or one rank's share of it, as `weights/sharding.py` cuts it."""
+    """Or one rank's share of it, as `checkpoints/sharding.py` cuts it."""
 
     def __init__(self, device: Device[T], checkpoint: Checkpoint, pages: int, progress: Progress | None = None) -> None:
         self.device, self.config, self.parallel = device, checkpoint.config, checkpoint.parallel

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Generic
 
+from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.devices.interface import Device, Norm, T
-from hetero_moe.weights.checkpoint import Checkpoint
 from hetero_moe.weights.weight import Weight
 
 

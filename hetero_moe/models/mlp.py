@@ -37,7 +37,7 @@ class Routed(Generic[T]):
         self.router = load.linear("ffn_gate_inp")
         self.route = device.load_routing(routing(load.config), load.get("exp_probs_b"))
         self.experts = device.load_experts(*(load[f"ffn_{x}_exps"] for x in PROJECTIONS))
-        # Only in a folder merged from a smoothed or rotated checkpoint: see weights/pairing.py.
+        # Only in a folder merged from a smoothed or rotated checkpoint: see convert/pairing.py.
         self.own_norm = load.norm("ffn_exps_norm") if "ffn_exps_norm" in load else None
         turns = (load.checkpoint.weights.get(name) for name in ("experts_in", "experts_out"))
         self.turn_in, self.turn_out = (device.load_linear(turn) if turn else unchanged for turn in turns)

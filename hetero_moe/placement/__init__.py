@@ -1,1 +1,1 @@
-"""What this host offers: cores and memory."""
+"""Where the user wants a model's parts: the placement rules, and the grid of ranks."""

@@ -15,7 +15,7 @@ from hetero_moe.errors import InputError
 from hetero_moe.text import schemas, trial
 from hetero_moe.text.conversation import Constraint, Tool
 from hetero_moe.text.formats.base import CallFormat
-from hetero_moe.text.parser import Syntax
+from hetero_moe.text.parsing.parser import Syntax
 from hetero_moe.text.schemas import json_rule, literal
 
 MAX_CHARACTERS = 1 << 19

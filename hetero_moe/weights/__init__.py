@@ -1,1 +1,1 @@
-"""Reading, checking, converting and writing checkpoints."""
+"""Lazy tensors, their types, and the files that hold them. Nothing here knows a model."""

@@ -11,7 +11,7 @@ from pathlib import Path
 import xxhash
 
 from hetero_moe.errors import plain_message
-from hetero_moe.placement.folders import cache_home
+from hetero_moe.host.folders import cache_home
 from hetero_moe.weights.files import SourceFile
 
 log = logging.getLogger(__name__)

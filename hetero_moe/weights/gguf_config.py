@@ -6,7 +6,7 @@ from typing import Any
 from hetero_moe.errors import InputError
 from hetero_moe.weights.config import ModelConfig, validated
 from hetero_moe.weights.families import FAMILIES
-from hetero_moe.weights.gguf_file import Gguf
+from hetero_moe.weights.formats.gguf_file import Gguf
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hetero_moe.weights.checkpoint import Checkpoint
+from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.weights.layout import split_kv_b
 from hetero_moe.weights.tensor import FLOAT_TYPES, Bytes, Tensor, from_array, row_range, stacked
 from hetero_moe.weights.weight import Weight

@@ -28,7 +28,7 @@ DTYPES = {
 BLOCKS = {type.name: sizes for type, sizes in GGML_QUANT_SIZES.items()} | {
     name: (1, np.dtype(dtype).itemsize) for name, dtype in DTYPES.items()
 }
-BLOCKS |= {"I4_32_BF16": (32, 18), "I4_32": (32, 20), "I4_256": (256, 132)}  # ours: see dialects.py
+BLOCKS |= {"I4_32_BF16": (32, 18), "I4_32": (32, 20), "I4_256": (256, 132)}  # ours: see formats/quantized_layers.py
 
 
 def row_bytes(type: str, cols: int) -> int:

@@ -11,6 +11,8 @@ from unittest import mock
 
 import numpy as np
 
+from hetero_moe.checkpoints.sharding import shard
+from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.devices.options import DeviceOptions
 from hetero_moe.devices.select import open_device
 from hetero_moe.engine.messages import Sampling
@@ -18,10 +20,8 @@ from hetero_moe.engine.runner import Runner
 from hetero_moe.engine.scheduler import Chunk, Sequence
 from hetero_moe.models.decoder import Decoder
 from hetero_moe.placement.parallel import Parallel
-from hetero_moe.weights.convert import int8_rows
 from hetero_moe.weights.layout import Module, Role
-from hetero_moe.weights.sharding import shard
-from hetero_moe.weights.sources import open_checkpoint
+from hetero_moe.weights.quantizers import int8_rows
 from hetero_moe.weights.tensor import BLOCKS, Tensor, from_array
 from hetero_moe.weights.weight import Weight
 from tests.running import drafting, engine_for, generate, random_tokens
@@ -228,7 +228,7 @@ def bank_error(type, name):
     import torch
 
     from hetero_moe.devices.card.runtime import upload
-    from tests.test_kernels import HALVES, random_rows
+    from tests.devices.test_kernels import HALVES, random_rows
 
     rng, device, values, weights = np.random.default_rng(0), open_device(DeviceOptions(name, dtype="float16")), [], []
     for rows, cols in [(256, 512), (256, 512), (512, 256)]:
@@ -274,8 +274,8 @@ def every_kernel():
     import torch
 
     from hetero_moe import _kernels
+    from hetero_moe.bench.synthetic import small_model
     from hetero_moe.devices.cuda.experts import CudaBank
-    from hetero_moe.engine.synthetic import small_model
 
     device = open_device(DeviceOptions("cuda"))
     context = device.experts.context

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hetero_moe import _kernels
+from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.devices.card.bank import Bank
 from hetero_moe.devices.card.experts import HostExperts
 from hetero_moe.devices.card.footprint import card_footprint, held_as_int4
@@ -23,7 +24,6 @@ from hetero_moe.devices.interface import Device, Experts, Forward, HostStep, Rep
 from hetero_moe.devices.options import DeviceOptions
 from hetero_moe.devices.split import on_host
 from hetero_moe.experts.host import refuse_biases
-from hetero_moe.weights.checkpoint import Checkpoint
 from hetero_moe.weights.config import ModelConfig
 from hetero_moe.weights.layout import Role
 from hetero_moe.weights.tensor import Bytes, Floats

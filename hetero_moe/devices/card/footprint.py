@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.devices.footprint import Footprint, Offload, host_working_bytes, page_bytes
-from hetero_moe.weights.checkpoint import Checkpoint
 from hetero_moe.weights.layout import Role
 from hetero_moe.weights.weight import BLOCK_TYPES, Weight
 

@@ -15,7 +15,7 @@ from hetero_moe import _kernels
 from hetero_moe.devices.card.runtime import empty, pinned, runtime
 from hetero_moe.devices.cpu import Buffer, CpuDevice
 from hetero_moe.errors import DeviceError
-from hetero_moe.placement.threads import near_card
+from hetero_moe.host.threads import near_card
 
 
 def pinned_near_card(size: int) -> Tensor:

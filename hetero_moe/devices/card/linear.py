@@ -10,7 +10,7 @@ from torch import Tensor
 from hetero_moe.devices.card.footprint import held_as_int8
 from hetero_moe.devices.card.runtime import upload, upload_bias
 from hetero_moe.devices.card.settings import Settings
-from hetero_moe.weights.convert import int8_rows
+from hetero_moe.weights.quantizers import int8_rows
 from hetero_moe.weights.weight import Weight
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from hetero_moe.text.conversation import Json, Tool
-from hetero_moe.text.reader import Emit, Reader, Reading
+from hetero_moe.text.parsing.reader import Emit, Reader, Reading
 from hetero_moe.text.schemas import json_rule
 
 

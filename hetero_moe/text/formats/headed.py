@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hetero_moe.text.conversation import TOOL_NAME, Json, Tool
 from hetero_moe.text.formats.base import CallFormat, CallReading, arguments_rule
-from hetero_moe.text.reader import Reading
+from hetero_moe.text.parsing.reader import Reading
 from hetero_moe.text.schemas import dumps, literal
 
 

@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from hetero_moe.text.conversation import TOOL_NAME, Json, Tool
 from hetero_moe.text.formats.base import CallFormat, CallReading, Sink, arguments_rule
-from hetero_moe.text.reader import Emit, Reader, Reading, ignore
+from hetero_moe.text.parsing.reader import Emit, Reader, Reading, ignore
 from hetero_moe.text.schemas import dumps, literal
 
 

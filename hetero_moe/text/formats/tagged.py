@@ -16,7 +16,7 @@ from pydantic_core import from_json
 from hetero_moe.text import schemas
 from hetero_moe.text.conversation import TOOL_NAME, Json, Tool
 from hetero_moe.text.formats.base import CallFormat, CallReading
-from hetero_moe.text.reader import Emit, Reading
+from hetero_moe.text.parsing.reader import Emit, Reading
 from hetero_moe.text.schemas import dumps, json_rule, literal
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen3-Coder's template writes these

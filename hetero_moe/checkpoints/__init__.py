@@ -1,0 +1,1 @@
+"""A model's files in any format, opened as one kind of object."""

@@ -1,0 +1,38 @@
+"""Adding the multi-token prediction (MTP) layer to the weights that will be loaded."""
+
+import logging
+from dataclasses import replace
+from typing import Literal
+
+from hetero_moe.checkpoints.checkpoint import Checkpoint, Inventory
+from hetero_moe.checkpoints.gguf import find_gguf
+from hetero_moe.checkpoints.huggingface import find_hf
+from hetero_moe.errors import InputError
+from hetero_moe.weights.layout import mtp_modules
+
+log = logging.getLogger(__name__)
+
+Speculation = Literal["auto", "off", "ngram", "mtp"]
+
+
+def _with_mtp(checkpoint: Checkpoint) -> Checkpoint:
+    if not checkpoint.mtp:
+        raise InputError(f"{checkpoint.path} has no multi-token prediction layer")
+    if checkpoint.is_rotated:
+        raise InputError(f"{checkpoint.path} is rotated (QuaRot), and so has no state that the layer could read")
+    config, inventory = checkpoint.config, Inventory(checkpoint.path, checkpoint.mtp)
+    find = find_gguf if next(iter(checkpoint.mtp)).startswith("blk.") else find_hf
+    added = {each.module.name: each for module in mtp_modules(config) for each in find(inventory, config, module)}
+    return replace(checkpoint, weights={**checkpoint.weights, **added})
+
+
+def for_speculation(checkpoint: Checkpoint, speculation: Speculation) -> Checkpoint:
+    if speculation != "mtp" and not (speculation == "auto" and checkpoint.mtp):
+        return checkpoint
+    try:
+        return _with_mtp(checkpoint)
+    except InputError as error:
+        if speculation == "mtp":
+            raise InputError(f"--speculation mtp: {error}") from None
+        log.warning("the MTP layer cannot be used, so drafts come from n-grams alone: %s", error)
+        return checkpoint

@@ -1,0 +1,55 @@
+"""From a path to a checkpoint. Formats are told apart by their content."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from hetero_moe.checkpoints.checkpoint import Checkpoint
+from hetero_moe.checkpoints.gguf import open_gguf
+from hetero_moe.checkpoints.huggingface import open_hf
+from hetero_moe.checkpoints.ktransformers import open_ktransformers
+from hetero_moe.checkpoints.manifest import MANIFEST, refuse_unfinished
+from hetero_moe.checkpoints.merged import open_merged
+from hetero_moe.errors import InputError
+from hetero_moe.weights.files import SideFiles, SourceFile
+from hetero_moe.weights.formats import safetensors_file
+from hetero_moe.weights.hf_config import read_config
+
+
+def open_checkpoint(path: Path, to_merge: bool = False) -> Checkpoint:
+    """Reads and checks headers only."""
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder")
+    if path.is_file() and path.suffix not in (".safetensors", ".json"):
+        return open_gguf(path)
+    folder = path if path.is_dir() else path.parent
+    side_files = SideFiles.pin(folder)
+    refuse_unfinished(folder)
+    if (folder / MANIFEST).exists():
+        return replace(open_merged(folder), side_files=side_files)
+    if not any(folder.glob("*.safetensors")):
+        if any(folder.rglob("*.gguf")):
+            return open_gguf(folder)
+        if not side_files.config:
+            raise InputError(f"{folder} holds no model: no GGUF, no .safetensors and no config.json")
+    return replace(_open_safetensors(folder, to_merge), side_files=side_files)
+
+
+def _open_safetensors(folder: Path, to_merge: bool) -> Checkpoint:
+    config = read_config(folder)
+    # KTransformers numbers its shards from 0 and writes no index; one beside them was copied in with the config.
+    by_ktransformers = any(folder.glob("model-00000-of-*.safetensors")) and _has_gguf_names(folder)
+    paths = sorted(folder.glob("[!.]*.safetensors")) if by_ktransformers else safetensors_file.find_files(folder)
+    files = [SourceFile.pin(path) for path in paths]
+    if not files:
+        raise InputError(f"{folder} holds no .safetensors files (pickled weights are never opened)")
+    tensors = safetensors_file.read_files(files)
+    if by_ktransformers:
+        return open_ktransformers(folder, files, tensors, config)
+    if "token_embd.weight" in tensors:
+        raise InputError(f"{folder / MANIFEST} is missing; copy the whole merged folder")
+    return open_hf(folder, files, tensors, config, to_merge)
+
+
+def _has_gguf_names(folder: Path) -> bool:
+    first = SourceFile.pin(min(folder.glob("model-00000-of-*.safetensors")))
+    return "token_embd.weight" in safetensors_file.read_file(first)

@@ -1,0 +1,1 @@
+"""Writing models: merge, quantize, and getting a model ready to serve."""

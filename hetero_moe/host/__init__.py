@@ -1,0 +1,1 @@
+"""What this host offers: cores, NUMA nodes, memory and folders."""

@@ -1,0 +1,74 @@
+"""What the kernel has done to this process: its pages, its faults, and how long its threads have waited."""
+
+import ctypes
+import os
+import re
+import resource
+from collections import Counter
+from dataclasses import dataclass
+
+from hetero_moe.errors import InputError
+from hetero_moe.host.topology import Host, counters
+
+_LOCK_ALL = 1 | 2 | 4  # MCL_CURRENT, MCL_FUTURE, MCL_ONFAULT: without the last, the whole KV pool would be touched
+_CAP_IPC_LOCK = 14
+
+
+@dataclass(frozen=True)
+class Usage:
+    resident_bytes: int = 0
+    swapped_bytes: int = 0
+    # The rest are totals so far.
+    minor_faults: int = 0
+    major_faults: int = 0
+    running_s: float = 0  # of all threads together
+    runnable_s: float = 0  # ready, while another thread had their CPU
+    stolen_s: float = 0  # by the hypervisor, from our CPUs
+    throttled_periods: int = 0  # by a cgroup's quota
+    thermal_events: int = 0
+
+
+def usage(host: Host, cpus: list[int]) -> Usage:
+    status, faults = counters(host.read("proc/self/status")), resource.getrusage(resource.RUSAGE_SELF)
+    threads = [host.read(each).split() for each in host.root.glob("proc/self/task/*/schedstat")]
+    running, runnable = (sum(int(each[column]) for each in threads if each) / 1e9 for column in (0, 1))
+    ours = {f"cpu{cpu}" for cpu in cpus}
+    stolen = sum(int(row[8]) for row in map(str.split, host.read("proc/stat").splitlines()) if row[0] in ours)
+    return Usage(
+        resident_bytes=1024 * status.get("VmRSS:", 0),
+        swapped_bytes=1024 * status.get("VmSwap:", 0),
+        minor_faults=faults.ru_minflt,
+        major_faults=faults.ru_majflt,
+        running_s=running,
+        runnable_s=runnable,
+        stolen_s=stolen / os.sysconf("SC_CLK_TCK"),
+        throttled_periods=sum(
+            counters(host.read(up / "cpu.stat")).get("nr_throttled", 0) for up in host.cgroups("cpu")
+        ),
+        thermal_events=int(
+            host.read(f"sys/devices/system/cpu/cpu{cpus[0]}/thermal_throttle/package_throttle_count") or 0
+        ),
+    )
+
+
+def misplaced_share(host: Host, shares: dict[int, float]) -> float:
+    """At least this much of our memory is on another node than the threads that read it. It walks the page tables."""
+    pages: Counter[int] = Counter()
+    for line in host.read("proc/self/numa_maps").splitlines() if len(host.online_nodes()) > 1 else ():
+        if " anon=" in line:
+            pages.update({int(node): int(count) for node, count in re.findall(r" N(\d+)=(\d+)", line)})
+    return sum(max(0, count / pages.total() - shares.get(node, 0)) for node, count in pages.items())
+
+
+def lock_memory(host: Host) -> None:
+    """Every page that is touched from now on stays in memory."""
+    _, limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, limit))
+    capabilities = re.search(r"CapEff:\s*(\w+)", host.read("proc/self/status"))
+    # A limit counts address space, touched or not, and would fail some allocation in mid-request.
+    may = limit == resource.RLIM_INFINITY or (capabilities and int(capabilities[1], 16) >> _CAP_IPC_LOCK & 1)
+    if not may or ctypes.CDLL(None).mlockall(_LOCK_ALL):
+        raise InputError(
+            "--mlock needs an unlimited memlock: `ulimit -l unlimited`, systemd's LimitMEMLOCK=infinity, "
+            "or Docker's --ulimit memlock=-1"
+        )

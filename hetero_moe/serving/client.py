@@ -1,0 +1,205 @@
+"""The server's handle on the engine's process."""
+
+import asyncio
+import itertools
+import multiprocessing
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from hetero_moe.engine.messages import (
+    Cancel,
+    EngineConfig,
+    Failure,
+    Limits,
+    Loading,
+    Logprobs,
+    Output,
+    Request,
+    Sampling,
+    Scores,
+    Vocabulary,
+)
+from hetero_moe.errors import InputError
+from hetero_moe.progress import Progress
+from hetero_moe.serving.monitor import Report
+
+_PARTING_S = 5
+
+
+class EngineError(Exception):
+    """The engine failed a request, or has died."""
+
+    def __init__(self, message: str, status: int = 500) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Batch:
+    """Requests that were submitted together, and their results as they come."""
+
+    def __init__(self, cancel: Callable[[int], None]) -> None:
+        self._cancel = cancel
+        self.ids: list[int] = []  # consecutive
+        self.results: asyncio.Queue[Output | Failure] = asyncio.Queue()
+        self.scores: dict[int, list[Logprobs]] = defaultdict(list)  # they come ahead of their output
+
+    async def next(self) -> tuple[int, Output]:
+        """A request's place in the batch, and its next output."""
+        result = await self.results.get()
+        if isinstance(result, Failure):
+            raise EngineError(result.message, result.status)
+        if result.id in self.scores:
+            result = replace(result, prompt_logprobs=self.scores.pop(result.id))
+        return result.id - self.ids[0], result
+
+    def cancel(self, index: int) -> None:
+        """Outputs that are on their way may still arrive."""
+        self._cancel(self.ids[index])
+
+
+class EngineClient:
+    """Starts the process and returns at once, so that the caller can load the tokenizer meanwhile."""
+
+    report: Report  # the latest, once it has started
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                # -P: a hetero_moe folder in the working directory is not the installed one, and has no kernels.
+                [sys.executable, "-P", "-m", "hetero_moe.serving.engine_process", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C goes to the server, which then ends the engine
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # NumPy would start a second pool
+            )
+        # Sent from a thread: a frozen engine would fill the pipe, and so freeze /health too.
+        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        threading.Thread(target=self._send_all, daemon=True).start()
+        self._outbox.put(config)
+        self._ids = itertools.count()
+        self._batches: dict[int, Batch] = {}
+        self._patience_s = config.device.patience_s
+        self._parallel, self._silent_s = config.device.parallel, 0
+        self._last_sign = time.monotonic()
+        self.death: str | None = None
+
+    @property
+    def requests(self) -> int:
+        return len(self._batches)
+
+    @property
+    def fault(self) -> str | None:
+        """Why it cannot be counted on now."""
+        silence = time.monotonic() - self._last_sign
+        stuck = f"the engine is stuck: it has made no progress for {silence:.0f} s"
+        return self.death or (stuck if silence > self._patience_s else None)
+
+    def wait_until_loaded(self, progress: Progress) -> Limits:
+        while isinstance(message := self._expect(), Loading):
+            progress(message.done, message.total)
+        assert isinstance(message, Limits)
+        return message
+
+    def start(self, vocabulary: Vocabulary) -> None:
+        self._outbox.put(vocabulary)
+        self.report = self._expect()
+
+    def listen(self, on_death: Callable[[], None]) -> None:
+        """Call it inside the event loop, before the first request."""
+        loop, self._last_sign = asyncio.get_running_loop(), time.monotonic()
+
+        def end(death: str) -> None:
+            loop.remove_reader(self._pipe.fileno())
+            self.death = death
+            self.fail_all(death)
+            on_death()
+
+        def watch() -> None:
+            """Rank 0 watches the others."""
+            self._silent_s += 1
+            if self._silent_s <= self._patience_s:
+                loop.call_later(1, watch)
+            elif not self.death:
+                end(f"rank 0 has been silent for {self._patience_s:.0f} s")
+
+        def receive() -> None:
+            message, self._silent_s = self._receive(), 0
+            if isinstance(message, Failure):
+                end(message.message)
+            elif isinstance(message, Report):
+                if message.pulse != self.report.pulse or not (self._batches or message.running):
+                    self._last_sign = time.monotonic()
+                self.report = message
+            elif isinstance(message, Scores):
+                if batch := self._batches.get(message.id):
+                    batch.scores[message.id] += message.scores
+            else:
+                for result in message:
+                    if batch := self._batches.get(result.id):
+                        batch.results.put_nowait(result)
+
+        loop.add_reader(self._pipe.fileno(), receive)
+        if self._parallel.size > 1:
+            watch()
+
+    @contextmanager
+    def submit(self, requests: Iterable[tuple[list[int], Sampling]], is_streamed: bool) -> Iterator[Batch]:
+        """The requests must be within the limits. Leaving the block cancels those that have not ended."""
+        if self.death:
+            raise EngineError(self.death)
+        batch = Batch(self._cancel)
+        try:
+            for prompt, sampling in requests:
+                batch.ids.append(id := next(self._ids))
+                self._batches[id] = batch
+                self._outbox.put(Request(id, prompt, sampling, is_streamed))
+            yield batch
+        finally:
+            for id in batch.ids:
+                self._cancel(id)
+
+    def fail_all(self, message: str, status: int = 500) -> None:
+        for id, batch in self._batches.items():
+            batch.results.put_nowait(Failure(id, message, status))
+
+    def close(self) -> None:
+        if self._parallel.launched and not self.death:  # so that the launcher's other ranks end with status 0
+            self._outbox.put(None)
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_PARTING_S)
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # with the ranks that it has started
+        self._process.wait()
+
+    def _cancel(self, id: int) -> None:
+        if self._batches.pop(id, None):
+            self._outbox.put(Cancel(id))
+
+    def _send_all(self) -> None:
+        with suppress(OSError):  # a dead engine is reported from the receiving side
+            while True:
+                self._pipe.send(self._outbox.get())
+
+    def _receive(self) -> Any:
+        try:
+            return self._pipe.recv()
+        except (EOFError, OSError):
+            if (status := self._process.wait()) == -9:
+                return Failure(None, "the engine's process was killed (SIGKILL); the host may have run out of memory")
+            return Failure(None, f"the engine's process ended with status {status}")
+
+    def _expect(self) -> Any:
+        if isinstance(message := self._receive(), Failure):
+            raise InputError(message.message)
+        return message

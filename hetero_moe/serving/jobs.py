@@ -1,0 +1,172 @@
+"""The request that every protocol maps onto, and how prompts and conversations become such."""
+
+import logging
+import random
+import threading
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from hetero_moe.cancellation import stop_if_cancelled
+from hetero_moe.engine.messages import Limits, Sampling, Vocabulary
+from hetero_moe.errors import InputError, TooLongError, read_text
+from hetero_moe.serving.settings import Settings, model_defaults
+from hetero_moe.text.conversation import Constraint, Conversation
+from hetero_moe.text.dialects import MARKERS, Parsers
+from hetero_moe.text.grammar import grammar_for
+from hetero_moe.text.parsing.parser import Syntax
+from hetero_moe.text.prompts.prompt import Prompt, build_prompt
+from hetero_moe.text.tokenizers.tokenizer import load_tokenizer
+
+log = logging.getLogger(__name__)
+
+_MOST_CHARACTERS_A_TOKEN = 32  # on average; prose and code have 3 to 5
+_PIECE_CHARACTERS = 1 << 16
+_TOKENS_A_CUT = 16  # more than cutting a text in the wrong place can add
+_HUGE_CHARACTERS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Job:
+    """One reply to make."""
+
+    prompt: list[int]
+    sampling: Sampling
+    stops: Sequence[str] = ()
+    syntax: Syntax = field(default_factory=Syntax)
+    echo: bool = False
+    shows_controls: bool = False
+    shows_stop: bool = False
+    shows_reasoning: bool = True
+    lead: bytes = b""  # the tokenizer's own opening of the text (the echo, if there is one), which is not shown
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What the operator has decided for every request."""
+
+    defaults: Settings = field(default_factory=Settings)  # they beat the model's
+    max_new_tokens: int | None = None  # the default and the ceiling of a reply's length
+    seed: int | None = None  # of the seeds for requests that have none
+    force_think: bool = False
+    chat_template: Path | None = None
+    tokenizer: Path | None = None
+    parsers: Parsers = field(default_factory=Parsers)
+
+
+class Frontend:
+    """Refuses a bad request before any reply has begun. Its methods may take a second, and may run in threads."""
+
+    limits: Limits  # set once the engine has loaded
+
+    def __init__(self, model: Path, policy: Policy) -> None:
+        template = read_text(policy.chat_template) if policy.chat_template else None
+        self.tokenizer = load_tokenizer(policy.tokenizer or model, template, policy.parsers)
+        if template is not None or policy.parsers != Parsers():
+            _ = self.tokenizer.template  # a fault in the operator's own choices is for now, not for the first request
+        self._huge_text = threading.Lock()
+        self._policy, self._defaults = policy, policy.defaults.with_defaults(model_defaults(model))
+        self._seeds = None if policy.seed is None else random.Random(policy.seed)
+        if stated := self._defaults.stated():
+            log.info("sampling defaults: %s", ", ".join(f"{name} {value:g}" for name, value in stated.items()))
+
+    def vocabulary(self) -> Vocabulary:
+        tokenizer, ids = self.tokenizer, range(min(self.tokenizer.size, self.limits.vocab_size))
+        tokens = [tokenizer.bytes_of(id) for id in ids]
+        hidden = frozenset(id for id in ids if tokenizer.is_control(id) and tokens[id].decode() not in MARKERS)
+        return Vocabulary(tokens, hidden, tokenizer.stop_tokens, tokenizer.as_json())
+
+    def encode(self, text: str, with_lead: bool = True, must_fit: bool = False) -> list[int]:
+        self._check_size(len(text))
+        if must_fit:
+            self._check_tokens(text)
+        with self._huge_text if len(text) > _HUGE_CHARACTERS else nullcontext():  # one at a time, to bound the memory
+            stop_if_cancelled()
+            return self.tokenizer.encode(text, with_lead)
+
+    def encode_chat(self, conversation: Conversation, must_fit: bool = False) -> tuple[list[int], Prompt]:
+        self._check_size(conversation.characters)
+        tokenizer = self.tokenizer
+        prompt = build_prompt(tokenizer.template, tokenizer.escape, conversation, self._policy.force_think)
+        return self.encode(prompt.text, with_lead=False, must_fit=must_fit), prompt
+
+    def chat(self, conversation: Conversation, settings: Settings, logprobs: int | None = None) -> list[Job]:
+        tokens, prompt = self.encode_chat(conversation, must_fit=True)
+        space = b" " if self.tokenizer.lead.endswith(b" ") and not conversation.continues else b""
+        jobs = self._choices(tokens, settings, logprobs, prompt.grammar)
+        return [replace(job, syntax=prompt.syntax, lead=space) for job in jobs]
+
+    def completion(
+        self,
+        prompt: str | list[int],
+        settings: Settings,
+        logprobs: int | None,
+        constraint: Constraint | None,
+        echo: bool = False,
+        with_lead: bool = True,
+    ) -> list[Job]:
+        tokens = self.encode(prompt, with_lead, must_fit=True) if isinstance(prompt, str) else prompt
+        lead = self.tokenizer.lead if echo and with_lead and isinstance(prompt, str) else b""
+        grammar = grammar_for(Syntax(), constraint, (), must_call=False) if constraint else None
+        return [replace(job, echo=echo, lead=lead) for job in self._choices(tokens, settings, logprobs, grammar)]
+
+    def _choices(self, prompt: list[int], settings: Settings, logprobs: int | None, grammar: str | None) -> list[Job]:
+        stated, endings = settings.with_defaults(self._defaults).stated(), self.tokenizer.stop_tokens
+        if grammar and not endings:
+            raise InputError("this model has no end token, so it cannot be held to a schema")
+        caps = [cap for cap in (settings.max_tokens, self._policy.max_new_tokens) if cap is not None]
+        sampling = Sampling(
+            **stated | {"top_k": max(stated.get("top_k", 0), 0)},
+            max_tokens=min(caps, default=None),
+            min_tokens=settings.min_tokens,
+            presence_penalty=settings.presence_penalty,
+            frequency_penalty=settings.frequency_penalty,
+            logit_bias=settings.logit_bias,
+            stop_tokens=frozenset(settings.stop_token_ids).union(
+                () if settings.ignore_eos and not grammar else endings
+            ),
+            logprobs=logprobs,
+            prompt_logprobs=settings.prompt_logprobs,
+            grammar=grammar,
+            banned=self._spellings(settings.bad_words),
+            allowed=None if settings.allowed_token_ids is None else tuple(settings.allowed_token_ids),
+            cache_salt=settings.cache_salt,
+        )
+        self.limits.check(prompt, sampling)
+        seed = self._seeds.getrandbits(63) if settings.seed is None and self._seeds else settings.seed
+        samplings = (replace(sampling, seed=None if seed is None else seed + each) for each in range(settings.n))
+        job = Job(
+            prompt,
+            sampling,
+            settings.stop,
+            shows_controls=not settings.skip_special_tokens,
+            shows_stop=settings.include_stop_str_in_output,
+            shows_reasoning=settings.include_reasoning,
+        )
+        return [replace(job, sampling=each) for each in samplings]
+
+    def _spellings(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+        """Each word's tokens, at the start of a line and after a space."""
+        texts = (space + word.lstrip() for word in words for space in ("", " "))
+        runs = (tuple(self.tokenizer.encode(text, with_lead=False)) for text in texts)
+        return tuple(run for run in runs if run)
+
+    def _check_tokens(self, text: str) -> None:
+        """Counts a text that is probably too long piece by piece, so as to stop soon after the context is full."""
+        most, count = self.limits.max_model_len, 0
+        if len(text) < max(4 * most, 2 * _PIECE_CHARACTERS):
+            return
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            stop_if_cancelled()
+            count += len(self.tokenizer.encode(text[start : start + _PIECE_CHARACTERS], False)) - _TOKENS_A_CUT
+            if count > most:
+                raise TooLongError(f"the prompt is too long: over {count} tokens, in a context of {most} tokens")
+
+    def _check_size(self, characters: int) -> None:
+        """Spares the tokenizer a text that is far too long: it takes a hundred bytes for each character."""
+        if characters > self.limits.max_model_len * _MOST_CHARACTERS_A_TOKEN:
+            raise TooLongError(
+                f"the prompt is too long: {characters} characters are far more than "
+                f"the context of {self.limits.max_model_len} tokens"
+            )

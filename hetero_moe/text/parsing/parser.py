@@ -1,0 +1,227 @@
+"""Sorting a reply, as it arrives, into reasoning, text and tool calls."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from hetero_moe.text.conversation import Tool
+from hetero_moe.text.dialects import Thinking
+from hetero_moe.text.formats.base import CallFormat, CallReading, Sink
+from hetero_moe.text.parsing.quoting import Quoting
+from hetero_moe.text.parsing.reader import Reader, Reading, ignore
+
+Kind = Literal["reasoning", "text", "call", "arguments", "end of call"]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A run of one kind. A "call" has the whole name, and the "arguments" after it are that call's. Only a call that is
+    whole has an "end of call"."""
+
+    kind: Kind
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """What one reply may hold. The default is plain text."""
+
+    thinking: Thinking | None = None
+    reasoning: Literal["open", "optional", "over"] = "over"  # as the prompt leaves it
+    calls: CallFormat | None = None
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+    parallel: bool = True
+    is_guided: bool = False  # by a grammar
+    is_forced: bool = False  # a grammar allows only its answer or calls, so a marker in that answer is mere text
+
+    @property
+    def markers(self) -> set[str]:
+        thinking = [self.thinking.open, self.thinking.close, *self.thinking.around_answer] if self.thinking else []
+        return {*thinking, *(self.calls.markers if self.calls else ())}
+
+    @property
+    def call_openers(self) -> tuple[str, ...]:
+        if not self.calls:
+            return ()
+        return (*self.calls.section_openers, *self.calls.triggers, *(() if self.is_guided else self.calls.shortcuts))
+
+
+class _NoSink:
+    """For a look ahead, which asks only whether there is a call."""
+
+    def call(self, name: str) -> None: ...
+
+    def arguments(self, text: str) -> None: ...
+
+    def cut_short(self) -> None: ...
+
+
+class Parser:
+    def __init__(self, syntax: Syntax) -> None:
+        self._syntax, self._reader, self._quoting = syntax, Reader(), Quoting()
+        self._parts: list[Part] = []
+        self._space: list[str] = []  # held back: it is dropped if a call or the end of the reasoning follows
+        self._trims = syntax.thinking is not None  # the white space before the next word
+        self._has_text = self._lacks_arguments = self._is_in_call = False
+        self._doubtful_from: int | None = None  # where a call inside a thought begins, until we know that it is one
+        self.calls = 0
+        self.is_reasoning = False
+        self.is_done = False  # it has had the one call that was allowed
+        self._steps = self._reply()
+
+    def push(self, text: str, end: Literal["stop", "length"] | None = None) -> list[Part]:
+        """A reply that is cut off is left as it stands: half a marker is not text, and half a call is not closed."""
+        self._reader.feed(text, is_last=end == "stop")
+        next(self._steps, None)
+        if end and self._doubtful_from is not None:
+            self._reader.rewind(self._doubtful_from)
+            self._words("reasoning", self._reader.rest())
+        if end and not self.calls and not self.is_reasoning:
+            self._release_space()
+        parts, self._parts = self._parts, []
+        return parts
+
+    def _reply(self) -> Reading[None]:
+        syntax, reader = self._syntax, self._reader
+        if thinking := syntax.thinking:
+            first = yield from reader.take(thinking.open, thinking.close)
+            if first == thinking.open or (syntax.reasoning == "open" and not first):
+                yield from self._reasoning(thinking)
+            while not syntax.is_forced and (yield from reader.take(thinking.close)):  # doubled
+                pass
+        if syntax.is_forced and not (yield from reader.peek(*syntax.call_openers)):
+            yield from reader.until([], self._text)
+        else:
+            yield from self._answer()
+
+    def _reasoning(self, thinking: Thinking) -> Reading[None]:
+        reader, self.is_reasoning = self._reader, True
+
+        def emit(text: str) -> None:
+            self._words("reasoning", text)
+
+        while marker := (yield from reader.until([thinking.close, *self._openers_in_thought()], emit)):
+            if marker == thinking.close:
+                if self._syntax.is_forced or not (yield from self._quoting.encloses_tag(reader)):
+                    break
+            elif (yield from self._ends_thought(marker, thinking)):
+                break
+            else:
+                continue
+            emit(marker)
+        self.is_reasoning, self._space, self._trims, self._quoting = False, [], True, Quoting()
+
+    def _openers_in_thought(self) -> tuple[str, ...]:
+        """A grammar holds the model to the format only after the thought, or after a tag that is never mere words."""
+        syntax = self._syntax
+        if syntax.is_guided:
+            return syntax.calls.section_openers if syntax.calls and syntax.calls.ends_reasoning else ()
+        return syntax.call_openers
+
+    def _ends_thought(self, opener: str, thinking: Thinking) -> Reading[bool]:
+        """After a call's opener in a thought. A model may call without closing its thought, but it may also draft a
+        call there and then answer, so the rest of the thought is held back until that is settled.
+
+        If it returns True, the opener is left to be read. If not, what has been read has been given as reasoning."""
+        reader, calls = self._reader, self._syntax.calls
+        assert calls
+        reader.unread(opener)
+        if calls.ends_reasoning and not self._is_opener_quoted():
+            return True
+        with reader.bookmark() as start:
+            self._doubtful_from = start
+            yield from reader.take(opener, after_space=False)
+            if self._is_opener_quoted() or not (yield from self._read_call(opener, _NoSink())):
+                stop: int | None = start + len(opener)
+            else:
+                stop = yield from self._end_of_drafts(thinking)
+            self._doubtful_from = None
+            reader.rewind(start if stop is None else stop)
+            if stop is not None:
+                self._words("reasoning", reader.since(start))
+        return stop is None
+
+    def _end_of_drafts(self, thinking: Thinking) -> Reading[int | None]:
+        """The position of the tag that closes the thought, if one does and an answer follows."""
+        reader = self._reader
+        while marker := (yield from reader.until([thinking.close, *self._syntax.call_openers], ignore)):
+            if marker == thinking.close:
+                return None if (yield from reader.is_at_end()) else reader.position - len(marker)
+            yield from self._read_call(marker, _NoSink())  # a tag in its arguments closes nothing
+        return None
+
+    def _answer(self) -> Reading[None]:
+        syntax, reader = self._syntax, self._reader
+        around = syntax.thinking.around_answer if syntax.thinking else ()
+        while marker := (yield from reader.until([*around, *syntax.call_openers], self._text)):
+            if marker in around:
+                self._text(marker if (yield from self._quoting.encloses_tag(reader)) else "")
+            elif self._is_opener_quoted() or not (yield from self._read_call(marker, self)):
+                self._text(marker)
+            else:
+                self._end_call()
+                if not syntax.parallel:
+                    self.is_done = True
+                    return
+                assert syntax.calls
+                late_close = [syntax.thinking.close] if syntax.thinking else []
+                while (yield from reader.take(*syntax.calls.closing_tags, *late_close)):
+                    pass
+
+    def _is_opener_quoted(self) -> bool:
+        return not self._syntax.is_guided and self._quoting.opening is not None
+
+    def _read_call(self, opener: str, sink: Sink) -> Reading[bool]:
+        """After the opener. If no call follows, nothing is taken."""
+        syntax, reader, calls = self._syntax, self._reader, self._syntax.calls
+        assert calls
+        with reader.bookmark() as start:
+            trigger = (yield from reader.take(*calls.triggers)) if opener in calls.section_openers else opener
+            reading = CallReading(reader, sink, syntax.tools, syntax.is_guided)
+            if trigger and (yield from calls.read(reading, trigger)):
+                return True
+            reader.rewind(start)
+        return False
+
+    def _text(self, text: str) -> None:
+        self._has_text |= bool(text.strip())
+        self._words("text", text)
+        if not self._syntax.calls:  # nothing can follow, and a stop string may be waiting for this
+            self._release_space()
+
+    def _words(self, kind: Kind, text: str) -> None:
+        self._quoting.follow(text)
+        text = text.lstrip() if self._trims else text
+        if words := text.rstrip():
+            self._emit(kind, "".join(self._space) + words)
+            self._space, self._trims = [], False
+        self._space.append(text[len(words) :])
+
+    def _release_space(self) -> None:
+        self._emit("text", "".join(self._space))
+        self._space = []
+
+    def call(self, name: str) -> None:
+        self._end_call()
+        if not self._has_text:
+            self._space, self._trims = [], True
+        self.calls += 1
+        self._is_in_call = self._lacks_arguments = True
+        self._emit("call", name)
+
+    def arguments(self, text: str) -> None:
+        self._lacks_arguments &= not text
+        self._emit("arguments", text)
+
+    def cut_short(self) -> None:
+        self._is_in_call = False
+
+    def _end_call(self) -> None:
+        if self._is_in_call:
+            self.arguments("{}" if self._lacks_arguments else "")
+            self._emit("end of call", "")
+            self._is_in_call = False
+
+    def _emit(self, kind: Kind, text: str) -> None:
+        if (text or kind == "end of call") and (self._syntax.parallel or self.calls < 2):
+            self._parts.append(Part(kind, text))

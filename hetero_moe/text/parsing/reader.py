@@ -1,0 +1,179 @@
+"""Reading text that is still arriving as if it were all there.
+
+A parser is a generator that calls these with `yield from`, and so sleeps whenever the text so far does not settle its
+next move. It never sees where the text was cut, which is why streamed and whole replies agree. Text that has been read
+is dropped, so a token costs the same however long the reply is.
+"""
+
+import json
+import re
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
+
+from hetero_moe.text.parsing.stream import undecided_from
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Emit = Callable[[str], None]
+
+_NOT_SPACE = re.compile(r"\S")
+_ESCAPE, _HALF_ESCAPE = re.compile(r'["\\/bfnrt]|u[0-9a-fA-F]{4}'), re.compile("(u[0-9a-fA-F]{0,3})?")
+_RAW = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
+_CLOSERS = {"{": "}", "[": "]"}
+
+
+class JsonEnd(NamedTuple):
+    """How a JSON value ended."""
+
+    is_whole: bool
+    missing: str = ""  # the brackets that would close it, unless it broke off inside a string
+
+
+def ignore(text: str) -> None:
+    """An `Emit` for text that is skipped."""
+
+
+@lru_cache
+def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
+
+
+class Reader:
+    def __init__(self) -> None:
+        self._text, self._at = "", 0  # the text in hand, and the next place to read in it
+        self._start = 0  # of the text in hand, in the whole reply
+        self._earlier: list[str] = []  # what came before it, for as long as a bookmark may lead back there
+        self._bookmarks = 0
+        self._ended = False
+
+    def feed(self, text: str, is_last: bool) -> None:
+        if self._bookmarks:
+            self._earlier.append(self._text[: self._at])
+        else:
+            self._earlier.clear()
+        self._start += self._at
+        self._text, self._at, self._ended = self._text[self._at :] + text, 0, is_last
+
+    @property
+    def position(self) -> int:
+        return self._start + self._at
+
+    @contextmanager
+    def bookmark(self) -> Iterator[int]:
+        """The position now, to which `rewind` can return within the block."""
+        self._bookmarks += 1
+        try:
+            yield self.position
+        finally:
+            self._bookmarks -= 1
+
+    def rewind(self, position: int) -> None:
+        pieces = [self._text]
+        while position < self._start:
+            pieces.append(self._earlier.pop())
+            self._start -= len(pieces[-1])
+        self._text, self._at = "".join(reversed(pieces)), position - self._start
+
+    def unread(self, marker: str) -> None:
+        """Puts back the marker that has just been taken."""
+        self._at -= len(marker)
+
+    def since(self, position: int) -> str:
+        """What has been read from a bookmark on."""
+        end = self.position
+        self.rewind(position)
+        self._at = end - self._start
+        return self._text[position - self._start : self._at]
+
+    def rest(self) -> str:
+        """Takes all the text that has come so far."""
+        text, self._at = self._text[self._at :], len(self._text)
+        return text
+
+    def until(self, markers: Sequence[str], emit: Emit) -> Reading[str | None]:
+        """Emits the text before the next marker, then takes and returns that marker. None at the end."""
+        pattern = _any_of(tuple(markers))
+        while True:
+            safe = len(self._text) if self._ended else undecided_from(self._text, markers, self._at)
+            found = pattern.search(self._text, self._at)
+            stop, marker = (found.start(), found[0]) if found and found.start() < safe else (safe, None)
+            emit(self._text[self._at : stop])
+            self._at = stop + len(marker or "")
+            if marker or self._ended:
+                return marker
+            yield
+
+    def collect(self, *markers: str) -> Reading[tuple[str, str | None]]:
+        pieces: list[str] = []
+        marker = yield from self.until(markers, pieces.append)
+        return "".join(pieces), marker
+
+    def take(self, *options: str, after_space: bool = True) -> Reading[str | None]:
+        """The option that comes next, if one does. Only then is the white space before it taken."""
+        with self.bookmark() as start:
+            if after_space:
+                yield from self._skip_space()
+            while True:
+                for option in options:
+                    if self._text.startswith(option, self._at):
+                        self._at += len(option)
+                        return option
+                could_come = any(each.startswith(self._text[self._at : self._at + len(each)]) for each in options)
+                if self._ended or not could_come:
+                    self.rewind(start)
+                    return None
+                yield
+
+    def peek(self, *options: str, after_space: bool = True) -> Reading[str | None]:
+        """As `take`, but the option is left to be read."""
+        option = yield from self.take(*options, after_space=after_space)
+        self.unread(option or "")
+        return option
+
+    def is_at_end(self) -> Reading[bool]:
+        """Whether only white space is left of the reply. It takes nothing."""
+        with self.bookmark() as start:
+            yield from self._skip_space()
+            is_at_end = self._at == len(self._text)
+            self.rewind(start)
+        return is_at_end
+
+    def _skip_space(self) -> Reading[None]:
+        while not (found := _NOT_SPACE.search(self._text, self._at)):
+            self._at = len(self._text)
+            if self._ended:
+                return
+            yield
+        self._at = found.start()
+
+    def json(self, emit: Emit) -> Reading[JsonEnd]:
+        """Emits the value that starts here. A marker inside one of its strings is mere text; outside, its `<` cannot be
+        JSON, and ends a value that the model has left open."""
+        closers: list[str] = []
+        while True:
+            marker = yield from self.until([*'"{}[]<`,'], emit)
+            if marker is None or marker in "<`" or (marker in ",}]" and not closers):
+                self.unread(marker or "")
+                return JsonEnd(not closers, "".join(reversed(closers)))
+            emit(marker)
+            if marker == '"' and not (yield from self._string(emit)):
+                return JsonEnd(is_whole=False)
+            if marker in _CLOSERS:
+                closers.append(_CLOSERS[marker])
+            elif marker in "}]":
+                closers.pop()
+            if not closers:
+                return JsonEnd(is_whole=True)
+
+    def _string(self, emit: Emit) -> Reading[bool]:
+        """The rest of one, mended where models slip: a raw newline, or a backslash that is meant as itself."""
+        while (marker := (yield from self.until(['"', "\\"], lambda text: emit(text.translate(_RAW))))) == "\\":
+            while not self._ended and _HALF_ESCAPE.fullmatch(self._text, self._at):
+                yield
+            escape = _ESCAPE.match(self._text, self._at)
+            self._at = escape.end() if escape else self._at
+            emit("\\" + (escape[0] if escape else "\\"))
+        emit(marker or "")
+        return marker is not None

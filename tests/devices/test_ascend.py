@@ -1,0 +1,228 @@
+"""The Ascend device's own code on the real torch_npu, over the stand-in, against the CPU device."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from hetero_moe.devices.options import PLAIN_OPS
+from hetero_moe.errors import DeviceError, InputError
+from hetero_moe.placement.parallel import Parallel
+from hetero_moe.placement.rules import read_rules
+from tests import builders, launched
+from tests.architectures import SETTINGS
+from tests.full_size import save_sparse
+from tests.launched import on_ranks
+from tests.reference import assert_near
+from tests.running import other_process, run_merge
+from tests.standin import scenarios
+from tests.standin.build import WHEELS
+from tests.standin.schemas import OLDER
+from tests.weights.test_quantized_layers import convert, w4a8
+
+FUSED = {"npu_rms_norm", "npu_add_rms_norm", "npu_quant_matmul", "npu_fused_infer_attention_score"}
+
+
+def npu_process(env):
+    return other_process(scenarios.start, env["PYTHONPATH"], env=env)
+
+
+@pytest.fixture(scope="module")
+def npu(standin_env):
+    with npu_process(standin_env) as call:
+        yield call
+
+
+@pytest.mark.parametrize("family", SETTINGS)
+def test_every_architecture_in_float16(npu, small, family):
+    steps, detours, _ = npu(scenarios.run, small(family, calm=True), dtype="float16")
+    assert_near(steps, small(family, calm=True), 0.004)
+    assert detours == ["attention heads padded from 64 to 128, in the KV cache too"] * (family == "granitemoe")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("family", "form"), [("deepseek_v3", "merged"), ("qwen3_moe", "merged"), ("qwen2", "w8a8")])
+def test_w8a8_agrees_with_the_cpu_eager_and_captured(npu, small, family, form, dtype):
+    path = small(family, form, calm=True)
+    captured, detours, ops = npu(scenarios.run, path, dtype=dtype)
+    assert_near(captured, path, 0.04)
+    assert ops >= FUSED and not detours
+    for pair in zip(captured, npu(scenarios.run, path, dtype=dtype, enforce_eager=True)[0], strict=True):
+        np.testing.assert_array_equal(*pair)
+
+
+def test_without_the_task_queue(standin_env, npu, small):
+    path = small("deepseek_v3", "merged", calm=True)
+    with npu_process(standin_env | {"TASK_QUEUE_ENABLE": "0"}) as other:
+        for pair in zip(other(scenarios.run, path)[0], npu(scenarios.run, path)[0], strict=True):
+            np.testing.assert_array_equal(*pair)
+
+
+@pytest.fixture(scope="module")
+def like_r1(small, tmp_path_factory):
+    """As the usual DeepSeek-R1 W8A8 is: static attention, and a bias on every norm."""
+
+    def export(tensors):
+        torch.manual_seed(0)
+        for name in list(tensors):
+            if "norm" in name:
+                tensors[name.replace(".weight", ".bias")] = torch.randn(len(tensors[name])) / 4
+            elif re.search("self_attn.(?!kv_b)", name):
+                parts = builders.static_w8a8(tensors[name], torch.randn(len(tensors[name])) / 4, input_scale=0.037)
+                tensors |= {name.removesuffix("weight") + suffix: tensor for suffix, tensor in parts.items()}
+
+    folder = tmp_path_factory.mktemp("r1")
+    dense = builders.edited_copy(small("deepseek_v3", calm=True), folder / "dense", export)
+    return run_merge(dense, small("deepseek_v3", "gguf", True), folder / "merged")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_static_w8a8_and_norm_biases(npu, like_r1, dtype):
+    steps, detours, ops = npu(scenarios.run, like_r1, dtype=dtype)
+    assert_near(steps, like_r1, 0.04)
+    assert "npu_quantize" in ops and len(detours) == 1 and "norm bias" in detours[0]
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe"])
+def test_a_gguf_on_its_own(npu, small, family):
+    path = small(family, "gguf", calm=True)
+    assert_near(npu(scenarios.run, path)[0], path, 0.04)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("qwen3", {"head_dim": 256}, "4 heads of 256"),
+        ("deepseek_v3", {"num_attention_heads": 3, "num_key_value_heads": 3}, "3 MLA heads"),
+        ("deepseek_v3", {"kv_lora_rank": 128, "qk_rope_head_dim": 32}, "interleaved heads of 32"),
+        ("deepseek_v3", {"rope_interleave": False, "n_group": 8, "topk_group": 4}, "for routing"),
+    ],
+)
+def test_shapes_beyond_the_fused_ops_take_a_named_route(npu, tmp_path, family, changes, named):
+    steps, detours, _ = npu(scenarios.run, builders.save_model(tmp_path, family, calm=True, **changes), dtype="float16")
+    assert_near(steps, tmp_path, 0.004)
+    assert named in "".join(detours)
+
+
+def test_every_fused_op_can_be_avoided(npu, small, like_r1):
+    for path in (like_r1, small("qwen3_moe", "merged", True)):
+        steps, _, ops = npu(scenarios.run, path, plain_ops=frozenset(PLAIN_OPS))
+        assert_near(steps, path, 0.04)
+        assert {op for op in ops if op.startswith("npu_")} == {"npu_scatter_nd_update_"}
+
+
+def test_rules_move_experts_to_the_card_and_linears_to_the_cpu(npu, small, tmp_path):
+    (tmp_path / "rules.yaml").write_text(r"""
+        - {match: {name: 'layers\.1\.mlp\.experts|embed_tokens'}, device: npu}
+        - {match: {name: 'shared_experts|lm_head|o_proj'}, device: cpu}
+    """)
+    path, rules = small("deepseek_v3", "merged", True), read_rules(tmp_path / "rules.yaml")
+    steps, _, ops = npu(scenarios.run, path, rules=rules)
+    assert_near(steps, path, 0.04)
+    assert "npu_grouped_matmul" in ops and "npu_moe_token_unpermute" in npu(scenarios.schemas_hold, path, rules=rules)
+
+
+def test_a_decode_step_is_one_replay_one_sync_and_the_length_updates(npu, small):
+    ops, counts = npu(scenarios.one_replay, small("deepseek_v3", "merged", True))
+    assert ops == ["npu_fused_infer_attention_score"] * 3
+    assert counts == {"syncs": 1, "replays": 1, "callbacks": 6}  # the embedding and two layers' experts
+
+
+def test_the_kv_pool_is_what_the_card_has_left(standin_env, small):
+    path = small("qwen3_moe", "merged", True)
+    with npu_process(standin_env | {"STANDIN_GB": "2.2"}) as call:
+        options = {"max_model_len": None, "max_num_seqs": 16, "enforce_eager": True}
+        tokens = int(
+            re.search(r"KV cache: (\d+)", call(scenarios.start_up_report, path, memory_utilization=1, **options))[1]
+        )
+        assert 30e6 < tokens * 3 * 2 * 256 * 2 < 2.2e9 - (2 << 30)
+        with pytest.raises(InputError, match=r"the card needs .* and has 1\.9 GB \("):
+            call(scenarios.start_up_report, path, **options)
+
+
+@pytest.mark.parametrize("release", ["DeepSeek-V3", "Kimi-K2.5", "Qwen3-235B"])
+def test_one_layer_at_full_size_is_within_the_limits_and_the_older_schemas(npu, tmp_path, release):
+    # The routed experts, which the card never sees, are narrower (the shared one keeps its 2048), and the float head,
+    # which has no limit, is shorter.
+    changes = {"vocab_size": 4096, "num_hidden_layers": 1, "moe_intermediate_size": 32}
+    changes |= {} if "Qwen" in release else {"first_k_dense_replace": 0, "n_shared_experts": 64}
+    dense, _ = save_sparse(tmp_path, release, with_gguf=False, **changes)
+    detours, seen = npu(scenarios.within_limits_and_schemas, dense)
+    assert not detours and seen >= FUSED
+
+
+def test_one_ranks_share_of_kimi_on_sixteen_cards(npu, tmp_path):
+    changes = {"num_hidden_layers": 2, "vocab_size": 65536}  # the dense layer, and one with experts
+    detours, seen = npu(scenarios.one_of_sixteen, save_sparse(tmp_path, "Kimi-K2.5", False, True, **changes)[0])
+    assert not detours and seen >= FUSED | {"npu_grouped_matmul", "npu_moe_init_routing_v2"}
+
+
+def test_w4a8_experts_in_groups(npu, tmp_path):
+    source = builders.save_model(tmp_path / "float", "qwen3_moe", calm=True, hidden_size=512, num_hidden_layers=1)
+    path, _ = convert(source, tmp_path, w4a8(packed=True), "W4A8_DYNAMIC")
+    assert_near(npu(scenarios.run, path, parallel=Parallel(spreads_experts=True), dtype="float16")[0], path, 0.01)
+
+
+def test_two_cards_agree_with_the_cpu(standin_env, tmp_path, small, like_kimi):
+    qwen = small("qwen3_moe", "merged", True)
+    cases = [(like_kimi, (2, 1, True)), (qwen, (2, 1, False)), (qwen, (1, 2, True))]
+    calls = {case: (launched.steps, {"path": case[0], "sizes": case[1], "name": "npu"}) for case in cases}
+    for (path, _), steps in on_ranks(2, calls, tmp_path, standin_env | {"STANDIN_CARDS": "2"})[0].items():
+        assert_near(steps, path, 0.04)
+
+
+@pytest.mark.parametrize(("family", "form"), [("deepseek_v3", "merged"), ("qwen3_moe", "w8a8")])
+def test_hot_experts_and_streamed_prefill(npu, small, family, form):
+    scenarios.assert_helps(npu, small(family, form, True), 0.04, [(3, None), (0, 30), (1, 30)])
+
+
+def test_the_crossover_is_measured_at_start(npu, small):
+    report = npu(scenarios.start_up_report, small("qwen3_moe", "merged", True), streamed_prefill_tokens=4096)
+    assert re.search(
+        r"streamed prefill: (off, since the CPU is faster at up to|for steps of \d+ to) 4096 tokens", report
+    )
+
+
+def test_drafts_and_stored_pages(npu, with_mtp, tmp_path):
+    results = npu(scenarios.drafted_and_stored, with_mtp("some"), tmp_path, name="npu", dtype="float16")
+    scenarios.assert_drafted_and_stored(results, with_mtp("some"))
+
+
+def test_static_w8a8_fits_the_older_schemas(npu, like_r1):
+    assert "npu_quantize" in npu(scenarios.schemas_hold, like_r1)
+
+
+@pytest.mark.parametrize("version", OLDER)
+def test_the_older_releases_have_the_functions_that_we_call(version):
+    ours = "".join(path.read_text() for path in Path("hetero_moe/devices").glob("[ac][sa]*/*.py"))  # ascend, card
+    theirs = "".join(path.read_text() for path in (WHEELS / version / "torch_npu" / "npu").glob("*.py"))
+    names = set(re.findall(r"(?<!\w)(?:npu|api)\.(\w+)\(|_C\.(\w+)", ours))
+    assert len(names) > 10
+    assert [name for name in map("".join, names) if not re.search(rf"(def|class|import) {name}\b", theirs)] == []
+
+
+def test_an_op_with_no_model_is_an_error(npu):
+    with pytest.raises(AssertionError, match=r"no model of aten\.cumsum"):
+        npu(scenarios.unmodelled)
+
+
+def test_stuck_experts_fail_the_step(standin_env, small):
+    with npu_process(standin_env) as call, pytest.raises(DeviceError, match="no result within --watchdog-timeout"):
+        call(scenarios.stuck, small("qwen3_moe", "merged", True))
+
+
+@pytest.mark.parametrize(
+    ("fault", "noticed"),
+    [
+        ("expert wait", DeviceError),
+        ("stream wait", DeviceError),
+        ("graph update", RuntimeError),  # where a card would hang
+        ("reused buffer", AssertionError),
+    ],
+)
+def test_the_standin_shows_a_missing_safeguard(standin_env, small, fault, noticed):
+    path = small("qwen3_moe", "merged", True)
+    with npu_process(standin_env) as call, pytest.raises(noticed, match=r"CPU experts failed|507011|quantile"):
+        assert_near(call(scenarios.broken, path, fault), path, 0.04)

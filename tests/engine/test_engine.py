@@ -1,0 +1,121 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from hetero_moe.engine.messages import EngineConfig, Failure, Request, Sampling, Vocabulary
+from hetero_moe.errors import InputError
+from hetero_moe.planning.sizing import size_cache
+from hetero_moe.text.tokenizers.tokenizer import load_tokenizer
+from tests import builders
+from tests.running import engine_for, generate, logits_of, random_tokens, without_ids
+
+
+def test_preemption_and_batching_change_no_output(merged_folder):
+    jobs = [
+        (random_tokens(length, length), Sampling(max_tokens=150, seed=length, logprobs=2, prompt_logprobs=scored))
+        for length, scored in ((100, None), (120, 2), (5, None), (127, 0), (250, 2))
+    ]
+    roomy = engine_for(merged_folder)
+    alone = [generate(roomy, [job])[0] for job in jobs]
+    tight = engine_for(merged_folder, max_model_len=512, kv_cache_tokens=512, max_num_batched_tokens=40)
+    assert [without_ids(each) for each in generate(tight, jobs)] == alone
+    assert tight.scheduler.preemptions > 1 and tight.scheduler.pool.available == 4
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
+def test_a_cache_hit_changes_no_output(small, family):
+    """The second turn's cached pages were written partly by prefill and partly by decode."""
+    warm, cold = (engine_for(small(family, "gguf"), prefix_caching=each) for each in (True, False))
+    prompt, sampling = random_tokens(250), Sampling(max_tokens=20, seed=1, logprobs=3)
+    (first,) = generate(warm, [(prompt, sampling)])
+    prompt = [*prompt, *(each.token for each in first), 5, 6]
+    jobs = [(prompt, sampling), (prompt, replace(sampling, prompt_logprobs=1)), (prompt[:256], sampling)]
+    hits, misses = generate(warm, jobs), generate(cold, jobs)
+    assert [each[0].cached for each in hits + misses] == [256, 0, 128, 0, 0, 0]
+    assert [*map(without_ids, hits)] == [*map(without_ids, misses)] and len(hits[1][0].prompt_logprobs) == 271
+
+
+def test_prompt_logprobs_survive_a_preemption_in_mid_prompt(merged_folder):
+    engine, job = (
+        engine_for(merged_folder),
+        (random_tokens(300), Sampling(max_tokens=0, logprobs=0, prompt_logprobs=0)),
+    )
+    engine.add(Request(0, *job))
+    assert engine.step() == []
+    (sequence,) = engine.scheduler.running
+    engine.scheduler.remove(sequence)
+    engine.scheduler.add(sequence)
+    while not (outputs := engine.step()):
+        pass
+    expected = torch.tensor(logits_of(engine, job[0])).log_softmax(-1)[range(299), job[0][1:]]
+    np.testing.assert_allclose([each.chosen for each in outputs[0].prompt_logprobs], expected, atol=1e-5)
+    assert (outputs[0].token, outputs[0].finish) == (None, "length")
+
+
+def test_a_reply_ends_at_a_stop_token_or_a_full_context(merged_folder):
+    jobs = [([5] * 120, Sampling(max_tokens=999)), ([5], Sampling(logit_bias={9: 100}, stop_tokens=frozenset({9})))]
+    full, stopped = generate(engine_for(merged_folder, max_model_len=128), jobs)
+    assert [each.finish for each in full] == [None] * 7 + ["length"]
+    assert [(each.token, each.finish) for each in stopped] == [(9, "stop")]
+
+
+def test_nan_fails_its_own_request_and_leaves_nothing_in_the_cache(tmp_path):
+    def poison(tensors):
+        tensors["model.embed_tokens.weight"][7] = float("nan")
+
+    source = builders.save_model(tmp_path / "float", tie_word_embeddings=False)
+    engine = engine_for(builders.edited_copy(source, tmp_path / "nan", poison))
+    good = ([5, 6], Sampling(max_tokens=5, temperature=0, logprobs=0))
+    (before,) = generate(engine, [good])
+    bad, beside = generate(engine, [([7] * 100, Sampling(max_tokens=5)), good])
+    assert isinstance(bad[0], Failure) and "NaN" in bad[0].message
+    assert without_ids(beside) == before == generate(engine, [good])[0]
+
+
+@pytest.mark.parametrize("projection", ["k_proj", "v_proj"])
+@pytest.mark.parametrize("static", [False, True])
+def test_a_value_that_overflows_the_kv_cache_fails_its_request(tmp_path, small, isa, projection, static):
+    """A static W8A8 layer behind attention rounds its input to a fixed range, which must not lose the fault."""
+
+    def enlarge(tensors):
+        tensors[f"model.layers.2.self_attn.{projection}.weight"] *= 2**17
+        if static:
+            name = "model.layers.2.self_attn.o_proj."
+            tensors |= {name + key: each for key, each in builders.static_w8a8(tensors[name + "weight"]).items()}
+
+    engine = engine_for(builders.edited_copy(small("llama"), tmp_path / "large", enlarge), isa=isa)
+    ((result,),) = generate(engine, [([5, 6, 7], Sampling(max_tokens=5))])
+    assert isinstance(result, Failure) and "16-bit KV cache" in result.message
+
+
+def test_a_grammar_or_a_sampler_that_fails_fails_its_own_request(merged_folder):
+    engine, good = engine_for(merged_folder), ([5], Sampling(max_tokens=5, temperature=0))
+    engine.learn(Vocabulary([b"", b"a"], frozenset(), frozenset([0]), load_tokenizer(merged_folder).as_json()))
+    unspellable, impossible = Sampling(grammar="start: /[bc]/"), Sampling(temperature=float("nan"), top_p=0.5)
+    *bad, beside = generate(engine, [([5], unspellable), ([5], impossible), good])
+    assert ["schema" in bad[0][0].message, "sampling failed" in bad[1][0].message] == [True, True]
+    assert without_ids(beside) == generate(engine, [good])[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "spare_pages", "expected"),
+    [
+        ({}, 10_000, (1024, 128)),
+        ({}, 40, (1024, 20)),
+        ({}, 10, (640, 5)),
+        ({"max_model_len": 1000}, 10, (1000, 8)),
+        ({"kv_cache_tokens": 200}, 10, (256, 2)),
+        ({"max_model_len": 1025}, 99, "model's own context"),
+        ({"max_model_len": 1000}, 7, "lower --max-model-len"),
+        ({"max_model_len": 1000, "kv_cache_tokens": 200}, 99, "cannot hold one context"),
+    ],
+)
+def test_cache_sizing(tmp_path, flags, spare_pages, expected):
+    arguments = EngineConfig(tmp_path, **flags), 1024, 1000, 1000 * spare_pages, 0.5
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            size_cache(*arguments)
+    else:
+        assert size_cache(*arguments) == expected

@@ -1,0 +1,140 @@
+import random
+from collections import Counter
+
+import pytest
+
+from hetero_moe.cache.pool import Rank
+from hetero_moe.devices.interface import PAGE_SIZE
+from hetero_moe.engine.scheduler import MAX_SCORED_TOKENS, Scheduler, Sequence
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_workloads_never_leak_a_page_or_share_one_wrongly(seed):
+    """A fake model writes a digest of the text so far into each slot, and must find its whole history there."""
+    rng = random.Random(seed)
+    pages, most, budget = rng.randint(5, 12), rng.randint(1, 6), rng.choice([6, 50, 512])
+    scheduler = Scheduler(pages, most, budget, caches_prefixes=seed % 8 > 0)
+    scheduler.step_pages = pages if seed % 2 else 999
+    slots, ends, digests, texts = [[None] * PAGE_SIZE for _ in range(pages)], {}, {}, [[]]
+    for step in range(50000):
+        if len(texts) < 16 and (not ends or rng.random() < 0.05):
+            earlier = rng.choice(texts)  # a next turn, a retry, or a branch from an earlier text
+            tokens = earlier[: rng.choice([999, rng.randint(0, 400)])] + rng.choices([0, 1], k=rng.choice([0, 9, 200]))
+            scheduler.add(sequence := Sequence(step, tokens[:500] or [0], rng.random() < 0.2))
+            ends[sequence], digests[sequence] = len(sequence.tokens) + rng.randint(1, 130), []
+            texts.append(sequence.tokens)
+        if rng.random() < 0.003:
+            scheduler.remove(sequence := rng.choice(list(ends)))
+            del ends[sequence]
+        chunks = scheduler.schedule()
+        assert bool(chunks) == bool(ends) and len(chunks) <= most
+        assert sum(chunk.stop - chunk.start for chunk in chunks) <= budget
+        assert sum(chunk.logit_rows for chunk in chunks) <= MAX_SCORED_TOKENS + most
+        assert sum(len(chunk.sequence.pages) for chunk in chunks) <= scheduler.step_pages
+        holders = Counter(page for each in ends for page in each.pages)
+        assert len(holders) + scheduler.pool.available == pages
+        scheduler.pace(chunks, rng.choice([0.1, 0.9, 9]))
+        for chunk in chunks:
+            sequence, digest = chunk.sequence, digests[chunk.sequence]
+            for token in sequence.tokens[len(digest) :]:
+                digest.append(hash((token, *digest[-1:])))
+            for at in range(chunk.start, chunk.stop):
+                page = sequence.pages[at // PAGE_SIZE]
+                assert holders[page] == 1
+                slots[page][at % PAGE_SIZE] = digest[at]
+            assert [each for page in sequence.pages for each in slots[page]][: chunk.stop] == digest[: chunk.stop]
+            scheduler.complete(chunk)
+            if not sequence.remaining:
+                sequence.tokens.append(rng.randint(0, 1))
+            if len(sequence.tokens) == ends[sequence]:
+                scheduler.remove(sequence)
+                del ends[sequence]
+        if len(texts) == 16 and not ends:
+            assert scheduler.pool.available == pages
+            return
+    pytest.fail("some sequence never finished")
+
+
+def computed(scheduler, *prompts, steps=999, rank=Rank.ONE_OFF):
+    """Prefills them together, ends them, and returns how many tokens that took."""
+    sequences, total = [Sequence(0, list(prompt), rank=rank) for prompt in prompts], 0
+    for sequence in sequences:
+        scheduler.add(sequence)
+    for _ in range(steps):
+        for chunk in scheduler.schedule():
+            total += chunk.stop - chunk.start
+            scheduler.complete(chunk)
+            if not chunk.sequence.remaining:
+                scheduler.remove(chunk.sequence)
+    for sequence in [*scheduler.running]:
+        scheduler.remove(sequence)
+    return total
+
+
+def test_a_next_turn_computes_its_new_tokens_and_at_most_a_page():
+    for length in (1000, 1023, 1024, 1025):
+        scheduler = Scheduler(20, 4, 512)
+        assert computed(scheduler, range(length)) == length
+        assert 0 < computed(scheduler, range(length)) <= PAGE_SIZE
+        assert 30 <= computed(scheduler, range(length + 30)) < 30 + PAGE_SIZE
+        assert computed(scheduler, [7, *range(1, length)]) == length
+
+
+def test_a_retry_reuses_the_chunks_that_had_finished():
+    scheduler = Scheduler(20, 4, 512)
+    assert computed(scheduler, range(2000), steps=2) + computed(scheduler, range(2000)) == 2000
+
+
+def test_twins_compute_their_prompt_once():
+    assert computed(Scheduler(40, 4, 512), *[range(1030)] * 4) == 1024 + 4 * 6
+
+
+def test_side_requests_evict_each_other_and_not_the_conversation():
+    scheduler = Scheduler(pages=18, max_sequences=4, max_tokens=512)  # room for it and one other
+    computed(scheduler, range(1000), rank=Rank.STREAMED)
+    for length, sides in ((1030, 4), (1060, 20), (1090, 20)):
+        for side in range(sides):
+            computed(scheduler, [length + side] * 1000)
+        assert computed(scheduler, range(length)) < 30 + PAGE_SIZE
+    for side in range(140):
+        computed(scheduler, [side] * 1000)
+    assert computed(scheduler, range(1000)) > 500  # but one that is abandoned does not stay for ever
+
+
+def test_a_long_prefill_does_not_stall_a_decode():
+    scheduler = Scheduler(pages=20, max_sequences=2, max_tokens=64)
+    scheduler.add(Sequence(0, [0] * 1000))
+    scheduler.add(Sequence(1, [0]))
+    assert {chunk.sequence.id: chunk.stop for chunk in scheduler.schedule()} == {0: 63, 1: 1}
+
+
+def step(scheduler):
+    """Runs one, in which a prompt token takes 10 ms, and returns its tokens by sequence."""
+    chunks = scheduler.schedule()
+    for chunk in chunks:
+        scheduler.complete(chunk)
+    counts = {chunk.sequence.id: chunk.stop - chunk.start for chunk in chunks}
+    scheduler.pace(chunks, sum(counts.values()) / 100)
+    return counts
+
+
+def test_chunks_are_large_alone_and_a_seconds_worth_in_company():
+    scheduler = Scheduler(pages=200, max_sequences=4, max_tokens=2048)
+    scheduler.add(Sequence(0, [0] * 20000))
+    assert step(scheduler) == step(scheduler) == {0: 2048}
+    scheduler.add(short := Sequence(1, [1] * 90))
+    assert [step(scheduler), step(scheduler)] == [{0: 25, 1: 75}, {0: 85, 1: 15}]
+    scheduler.remove(short)
+    assert step(scheduler) == {0: 2048}
+
+
+def test_short_prompts_pass_one_that_waits_for_room_but_cannot_starve_it():
+    scheduler = Scheduler(pages=10, max_sequences=8, max_tokens=2048)
+    for id, length in enumerate([700, 1200, 50]):
+        scheduler.add(Sequence(id, [id] * length))
+    assert step(scheduler).keys() == {0, 2}
+    scheduler.remove(scheduler.running[0])
+    scheduler.add(Sequence(3, [3] * 50))
+    assert not step(scheduler)  # only 2 is in the way of 1 now, so 3 may not join it
+    scheduler.remove(scheduler.running[0])
+    assert step(scheduler).keys() == {1}

@@ -1,0 +1,187 @@
+"""Drafts change the number of steps, and nothing else."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from hetero_moe import LLM, SamplingParams
+from hetero_moe.checkpoints.sources import open_checkpoint
+from hetero_moe.convert.quantize import quantize_merged
+from hetero_moe.convert.writer import Destination
+from hetero_moe.engine.messages import Request, Sampling
+from hetero_moe.engine.runner import Span
+from hetero_moe.engine.scheduler import Chunk, Sequence
+from hetero_moe.engine.speculation.drafts import Lookup
+from hetero_moe.engine.speculation.estimates import Prices
+from hetero_moe.errors import InputError
+from hetero_moe.host.threads import start_kernels
+from tests import builders
+from tests.gguf_builder import save_gguf
+from tests.reference import row_errors
+from tests.running import drafting, engine_for, generate, logits_of, random_tokens, without_ids
+
+FEW = {5: 1e3, 6: 1e3, 7: 1e3}  # a bias that leaves three tokens, so that n-grams are often right and often wrong
+JOBS = [
+    (random_tokens(120), Sampling(max_tokens=160, temperature=0, logprobs=2)),
+    (
+        random_tokens(9, 1),
+        Sampling(max_tokens=140, seed=1, temperature=30, logit_bias=FEW, logprobs=1, prompt_logprobs=1),
+    ),
+    (random_tokens(250, 2), Sampling(max_tokens=99, seed=2, temperature=0.3, presence_penalty=0.5, top_p=0.8)),
+    ([5, 6] * 30, Sampling(200, min_tokens=70, seed=3, logit_bias=FEW, stop_tokens=frozenset([7]))),
+]
+
+
+@pytest.mark.parametrize(
+    ("model", "speculation"),
+    [("granitemoe", "ngram"), ("deepseek_v3", "ngram"), ("deepseek_v3", "mtp"), ("glm4_moe", "auto")],
+)
+def test_every_output_is_that_of_plain_decoding(small, with_mtp, model, speculation):
+    """Alone, in a batch, from the prefix cache, and under preemption."""
+    path = small(model, "gguf", True) if speculation == "ngram" else with_mtp("some", model)
+    expected = [*map(without_ids, generate(engine_for(path), JOBS))]
+    roomy = drafting(engine_for(path, speculation=speculation))
+    tight = drafting(engine_for(path, speculation=speculation, max_model_len=384, kv_cache_tokens=640))
+    for results in (generate(roomy, JOBS), [generate(roomy, [job])[0] for job in JOBS], generate(tight, JOBS)):
+        assert [*map(without_ids, results)] == expected
+    assert tight.scheduler.preemptions and roomy.scheduler.hits["device"]
+    for source, drafted in roomy.speculator.drafted.items():
+        assert 10 < roomy.speculator.accepted[source] < drafted
+
+
+def test_sampling_keeps_the_models_distribution(gguf_file):
+    """The third token is where drafts begin. Its share of each value is checked against the model's own logits."""
+    engine, prompt, count = drafting(engine_for(gguf_file, speculation="ngram")), [5, 6, 7, 5, 5, 6, 6, 7, 7] * 2, 500
+    tokens = list(FEW)
+
+    def chances(text, depth):
+        own = torch.tensor(logits_of(engine, text)[-1, tokens]).softmax(0).numpy()
+        return sum(p * chances([*text, t], depth - 1) for p, t in zip(own, tokens, strict=True)) if depth else own
+
+    jobs = [(prompt, Sampling(max_tokens=5, seed=seed, logit_bias=FEW)) for seed in range(count)]
+    replies = [each for at in range(0, count, 4) for each in generate(engine, jobs[at : at + 4])]
+    assert engine.speculator.accepted["ngram"] > count / 10
+    for depth in (2, 3):
+        seen = np.array([sum(reply[depth].token == token for reply in replies) for token in tokens])
+        expected = count * chances(prompt, depth)
+        assert ((seen - expected) ** 2 / expected).sum() < 13.8  # chi-squared, at 0.1%
+
+
+def test_stop_strings_and_grammars_end_within_a_draft(with_mtp):
+    plain, fast = (
+        LLM(with_mtp("perfect"), quantization="none", max_model_len=256, speculation=x) for x in ("off", "auto")
+    )
+    drafting(fast._local._engine)
+    text = plain.generate("fox", SamplingParams(temperature=0, max_tokens=40, ignore_eos=True))[0].outputs[0].text
+    cases = [SamplingParams(temperature=0, max_tokens=40, stop=[text[at : at + 2]]) for at in range(3, 15)]
+    schema = {"type": "array", "items": {"enum": ["the fox"]}, "minItems": 9, "maxItems": 9}
+    for params in [*cases, SamplingParams(temperature=0, max_tokens=200, json_schema=schema)]:
+        assert fast.generate("fox", params)[0].outputs == plain.generate("fox", params)[0].outputs
+    assert all(fast._local._engine.speculator.accepted.values())
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
+def test_the_mtp_layer_agrees_with_one_made_of_transformers_parts(with_mtp, family):
+    path, tokens = with_mtp("none", family), random_tokens(141)
+    main, deeper = (
+        transformers.AutoModel.from_pretrained(each, dtype=torch.float32).requires_grad_(False)
+        for each in (path, path.with_name("deeper"))
+    )
+    last = len(main.layers)
+    own = {
+        name.removeprefix(f"model.layers.{last}."): t.float()
+        for name, t in load_file(path / "model.safetensors").items()
+    }
+    deeper.layers, deeper.norm.weight.data = deeper.layers[last:], own["shared_head.norm.weight"]
+    ids = torch.tensor([tokens])
+    parts = {"enorm": main.embed_tokens(ids[:, 1:]), "hnorm": main(ids[:, :-1]).last_hidden_state}
+    normed = [
+        torch.rms_norm(x, x.shape[-1:], own[f"{name}.weight"], main.config.rms_norm_eps) for name, x in parts.items()
+    ]
+    want = deeper(inputs_embeds=torch.cat(normed, -1) @ own["eh_proj.weight"].T, use_cache=False).last_hidden_state[0]
+
+    runner, sequence, got, guesses = (
+        engine_for(path, speculation="mtp").runner,
+        Sequence(0, tokens, pages=[1, 0]),
+        [],
+        [],
+    )
+    for start, stop in [(0, 100), (100, 126), *((at, at + 1) for at in range(126, 140))]:
+        runner.run([Chunk(sequence, start, stop)])
+        best, states = runner.predict([Span(tokens[start + 1 : stop + 1], start, [1, 0], stop - start)], runner.states)
+        got.append(states)
+        guesses += best
+    assert np.quantile(row_errors(np.concatenate(got), want.numpy()), 0.95) < 1e-3
+    assert np.mean((want @ own["lm_head.weight"].T).argmax(1).numpy() == guesses) > 0.97
+
+
+@pytest.mark.parametrize("form", ["float", "merged", "gguf"])
+def test_a_predictable_model_has_every_mtp_draft_accepted(tmp_path, with_mtp, form):
+    path = with_mtp("perfect", "glm4_moe")
+    if form == "merged":
+        quantize_merged(open_checkpoint(path), start_kernels(), Destination(path := tmp_path))
+    elif form == "gguf":
+        path = save_gguf(path, tmp_path / "mtp.gguf", lambda _: "F32")
+    engine = drafting(engine_for(path, speculation="mtp"))
+    generate(engine, [([5, 6], Sampling(max_tokens=100, temperature=0))])
+    assert engine.speculator.accepted == engine.speculator.drafted and engine.meter.totals["decode"].steps < 30
+
+
+def test_deeper_drafts_are_what_the_layer_says_when_it_is_run_a_step_at_a_time(with_mtp):
+    engine = drafting(engine_for(with_mtp("some"), speculation="mtp"))
+    runner, seen = engine_for(with_mtp("some"), speculation="mtp").runner, []
+    run = engine.runner.run
+    engine.runner.run = lambda chunks: seen.append((list(chunks[0].sequence.tokens), chunks[0].drafts)) or run(chunks)
+    generate(engine, [(random_tokens(20), Sampling(max_tokens=40, temperature=0))])
+    for tokens, drafts in (deep := [each for each in seen if len(each[1]) > 1]):
+        runner.run([Chunk(Sequence(0, tokens, pages=[0]), 0, len(tokens) - 1)])
+        span, states = Span(tokens[1:], 0, [0]), runner.states
+        for at, draft in enumerate(drafts, len(tokens) - 1):
+            best, states = runner.predict([span], states)
+            span = Span(best, at, [0])
+            assert best == [draft]
+    assert len(deep) > 5
+
+
+def test_a_missing_mtp_layer_is_refused_if_asked_for_and_else_reported(tmp_path, small, with_mtp, caplog):
+    with pytest.raises(InputError, match=r"--speculation mtp: .* has no multi-token prediction layer"):
+        engine_for(small("deepseek_v3"), speculation="mtp")
+    path = builders.edited_copy(with_mtp("none"), tmp_path / "torn", lambda all: all.pop("model.layers.3.hnorm.weight"))
+    assert engine_for(path, speculation="auto").speculator.sources == ["ngram"] and "hnorm" in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_lookup_follows_a_longest_match(seed):
+    rng = random.Random(seed)
+    tokens = rng.choices(range(3), k=rng.randint(1, 30))
+    lookup = Lookup(tokens)
+    for _ in range(150):
+        tokens.append(lookup.draft(1)[0] if lookup.length and rng.random() < 0.7 else rng.randrange(4))
+        lookup.follow()
+        text = "".join(map(str, tokens))
+        longest = max(size for size in range(len(text)) if not size or text[-size:] in text[:-1])
+        assert min(longest, 16) <= lookup.length <= longest
+        assert not longest or text[-lookup.length :] + str(lookup.draft(1)[0]) in text
+
+
+@pytest.mark.parametrize(
+    ("price", "repeats", "expected"), [(0.2, True, "long"), (0.3, False, "none"), (1.2, True, "none")]
+)
+def test_drafts_follow_the_measured_acceptance_and_cost(gguf_file, price, repeats, expected):
+    """On a made-up clock, where each draft costs `price` of a step."""
+    engine, sizes = engine_for(gguf_file, speculation="ngram"), []
+
+    def note(batch, requests, drafts, _):
+        sizes.append(drafts)
+        Prices.note(engine.speculator.prices, batch, requests, drafts, 1 + price * drafts)
+
+    engine.speculator.prices.note = note
+    only = dict.fromkeys(range(5, 6 if repeats else 25), 1e5)
+    engine.add(Request(0, [5, 5], Sampling(max_tokens=900, seed=0, temperature=100, logit_bias=only)))
+    while not engine.is_idle:
+        engine.step()
+    assert np.mean(sizes) > 8 if expected == "long" else np.mean(sizes) < 0.3

@@ -1,0 +1,72 @@
+"""When a card helps with the CPU's experts: the choice of hot ones, the crossover, the long steps and the plan."""
+
+import json
+
+import numpy as np
+import pytest
+import transformers
+
+from hetero_moe.cli.plan import plan
+from hetero_moe.devices.card.streaming import crossover
+from hetero_moe.engine.scheduler import Scheduler, Sequence
+from hetero_moe.errors import InputError
+from hetero_moe.experts.hot import HotSet
+from tests.full_size import RELEASES
+from tests.planning.test_plan import ATLAS, figure
+from tests.running import engine_for
+
+
+def test_the_hot_set_follows_a_change_of_subject_and_then_rests():
+    hot, uses, rng = HotSet(2, 64, 4, 2), np.zeros((2, 64), np.int64), np.random.default_rng(0)
+    for favourites in ([10, 11, 12, 13], [13, 40, 41, 2]):
+        swaps = []
+        for _ in range(1000):
+            for layer in range(2):
+                uses[layer, [rng.choice(favourites) + layer, rng.integers(48, 64)]] += 1
+            swaps.append(len(hot.update(uses)) if hot.is_due(uses[0].sum()) else 0)
+        assert [sorted(own) for own in (hot.resident - [[0], [1]]).tolist()] == [sorted(favourites)] * 2
+        assert sum(swaps) <= 10 and not any(swaps[500:])
+
+
+@pytest.mark.parametrize(
+    ("cpu", "streamed", "expected"),
+    [(1, (1064, 1512), 1334), (1, (1256, 3048), None), (0.3, (1064, 1512), None), (9, (9, 8), 128)],
+)
+def test_the_crossover(cpu, streamed, expected):
+    assert crossover(cpu, dict(zip((256, 2048), streamed, strict=True)), 8192) == expected
+
+
+def test_a_step_is_long_only_for_enough_prompt_and_with_no_reply_under_way():
+    def sizes(*lengths):
+        scheduler = Scheduler(999, 4, 512, False)
+        scheduler.long_steps = range(1400, 8193)
+        for length in lengths:
+            scheduler.add(Sequence(0, [0] * length))
+        return sum(chunk.stop - chunk.start for chunk in scheduler.schedule())
+
+    assert [sizes(1399), sizes(1400), sizes(20000), sizes(900, 900), sizes(1, 5000)] == [512, 1400, 8192, 1800, 512]
+
+
+def test_the_plan_shares_out_a_cards_spare_memory(tmp_path, capsys):
+    def planned(**flags):
+        plan(str(tmp_path / "config.json"), **{"hardware": ATLAS, "max_model_len": 32768, "max_num_seqs": 4, **flags})
+        return capsys.readouterr().out
+
+    (tmp_path / "config.json").write_text(
+        json.dumps(transformers.AutoConfig.for_model(**RELEASES["DeepSeek-V3"]).to_dict())
+    )
+    # An expert is 44 MB as int8 and 25 to 29 MB packed, and there are 58 layers.
+    assert "10.23 GB for hot experts" in planned(device_experts="4") and "6.16 GB" in planned(
+        device_experts="4", device="cuda"
+    )
+    auto = planned(device_experts="auto", device="cuda")
+    assert figure(auto, "card's help") >= 12 and "up to 8,192 tokens" in auto and "131,072 tokens" in auto
+    (tmp_path / "small.yaml").write_text("{memory_gb: 512, read_gb_s: 300, card_memory_gb: 25.7}")
+    assert "streamed prefill: off" in planned(hardware=tmp_path / "small.yaml", device="cuda")
+    with pytest.raises(InputError, match=r"the card needs .* for hot experts"):
+        planned(device_experts="32")
+
+
+def test_hot_experts_need_a_card(gguf_file):
+    with pytest.raises(InputError, match="--device-experts 2 needs a card"):
+        engine_for(gguf_file, device_experts=2)

@@ -1,0 +1,96 @@
+"""Every architecture against transformers, from safetensors and from a GGUF."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from hetero_moe.checkpoints.sources import open_checkpoint
+from hetero_moe.models import mlp, rope
+from hetero_moe.weights.families import FAMILIES
+from tests import builders
+from tests.architectures import SETTINGS
+from tests.gguf_builder import all_f32, save_gguf
+from tests.reference import assert_agrees, typical_error
+from tests.running import TOKENS, engine_for, logits_of
+
+
+def test_every_family_is_tested():
+    assert FAMILIES.keys() - SETTINGS.keys() == {"kimi_k2"}  # DeepSeek-V3 by another name: see below
+
+
+@pytest.mark.parametrize("family", SETTINGS)
+def test_family_agrees_with_transformers_in_both_formats(tmp_path, small, family):
+    assert_agrees(small(family))
+    assert_agrees(save_gguf(small(family), tmp_path / "f32.gguf", all_f32), small(family))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}),
+        ("deepseek_v3", {"attention_bias": True, "rope_parameters": None, "n_group": 1, "topk_group": 1}),
+        ("deepseek_v2", {"q_lora_rank": 128, "topk_method": "greedy", "first_k_dense_replace": 0}),
+        ("qwen3_moe", {"mlp_only_layers": [1], "norm_topk_prob": False}),
+        ("qwen2_moe", {"decoder_sparse_step": 2}),
+        ("glm4_moe", {"use_qk_norm": False, "attention_bias": False}),
+        (
+            "llama",
+            {"attention_bias": True, "mlp_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 4.0}},
+        ),
+    ],
+)
+def test_variants_agree_with_transformers(tmp_path, family, changes):
+    assert_agrees(builders.save_model(tmp_path, family, **changes))
+
+
+@pytest.mark.parametrize("fault", ["yarn scale", "groups", "group votes", "correction bias"])
+def test_the_comparison_would_notice(tmp_path, monkeypatch, small, fault):
+    folder, routing = small("deepseek_v3"), mlp.routing
+    if fault == "yarn scale":
+        monkeypatch.setattr(rope, "attention_scale", lambda config: 192**-0.5)
+    elif fault == "correction bias":
+        folder = builders.edited_copy(folder, tmp_path / "a", lambda t: [t[n].zero_() for n in t if "correction" in n])
+    else:
+        change = {"kept_groups": 4} if fault == "groups" else {"group_votes": 1}
+        monkeypatch.setattr(mlp, "routing", lambda config: replace(routing(config), **change))
+    with pytest.raises(AssertionError):
+        assert_agrees(folder, small("deepseek_v3"))
+
+
+def test_kimi_k25_is_the_language_model_inside(tmp_path, small):
+    def nest(tensors):
+        for name in list(tensors):
+            tensors[f"language_model.{name}"] = tensors.pop(name)
+        tensors["vision_tower.patch_embed.proj.weight"] = torch.ones(4, 3, 2, 2)
+
+    folder = builders.edited_copy(small("deepseek_v3"), tmp_path / "kimi", nest)
+    text = json.loads((folder / "config.json").read_text()) | {"model_type": "kimi_k2"}
+    yarn = text.pop("rope_parameters")  # the release spells these as transformers 4 did
+    text |= {"rope_theta": yarn.pop("rope_theta"), "rope_scaling": {"type": yarn.pop("rope_type"), **yarn}}
+    (folder / "config.json").write_text(json.dumps({"model_type": "kimi_k25", "text_config": text}))
+    np.testing.assert_array_equal(*(logits_of(engine_for(each), TOKENS) for each in (folder, small("deepseek_v3"))))
+
+
+def test_the_older_mla_layout(tmp_path):
+    source = builders.save_model(tmp_path / "float", "deepseek_v3", first_k_dense_replace=3)  # no routers to tip
+    assert_agrees(save_gguf(source, tmp_path / "a.gguf", all_f32, False), source)
+    path = save_gguf(source, tmp_path / "b.gguf", lambda name: "Q8_0" if "attn_kv_b" in name else "F32", False)
+    assert typical_error(path, source) < 0.03
+
+
+@pytest.mark.parametrize("form", ["gguf", "merged"])
+def test_mla_is_bit_identical_in_prefill_and_decode(small, isa, form):
+    engine = engine_for(small("deepseek_v3", form), isa=isa)
+    want = logits_of(engine, TOKENS[:140])
+    for chunks in ([1] * 140, [100, 27, 1, 1, 11]):
+        np.testing.assert_array_equal(logits_of(engine, TOKENS[:140], chunks), want)
+
+
+def test_a_sliding_window_caps_the_context(tmp_path, small):
+    folder = shutil.copytree(small("mixtral"), tmp_path / "copy")
+    builders.edit_json(folder / "config.json", sliding_window=512)
+    assert open_checkpoint(folder).config.context_length == 512
