@@ -4,32 +4,24 @@ import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral
-from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError, validate_call
+from pydantic import ValidationError
 from tqdm.auto import tqdm
 
 from hetero_moe import foreign
-from hetero_moe.checkpoints.mtp import Speculation
-from hetero_moe.convert.hubs import locate
-from hetero_moe.convert.servable import Quantization, servable
-from hetero_moe.devices.options import DeviceOptions, Dtype, device_options
-from hetero_moe.devices.select import check_device
-from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.errors import InputError, first_problem
-from hetero_moe.placement.parallel import Launcher, parallel_options
+from hetero_moe.options import LocalOptions
 from hetero_moe.serving import logprobs
 from hetero_moe.serving.chat import ChatPrompt
-from hetero_moe.serving.jobs import Job, Policy
+from hetero_moe.serving.jobs import Job
 from hetero_moe.serving.local import Local
 from hetero_moe.serving.logprobs import Logprob
 from hetero_moe.serving.replies import Reply
 from hetero_moe.serving.settings import Alternatives, Settings
 from hetero_moe.text.conversation import Constraint
-from hetero_moe.text.dialects import Parsers
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
@@ -82,78 +74,14 @@ def _as_value_errors() -> Iterator[None]:
 
 
 class LLM:
-    """The arguments are `hetero-moe serve`'s flags. Bad input raises ValueError."""
+    """The keywords are `hetero-moe serve`'s flags, but for those of HTTP. Bad input raises ValueError."""
 
-    @validate_call
-    def __init__(
-        self,
-        model: str | Path,
-        *,
-        tokenizer: str | Path | None = None,
-        chat_template: Path | None = None,
-        quantization: Quantization | None = None,
-        device: str = "auto",
-        dtype: Dtype = "auto",
-        rules: Path | None = None,
-        threads: PositiveInt | None = None,
-        isa: str | None = None,
-        numa_nodes: str | None = None,
-        max_model_len: PositiveInt | None = None,
-        max_num_seqs: PositiveInt = EngineConfig.max_num_seqs,
-        max_num_batched_tokens: PositiveInt = EngineConfig.max_num_batched_tokens,
-        kv_cache_tokens: PositiveInt | None = None,
-        enable_prefix_caching: bool = True,
-        kv_cache_dir: Path | None = None,
-        kv_cache_dir_gb: NonNegativeFloat = EngineConfig.kv_cache_dir_gb,
-        kv_cache_host_gb: NonNegativeFloat = EngineConfig.kv_cache_host_gb,
-        expert_cache: Path | None = None,
-        speculation: Speculation = "auto",
-        gpu_memory_utilization: float = DeviceOptions.memory_utilization,
-        enforce_eager: bool = False,
-        device_experts: NonNegativeInt | Literal["auto"] = 0,
-        streamed_prefill_tokens: NonNegativeInt = DeviceOptions.streamed_prefill_tokens,
-        tensor_parallel_size: PositiveInt = 1,
-        pipeline_parallel_size: PositiveInt = 1,
-        enable_expert_parallel: bool = False,
-        distributed_executor_backend: Launcher | None = None,
-        seed: int | None = None,
-        tool_call_parser: str | None = None,
-        reasoning_parser: str | None = None,
-        **others: Any,
-    ) -> None:
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        ours = {name: value for name, value in options.items() if name in LocalOptions.model_fields}
         with _as_value_errors():
-            foreign.judge_arguments("LLM", others)
-            options = device_options(device, dtype, rules, threads, isa, numa_nodes)
-            sizes = tensor_parallel_size, pipeline_parallel_size
-            parallel = parallel_options(*sizes, enable_expert_parallel, distributed_executor_backend or "auto")
-            options = replace(
-                options,
-                enforce_eager=enforce_eager,
-                memory_utilization=gpu_memory_utilization,
-                parallel=parallel,
-                device_experts=device_experts,
-                streamed_prefill_tokens=streamed_prefill_tokens,
-            )
-            check_device(options)
-            config = EngineConfig(
-                model=servable(os.fspath(model), quantization or "auto", threads, parallel=parallel),
-                device=options,
-                max_model_len=max_model_len,
-                max_num_seqs=max_num_seqs,
-                max_num_batched_tokens=max_num_batched_tokens,
-                kv_cache_tokens=kv_cache_tokens,
-                prefix_caching=enable_prefix_caching,
-                speculation=speculation,
-                kv_cache_dir=kv_cache_dir,
-                kv_cache_dir_gb=kv_cache_dir_gb,
-                kv_cache_host_gb=kv_cache_host_gb,
-                expert_cache=expert_cache,
-            )
-            other = locate(os.fspath(tokenizer)) if tokenizer and str(tokenizer) != str(model) else None
-            parsers = Parsers(tool_call_parser, reasoning_parser)
-            self._local = Local(
-                config, Policy(seed=seed, chat_template=chat_template, tokenizer=other, parsers=parsers)
-            )
+            foreign.judge_arguments("LLM", {name: value for name, value in options.items() if name not in ours})
+            given = {name: value for name, value in ours.items() if value is not None}
+            self._local = Local(os.fspath(model), LocalOptions(**given))
 
     def generate(
         self,

@@ -9,12 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from hetero_moe import LLM, SamplingParams
-from hetero_moe.convert.servable import Servable
-from hetero_moe.devices.options import DeviceOptions
-from hetero_moe.engine.messages import EngineConfig
-from hetero_moe.engine.worker import Worker
+from hetero_moe.engine.worker import start_worker
 from hetero_moe.logs import start_logging
-from hetero_moe.placement.parallel import parallel_options
+from tests.running import config_for
 from tests.standin.scenarios import DRAFTING, drafted_and_stored, mixed_steps
 
 
@@ -36,26 +33,29 @@ def on_ranks(ranks, calls, folder, env=None):
     return [pickle.loads((folder / f"rank{rank}").read_bytes()) for rank in range(ranks)]
 
 
-def steps(path, sizes, **options):
+def as_options(sizes):
     """`sizes` are the tensor size, the pipeline size, and whether experts are spread."""
-    device = DeviceOptions(parallel=parallel_options(*sizes), streamed_prefill_tokens=0, **options)
-    worker = Worker(EngineConfig(Servable(path), device, max_model_len=256, max_num_seqs=3, speculation="off"))
-    if device.parallel.rank:
-        logits = worker.runner.obey()
+    return dict(zip(("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel"), sizes, strict=True))
+
+
+def steps(path, sizes, **options):
+    worker = start_worker(config_for(path, max_model_len=256, max_num_seqs=3, **as_options(sizes), **options))
+    if worker.config.parallel.rank:
+        logits = worker.runner.follow()
     else:
-        logits = [worker.runner.run(chunks).copy() for chunks in mixed_steps()]
-        worker.runner.dismiss()
+        logits = [worker.runner.run(chunks).logits.copy() for chunks in mixed_steps()]
+        worker.runner.release_followers()
     worker.ranks.close()
     return logits
 
 
 def drafted(path, folder, sizes):
-    parallel = parallel_options(*sizes)
-    if not parallel.rank:
-        return drafted_and_stored(path, folder, parallel=parallel)
+    config = config_for(path, kv_cache_dir=folder, **DRAFTING, **as_options(sizes))
+    if not config.parallel.rank:
+        return drafted_and_stored(path, folder, **as_options(sizes))
     for _ in range(2):
-        worker = Worker(EngineConfig(Servable(path), DeviceOptions(parallel=parallel), kv_cache_dir=folder, **DRAFTING))
-        worker.runner.obey()
+        worker = start_worker(config)
+        worker.runner.follow()
         worker.ranks.close()
     return None
 

@@ -8,12 +8,15 @@ import torch
 import transformers
 
 from hetero_moe.checkpoints.sources import open_checkpoint
-from hetero_moe.devices.cpu import CpuDevice
+from hetero_moe.devices.cpu.device import CpuDevice
+from hetero_moe.engine.loading import load_model
 from hetero_moe.engine.runner import Runner
+from hetero_moe.experts.select import experts_for
 from hetero_moe.host.threads import start_kernels
-from hetero_moe.models.decoder import Decoder
+from hetero_moe.options import EngineOptions
+from hetero_moe.placement.parallel import ALONE
+from hetero_moe.planning.placement import place
 from hetero_moe.weights.tensor import from_array
-from hetero_moe.weights.weight import Weight
 from tests.running import CHUNKS, TOKENS, engine_for, logits_of
 from tests.standin import scenarios
 
@@ -82,13 +85,13 @@ def unrounded_steps(path):
     def widened(weight):
         tensors = {"weight": weight.dequantized(0, weight.main.rows).reshape(weight.main.shape)}
         tensors |= {} if (bias := weight.float_bias()) is None else {"bias": bias}
-        return Weight(weight.module, {suffix: from_array(values, "") for suffix, values in tensors.items()})
+        return replace(weight, tensors={suffix: from_array(values, "") for suffix, values in tensors.items()})
 
     device = CpuDevice(start_kernels())
-    checkpoint = device.prepare(open_checkpoint(path))
+    checkpoint = place(open_checkpoint(path), EngineOptions(), ALONE, None, device.context)
     checkpoint = replace(checkpoint, weights={name: widened(each) for name, each in checkpoint.weights.items()})
-    runner = Runner(device, Decoder(device, checkpoint, 6), 0, 256)
-    return [runner.run(chunks).copy() for chunks in scenarios.mixed_steps()]
+    runner = Runner(load_model(experts_for(device), checkpoint, 6, 256), graphs=0)
+    return [runner.run(chunks).logits.copy() for chunks in scenarios.mixed_steps()]
 
 
 def assert_rounds_no_worse(steps, path):

@@ -15,15 +15,17 @@ from unittest import mock
 import numpy as np
 import psutil
 
-from hetero_moe.cache.pool import pages_for
+from hetero_moe.cache.sequence import Sequence
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.convert.merge import merge, plan_merge
 from hetero_moe.convert.servable import Servable
 from hetero_moe.convert.writer import Destination
-from hetero_moe.devices.options import DeviceOptions
+from hetero_moe.devices.ops import pages_for
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig, Request
-from hetero_moe.engine.scheduler import Chunk, Sequence
+from hetero_moe.engine.scheduler import Chunk
+from hetero_moe.engine.worker import start_worker
+from hetero_moe.options import EngineOptions
 
 COMMAND = str(Path(sys.executable).with_name("hetero-moe"))
 
@@ -34,16 +36,20 @@ def run_merge(dense, experts, folder, *options, **named):
     return folder
 
 
-def engine_for(path, **options):
-    options.setdefault("streamed_prefill_tokens", 0)  # which would depend on a clock
-    device = DeviceOptions(**{name: options.pop(name) for name in vars(DeviceOptions()) if name in options})
-    options = {"max_model_len": 1024, "max_num_seqs": 4, "speculation": "off", **options}
-    return Engine(EngineConfig(path if isinstance(path, Servable) else Servable(path), device, **options))
+def config_for(path, **options):
+    defaults = {"max_model_len": 1024, "max_num_seqs": 4, "speculation": "off"}
+    defaults["streamed_prefill_tokens"] = 0  # which would depend on a clock
+    chosen = EngineOptions(**defaults | options)
+    return EngineConfig(path if isinstance(path, Servable) else Servable(path), chosen, chosen.own_rank())
+
+
+def engine_for(path, grammars=None, **options):
+    return Engine(start_worker(config_for(path, **options)), grammars)
 
 
 def drafting(engine):
     """Makes drafts look free, so that no test depends on a clock."""
-    engine.speculator.prices.extras = lambda _, most: [0] * most
+    engine.speculator.costs.estimates = lambda _, most: [0] * most
     return engine
 
 
@@ -65,7 +71,7 @@ def logits_of(engine, tokens, chunks=None):
     stops = np.cumsum(chunks or [len(tokens)]).tolist()
     assert stops[-1] == len(tokens)
     spans = zip([0, *stops], stops, strict=False)
-    return np.concatenate([engine.runner.run([Chunk(sequence, start, stop)]).copy() for start, stop in spans])
+    return np.concatenate([engine.runner.run([Chunk(sequence, start, stop)]).logits.copy() for start, stop in spans])
 
 
 def generate(engine, jobs):

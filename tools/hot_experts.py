@@ -13,7 +13,9 @@ from transformers import AutoTokenizer
 from hetero_moe.convert.servable import servable
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig, Request, Sampling
-from hetero_moe.experts.hot import HotSet
+from hetero_moe.engine.worker import start_worker
+from hetero_moe.experts.hot_set import HotSet
+from hetero_moe.options import EngineOptions
 
 PROMPTS = [
     "Write a story about a lighthouse keeper who finds a letter.",
@@ -31,22 +33,21 @@ PROMPTS = [
 
 def routing(model: str) -> tuple[list[np.ndarray], int]:
     """For each reply, [steps, layers, experts] counts, of which the first step is the prompt."""
-    served = servable(model, "auto", None)
-    engine, tokenizer = (
-        Engine(EngineConfig(served, max_model_len=2048, speculation="off")),
-        AutoTokenizer.from_pretrained(served.path),
-    )
+    options = EngineOptions(max_model_len=2048, speculation="off")
+    served = servable(model, options)
+    engine = Engine(start_worker(EngineConfig(served, options)))
+    tokenizer = AutoTokenizer.from_pretrained(served.path)
     replies = []
     for text in PROMPTS:
         prompt = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
         sampling = Sampling(500, temperature=0.7, seed=0, stop_tokens=frozenset([tokenizer.eos_token_id]))
         engine.add(Request(0, prompt["input_ids"], sampling))
-        totals = [[layer.uses() for layer in engine.device.experts.layers]]
+        totals = [[layer.uses() for layer in engine.runner.model.experts.layers]]
         while not engine.is_idle:
             engine.step()
-            totals.append([layer.uses() for layer in engine.device.experts.layers])
+            totals.append([layer.uses() for layer in engine.runner.model.experts.layers])
         replies.append(np.diff(totals, axis=0))
-    return replies, engine.worker.checkpoint.config.num_experts_per_tok
+    return replies, engine.worker.plan.checkpoint.experts[0].param.active_experts
 
 
 def main(model: str) -> None:

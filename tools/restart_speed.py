@@ -19,9 +19,10 @@ from pathlib import Path
 import httpx
 import numpy as np
 
-from hetero_moe.bench.synthetic import small_config, small_model
+from hetero_moe.bench.synthetic import small_model
 from hetero_moe.convert.writer import Destination, write_merged
 from hetero_moe.host.threads import start_kernels
+from hetero_moe.models.samples import SAMPLES
 from hetero_moe.weights.files import SideFiles, drop_from_page_cache
 from tests.builders import save_tokenizer
 from tests.running import Server, serving
@@ -56,7 +57,7 @@ def wide_model(folder: Path, layers: int) -> tuple[Path, float]:
     (source := folder / f"source{layers}").mkdir()
     model = replace(small_model("Qwen", start_kernels(), **WIDE, num_hidden_layers=layers), path=source)
     save_tokenizer(source)
-    (source / "config.json").write_text(json.dumps(small_config("Qwen", **WIDE, num_hidden_layers=layers)))
+    (source / "config.json").write_text(json.dumps(SAMPLES["Qwen"] | WIDE | {"num_hidden_layers": layers}))
     model = replace(model, side_files=SideFiles.pin(source))
     write_merged(model, [], "synthetic", Destination(merged := folder / f"merged{layers}"))
     return merged, model.nbytes / 1e9

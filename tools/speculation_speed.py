@@ -5,7 +5,6 @@ python tools/speculation_speed.py [MODEL]
 Two engines share one copy of the weights and take turns, so that both meet the same noise.
 """
 
-import copy
 import inspect
 import statistics
 import sys
@@ -13,6 +12,7 @@ import tempfile
 import textwrap
 import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from transformers import AutoTokenizer
@@ -20,8 +20,8 @@ from transformers import AutoTokenizer
 from hetero_moe.convert.servable import servable
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig, Request, Sampling
-from hetero_moe.engine.scheduler import Scheduler
-from hetero_moe.engine.speculation.speculator import Speculator
+from hetero_moe.engine.worker import Worker, start_worker
+from hetero_moe.options import EngineOptions, Speculation
 
 ROUNDS = 5
 SOURCE = "".join(inspect.getsourcelines(textwrap.TextWrapper._munge_whitespace)[0]) + inspect.getsource(textwrap.indent)
@@ -40,12 +40,13 @@ CASES = {
 }
 
 
-def twin(engine: Engine, half: int, speculation: str, stores: bool) -> Engine:
-    other, pages = copy.copy(engine), engine.plan.pages // 2
-    other._active, other.speculator = {}, Speculator(speculation, engine.runner)
-    other.scheduler = Scheduler(2 * pages, 16, 512, True, engine.worker.store if stores else None)
-    other.scheduler.pool._blank = list(range(half * pages, (half + 1) * pages))
-    return other
+def twin(worker: Worker, half: int, speculation: Speculation, stores: bool) -> Engine:
+    """An engine that takes one half of the worker's pages."""
+    config = replace(worker.config, options=worker.config.options.model_copy(update={"speculation": speculation}))
+    engine = Engine(replace(worker, config=config, store=worker.store if stores else None))
+    pages = worker.plan.pages // 2
+    engine.cache.paged.pool._blank = list(range(half * pages, (half + 1) * pages))
+    return engine
 
 
 def ratio(engines: list[Engine], prompts: list[list[int]], sampling: Sampling, turn: int) -> float:
@@ -67,8 +68,9 @@ def ratio(engines: list[Engine], prompts: list[list[int]], sampling: Sampling, t
 
 
 def main(model: str, folder: str) -> None:
-    served = servable(model, "auto", None)
-    engine = Engine(EngineConfig(served, max_model_len=4096, kv_cache_dir=Path(folder)))
+    options = EngineOptions(max_model_len=4096, kv_cache_dir=Path(folder))
+    served = servable(model, options)
+    worker = start_worker(EngineConfig(served, options))
     tokenizer = AutoTokenizer.from_pretrained(served.path)
     stops = frozenset([tokenizer.eos_token_id])
 
@@ -82,10 +84,10 @@ def main(model: str, folder: str) -> None:
         listing = ", ".join(f"{each:.2f}" for each in ratios)
         print(f"{name:20} {statistics.median(ratios):.2f}x  ({listing})", flush=True)
 
-    plain, fast = twin(engine, 0, "off", False), twin(engine, 1, "auto", False)
+    plain, fast = twin(worker, 0, "off", False), twin(worker, 1, "auto", False)
     for name, texts in CASES.items():
         compare(name, [plain, fast], texts, 300, 4)
-    compare("writing pages", [plain, twin(engine, 1, "off", True)], PROSE[:1], 600, 24)
+    compare("writing pages", [plain, twin(worker, 1, "off", True)], PROSE[:1], 600, 24)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def _timed_steps(engine: Engine, rng: random.Random, requests: int, prompt: int,
             start = time.perf_counter()
         for result in results:
             if isinstance(result, Failure):
-                raise InputError(f"{engine.worker.checkpoint.path}: {result.message}")
+                raise InputError(f"{engine.worker.plan.checkpoint.path}: {result.message}")
     return times
 
 

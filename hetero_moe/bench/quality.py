@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from hetero_moe.cache.pool import pages_for
-from hetero_moe.engine.engine import Engine
-from hetero_moe.engine.scheduler import Chunk, Sequence
+from hetero_moe.cache.sequence import Sequence
+from hetero_moe.devices.ops import pages_for
+from hetero_moe.engine.scheduler import Chunk
+from hetero_moe.engine.worker import Worker
 from hetero_moe.errors import InputError
 from hetero_moe.weights.tensor import Floats
 
@@ -25,16 +26,26 @@ def scored_rows(length: int) -> int:
     return length - 1 - length // 2
 
 
-def score(engine: Engine, tokens: list[int]) -> Floats:
-    engine.limits.check_ids("the text", tokens)
-    sequence, half, rows = Sequence(0, tokens, pages=list(range(pages_for(len(tokens))))), len(tokens) // 2, []
-    for start, stop, sequence.wants_all_logits in ((0, half, False), (half, len(tokens) - 1, True)):
+def score(worker: Worker, tokens: list[int]) -> Floats:
+    """The log-probabilities after each token of the second half, but for the last."""
+    worker.limits.check_ids("the text", tokens)
+    sequence = Sequence(0, tokens, pages=list(range(pages_for(len(tokens)))))
+
+    def run(start: int, stop: int) -> Iterator[Floats]:
         for first in range(start, stop, _STEP_TOKENS):
-            logits = engine.runner.run([Chunk(sequence, first, min(first + _STEP_TOKENS, stop))])
-            if sequence.wants_all_logits:
-                shifted = logits - logits.max(axis=1, keepdims=True)
-                rows.append(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))
-    return np.concatenate(rows)
+            yield worker.runner.run([Chunk(sequence, first, min(first + _STEP_TOKENS, stop))]).logits
+
+    half = len(tokens) // 2
+    for _ in run(0, half):
+        pass
+    sequence.wants_all_logits = True
+    return np.concatenate([_log_softmax(logits) for logits in run(half, len(tokens) - 1)])
+
+
+def _log_softmax(logits: Floats) -> Floats:
+    shifted: Floats = logits - logits.max(axis=1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    return shifted
 
 
 def read_llama_cpp(path: Path) -> tuple[int, Iterator[Scored]]:

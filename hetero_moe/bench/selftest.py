@@ -1,170 +1,201 @@
-"""Each op of a device, and two small models, against the CPU's scalar kernels. Weights are random and made in memory.
+"""Each op of a device, each kind of mixer and some small models, against the CPU's scalar kernels.
 
-Everything goes through the device interface, so a new device is covered with no change here.
+Weights are random and made in memory. All goes through the devices' interfaces and the blocks' declarations, so a new
+device or a new sample in models/samples.py is covered with no change here.
 """
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hetero_moe.checkpoints.checkpoint import Checkpoint
-from hetero_moe.devices.interface import Device, Forward, HostStep, Step
-from hetero_moe.engine.runner import build_step, spans_of
-from hetero_moe.engine.scheduler import Chunk, Sequence
-from hetero_moe.models import rope
-from hetero_moe.models.attention import Attention, LatentAttention
-from hetero_moe.models.decoder import Decoder
-from hetero_moe.models.loader import Loader
-from hetero_moe.models.mlp import routing
-from hetero_moe.weights.layout import PROJECTIONS
+from hetero_moe.bench.synthetic import LinearForm, RandomWeights, small_model
+from hetero_moe.cache.memory import CacheMemory
+from hetero_moe.devices.device import Device, Forward
+from hetero_moe.devices.ops import PAGE_SIZE, HostStep, Routing, Step
+from hetero_moe.engine.loading import load_model, new_loader
+from hetero_moe.engine.steps import Run, build_step
+from hetero_moe.experts.select import experts_for
+from hetero_moe.models.decoder import build_block
+from hetero_moe.models.hf_config import parse_config
+from hetero_moe.models.layers.block import Block
+from hetero_moe.models.loader import Batch
+from hetero_moe.models.samples import SAMPLES
+from hetero_moe.weights.params import Cut, Param, Role
 from hetero_moe.weights.tensor import Floats
+from hetero_moe.weights.weight import Weight
 
 # Relative error of a typical row. bfloat16 and int8 activations cost up to 2%; a wrong op gives tens of percent.
 TOLERANCE = 0.05
-_PAGES, _TOKENS = 4, 140
+_PAGES, _VOCABULARY, _WIDTH, _HEAD_DIM = 4, 512, 256, 128
+_PREFILL_STEPS = 2
+_SOFTMAX = Routing(k=8, sigmoid=False, groups=1, kept_groups=1, group_votes=1, normalize=True, factor=1)
+_GROUPED = Routing(k=8, sigmoid=True, groups=8, kept_groups=4, group_votes=2, normalize=True, factor=1)
+
+Op = Callable[[Any, Step[Any]], Any]  # from an activation and its step
 
 
 def _steps() -> Iterator[HostStep]:
-    """Two sequences: a prompt in chunks, one beside the other's decode, then decode across a page boundary."""
-    rng = np.random.default_rng(0)
-    a, b = (Sequence(i, rng.integers(512, size=_TOKENS).tolist(), True, pages=[3 - i, i]) for i in range(2))
-    prompts = [[Chunk(a, 0, 100), Chunk(b, 0, 30)], [Chunk(b, 30, 31), Chunk(a, 100, 126)]]
-    for chunks in prompts + [[Chunk(a, 126 + at, 127 + at), Chunk(b, 31 + at, 32 + at)] for at in range(5)]:
-        yield build_step(list(spans_of(chunks)))
+    """Two sequences: prompts in chunks, one beside the other's decode, and then decode across a page's end."""
+    tokens = np.random.default_rng(0).integers(_VOCABULARY, size=(2, 140)).tolist()
+
+    def run(sequence: int, start: int, stop: int) -> Run:
+        return Run(tokens[sequence][start:stop], start, [3 - sequence, sequence], logit_rows=stop - start)
+
+    yield build_step([run(0, 0, 100), run(1, 0, 30)])
+    yield build_step([run(1, 30, 31), run(0, 100, 126)])
+    for at in range(5):
+        yield build_step([run(0, 126 + at, 127 + at), run(1, 31 + at, 32 + at)])
 
 
-# An op's builder gets one layer's loader and returns what to do with an activation, in a step.
-Op = Callable[[Any, Step[Any]], Any]
+class _Parts:
+    """Loads a check's parts onto a device, with weights that are the same on any device."""
 
+    def __init__(self, device: Device[Any]) -> None:
+        self.device, self.ops = device, device.ops
+        self._random = RandomWeights(device.context)
 
-def _linear(name: str) -> Callable[[Loader[Any]], Op]:
-    return lambda load: partial(lambda linear, x, _: linear(x), load.linear(name))
+    def weight(self, role: Role, *shape: int, form: LinearForm = "float") -> Weight:
+        return self._random.weight(Param("selftest", role, shape, Cut.REPLICATED, active_experts=8), form)
 
+    def after_embedding(self, op: Op) -> Forward[Any]:
+        embed = self.ops.load_embedding(self.weight(Role.EMBEDDING, _VOCABULARY, _WIDTH))
+        return lambda step: [op(embed(step.tokens), step)]
 
-def _norm(load: Loader[Any]) -> Op:
-    norm = load.norm("ffn_norm")
-    return lambda x, _: norm(x)
+    def linear(self, form: LinearForm) -> Op:
+        linear = self.ops.load_linear(self.weight(Role.LINEAR, _WIDTH, _WIDTH, form=form))
+        return lambda x, _: linear(x)
 
+    def norm(self) -> Op:
+        norm = self.ops.load_norm(self.weight(Role.NORM, _WIDTH), 1e-6)
+        return lambda x, _: norm(x)
 
-def _add_norm(load: Loader[Any]) -> Op:
-    norm, other = load.norm("ffn_norm"), load.norm("attn_norm")
-    return lambda x, _: load.device.swiglu(*norm.after_adding(x, other(x)))
+    def add_and_norm(self) -> Op:
+        norm, other = self.ops.load_norm(self.weight(Role.NORM, _WIDTH), 1e-6), self.linear("float")
+        return lambda x, step: self.ops.concat(norm.after_adding(x, other(x, step)))
 
+    def swiglu(self) -> Op:
+        swiglu = self.ops.load_swiglu(
+            self.weight(Role.LINEAR, _WIDTH, _WIDTH), self.weight(Role.LINEAR, _WIDTH, _WIDTH)
+        )
+        return lambda x, _: swiglu(x)
 
-def _angles(load: Loader[Any]) -> Callable[[Any], Any]:
-    return load.device.load_rotary(rope.frequencies(load.config), 1)
+    def rotary(self) -> Op:
+        frequencies = np.geomspace(1, 1e-4, _HEAD_DIM // 2, dtype=np.float32)
+        angles = self.ops.load_rotary(frequencies, 1, _PAGES * PAGE_SIZE)
+        return lambda x, step: self.ops.rotate(x, angles(step.positions), _HEAD_DIM)
 
+    def router(self, rule: Routing, experts: int) -> Callable[[Any], tuple[Any, Any]]:
+        logits = self.ops.load_linear(self.weight(Role.ROUTER, experts, _WIDTH))
+        route = self.ops.load_routing(rule, self.weight(Role.VECTOR, experts) if rule.sigmoid else None)
+        return lambda x: route(logits(x))
 
-def _rotary(load: Loader[Any]) -> Op:
-    angles = _angles(load)
-    return lambda x, step: load.device.rotary(x, angles(step.positions), 128)
+    def routing(self, rule: Routing, experts: int) -> Op:
+        router = self.router(rule, experts)
+        return lambda x, _: router(x)[1]
 
+    def experts(self, on_host: bool = True, hot: int = 0, streams: bool = False, calls: int = 1) -> Op:
+        router, policy = self.router(_SOFTMAX, 16), experts_for(self.device, hot_experts=hot)
+        gate, up, down = (replace(self.weight(Role.EXPERTS, 16, _WIDTH, _WIDTH), on_host=on_host) for _ in range(3))
+        experts = policy.load(gate, up, down)
+        if streams:
+            policy.stream_from(2)
 
-def _attention(load: Loader[Any]) -> Op:
-    angles, attend = _angles(load), (LatentAttention if load.config.kv_lora_rank else Attention)(load, _PAGES)
-    return lambda x, step: attend(x, angles(step.positions), step)
+        def run(x: Any, _: Step[Any]) -> Any:
+            ids, weights = router(x)
+            for _call in range(calls):
+                total = experts.submit(x, ids, weights)()
+            return total
 
+        return run
 
-def _router(load: Loader[Any]) -> Callable[[Any], tuple[Any, Any]]:
-    linear, route = load.linear("ffn_gate_inp"), load.device.load_routing(routing(load.config), load.get("exp_probs_b"))
-    return lambda x: route(linear(x))
+    def block(self, block: Block) -> Op:
+        """With float weights, so that int8 rounding does not blunt the check."""
+        weights = {param.name: self._random.weight(param) for param in block.params()}
+        load = new_loader(experts_for(self.device), CacheMemory(self.device, _PAGES), weights, _PAGES * PAGE_SIZE)
+        forward = build_block(block, load)
+        return lambda x, step: forward(x, x, Batch(step))
 
-
-def _routing(load: Loader[Any]) -> Op:
-    route = _router(load)
-    return lambda x, _: route(x)[1]
-
-
-def _experts(load: Loader[Any], calls: int = 1) -> Op:
-    route, experts = _router(load), load.device.load_experts(*(load[f"ffn_{x}_exps"] for x in PROJECTIONS))
-
-    def run(x: Any, _: Step[Any]) -> Any:
-        routed = route(x)
-        return [experts.submit(x, *routed)() for _ in range(calls)][-1]
-
-    return run
+    def model(self, sample: str) -> Forward[Any]:
+        """The first layer's experts are on the device, and the others' on the host."""
+        checkpoint = small_model(sample, self.device.context)
+        on_host = {each.param.name: replace(each, on_host=True) for each in checkpoint.experts if each.param.layer}
+        checkpoint = replace(checkpoint, weights={**checkpoint.weights, **on_host})
+        return load_model(experts_for(self.device), checkpoint, _PAGES, _PAGES * PAGE_SIZE).decoder
 
 
 @dataclass(frozen=True)
 class Check:
     name: str
-    npu_ops: str  # what it adds to the checks before it
-    model: str
-    op: Callable[[Loader[Any]], Op] | None = None  # None: the whole model
-    captured: bool = False
-    sorted: bool = False  # a device may give each row's values in any order
-    layer: int = 1
-    hot: int = 0
-    streams_from: int | None = None
+    build: Callable[[_Parts], Forward[Any]]
+    is_captured: bool = False
+    is_unordered: bool = False  # a device may give each row's values in any order
+    needs_card: bool = False
 
 
-CHECKS = (
-    Check("embedding", "index_select, copies", "Qwen", lambda _: lambda x, _: x),
-    Check("float linear", "linear", "Qwen", _linear("ffn_gate_inp")),
-    Check("static W8A8", "npu_quantize, npu_quant_matmul", "Qwen", _linear("attn_v"), layer=0),
-    Check("dynamic W8A8", "npu_dynamic_quant", "DeepSeek", _linear("ffn_up_shexp")),
-    Check("norm", "npu_rms_norm", "Qwen", _norm),
-    Check("swiglu", "npu_swiglu", "Qwen", lambda load: lambda x, _: load.device.swiglu(x, load.device.scale(x, -2))),
-    Check("add and norm", "npu_add_rms_norm", "Qwen", _add_norm),
-    Check("rotary", "npu_rotary_mul", "Qwen", _rotary),
-    Check("softmax routing", "npu_moe_gating_top_k_softmax", "Qwen", _routing, sorted=True),
-    Check("grouped routing", "npu_moe_gating_top_k", "DeepSeek", _routing, sorted=True),
-    Check("GQA attention", "npu_scatter_nd_update_, npu_fused_infer_attention_score", "Qwen", _attention),
-    Check("MLA attention", "npu_interleave_rope, npu_kv_rmsnorm_rope_cache", "DeepSeek", _attention),
-    Check("experts on the CPU", "aclrtLaunchCallback", "DeepSeek", _experts),
-    Check(
-        "experts on the device", "npu_moe_init_routing_v2, npu_grouped_matmul, ..._unpermute", "Qwen", _experts, layer=0
-    ),
-    Check("hot experts", "", "Qwen", _experts, hot=5),
-    Check("streamed experts", "index_add_", "Qwen", _experts, streams_from=2),
-    Check("Qwen model, eager", "", "Qwen"),
-    Check("DeepSeek model, eager", "", "DeepSeek"),
-    Check("Qwen model, captured", "NPUGraph, task update", "Qwen", captured=True),
-    Check("DeepSeek model, captured", "", "DeepSeek", captured=True),
-)
+def _op_check(name: str, op: Callable[[_Parts], Op], **traits: bool) -> Check:
+    return Check(name, lambda parts: parts.after_embedding(op(parts)), **traits)
 
 
-def _forward(device: Device[Any], checkpoint: Checkpoint, check: Check) -> Forward[Any]:
-    checkpoint = device.prepare(checkpoint)
-    device.keep_hot_experts(check.hot)
-    device.stream_from(check.streams_from)
-    if check.op is None:
-        return Decoder(device, checkpoint, _PAGES)
-    embed, op = (
-        device.load_embedding(checkpoint.weights["token_embd"]),
-        check.op(Loader(device, checkpoint, check.layer)),
-    )
-    return lambda step: [op(embed(step.tokens), step)]
+def checks() -> Iterator[Check]:
+    """Each may use the ops of those before it."""
+    yield _op_check("embedding", lambda _: lambda x, _: x)
+    yield _op_check("float linear", partial(_Parts.linear, form="float"))
+    yield _op_check("static W8A8", partial(_Parts.linear, form="static"))
+    yield _op_check("dynamic W8A8", partial(_Parts.linear, form="dynamic"))
+    yield _op_check("norm", _Parts.norm)
+    yield _op_check("swiglu", _Parts.swiglu)
+    yield _op_check("add and norm", _Parts.add_and_norm)
+    yield _op_check("rotary", _Parts.rotary)
+    yield _op_check("softmax routing", partial(_Parts.routing, rule=_SOFTMAX, experts=16), is_unordered=True)
+    yield _op_check("grouped routing", partial(_Parts.routing, rule=_GROUPED, experts=256), is_unordered=True)
+    yield _op_check("experts on the CPU", _Parts.experts)
+    yield _op_check("experts on the device", partial(_Parts.experts, on_host=False))
+    yield _op_check("hot experts", partial(_Parts.experts, hot=5), needs_card=True)
+    yield _op_check("streamed experts", partial(_Parts.experts, streams=True), needs_card=True)
+    for sample, config in SAMPLES.items():
+        for mixer in dict.fromkeys(layer.mixer for layer in parse_config(config, Path(sample)).layers):
+            yield _op_check(f"{sample}'s {mixer.title}", partial(_Parts.block, block=mixer))
+    for mode in ("eager", "captured"):
+        for sample in SAMPLES:
+            yield Check(f"{sample} model, {mode}", partial(_Parts.model, sample=sample), is_captured=mode == "captured")
 
 
-def _results(device: Device[Any], checkpoint: Checkpoint, check: Check) -> list[Floats]:
+def _results(device: Device[Any], check: Check) -> tuple[Floats, Floats]:
     """Prefill's rows, and decode's."""
-    forward, steps = _forward(device, checkpoint, check), list(_steps())
-    decode = (
-        device.capture(forward, steps[2]) if check.captured and device.most_graphs else partial(device.run, forward)
-    )
-    results = [(device.run(forward, step) if at < 2 else decode(step))[0].copy() for at, step in enumerate(steps)]
-    return [np.concatenate([np.sort(x) if check.sorted else x for x in part]) for part in (results[:2], results[2:])]
+    forward, steps = check.build(_Parts(device)), list(_steps())
+    run = decode = partial(device.run, forward)
+    if check.is_captured and device.max_graphs:
+        decode = partial(device.capture(forward, steps[-1]))
+    results = [(run if at < _PREFILL_STEPS else decode)(step)[0].copy() for at, step in enumerate(steps)]
+    if check.is_unordered:
+        results = [np.sort(each) for each in results]
+    return np.concatenate(results[:_PREFILL_STEPS]), np.concatenate(results[_PREFILL_STEPS:])
 
 
-def error_of(device: Device[Any], reference: Device[Any], checkpoint: Checkpoint, check: Check) -> float:
-    """Medians, since rounding sends the odd token to another expert. Decode has its own, or prefill would drown it."""
-    pairs = zip(_results(device, checkpoint, check), _results(reference, checkpoint, check), strict=True)
-    return float(np.max([np.median(np.linalg.norm(a - b, axis=1) / np.linalg.norm(b, axis=1)) for a, b in pairs]))
+def error_of(device: Device[Any], reference: Device[Any], check: Check) -> float:
+    """The median row's, since rounding sends the odd token to another expert. Prefill and decode each have their own
+    median, and the worse counts."""
+    medians = []
+    for got, wanted in zip(_results(device, check), _results(reference, check), strict=True):
+        medians.append(np.median(np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)))
+    return float(np.max(medians))
 
 
-def handoff_seconds(device: Device[Any], checkpoint: Checkpoint) -> float:
-    """What one expert call costs beyond the experts' own work: from graphs with few and with many calls."""
-    step, times = list(_steps())[-1], []
-    for calls in (1, 33):
-        replay = device.capture(_forward(device, checkpoint, Check("", "", "", partial(_experts, calls=calls))), step)
-        clocks = []
+def handoff_seconds(device: Device[Any]) -> float:
+    """What one expert call costs beyond the experts' own work: from graphs with one call and with many."""
+    step, many = list(_steps())[-1], 33
+
+    def overhead(calls: int) -> float:
+        parts = _Parts(device)
+        replay, clocks = device.capture(parts.after_embedding(parts.experts(calls=calls)), step), []
         for _ in range(10):
             replay(step)
-            clocks.append(time.perf_counter() - device.expert_seconds()[0])
-        times.append(np.median(np.diff(clocks)))
-    return max(0, float(times[1] - times[0]) / 32)
+            clocks.append(time.perf_counter() - device.expert_totals().working_seconds)
+        return float(np.median(np.diff(clocks)))
+
+    return max(0, overhead(many) - overhead(1)) / (many - 1)

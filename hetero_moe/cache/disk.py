@@ -87,7 +87,9 @@ class PageFiles:
                 status = path.stat()
                 files.append((status.st_mtime_ns, status.st_size, path))
         self._used, self._scanned = sum(size for _, size, _ in files), time.monotonic()
-        for _, size, path in sorted(files) if self._used + self._file_bytes > self._cap else ():
+        if self._used + self._file_bytes <= self._cap:
+            return
+        for _, size, path in sorted(files):
             if self._used + self._file_bytes <= _REFILL * self._cap:
                 break
             path.unlink(missing_ok=True)

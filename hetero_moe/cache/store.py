@@ -6,18 +6,26 @@ import queue
 import threading
 from collections import OrderedDict
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 from hetero_moe.cache.disk import FORMAT_VERSION, PageFiles
-from hetero_moe.engine.runner import Runner
 from hetero_moe.weights.tensor import Bytes
 
 
+class Pages(Protocol):
+    """The pool's memory. A page has one part for each rank that holds something of its own."""
+
+    def read_page(self, page: int) -> list[Bytes]: ...
+
+    def write_page(self, page: int, parts: list[Bytes]) -> None: ...
+
+
 class PageStore:
-    def __init__(self, runner: Runner[Any], identity: object, folder: Path, host_bytes: int, disk_bytes: int) -> None:
-        """`identity` is all that decides a page's bytes besides its text."""
-        self._runner, sizes = runner, [len(part) for part in runner.read_page(0)]
-        self._salt = json.dumps([FORMAT_VERSION, identity, sizes], sort_keys=True).encode()
+    def __init__(self, pages: Pages, cache_key: object, folder: Path, host_bytes: int, disk_bytes: int) -> None:
+        """`cache_key` is all that decides a page's bytes besides its text."""
+        self._pages = pages
+        sizes = [len(part) for part in pages.read_page(0)]
+        self._salt = json.dumps([FORMAT_VERSION, cache_key, sizes], sort_keys=True).encode()
         self._recent: OrderedDict[str, list[Bytes]] = OrderedDict()  # oldest first
         self._room = max(1, host_bytes // sum(sizes))
         self.files = PageFiles(folder, disk_bytes, sizes)
@@ -34,16 +42,17 @@ class PageStore:
         elif not self.files.has(name):
             if not self._make_room():
                 return  # the disk is behind. There is another chance when the sequence ends.
-            self._recent[name] = self._runner.read_page(page)
+            self._recent[name] = self._pages.read_page(page)
             self._unwritten.add(name)
         self._queue.put(name)
 
     def restore(self, key: bytes, page: int) -> str | None:
         name = self._name(key)
-        tier, parts = ("host", self._recent[name]) if name in self._recent else ("disk", self.files.read(name))
+        tier = "host" if name in self._recent else "disk"
+        parts = self._recent.get(name) or self.files.read(name)
         if not parts:
             return None
-        self._runner.write_page(page, parts)
+        self._pages.write_page(page, parts)
         return tier
 
     def flush(self) -> None:

@@ -1,21 +1,21 @@
-"""A folder of safetensors under Hugging Face's names as a checkpoint, float or in any dialect that we read."""
+"""A folder of safetensors under Hugging Face's names as a checkpoint, float or quantized by another tool."""
 
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hetero_moe.checkpoints.checkpoint import Checkpoint, Inventory, Kind
+from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
+from hetero_moe.checkpoints.inventory import Inventory
 from hetero_moe.errors import InputError, read_json_object
-from hetero_moe.weights.config import ModelConfig
+from hetero_moe.models.spec import ModelSpec
 from hetero_moe.weights.files import SourceFile
 from hetero_moe.weights.formats import quantized_layers
-from hetero_moe.weights.layout import PROJECTIONS, Module, Role, modules
-from hetero_moe.weights.tensor import Parts, Tensor, gate_or_up, stacked
+from hetero_moe.weights.params import Param, Role
+from hetero_moe.weights.tensor import Parts, Tensor, stacked
 from hetero_moe.weights.weight import Weight
 
-# Parameters that are stored with no suffix.
-BARE_NAMES = (".e_score_correction_bias", ".experts.gate_up_proj", ".experts.down_proj")
+_NESTING = "language_model."  # in a checkpoint that has a vision tower too
 # Vision towers; tables that we compute; scales for an 8-bit KV cache, where ours has 16; msModelSlim's duplicates.
 _UNNEEDED = re.compile(
     r"""
@@ -34,18 +34,14 @@ def read_description(folder: Path) -> dict[str, Any]:
     return {key: value for file in files for key, value in read_json_object(file).items()}
 
 
-def _our_name(name: str) -> str:
-    return name.removeprefix("language_model.") + (".weight" if name.endswith(BARE_NAMES) else "")
-
-
 def take_inventory(folder: Path, tensors: Mapping[str, Tensor]) -> tuple[Kind, Inventory]:
     """The language model's modules, each in a type that we run."""
-    description = {_our_name(name): type for name, type in read_description(folder).items()}
-    inventory = Inventory(
-        folder, {_our_name(name): each for name, each in tensors.items() if not _UNNEEDED.search(name)}
-    )
+    description = {name.removeprefix(_NESTING): type for name, type in read_description(folder).items()}
+    needed = {name.removeprefix(_NESTING): each for name, each in tensors.items() if not _UNNEEDED.search(name)}
+    inventory = Inventory(folder, needed)
     for name, parts in inventory.modules.items():
-        inventory.modules[name] = quantized_layers.normalize(parts, description.get(f"{name}.weight"))
+        declared_type = description.get(name if name in inventory.unsuffixed else f"{name}.weight")
+        inventory.modules[name] = quantized_layers.normalize(parts, declared_type)
     types = {tensor.type for tensor in tensors.values()}
     clues = {
         Kind.W4A8: "W4A8_DYNAMIC" in description.values(),
@@ -57,47 +53,43 @@ def take_inventory(folder: Path, tensors: Mapping[str, Tensor]) -> tuple[Kind, I
 
 
 def open_hf(
-    folder: Path, files: list[SourceFile], tensors: Mapping[str, Tensor], config: ModelConfig, to_merge: bool
+    folder: Path, files: list[SourceFile], tensors: Mapping[str, Tensor], spec: ModelSpec, to_merge: bool
 ) -> Checkpoint:
-    """msModelSlim can drop the routers' correction biases. With `to_merge` they may be absent: the GGUF has them."""
+    """With `to_merge`, the parameters that exporters drop may be absent."""
     kind, inventory = take_inventory(folder, tensors)
-    config = config.with_stored_head("lm_head" in inventory)
+    spec = inventory.with_stored_head(spec, spec.head_param().hf_name)
     weights: list[Weight] = []
-    for module in modules(config):
-        if module.name.endswith("exp_probs_b") and module.hf_name not in inventory:
-            if to_merge:
-                continue
-            raise InputError(
-                f"{folder}: tensor {module.hf_name} is missing; `hetero-moe merge` can take it from a GGUF"
-            )
-        weights += find_hf(inventory, config, module)
+    for param in spec.params():
+        if not param.hf_may_lack or param.hf_name in inventory:
+            weights += find_hf(inventory, param)
+        elif not to_merge:
+            raise InputError(f"{folder}: tensor {param.hf_name} is missing; `hetero-moe merge` can take it from a GGUF")
     if kind.is_float:
         _refuse_undeclared_biases(weights)
-    return inventory.finish(kind, files, config, weights)
+    return inventory.finish(kind, files, spec, weights)
 
 
 def _refuse_undeclared_biases(weights: list[Weight]) -> None:
     """transformers would ignore them. An exporter that shifts a norm adds biases that no config declares, though."""
-    if any(weight.module.role is Role.VECTOR and "bias" in weight.tensors for weight in weights):
+    if any(weight.param.role is Role.NORM and "bias" in weight.tensors for weight in weights):
         return
     for weight in weights:
-        if weight.module.role is Role.LINEAR and "bias" in weight.tensors and not weight.module.needs_bias:
+        if weight.param.role is Role.LINEAR and "bias" in weight.tensors and not weight.param.needs_bias:
             origin = weight.tensors["bias"].origin
             raise InputError(f"{origin} is not part of the model by its config; see attention_bias and mlp_bias")
 
 
-def find_hf(inventory: Inventory, config: ModelConfig, module: Module) -> Iterator[Weight]:
-    is_experts = module.role is Role.EXPERTS
-    yield Weight(module, _experts(inventory, config, module) if is_experts else inventory.take(module.hf_name))
+def find_hf(inventory: Inventory, param: Param) -> Iterator[Weight]:
+    if param.hf_fused and param.hf_fused.name in inventory:
+        yield Weight(param, inventory.take_fused(param, param.hf_fused))
+    elif param.role is Role.EXPERTS:
+        yield Weight(param, _stacked_experts(inventory, param))
+    else:
+        yield Weight(param, inventory.take(param.hf_name))
 
 
-def _experts(inventory: Inventory, config: ModelConfig, module: Module) -> Parts:
-    which = PROJECTIONS.index(module.name.split("_")[1])
-    fused = f"model.layers.{module.layer}.{config.family.experts}.{config.family.fused[which // 2]}"
-    if fused in inventory:
-        parts = inventory.take(fused)
-        return parts if which == 2 else {suffix: gate_or_up(each, which) for suffix, each in parts.items()}
-    experts = [inventory.take(module.hf_name.format(expert)) for expert in range(config.num_experts)]
+def _stacked_experts(inventory: Inventory, param: Param) -> Parts:
+    experts = [inventory.take(param.hf_name.format(expert)) for expert in range(param.shape[0])]
     for parts in experts:
         if differing := parts.keys() ^ experts[0].keys():
             raise InputError(

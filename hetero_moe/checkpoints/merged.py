@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from io import BufferedIOBase
 from pathlib import Path
 
-from hetero_moe.checkpoints.checkpoint import Checkpoint, Inventory, Kind
+from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
+from hetero_moe.checkpoints.inventory import Inventory
 from hetero_moe.checkpoints.manifest import MANIFEST, FileRecord, read_manifest, refuse_unfinished
 from hetero_moe.errors import InputError
+from hetero_moe.models.hf_config import read_config
+from hetero_moe.models.spec import ModelSpec
 from hetero_moe.progress import Progress, byte_counter
 from hetero_moe.weights.checksums import known_checksum, read_checksum
-from hetero_moe.weights.config import ModelConfig
 from hetero_moe.weights.files import SourceFile, drop_from_page_cache
 from hetero_moe.weights.formats import safetensors_file
-from hetero_moe.weights.hf_config import read_config
-from hetero_moe.weights.layout import adapters, modules
 from hetero_moe.weights.tensor import BLOCKS, Tensor
 from hetero_moe.weights.weight import Weight
 
@@ -80,10 +80,10 @@ class _Shard(SourceFile):
             )
 
 
-def open_merged(folder: Path, config: ModelConfig | None = None) -> Checkpoint:
-    """`config` replaces the folder's own."""
+def open_merged(folder: Path, spec: ModelSpec | None = None) -> Checkpoint:
+    """`spec` replaces that of the folder's own config."""
     manifest = read_manifest(folder / MANIFEST)
-    config = config or read_config(folder, strict=False)
+    spec = spec or read_config(folder, strict=False)
     # Only shards must stay as they were written: people edit the config and the chat template on purpose.
     shards, checker = [name for name in manifest.files if name.endswith(".safetensors")], _Checker()
     files = [_pin(folder / name, manifest.files[name], checker) for name in shards]
@@ -91,9 +91,9 @@ def open_merged(folder: Path, config: ModelConfig | None = None) -> Checkpoint:
     for name in tensors.keys() & manifest.block_types.keys():
         tensors[name] = _as_blocks(tensors[name], manifest.block_types[name])
     inventory = Inventory(folder, tensors)
-    config = config.with_stored_head("output" in inventory)
-    wanted = [*modules(config), *(module for module in adapters(config) if module.name in inventory)]
-    return inventory.finish(Kind.MERGED, files, config, [Weight(each, inventory.take(each.name)) for each in wanted])
+    spec = inventory.with_stored_head(spec, spec.head_param().name)
+    params = [*spec.params(), *(param for param in spec.adapter_params() if param.name in inventory)]
+    return inventory.finish(Kind.MERGED, files, spec, [Weight(param, inventory.take(param.name)) for param in params])
 
 
 def _pin(path: Path, record: FileRecord, checker: _Checker) -> SourceFile:

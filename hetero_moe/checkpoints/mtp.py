@@ -2,17 +2,15 @@
 
 import logging
 from dataclasses import replace
-from typing import Literal
 
-from hetero_moe.checkpoints.checkpoint import Checkpoint, Inventory
+from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.checkpoints.gguf import find_gguf
 from hetero_moe.checkpoints.huggingface import find_hf
+from hetero_moe.checkpoints.inventory import Inventory
 from hetero_moe.errors import InputError
-from hetero_moe.weights.layout import mtp_modules
+from hetero_moe.options import Speculation
 
 log = logging.getLogger(__name__)
-
-Speculation = Literal["auto", "off", "ngram", "mtp"]
 
 
 def _with_mtp(checkpoint: Checkpoint) -> Checkpoint:
@@ -20,10 +18,10 @@ def _with_mtp(checkpoint: Checkpoint) -> Checkpoint:
         raise InputError(f"{checkpoint.path} has no multi-token prediction layer")
     if checkpoint.is_rotated:
         raise InputError(f"{checkpoint.path} is rotated (QuaRot), and so has no state that the layer could read")
-    config, inventory = checkpoint.config, Inventory(checkpoint.path, checkpoint.mtp)
+    inventory = Inventory(checkpoint.path, checkpoint.mtp)
     find = find_gguf if next(iter(checkpoint.mtp)).startswith("blk.") else find_hf
-    added = {each.module.name: each for module in mtp_modules(config) for each in find(inventory, config, module)}
-    return replace(checkpoint, weights={**checkpoint.weights, **added})
+    added = {each.param.name: each for param in checkpoint.spec.mtp_params() for each in find(inventory, param)}
+    return replace(checkpoint, spec=checkpoint.spec.with_mtp(), weights={**checkpoint.weights, **added})
 
 
 def for_speculation(checkpoint: Checkpoint, speculation: Speculation) -> Checkpoint:

@@ -10,9 +10,9 @@ from hetero_moe.checkpoints.ktransformers import open_ktransformers
 from hetero_moe.checkpoints.manifest import MANIFEST, refuse_unfinished
 from hetero_moe.checkpoints.merged import open_merged
 from hetero_moe.errors import InputError
+from hetero_moe.models.hf_config import read_config
 from hetero_moe.weights.files import SideFiles, SourceFile
 from hetero_moe.weights.formats import safetensors_file
-from hetero_moe.weights.hf_config import read_config
 
 
 def open_checkpoint(path: Path, to_merge: bool = False) -> Checkpoint:
@@ -35,7 +35,7 @@ def open_checkpoint(path: Path, to_merge: bool = False) -> Checkpoint:
 
 
 def _open_safetensors(folder: Path, to_merge: bool) -> Checkpoint:
-    config = read_config(folder)
+    spec = read_config(folder)
     # KTransformers numbers its shards from 0 and writes no index; one beside them was copied in with the config.
     by_ktransformers = any(folder.glob("model-00000-of-*.safetensors")) and _has_gguf_names(folder)
     paths = sorted(folder.glob("[!.]*.safetensors")) if by_ktransformers else safetensors_file.find_files(folder)
@@ -44,10 +44,10 @@ def _open_safetensors(folder: Path, to_merge: bool) -> Checkpoint:
         raise InputError(f"{folder} holds no .safetensors files (pickled weights are never opened)")
     tensors = safetensors_file.read_files(files)
     if by_ktransformers:
-        return open_ktransformers(folder, files, tensors, config)
+        return open_ktransformers(folder, files, tensors, spec)
     if "token_embd.weight" in tensors:
         raise InputError(f"{folder / MANIFEST} is missing; copy the whole merged folder")
-    return open_hf(folder, files, tensors, config, to_merge)
+    return open_hf(folder, files, tensors, spec, to_merge)
 
 
 def _has_gguf_names(folder: Path) -> bool:

@@ -1,6 +1,5 @@
 """`hetero-moe bench`"""
 
-from functools import partial
 from typing import Annotated
 
 from typer import Option
@@ -8,16 +7,17 @@ from typer import Option
 from hetero_moe import _kernels
 from hetero_moe.bench.engine_rates import DECODE_PROMPT_TOKENS, run_cases
 from hetero_moe.bench.expert_rates import layer_rates
-from hetero_moe.cli import common
 from hetero_moe.cli.bench_server import bench_server
+from hetero_moe.cli.flags import ModelChoice, with_flags
 from hetero_moe.cli.remote import Remote
 from hetero_moe.convert.servable import servable
-from hetero_moe.devices.options import device_options
 from hetero_moe.devices.select import check_device
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig
+from hetero_moe.engine.worker import start_worker
 from hetero_moe.errors import InputError
 from hetero_moe.host.threads import start_kernels
+from hetero_moe.options import DeviceOptions, EngineOptions, ServeOptions
 from hetero_moe.planning.ceilings import Ceilings, measure_ceilings
 from hetero_moe.serving.monitor import Monitor
 
@@ -39,17 +39,11 @@ def _expert_layer(context: _kernels.Context, rounds: int) -> None:
         print(f"{each.model:12} {each.tokens:6} {1e3 * each.seconds:8.2f} {read} {macs}", flush=True)
 
 
+@with_flags
 def bench(
-    model_argument: common.ModelArgument = None,
-    model: common.Model = None,
+    model: ModelChoice,
+    options: ServeOptions,
     url: Annotated[str | None, Option(help="Load this running server, with the second defaults below.")] = None,
-    api_key: common.ApiKey = None,
-    quantization: common.Quantization = "auto",
-    device: common.Device = "auto",
-    rules: common.RuleFile = None,
-    threads: common.Threads = None,
-    isa: common.Isa = None,
-    numa_nodes: common.NumaNodes = None,
     prompt_tokens: Annotated[
         list[int] | None,
         Option(min=1, help="The length of a prefill case; may be repeated. Default: 512; or 1K, 2K and 4K."),
@@ -62,21 +56,32 @@ def bench(
     rounds: Annotated[int, Option(min=1, help="Each figure is the median of this many runs.")] = 5,
 ) -> None:
     """Measure a model's prefill and decode beside this machine's ceilings; with no model, the expert layer alone."""
-    if url and (model_argument or model):
+    if url and model.is_given:
         raise InputError("name a model or a --url, not both")
     if url:
-        return bench_server(
-            Remote(url, api_key), prompt_tokens or [1024, 2048, 4096], output_tokens or 1024, batch or [4]
-        )
-    output_tokens = output_tokens or 64
-    check_device(options := device_options(device, "auto", rules, threads, isa, numa_nodes))
-    start_pool = partial(start_kernels, threads, isa, options.numa_nodes)
-    if not (model_argument or model):
-        return _expert_layer(start_pool(), rounds)
-    served = servable(common.one_model(model_argument, model), quantization, threads)
-    ceilings, prompts, batches = _ceilings(start_pool()), prompt_tokens or [512], batch or [1, 4]
+        server = Remote(url, options.api_key)
+        bench_server(server, prompt_tokens or [1024, 2048, 4096], output_tokens or 1024, batch or [4])
+        return
+    check_device(options)
+    if model.is_given:
+        _whole_model(model.name, options, prompt_tokens or [512], output_tokens or 64, batch or [1, 4], rounds)
+    else:
+        _expert_layer(_start_pool(options), rounds)
+
+
+def _start_pool(options: DeviceOptions) -> _kernels.Context:
+    return start_kernels(options.threads, options.isa, options.numa_nodes)
+
+
+def _whole_model(
+    name: str, options: EngineOptions, prompts: list[int], output_tokens: int, batches: list[int], rounds: int
+) -> None:
+    """The cases decide the context and the batch. Drafts are off, since the prompts are random tokens."""
+    served = servable(name, options)
+    ceilings = _ceilings(_start_pool(options))
     length = max(*prompts, DECODE_PROMPT_TOKENS + output_tokens) + 1
-    engine = Engine(EngineConfig(served, options, max_model_len=length, max_num_seqs=max(batches), speculation="off"))
+    options = options.model_copy(update={"max_model_len": length, "max_num_seqs": max(batches), "speculation": "off"})
+    engine = Engine(start_worker(EngineConfig(served, options, options.first_rank())))
     read, macs = engine.cost.of(1, 1, 0)
     print(f"A decoded token: {read / 1e6:,.0f} MB of weights, {macs / 1e6:,.0f} M multiply-adds\n")
     print(f"{'case':14} {'tokens/s':>9} {'ceiling':>9} {'reached':>8}  bound by")
@@ -86,4 +91,3 @@ def bench(
         print(f"{each.case:14} {rate:9.1f} {ceiling:9.1f} {rate / ceiling:8.0%}  {each.bound_by}", flush=True)
     print("\nCeilings are for the CPU's part, and for a batch whose tokens choose experts independently.")
     print(f"Over all cases, {monitor.report().diagnosis}.")
-    return None

@@ -10,23 +10,20 @@ from typing import Annotated
 from rich.console import Console
 from typer import Option
 
-from hetero_moe.cli import common
+from hetero_moe.cli.flags import ModelChoice, with_flags
 from hetero_moe.cli.remote import Delta, Remote
-from hetero_moe.convert.servable import servable
-from hetero_moe.devices.options import device_options
-from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.errors import InputError, printable
+from hetero_moe.options import DEFAULT_PORT, KeyOptions, LocalOptions
 from hetero_moe.text.conversation import Json
 
 Ask = Callable[[Json], Generator[Delta]]
 
 
-def _from_model(config: EngineConfig) -> Ask:
-    from hetero_moe.api.openai.requests import Chat
-    from hetero_moe.serving.jobs import Policy  # these take seconds to import
+def _from_model(name: str, options: LocalOptions) -> Ask:
+    from hetero_moe.api.openai.requests import Chat  # these take seconds to import
     from hetero_moe.serving.local import Local
 
-    local = Local(config, Policy())
+    local = Local(name, options.model_copy(update={"max_num_seqs": 1}))
 
     def ask(request: Json) -> Generator[Delta]:
         body = Chat.model_validate(request)
@@ -89,27 +86,19 @@ def _converse(ask: Ask, system: str | None, options: Json) -> None:
                 print(f"error: {printable(str(error))}", file=sys.stderr)  # and the conversation is kept
 
 
+@with_flags
 def chat(
-    model_argument: common.ModelArgument = None,
-    model: common.Model = None,
-    url: common.Url = None,
-    api_key: common.ApiKey = None,
+    model: ModelChoice,
+    options: LocalOptions,
+    key: KeyOptions,
+    url: Annotated[str | None, Option(help=f"A running server. Default: http://127.0.0.1:{DEFAULT_PORT}.")] = None,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     think: Annotated[bool | None, Option(help="The model's thinking switch. Default: as its template likes.")] = None,
-    temperature: Annotated[float | None, Option(min=0, max=100, help="Default: the model's.")] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="The longest reply.")] = None,
-    quantization: common.Quantization = "auto",
-    device: common.Device = "auto",
-    rules: common.RuleFile = None,
-    threads: common.Threads = None,
 ) -> None:
     """Chat in the terminal: with a model, or else with a running server."""
-    if not (model_argument or model):
-        ask: Ask = Remote(url, api_key).chat
-    elif url:
+    if url and model.is_given:
         raise InputError("name a model or a --url, not both")
-    else:
-        options = device_options(device, rules=rules, threads=threads)
-        served = servable(common.one_model(model_argument, model), quantization, threads)
-        ask = _from_model(EngineConfig(served, options, max_num_seqs=1))
-    _converse(ask, system, {"enable_thinking": think, "temperature": temperature, "max_tokens": max_tokens})
+    ask = _from_model(model.name, options) if model.is_given else Remote(url, key.api_key).chat
+    sampling = options.model_dump(include={"temperature", "top_p", "top_k", "seed"})
+    _converse(ask, system, {"enable_thinking": think, "max_tokens": max_tokens, **sampling})

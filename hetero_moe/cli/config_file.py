@@ -1,4 +1,4 @@
-"""`serve --config`: a YAML file of flags, or KTransformers' config.yaml."""
+"""`--config`: a YAML file of flags, or KTransformers' config.yaml."""
 
 import difflib
 import logging

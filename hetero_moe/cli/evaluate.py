@@ -12,14 +12,14 @@ from typer import Option
 
 from hetero_moe.bench import quality
 from hetero_moe.checkpoints.sources import open_checkpoint
-from hetero_moe.cli import common
+from hetero_moe.cli.flags import ModelChoice, with_flags
 from hetero_moe.cli.remote import Remote, sample_text
 from hetero_moe.convert.hubs import locate
 from hetero_moe.convert.servable import Servable, servable
-from hetero_moe.devices.options import DeviceOptions, device_options
-from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig
+from hetero_moe.engine.worker import Worker, start_worker
 from hetero_moe.errors import InputError, read_text
+from hetero_moe.options import EngineOptions, KeyOptions
 from hetero_moe.weights.tensor import Floats
 
 
@@ -31,8 +31,9 @@ def _cut(lead: list[int], tokens: list[int], length: int, count: int) -> list[li
     return [lead + tokens[start + len(lead) : start + length] for start in starts]
 
 
-def _engine(model: Servable, options: DeviceOptions, length: int) -> Engine:
-    return Engine(EngineConfig(model, options, max_model_len=length, max_num_seqs=1, speculation="off"))
+def _worker(model: Servable, options: EngineOptions, length: int) -> Worker:
+    options = options.model_copy(update={"max_model_len": length, "max_num_seqs": 1, "speculation": "off"})
+    return start_worker(EngineConfig(model, options, options.first_rank()))
 
 
 def _is_logits_file(path: Path) -> bool:
@@ -42,15 +43,15 @@ def _is_logits_file(path: Path) -> bool:
         return file.read(8) == quality.LLAMA_CPP_MAGIC
 
 
-def _score_first(path: Path, options: DeviceOptions, chunks: list[list[int]]) -> Iterator[quality.Scored]:
+def _score_first(path: Path, options: EngineOptions, chunks: list[list[int]]) -> Iterator[quality.Scored]:
     """Through a temporary file, since the two models may not fit in memory together."""
-    engine, length = _engine(Servable(path), options, len(chunks[0])), len(chunks[0])
+    worker, length = _worker(Servable(path), options, len(chunks[0])), len(chunks[0])
     with tempfile.TemporaryFile() as file:
         for chunk in chunks:
-            file.write(quality.score(engine, chunk).tobytes())
+            file.write(quality.score(worker, chunk).tobytes())
         file.flush()
         scores = np.memmap(file, np.float32, "r").reshape(len(chunks), quality.scored_rows(length), -1)
-    del engine
+    del worker
     gc.collect()
     return zip(chunks, scores, strict=True)
 
@@ -63,9 +64,45 @@ def _through_server(server: Remote, text: str, length: int, count: int) -> quali
     return tally
 
 
+def _read(text: Path | None) -> str:
+    return read_text(text) if text else sample_text()
+
+
+def _chunks_of(text: str, model: Path, reference: Path | None, length: int, count: int) -> list[list[int]]:
+    from hetero_moe.text.tokenizers.tokenizer import load_tokenizer  # slow to import
+
+    tokenizer = load_tokenizer(model)
+    tokens = tokenizer.encode(text)
+    if reference and load_tokenizer(reference).encode(text) != tokens:
+        raise InputError(f"{reference} cuts the text into other tokens than {model} does")
+    return _cut(tokenizer.encode(""), tokens, length, count)
+
+
+def _in_process(
+    name: str, options: EngineOptions, reference: Path | None, text: Path | None, length: int, count: int
+) -> quality.Tally:
+    cases: Iterator[tuple[list[int], Floats | None]]  # each chunk, and the reference's log-probabilities for it
+    if reference and _is_logits_file(reference):
+        if text:
+            raise InputError(f"{reference} holds its own text; drop --text")
+        length, cases = quality.read_llama_cpp(reference)
+        served = servable(name, options)
+    else:
+        words, reference = _read(text), open_checkpoint(reference).path if reference else None
+        served = servable(name, options)
+        chunks = _chunks_of(words, served.path, reference, length, count)
+        cases = _score_first(reference, options, chunks) if reference else zip(chunks, itertools.repeat(None))
+    worker, tally = _worker(served, options, length), quality.Tally()
+    for chunk, expected in itertools.islice(cases, count):
+        tally.add(chunk, quality.score(worker, chunk), expected)
+    return tally
+
+
+@with_flags
 def evaluate(
-    model_argument: common.ModelArgument = None,
-    model: common.Model = None,
+    model: ModelChoice,
+    options: EngineOptions,
+    key: KeyOptions,
     reference: Annotated[
         str | None, Option(help="A model, run as it is stored; or llama-perplexity's --kl-divergence-base file.")
     ] = None,
@@ -73,39 +110,13 @@ def evaluate(
     chunk_tokens: Annotated[int, Option(min=4, help="The second half of each chunk is scored.")] = 512,
     chunks: Annotated[int, Option(min=1, help="At most so many.")] = 16,
     url: Annotated[str | None, Option(help="Score through this server, for perplexity alone.")] = None,
-    api_key: common.ApiKey = None,
-    quantization: common.Quantization = "auto",
-    device: common.Device = "auto",
-    rules: common.RuleFile = None,
-    threads: common.Threads = None,
 ) -> None:
     """Measure a model's perplexity, and its KL divergence from a reference."""
-    words, tally = read_text(text) if text else sample_text(), quality.Tally()
-    if url and (model_argument or model or reference):
+    if url and (model.is_given or reference):
         raise InputError("--url takes neither a model nor a --reference")
     if url:
-        tally = _through_server(Remote(url, api_key), words, chunk_tokens, chunks)
+        tally = _through_server(Remote(url, key.api_key), _read(text), chunk_tokens, chunks)
     else:
-        options, other = device_options(device, rules=rules, threads=threads), reference and locate(reference)
-        if other and not _is_logits_file(other):
-            other = open_checkpoint(other).path
-        served = servable(common.one_model(model_argument, model), quantization, threads)
-        cases: Iterator[tuple[list[int], Floats | None]]
-        if other and _is_logits_file(other):
-            if text:
-                raise InputError(f"{other} holds its own text; drop --text")
-            chunk_tokens, cases = quality.read_llama_cpp(other)
-        else:
-            from hetero_moe.text.tokenizers.tokenizer import load_tokenizer  # slow to import
-
-            tokenizer = load_tokenizer(served.path)
-            tokens = tokenizer.encode(words)
-            if other and load_tokenizer(other).encode(words) != tokens:
-                raise InputError(f"{other} cuts the text into other tokens than {served.path} does")
-            texts = _cut(tokenizer.encode(""), tokens, chunk_tokens, chunks)
-            cases = _score_first(other, options, texts) if other else zip(texts, itertools.repeat(None))
-        engine = _engine(served, options, chunk_tokens)
-        for chunk, expected in itertools.islice(cases, chunks):
-            tally.add(chunk, quality.score(engine, chunk), expected)
+        tally = _in_process(model.name, options, locate(reference) if reference else None, text, chunk_tokens, chunks)
     for label, figure in tally.rows():
         print(f"{label + ':':16}{figure}")

@@ -33,9 +33,10 @@ app = typer.Typer(
         "help_option_names": ["-h", "--help"],
     },
 )
-app.command(cls=ConfiguredCommand)(serve)
+for command in (serve, plan, bench):
+    app.command(cls=ConfiguredCommand)(command)
 app.command("eval")(evaluate)
-for command in (chat, plan, merge, quantize, inspect, verify, bench, doctor, selftest):
+for command in (chat, merge, quantize, inspect, verify, doctor, selftest):
     app.command()(command)
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import httpx
 
-from hetero_moe.cli.common import DEFAULT_PORT
 from hetero_moe.errors import InputError
+from hetero_moe.options import DEFAULT_PORT
 from hetero_moe.text.conversation import Json
 
 

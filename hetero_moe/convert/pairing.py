@@ -3,7 +3,7 @@
 V3 and R1 share every shape, so shapes prove nothing. And exporters rescale, shift or rotate the hidden state, which
 leaves a GGUF's experts with the wrong input. Every such change keeps the product of a layer's norm with the matrices
 behind it, so that product is what we compare. Where the norm has changed, the router and the experts get the GGUF's
-norm as their own; where the hidden state is rotated, it is turned back before them and forward again after.
+norm as their own; where the hidden state is rotated, that is undone before them and redone after.
 """
 
 import logging
@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.checkpoints.huggingface import read_description
 from hetero_moe.errors import InputError
+from hetero_moe.models.layers.block import RoutedParams
 from hetero_moe.weights.files import SourceFile
 from hetero_moe.weights.formats import safetensors_file
-from hetero_moe.weights.layout import adapters
+from hetero_moe.weights.params import Param
 from hetero_moe.weights.tensor import FLOAT_TYPES, Floats, from_array
 from hetero_moe.weights.weight import Weight
 
@@ -44,7 +45,7 @@ def _cosine(ours: Floats, theirs: Floats, axis: int) -> float:
 
 def _rotation(dense: Checkpoint) -> Floats | None:
     """R, where the checkpoint's hidden state is the original one times R."""
-    path, hidden = dense.path / "optional" / "quarot.safetensors", dense.config.hidden_size
+    path, hidden = dense.path / "optional" / "quarot.safetensors", dense.spec.hidden_size
     if not path.exists():
         description = read_description(dense.path)
         if description.get("is_rot_used") or "quarot" in str(description.get("optional")):
@@ -65,67 +66,79 @@ def _rotation(dense: Checkpoint) -> Floats | None:
 
 def reconcile(dense: Checkpoint, gguf: Checkpoint) -> dict[str, Weight]:
     """Refuses a wrong pair. Returns the weights that the merged folder must add or replace for a right one."""
-    config, rotation = dense.config, _rotation(dense)
-    extra = {module.name: module for module in adapters(config)}
-    changes: dict[str, Weight] = {}
-    for layer in filter(config.has_experts, range(config.num_hidden_layers)):
-        if _check_layer(dense, gguf, f"blk.{layer}.", rotation):
-            name = f"blk.{layer}.ffn_exps_norm"
-            changes[name] = Weight(extra[name], gguf.weights[f"blk.{layer}.ffn_norm"].tensors)
-            changes[f"blk.{layer}.ffn_gate_inp"] = gguf.weights[f"blk.{layer}.ffn_gate_inp"]
+    rotation = _rotation(dense)
+    changes: list[Weight] = []
+    changed_layers = 0
+    for layer in dense.spec.layers:
+        if not (routed := layer.routed_params()):
+            continue
+        pair = _LayerPair(dense, gguf, layer.ffn_norm(), rotation)
+        pair.compare_router(routed)
+        pair.compare_experts(routed)
+        if pair.has_other_input:
+            changes.append(Weight(routed.own_norm, gguf.weights[layer.ffn_norm().name].tensors))
+            changes.append(gguf.weights[routed.router.name])
+            changed_layers += 1
     if rotation is not None:
-        log.info(
-            "%s is rotated: the hidden state will be turned back around the experts, at some cost in speed", dense.path
-        )
-        for name, matrix in (("experts_in", rotation), ("experts_out", rotation.T)):
-            changes[name] = Weight(extra[name], {"weight": from_array(matrix.astype(np.float16), str(dense.path))})
-    elif changes:
-        log.info("%s rescales or shifts the experts' input in %d layers: undoing that", dense.path, len(changes) // 2)
-    return changes
+        log.info("%s is rotated: that will be undone around the experts, at some cost in speed", dense.path)
+        for param, matrix in zip(dense.spec.rotation_params(), (rotation, rotation.T), strict=True):
+            changes.append(Weight(param, {"weight": from_array(matrix.astype(np.float16), str(dense.path))}))
+    elif changed_layers:
+        log.info("%s rescales or shifts the experts' input in %d layers: undoing that", dense.path, changed_layers)
+    return {weight.param.name: weight for weight in changes}
 
 
-def _check_layer(dense: Checkpoint, gguf: Checkpoint, layer: str, rotation: Floats | None) -> bool:
-    """Returns whether the checkpoint's norm gives another input than the GGUF's experts expect."""
+class _LayerPair:
+    """One layer with routed experts, as the checkpoint and the GGUF each have it."""
 
-    def both(name: str) -> tuple[Weight, Weight]:
-        return dense.weights[layer + name], gguf.weights[layer + name]
+    def __init__(self, dense: Checkpoint, gguf: Checkpoint, norm: Param, rotation: Floats | None) -> None:
+        self._dense, self._gguf, self._rotation = dense, gguf, rotation
+        dense_norm, gguf_norm = self._weights(norm)
+        self._dense_norm, self._gguf_norm = dense_norm.main.floats(), gguf_norm.main.floats()
+        self._is_transformed = rotation is not None or _distance(self._dense_norm, self._gguf_norm) > _SAME
+        shift = dense_norm.bias()
+        # Whether the checkpoint's norm gives another input than the GGUF's experts expect.
+        self.has_other_input = self._is_transformed or (shift is not None and bool(shift.any()))
 
-    def refuse(name: str, evidence: str) -> InputError:
+    def compare_router(self, routed: RoutedParams) -> None:
+        limit = _SAME_TRANSFORMED if self._is_transformed else _SAME
+        if any(each.main.type not in FLOAT_TYPES for each in self._weights(routed.router)):
+            limit = _SAME_QUANTIZED
+        distance = _distance(*self._times_norm(routed.router, 0, routed.router.shape[0]))
+        if not distance <= limit:  # written so that NaN fails too
+            raise self._mismatch(f"{routed.router.name} and its norm", f"by {distance:.1%}")
+        if routed.bias and routed.bias.name in self._dense.weights:
+            distance = _distance(*(each.main.floats() for each in self._weights(routed.bias)))
+            if not distance <= 2 * _SAME:
+                raise self._mismatch(routed.bias.name, f"by {distance:.1%}")
+
+    def compare_experts(self, routed: RoutedParams) -> None:
+        experts, width, hidden = routed.gate.shape
+        for expert in np.linspace(0, experts - 1, _SAMPLED_EXPERTS, dtype=int).tolist():
+            cosines = {}
+            for param in (routed.gate, routed.up):
+                first = expert * width
+                cosines[param.name] = _cosine(*self._times_norm(param, first, first + _SAMPLED_ROWS), axis=1)
+            if self._rotation is None:  # a rotation mixes all rows of the down projection
+                first = expert * hidden
+                ours, theirs = (each.dequantized(first, first + _SAMPLED_ROWS) for each in self._weights(routed.down))
+                cosines[routed.down.name] = _cosine(ours, theirs, axis=0)
+            for name, cosine in cosines.items():
+                if not cosine >= _ALIKE:
+                    raise self._mismatch(name, f"expert {expert}'s rows have a cosine of {cosine:.2f}")
+
+    def _weights(self, param: Param) -> tuple[Weight, Weight]:
+        return self._dense.weights[param.name], self._gguf.weights[param.name]
+
+    def _times_norm(self, param: Param, start: int, stop: int) -> tuple[Floats, Floats]:
+        """Some rows of each side's matrix times its norm, both in the checkpoint's basis."""
+        ours, theirs = (each.dequantized(start, stop) for each in self._weights(param))
+        ours, theirs = ours * self._dense_norm, theirs * self._gguf_norm
+        return ours, theirs if self._rotation is None else theirs @ self._rotation
+
+    def _mismatch(self, name: str, evidence: str) -> InputError:
         return InputError(
-            f"{dense.path} and {gguf.path} are not the same model: the values of {layer}{name} differ ({evidence}), "
-            "and no smoothing or shipped rotation explains it. Take both from one release (V3, R1 and their updates "
-            "share every shape), or serve either as it is"
+            f"{self._dense.path} and {self._gguf.path} are not the same model: the values of {name} differ "
+            f"({evidence}), and no smoothing or shipped rotation explains it. Take both from one release (V3, R1 and "
+            "their updates share every shape), or serve either as it is"
         )
-
-    our_norm, their_norm = (each.main.floats() for each in both("ffn_norm"))
-    shift = dense.weights[layer + "ffn_norm"].bias()
-    changed = rotation is not None or _distance(our_norm, their_norm) > _SAME
-
-    def behind_the_norm(name: str, start: int, stop: int) -> tuple[Floats, Floats]:
-        ours, theirs = (each.dequantized(start, stop) for each in both(name))
-        return ours * our_norm, theirs * their_norm if rotation is None else theirs * their_norm @ rotation
-
-    experts = dense.config.num_experts
-    exact = all(each.main.type in FLOAT_TYPES for each in both("ffn_gate_inp"))
-    limit = _SAME_QUANTIZED if not exact else _SAME_TRANSFORMED if changed else _SAME
-    if not (distance := _distance(*behind_the_norm("ffn_gate_inp", 0, experts))) <= limit:
-        raise refuse("ffn_gate_inp and its norm", f"by {distance:.1%}")
-    if layer + "exp_probs_b" in dense.weights:
-        distance = _distance(*(each.main.floats() for each in both("exp_probs_b")))
-        if not distance <= 2 * _SAME:
-            raise refuse("exp_probs_b", f"by {distance:.1%}")
-
-    for expert in np.linspace(0, experts - 1, _SAMPLED_EXPERTS, dtype=int).tolist():
-        first = expert * dense.config.expert_size
-        cosines = {
-            name: _cosine(*behind_the_norm(name, first, first + _SAMPLED_ROWS), 1)
-            for name in ("ffn_gate_exps", "ffn_up_exps")
-        }
-        if rotation is None:  # it would mix all of this matrix's rows
-            first = expert * dense.config.hidden_size
-            ours, theirs = (each.dequantized(first, first + _SAMPLED_ROWS) for each in both("ffn_down_exps"))
-            cosines["ffn_down_exps"] = _cosine(ours, theirs, 0)
-        for name, cosine in cosines.items():
-            if not cosine >= _ALIKE:
-                raise refuse(name, f"expert {expert}'s rows have a cosine of {cosine:.2f}")
-    return changed or (shift is not None and bool(shift.any()))

@@ -55,7 +55,7 @@ def _key(source: Checkpoint) -> str:
         finally:
             pool.shutdown(cancel_futures=True)  # so that Ctrl-C need not wait for the rest
     # The config matters only through the weights that it asks for.
-    layout = [(name, weight.module.shape) for name, weight in source.weights.items()]
+    layout = [(name, weight.param.shape) for name, weight in source.weights.items()]
     return xxhash.xxh3_64_hexdigest(json.dumps([RECIPE, checksums, layout]).encode())
 
 

@@ -2,21 +2,17 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.checkpoints.merged import open_merged
-from hetero_moe.checkpoints.sharding import check_cut
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.convert.hubs import locate
 from hetero_moe.convert.quantize_cache import quantized_copy
 from hetero_moe.errors import InputError
-from hetero_moe.placement.parallel import ALONE, Parallel
+from hetero_moe.models.hf_config import read_config
+from hetero_moe.options import EngineOptions
 from hetero_moe.progress import Progress
 from hetero_moe.weights.files import SourceFile
-from hetero_moe.weights.hf_config import read_config
-
-Quantization = Literal["auto", "none", "ascend"]
 
 
 @dataclass(frozen=True)
@@ -41,23 +37,17 @@ class Servable:
             file.confirm()
 
 
-def servable(
-    model: str,
-    quantization: Quantization,
-    threads: int | None,
-    also: Progress | None = None,
-    parallel: Parallel = ALONE,
-) -> Servable:
-    """Downloads and quantizes if need be. `also` is told of the last."""
+def servable(model: str, options: EngineOptions, on_quantizing: Progress | None = None) -> Servable:
+    """Downloads and quantizes the model if need be."""
     checkpoint = open_checkpoint(locate(model))
-    check_cut(checkpoint.config, parallel)
-    if quantization == "none" and not checkpoint.kind.is_float:
+    checkpoint.spec.shard(options.first_rank())  # a cut that cannot be made is refused before hours of quantizing
+    if options.quantization == "none" and not checkpoint.kind.is_float:
         raise InputError(f"--quantization none needs a float checkpoint, but {checkpoint.path} is {checkpoint.kind}")
-    if quantization == "none" or not checkpoint.kind.is_float:
+    if options.quantization == "none" or not checkpoint.kind.is_float:
         return Servable.of(checkpoint)
     is_local = Path(model).expanduser().exists()
     origin = str(checkpoint.path.resolve()) if is_local else model
-    return Servable.of(checkpoint, quantized_copy(checkpoint, origin, threads, also))
+    return Servable.of(checkpoint, quantized_copy(checkpoint, origin, options.threads, on_quantizing))
 
 
 def model_name(model: str) -> str:

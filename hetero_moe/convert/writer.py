@@ -15,7 +15,8 @@ from pathlib import Path
 
 import xxhash
 
-from hetero_moe.checkpoints.checkpoint import Checkpoint, layer_of
+from hetero_moe.checkpoints.checkpoint import Checkpoint
+from hetero_moe.checkpoints.inventory import layer_of
 from hetero_moe.checkpoints.manifest import (
     JOURNAL,
     MANIFEST_NAMES,

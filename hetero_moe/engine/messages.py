@@ -2,33 +2,20 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
 
-from hetero_moe.checkpoints.mtp import Speculation
 from hetero_moe.convert.servable import Servable
-from hetero_moe.devices.options import DeviceOptions
 from hetero_moe.errors import InputError, TooLongError
+from hetero_moe.options import EngineOptions
+from hetero_moe.placement.parallel import ALONE, Parallel
 
 
 @dataclass(frozen=True)
 class EngineConfig:
     model: Servable
-    device: DeviceOptions = field(default_factory=DeviceOptions)
-    max_model_len: int | None = None
-    max_num_seqs: int = 16
-    max_num_batched_tokens: int = 512
-    kv_cache_tokens: int | None = None
-    prefix_caching: bool = True
-    speculation: Speculation = "auto"
-    kv_cache_dir: Path | None = None
-    kv_cache_dir_gb: float = 64
-    kv_cache_host_gb: float = 1  # with a folder
-    expert_cache: Path | None = None
+    options: EngineOptions
+    parallel: Parallel = ALONE  # which rank this process is
     step_seconds: float | None = None  # what a step should take at most, while requests share the steps
-    mlock: bool = False
-    shows_routing: bool = False  # in reports; the experts that a prompt chooses are a fingerprint of it
-    profile: frozenset[str] = frozenset()  # of "prefill" and "decode"
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,11 @@
 import logging
 import operator
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from hetero_moe.devices.interface import Device
+from hetero_moe.devices.device import Device
 from hetero_moe.engine.scheduler import Chunk
-from hetero_moe.planning.ceilings import Cost
+from hetero_moe.planning.cost import StepCost
 
 log = logging.getLogger(__name__)
 
@@ -18,56 +16,71 @@ _STEPS_A_REPORT = 100
 
 class Work(NamedTuple):
     steps: float = 0
-    tokens: float = 0  # without the drafts that were wrong
-    read_bytes: float = 0  # these two as `Cost` reckons them
+    tokens: float = 0  # without the rejected drafts
+    read_bytes: float = 0  # this and the multiply-adds are `StepCost`'s estimates
     macs: float = 0
     seconds: float = 0
     expert_seconds: float = 0
-    waiting_seconds: float = 0  # of the device, for the experts
+    waiting_seconds: float = 0  # that the device spent waiting for the experts
     expert_bytes: float = 0
+
+    def plus(self, more: "Work") -> "Work":
+        return Work(*map(operator.add, self, more))
 
     def since(self, earlier: "Work") -> "Work":
         return Work(*map(operator.sub, self, earlier))
 
 
 class Meter:
-    def __init__(self, device: Device[Any], cost: Cost, profiled: frozenset[str], shows_routing: bool) -> None:
-        """The bytes of experts that a step really reads tell prompts apart, so unless `shows_routing` they are
+    def __init__(self, device: Device[Any], cost: StepCost, profiled: list[str], show_expert_use: bool) -> None:
+        """The bytes of experts that a step really reads tell prompts apart. So unless `show_expert_use`, they are
         estimated from its number of tokens."""
-        self._device, self._cost, self._shows_routing = device, cost, shows_routing
+        self._device, self._cost, self._show_expert_use = device, cost, show_expert_use
         self.totals = {"prefill": Work(), "decode": Work()}  # a step with any prompt tokens is prefill
-        self._reported = {phase: Work() for phase in sorted(profiled)}
+        self._reported = {phase: Work() for phase in profiled}
 
-    @contextmanager
-    def step(self, chunks: list[Chunk]) -> Iterator[None]:
-        before = self._clocks()
-        yield
-        counts = [chunk.stop - chunk.start + len(chunk.drafts) for chunk in chunks]
-        attended = sum(count * (chunk.start + (count + 1) / 2) for chunk, count in zip(chunks, counts, strict=True))
-        rows, kept = sum(counts), sum(max(chunk.stop, chunk.sequence.computed) - chunk.start for chunk in chunks)
-        scored = len(chunks) + sum(len(chunk.drafts) for chunk in chunks)
-        phase = "decode" if rows == scored else "prefill"
-        *times, really_read = map(operator.sub, self._clocks(), before)
-        expert_bytes = really_read if self._shows_routing else self._cost.expert_bytes(rows, scored)
-        step = 1, kept, *self._cost.of(rows, len(chunks), attended / rows, scored), *times, expert_bytes
-        self.totals[phase] = total = Work(*map(operator.add, self.totals[phase], step))
-        if phase in self._reported and total.steps - self._reported[phase].steps == _STEPS_A_REPORT:
+    def clocks(self) -> Work:
+        """The running totals that are measured. Read them before a step, and give them to `record`."""
+        experts = self._device.expert_totals()
+        return Work(
+            seconds=time.perf_counter(),
+            expert_seconds=experts.working_seconds,
+            waiting_seconds=experts.waiting_seconds,
+            expert_bytes=experts.read_bytes,
+        )
+
+    def record(self, chunks: list[Chunk], before: Work) -> None:
+        """Call it after the step has been committed."""
+        rows = sum(chunk.size for chunk in chunks)
+        logit_rows = sum(1 + len(chunk.drafts) for chunk in chunks)
+        kept = sum(max(chunk.stop, chunk.sequence.computed) - chunk.start for chunk in chunks)
+        mean_context = sum(chunk.size * (chunk.start + (chunk.size + 1) / 2) for chunk in chunks) / rows
+        read_bytes, macs = self._cost.of(rows, len(chunks), mean_context, logit_rows)
+        step = self.clocks().since(before)._replace(steps=1, tokens=kept, read_bytes=read_bytes, macs=macs)
+        if not self._show_expert_use:
+            step = step._replace(expert_bytes=self._cost.expert_bytes(rows, logit_rows))
+        phase = "decode" if rows == logit_rows else "prefill"
+        self.totals[phase] = self.totals[phase].plus(step)
+        if phase in self._reported and self.totals[phase].steps - self._reported[phase].steps == _STEPS_A_REPORT:
             self.report()
 
-    def _clocks(self) -> tuple[float, ...]:
-        return time.perf_counter(), *self._device.expert_seconds(), self._device.experts.mailbox.bytes
-
     def report(self) -> None:
-        """Covers the steps since the last report. Experts work while the device does, so shares can pass 100%."""
+        """Logs the steps since the last report."""
         for phase, earlier in self._reported.items():
-            work, self._reported[phase] = self.totals[phase].since(earlier), self.totals[phase]
-            if steps := work.steps:
-                total, waiting = work.seconds / steps, work.waiting_seconds / steps
-                shares = {
-                    "device": total - waiting,
-                    "experts": work.expert_seconds / steps,
-                    "waiting for them": waiting,
-                }
-                listing = ", ".join(f"{name} {1e3 * each:.2f} ms ({each / total:.0%})" for name, each in shares.items())
-                tokens = work.tokens / steps
-                log.info("%s: %d steps of %.1f tokens, %.2f ms each: %s", phase, steps, tokens, 1e3 * total, listing)
+            self._reported[phase] = self.totals[phase]
+            if (work := self.totals[phase].since(earlier)).steps:
+                _log_profile(phase, work)
+
+
+def _log_profile(phase: str, work: Work) -> None:
+    """The experts work while the device does, so the shares can add up to more than 100%."""
+    seconds = {
+        "device": work.seconds - work.waiting_seconds,
+        "experts": work.expert_seconds,
+        "waiting for them": work.waiting_seconds,
+    }
+    shares = (f"{name} {1e3 * each / work.steps:.2f} ms ({each / work.seconds:.0%})" for name, each in seconds.items())
+    tokens, milliseconds = work.tokens / work.steps, 1e3 * work.seconds / work.steps
+    log.info(
+        "%s: %d steps of %.1f tokens, %.2f ms each: %s", phase, work.steps, tokens, milliseconds, ", ".join(shares)
+    )

@@ -1,28 +1,36 @@
-"""One rank, from its options to a runner: open the device, plan with the others, load its share and capture."""
+"""Starting one rank: open the device, plan with the other ranks, load its share of the model, and capture."""
 
 import logging
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hetero_moe.cache.store import PageStore
+from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.checkpoints.mtp import for_speculation
-from hetero_moe.checkpoints.sharding import check_cut, shard, warn_of_widening
+from hetero_moe.checkpoints.sharding import shard, warn_of_widening
+from hetero_moe.devices.device import Device
 from hetero_moe.devices.faults import explained
-from hetero_moe.devices.interface import PAGE_SIZE
+from hetero_moe.devices.ops import PAGE_SIZE
 from hetero_moe.devices.select import open_device
+from hetero_moe.engine.loading import load_model
 from hetero_moe.engine.messages import EngineConfig, Limits
 from hetero_moe.engine.runner import Runner
-from hetero_moe.engine.speculation.speculator import STEP_ROWS
+from hetero_moe.engine.scheduler import StepLimits
+from hetero_moe.engine.speculation.speculator import VERIFIED_ROWS
 from hetero_moe.errors import DeviceError, InputError, plain_message
 from hetero_moe.experts.cache import ExpertCache
+from hetero_moe.experts.select import experts_for
 from hetero_moe.host.folders import private_folder
 from hetero_moe.host.process import lock_memory
+from hetero_moe.host.threads import Threads, plan_threads
 from hetero_moe.host.topology import Host
-from hetero_moe.models.decoder import Decoder
-from hetero_moe.planning.plan import plan_here
+from hetero_moe.planning.footprint import host_weights
+from hetero_moe.planning.machine import this_machine
+from hetero_moe.planning.placement import place
+from hetero_moe.planning.plan import Plan, make_plan
 from hetero_moe.progress import Progress
 from hetero_moe.weights.files import drop_from_page_cache
 from hetero_moe.weights.weight import sizes_by_type
@@ -33,140 +41,204 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 R = TypeVar("R")
-_PLAIN = (InputError, DeviceError, OSError, MemoryError)
+
+
+@dataclass(frozen=True)
+class Worker:
+    """A rank that is ready to run steps."""
+
+    config: EngineConfig
+    host: Host
+    threads: Threads
+    plan: Plan
+    runner: Runner[Any]
+    step_limits: StepLimits
+    ranks: "Ranks | None"
+    store: PageStore | None  # on rank 0 only
+
+    @property
+    def device(self) -> Device[Any]:
+        return self.runner.model.device
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.plan.checkpoint.spec.vocab_size, self.plan.max_model_len)
 
 
 def describe_failure(error: Exception) -> str:
-    if isinstance(error, _PLAIN):
+    if isinstance(error, InputError | DeviceError | OSError | MemoryError):
         return plain_message(error)
     log.error("the engine failed", exc_info=error)
     return f"the device failed: {explained(error)}"  # torch reports everything as a RuntimeError
 
 
-class Worker:
-    def __init__(
-        self,
-        config: EngineConfig,
-        progress: Progress | None = None,
-        on_fault: Callable[[str], None] | None = None,
-        port: int | None = None,
-    ) -> None:
-        """`on_fault` and `port` are for `Ranks`."""
-        if config.max_num_batched_tokens < config.max_num_seqs:
-            raise InputError("--max-num-batched-tokens must be at least --max-num-seqs")
-        if config.kv_cache_dir and not config.prefix_caching:
-            raise InputError("--kv-cache-dir is a part of the prefix cache, which has been switched off")
-        if config.kv_cache_dir and not config.device.parallel.rank:
-            private_folder(config.kv_cache_dir, "kv", "--kv-cache-dir")  # any complaint comes before the loading
-        self.host = Host.current()  # before the device narrows this thread's CPUs
-        if config.mlock:
-            lock_memory(self.host)
-        self.checkpoint = for_speculation(config.model.open(), config.speculation)
-        parallel = config.device.parallel
-        self._identity = self.checkpoint.identity()
-        check_cut(self.checkpoint.config, parallel)
-        self.ranks: Ranks | None = None
-        if parallel.size > 1:
-            from hetero_moe.engine.distributed import ranks  # which imports torch
+def start_worker(
+    config: EngineConfig,
+    progress: Progress | None = None,
+    on_fault: Callable[[str], None] | None = None,
+    port: int | None = None,
+) -> Worker:
+    """`on_fault` is told, on another thread, when another rank has failed. `port` is rank 0's rendezvous, for a rank
+    that it has started."""
+    options, parallel = config.options, config.parallel
+    options.check()
+    if options.kv_cache_dir and parallel.rank == 0:
+        private_folder(options.kv_cache_dir, "kv", "--kv-cache-dir")  # any complaint comes before the loading
+    host = Host.current()  # before the device narrows this thread's CPUs
+    if options.mlock:
+        lock_memory(host)
+    checkpoint = for_speculation(config.model.open(), options.speculation)
+    if parallel.size == 1:
+        return _Startup(config, host, _open_device(config), None).run(checkpoint, progress)
 
-            self.ranks = ranks.Ranks(config, port, on_fault)
+    from hetero_moe.engine.distributed.ranks import Peers, Ranks  # which imports torch
+
+    checkpoint.spec.shard(parallel)  # a cut that cannot be made is refused before any process is started
+    with ExitStack() as on_failure:
+        peers = Peers(config, port)  # before the device narrows the CPUs that they would inherit
+        on_failure.callback(peers.kill)
+        device = _open_device(config)
+        ranks = Ranks(config, peers, device, on_fault)
+        on_failure.callback(ranks.close)
+        log.info("ranks: tensor %d x pipeline %d, over %s", parallel.tensor, parallel.pipeline, device.backend)
         try:
-            self.device = open_device(config.device)
-            log.info("device: %s", self.device.describe())
-            if self.ranks:
-                self.ranks.join(self.device)
-                sizes = parallel.tensor, parallel.pipeline, self.device.backend
-                log.info("ranks: tensor %d x pipeline %d, over %s", *sizes)
-            with self.ranks.together() if self.ranks else nullcontext():
-                self._plan(config)
-                self._load(config, progress)
-            self.store = self._open_store(config)
+            worker = _Startup(config, host, device, ranks).run(checkpoint, progress)
         except BaseException as error:
-            if self.ranks:
-                self.ranks.confess(plain_message(error) if isinstance(error, Exception) else "it was interrupted")
-                self.ranks.close()
+            ranks.report_error(plain_message(error) if isinstance(error, Exception) else "it was interrupted")
             raise
+        on_failure.pop_all()
+    return worker
 
-    def _exchange(self, own: R) -> list[R]:
-        return self.ranks.group.exchange(own) if self.ranks else [own]
 
-    def _attach_experts(self, config: EngineConfig) -> int:
-        """Returns the bytes of this host's weights that take none of its available memory."""
-        if not config.expert_cache:
-            return 0
-        experts, hosted = self.device.experts, self.device.footprint(self._part, 1).hosted
-        experts.cache = cache = ExpertCache(config.expert_cache, experts.context, self._identity, hosted)
+def _open_device(config: EngineConfig) -> Device[Any]:
+    device = open_device(config.options, config.parallel, config.options.rules)
+    log.info("device: %s", device.describe())
+    return device
+
+
+@dataclass(frozen=True)
+class _Startup:
+    """The steps that every rank takes in the same order, once its device is open."""
+
+    config: EngineConfig
+    host: Host
+    device: Device[Any]
+    ranks: "Ranks | None"
+
+    def run(self, opened: Checkpoint, progress: Progress | None) -> Worker:
+        options, parallel, device = self.config.options, self.config.parallel, self.device
+        weights_key = opened.cache_key()
+        threads = plan_threads(self.host, options.threads, options.numa_nodes, device.card is not None, parallel)
+        with self.ranks.waiting_for_others() if self.ranks else nullcontext():
+            checkpoint = place(opened, options, parallel, device.card, device.context)
+            part = shard(checkpoint, parallel)
+            expert_cache, provided_bytes = self._attach_expert_cache(part, weights_key)
+            plan = self._agree_on_plan(checkpoint, threads, provided_bytes)
+            max_pages = plan.pages if device.limits_step_pages else sys.maxsize
+            runner = self._load(plan, part, expert_cache, max_pages, progress)
+            streamed = self._choose_streaming(plan, runner)
+        for route in device.slow_routes():
+            log.warning("slower route: %s", route)
+        sizes = options.max_num_seqs, options.max_num_batched_tokens
+        limits = StepLimits(*sizes, max_pages, self.config.step_seconds, streamed)
+        store = self._open_store(plan, runner, weights_key)
+        return Worker(self.config, self.host, threads, plan, runner, limits, self.ranks, store)
+
+    def _from_every_rank(self, own: R) -> list[R]:
+        return self.ranks.group.all_gather_objects(own) if self.ranks else [own]
+
+    def _barrier(self) -> None:
+        self._from_every_rank(None)
+
+    def _attach_expert_cache(self, part: Checkpoint, weights_key: object) -> tuple[ExpertCache | None, int]:
+        """Also returns the bytes of this host's weights that take none of its available memory."""
+        if not (folder := self.config.options.expert_cache):
+            return None, 0
+        cache = ExpertCache(folder, self.device.context, weights_key, host_weights(part, self.device.card))
         log.info("expert cache: %s", cache.describe())
-        sizes = self._exchange((cache.provided_bytes, cache.missing_bytes))  # so none sweeps what another is to attach
-        provided, missing = zip(*(sizes[each.rank] for each in config.device.parallel.on_this_host), strict=True)
+        # This is a barrier too, so no rank sweeps away what another has yet to attach.
+        sizes = self._from_every_rank((cache.provided_bytes, cache.missing_bytes))
+        here = [sizes[each.rank] for each in self.config.parallel.on_this_host]
         cache.sweep()
-        self._exchange(None)
-        cache.check_room(sum(missing))
-        return sum(provided)
+        self._barrier()
+        cache.check_room(sum(missing for _, missing in here))
+        return cache, sum(provided for provided, _ in here)
 
-    def _open_store(self, config: EngineConfig) -> PageStore | None:
-        parallel = config.device.parallel
-        if not config.kv_cache_dir or parallel.rank:
-            return None
-        identity = [self._identity, self.device.arithmetic(), parallel.tensor, parallel.pipeline, self.runner.predicts]
-        caps = int(1e9 * config.kv_cache_host_gb), int(1e9 * config.kv_cache_dir_gb)
-        store = PageStore(self.runner, identity, config.kv_cache_dir, *caps)
-        log.info("prefix cache: up to %g GB in %s", config.kv_cache_dir_gb, store.files.folder)
-        return store
-
-    def _plan(self, config: EngineConfig) -> None:
-        self.checkpoint = self.device.prepare(self.checkpoint)
-        self._part = shard(self.checkpoint, config.device.parallel, self.device.hosted)
-        provided = self._attach_experts(config)
-        self.plan, self.threads = plan_here(self.host, self.device, self.checkpoint, config, provided)
-        # This also keeps every rank from loading until all have measured the free memory.
-        own = self.plan.pages, self.plan.context, self.plan.refusal, self.plan.streamed_tokens
-        pages, contexts, refusals, longest = zip(*self._exchange(own), strict=True)
+    def _agree_on_plan(self, checkpoint: Checkpoint, threads: Threads, provided_bytes: int) -> Plan:
+        """Each rank plans for its own memory, and all take the smallest sizes. None loads before all have measured."""
+        machine = this_machine(self.host, threads, self.device.card_memory(), provided_bytes)
+        plan = make_plan(checkpoint, self.config.options, self.config.parallel, self.device.card, machine)
+        own = plan.refusal, plan.pages, plan.max_model_len, plan.streamed_tokens
+        refusals, pages, lengths, streamed = zip(*self._from_every_rank(own), strict=True)
         if refusal := next(filter(None, refusals), None):
-            raise InputError(f"{self.checkpoint.path}: {refusal}")
-        self.plan = plan = replace(self.plan, pages=min(pages), context=min(contexts), streamed_tokens=min(longest))
-        self.limits = Limits(self.checkpoint.config.vocab_size, plan.context)
-        footprint, listing = plan.footprint, sizes_by_type(self.checkpoint.weights.values())
-        if on_card := footprint.card_weights / 1e9:
-            log.info(
-                "placement: %.2f GB of weights on the card, %.2f GB on the host", on_card, footprint.host_weights / 1e9
-            )
-        log.info("weights: %s from %s (%s)", self.checkpoint.config.model_type, self.checkpoint.kind, listing)
-        size = plan.pages * footprint.page_bytes / 1e9
-        log.info("KV cache: %d tokens (up to %.1f GB), context %d", plan.pages * PAGE_SIZE, size, plan.context)
+            raise InputError(f"{checkpoint.path}: {refusal}")
+        plan = replace(plan, pages=min(pages), max_model_len=min(lengths), streamed_tokens=min(streamed))
+        _log_plan(plan)
+        return plan
 
-    def _load(self, config: EngineConfig, progress: Progress | None) -> None:
-        device, part = self.device, self._part
-        warn_of_widening(self.checkpoint, part)
-        device.keep_hot_experts(self.plan.hot_experts)
+    def _load(
+        self, plan: Plan, part: Checkpoint, expert_cache: ExpertCache | None, max_pages: int, progress: Progress | None
+    ) -> Runner[Any]:
+        warn_of_widening(plan.checkpoint, part)
+        experts = experts_for(self.device, expert_cache, plan.hot_experts)
+        group = self.ranks.group if self.ranks else None
         try:
-            model = Decoder(device, part, self.plan.pages, progress)
+            model = load_model(experts, part, plan.pages, plan.max_model_len, group, progress)
         finally:  # a damaged shard is also the likeliest cause of any other complaint about the weights
             part.confirm()
-        config.model.confirm()
-        self._exchange(None)  # the others may be reading still, and a card's first collective times out
+        self.config.model.confirm()
+        self._barrier()  # the others may be reading still, and a card's first collective would time out
         for file in part.files:
             drop_from_page_cache(file.path)  # the tiles are the only copy that we need
-        rows = max(config.max_num_seqs, STEP_ROWS * (config.speculation != "off"))
-        self.step_pages = self.plan.pages if device.limits_step_pages else sys.maxsize
-        rows = min(rows, self.step_pages)
-        graphs = 0 if config.device.enforce_eager else min(rows, device.most_graphs // (1 + self.checkpoint.runs_mtp))
-        self.runner = Runner(device, model, graphs, self.plan.context, self.ranks)
+        graphs = min(self._graph_count(plan), max_pages)  # each row of a step counts at least one page
+        runner = Runner(model, graphs, self.ranks)
         log.info("graphs: %s", f"decode captured for batch sizes 1 to {graphs}" if graphs else "none; decode is eager")
-        self._choose_streaming(config)
-        for detour in device.detours():
-            log.warning("slower route: %s", detour)
+        return runner
 
-    def _choose_streaming(self, config: EngineConfig) -> None:
-        self.long_steps, most = range(0), self.plan.streamed_tokens
-        if not self.plan.footprint.offload:
-            return
-        if config.device.device_experts:
-            log.info("hot experts: %d of each layer's are on the card too", self.plan.hot_experts)
-        if most and (least := self.device.streaming_crossover(config.max_num_batched_tokens, most)):
-            self.device.stream_from(least)
-            self.long_steps = range(least, most + 1)
+    def _graph_count(self, plan: Plan) -> int:
+        options = self.config.options
+        if not options.captures_graphs:
+            return 0
+        rows = options.max_num_seqs if options.speculation == "off" else max(options.max_num_seqs, VERIFIED_ROWS)
+        graphs_a_size = 2 if plan.checkpoint.spec.runs_mtp else 1
+        return min(rows, self.device.max_graphs // graphs_a_size)
+
+    def _choose_streaming(self, plan: Plan, runner: Runner[Any]) -> range:
+        """Returns the lengths of the steps whose experts will be streamed to the card."""
+        options, most = self.config.options, plan.streamed_tokens
+        if not plan.footprint.offload:
+            return range(0)
+        if options.device_experts:
+            log.info("hot experts: %d of each layer's are on the card too", plan.hot_experts)
+        least = runner.model.experts.choose_streaming(options.max_num_batched_tokens, most) if most else None
+        if least:
             log.info("streamed prefill: for steps of %d to %d tokens", least, most)
-        elif config.device.streamed_prefill_tokens:
-            why = f"the CPU is faster at up to {most} tokens" if most else "the card has no room"
-            log.info("streamed prefill: off, since %s", why)
+            return range(least, most + 1)
+        if options.streamed_prefill_tokens:
+            reason = f"the CPU is faster at up to {most} tokens" if most else "the card has no room"
+            log.info("streamed prefill: off, since %s", reason)
+        return range(0)
+
+    def _open_store(self, plan: Plan, runner: Runner[Any], weights_key: object) -> PageStore | None:
+        options, parallel = self.config.options, self.config.parallel
+        if not options.kv_cache_dir or parallel.rank:
+            return None
+        # All that decides a page's bytes, besides its text. A card rounds the experts otherwise than the CPU does.
+        on_host = sorted(name for name, weight in plan.checkpoint.weights.items() if weight.on_host)
+        offload = [plan.hot_experts > 0, options.streamed_prefill_tokens > 0] if self.device.card else []
+        key = [weights_key, self.device.cache_key(), on_host, offload, parallel.tensor, parallel.pipeline]
+        caps = int(1e9 * options.kv_cache_host_gb), int(1e9 * options.kv_cache_dir_gb)
+        store = PageStore(runner, [*key, runner.runs_mtp], options.kv_cache_dir, *caps)
+        log.info("prefix cache: up to %g GB in %s", options.kv_cache_dir_gb, store.files.folder)
+        return store
+
+
+def _log_plan(plan: Plan) -> None:
+    checkpoint, footprint = plan.checkpoint, plan.footprint
+    if footprint.card_weights:
+        sizes = footprint.card_weights / 1e9, footprint.host_weights / 1e9
+        log.info("placement: %.2f GB of weights on the card, %.2f GB on the host", *sizes)
+    listing = sizes_by_type(checkpoint.weights.values())
+    log.info("weights: %s from %s (%s)", checkpoint.spec.model_type, checkpoint.kind, listing)
+    gigabytes = plan.pages * footprint.page_bytes / 1e9
+    log.info("KV cache: %d tokens (up to %.1f GB), context %d", plan.pages * PAGE_SIZE, gigabytes, plan.max_model_len)

@@ -1,1 +1,1 @@
-"""The expert engine: weights in host memory, and the hand-off to them."""
+"""The offload policy: where routed experts are held, and where each step computes them."""

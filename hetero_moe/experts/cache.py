@@ -16,16 +16,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hetero_moe import _kernels
+from hetero_moe.devices.cpu.tiles import load_matrix, matrix_shape
 from hetero_moe.errors import InputError
-from hetero_moe.experts.tiles import load_matrix, matrix_shape
 from hetero_moe.host.folders import file_system, private_folder
-from hetero_moe.weights.layout import Role
+from hetero_moe.weights.params import Role
 from hetero_moe.weights.weight import Weight
 
 log = logging.getLogger(__name__)
 
 _HUGE_PAGE = 2 << 20
-_ALONE = fcntl.LOCK_EX | fcntl.LOCK_NB
+_TRY_EXCLUSIVE = fcntl.LOCK_EX | fcntl.LOCK_NB
 _POLL_S = 0.05
 
 
@@ -48,23 +48,25 @@ def _is_named(descriptor: int, path: Path) -> bool:
 
 
 class ExpertCache:
-    def __init__(self, parent: Path, context: _kernels.Context, identity: object, hosted: Iterable[Weight]) -> None:
+    def __init__(self, parent: Path, context: _kernels.Context, cache_key: object, hosted: Iterable[Weight]) -> None:
         """Attaches those of the hosted experts that are there, and changes nothing."""
         if (kind := file_system(parent)) not in ("tmpfs", "hugetlbfs"):
             raise InputError(f"--expert-cache {parent} is on {kind}; it needs tmpfs (such as /dev/shm) or hugetlbfs")
-        self.folder, self._is_reserved = private_folder(parent, "experts", "--expert-cache"), kind == "hugetlbfs"
-        self._context, self._identity = context, identity
+        self.folder = private_folder(parent, "experts", "--expert-cache")
+        self._is_reserved = kind == "hugetlbfs"  # its pages have been set aside, and are not the host's to give
+        self._context, self._cache_key = context, cache_key
         self._page = max(_HUGE_PAGE, os.statvfs(self.folder).f_bsize)
         self._has_small_pages = False
         layers: dict[int | None, list[Weight]] = defaultdict(list)
         for weight in hosted:
-            if weight.module.role is Role.EXPERTS:
-                layers[weight.module.layer].append(weight)
+            if weight.param.role is Role.EXPERTS:
+                layers[weight.param.layer].append(weight)
         self._sizes = dict(map(self._layout, layers.values()))
         self._attached = {path: file for path in self._sizes if (file := self._attach(path))}
         self.missing_bytes = sum(sum(sizes) for path, sizes in self._sizes.items() if path not in self._attached)
         # What the experts need not take from the host's available memory.
-        self.provided_bytes = sum(map(sum, self._sizes.values())) - self.missing_bytes * (not self._is_reserved)
+        total_bytes = sum(map(sum, self._sizes.values()))
+        self.provided_bytes = total_bytes if self._is_reserved else total_bytes - self.missing_bytes
 
     def describe(self) -> str:
         return f"{len(self._attached)} of {len(self._sizes)} layers attached in {self.folder}"
@@ -74,12 +76,12 @@ class ExpertCache:
         for path in [*self.folder.glob("*.tiles"), *self.folder.glob("*.part")]:
             with (
                 suppress(BlockingIOError, FileNotFoundError),
-                _locked(path, os.O_RDONLY, _ALONE),
+                _locked(path, os.O_RDONLY, _TRY_EXCLUSIVE),
             ):
                 path.unlink()
 
     def check_room(self, needed: int) -> None:
-        """Before any is written: a full tmpfs would answer with SIGBUS."""
+        """Call it before anything is written, since a full tmpfs would answer with SIGBUS."""
         status = os.statvfs(self.folder)
         if status.f_blocks and (free := status.f_bavail * status.f_frsize) < needed:
             raise InputError(
@@ -92,7 +94,7 @@ class ExpertCache:
         part = path.with_suffix(".part")
         while not (file := self._attached.pop(path, None) or self._attach(path)):
             # Waiting for the lock would be for ever: whoever is building the file goes on to use it.
-            with suppress(BlockingIOError), _locked(part, os.O_RDWR | os.O_CREAT, _ALONE) as descriptor:
+            with suppress(BlockingIOError), _locked(part, os.O_RDWR | os.O_CREAT, _TRY_EXCLUSIVE) as descriptor:
                 if _is_named(descriptor, part):
                     matrices = self._build(descriptor, self._sizes[path], weights)
                     fcntl.flock(descriptor, fcntl.LOCK_SH)
@@ -103,10 +105,10 @@ class ExpertCache:
         return [_kernels.Matrix(self._context, *matrix_shape(weight), file) for weight in weights]
 
     def _layout(self, weights: Sequence[Weight]) -> tuple[Path, list[int]]:
-        """A layer's file, and its stretch for each node."""
+        """A layer's file, and the bytes of each NUMA node's part of it."""
         context = self._context
-        shards = {each.module.name: _kernels.Matrix.bytes_by_node(context, *matrix_shape(each)) for each in weights}
-        key = [_kernels.LAYOUT_VERSION, self._identity, weights[0].module.first_expert, context.bound_nodes, shards]
+        shards = {each.param.name: _kernels.Matrix.bytes_by_node(context, *matrix_shape(each)) for each in weights}
+        key = [_kernels.LAYOUT_VERSION, self._cache_key, weights[0].param.first_expert, context.bound_nodes, shards]
         name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
         sizes = [-(-sum(node) // self._page) * self._page for node in zip(*shards.values(), strict=True)]
         return self.folder / f"{name}.tiles", sizes

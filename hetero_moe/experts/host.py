@@ -1,9 +1,13 @@
 """The routed experts in host memory."""
 
+from typing import Generic
+
 from hetero_moe import _kernels
+from hetero_moe.devices.cpu.tiles import load_matrix
+from hetero_moe.devices.device import Device
+from hetero_moe.devices.ops import Experts, T
 from hetero_moe.errors import InputError
 from hetero_moe.experts.cache import ExpertCache
-from hetero_moe.experts.tiles import load_matrix
 from hetero_moe.weights.weight import Weight
 
 
@@ -13,17 +17,32 @@ def refuse_biases(*experts: Weight) -> None:
             raise InputError(f"{bias.origin}: routed experts with biases cannot run; merge this checkpoint with a GGUF")
 
 
-class ExpertEngine:
-    """The layers, and the mailbox through which any device reaches them."""
+class HostExperts(Generic[T]):
+    """The experts that the CPU computes for a device. offload.py adds a card's help."""
 
-    def __init__(self, context: _kernels.Context) -> None:
-        self.context, self.mailbox = context, _kernels.Mailbox()
+    def __init__(self, device: Device[T], cache: ExpertCache | None = None) -> None:
+        self.device, self.cache = device, cache
         self.layers: list[_kernels.ExpertLayer] = []
-        self.cache: ExpertCache | None = None
 
-    def load(self, gate: Weight, up: Weight, down: Weight) -> _kernels.ExpertLayer:
+    def load(self, gate: Weight, up: Weight, down: Weight) -> Experts[T]:
+        return self.device.host_experts(self.load_layer(gate, up, down))
+
+    def load_layer(self, gate: Weight, up: Weight, down: Weight) -> _kernels.ExpertLayer:
         refuse_biases(gate, up, down)
-        weights = gate, up, down
-        gates, ups, downs = self.cache.load(weights) if self.cache else [load_matrix(self.context, w) for w in weights]
-        self.layers.append(_kernels.ExpertLayer(gates, ups, downs, gate.module.first_expert, gate.module.all_experts))
+        if self.cache:
+            gates, ups, downs = self.cache.load([gate, up, down])
+        else:
+            gates, ups, downs = (load_matrix(self.device.context, each) for each in (gate, up, down))
+        self.layers.append(_kernels.ExpertLayer(gates, ups, downs, gate.param.first_expert, gate.param.all_experts))
         return self.layers[-1]
+
+    def between_steps(self) -> None:
+        """Upkeep that may change what graphs read, but not where they read it."""
+
+    def choose_streaming(self, usual_tokens: int, most_tokens: int) -> int | None:
+        """After loading: measures from how many tokens a step gains by sending the experts to a card, against steps of
+        `usual_tokens` without, and streams such steps from now on. None if no step of up to `most_tokens` gains."""
+        return None
+
+    def stream_from(self, tokens: int | None) -> None:
+        """Streams the steps of at least so many tokens from now on, if there is a card. None is for no step."""

@@ -36,7 +36,7 @@ class Threads:
         cards; on the CPU device each has its part of every node."""
         peers = [each.rank for each in parallel.on_this_host if each.stage == parallel.stage]
         index = peers.index(parallel.rank)
-        if beside_card and not parallel.slice:
+        if beside_card and not parallel.tensor_rank:
             return self
         nodes = {node: own[index :: len(peers)] for node, own in self.nodes.items() if own[index:] and not beside_card}
         if nodes:

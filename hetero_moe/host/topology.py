@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from hetero_moe.placement.ranges import parse_ranges
+
 _NODES = "sys/devices/system/node"
 # A PCI vendor and class, and the variable that narrows such cards.
 _CARDS = ("0x19e5", "0x12", "ASCEND_RT_VISIBLE_DEVICES"), ("0x10de", "0x03", "CUDA_VISIBLE_DEVICES")
@@ -54,19 +56,19 @@ class Host:
         return list(firsts.values())
 
     def online_nodes(self) -> list[int]:
-        return parse_list(self.read(f"{_NODES}/online"))
+        return parse_ranges(self.read(f"{_NODES}/online"))
 
     def cpus_by_node(self) -> dict[int, list[int]]:
         """The allowed CPUs, each under the nearest node whose memory we may use: its own, unless that has none."""
         online = self.online_nodes()
         allowed = re.search(r"Mems_allowed_list:\s*(\S+)", self.read("proc/self/status"))
-        usable = set(parse_list(self.read(f"{_NODES}/has_memory")) or online)
-        usable &= set(parse_list(allowed[1])) if allowed else usable
+        usable = set(parse_ranges(self.read(f"{_NODES}/has_memory")) or online)
+        usable &= set(parse_ranges(allowed[1])) if allowed else usable
         nodes: dict[int, list[int]] = {}
         for node in online if usable else ():
             distances = dict(zip(online, map(int, self.read(f"{_NODES}/node{node}/distance").split()), strict=False))
             home = node if node in usable else min(usable, key=lambda other: (distances.get(other, 255), other))
-            if cpus := self.allowed_cpus.intersection(parse_list(self.read(f"{_NODES}/node{node}/cpulist"))):
+            if cpus := self.allowed_cpus.intersection(parse_ranges(self.read(f"{_NODES}/node{node}/cpulist"))):
                 nodes[home] = sorted([*nodes.get(home, ()), *cpus])
         return dict(sorted(nodes.items())) or {0: sorted(self.allowed_cpus)}
 
@@ -121,9 +123,3 @@ class Host:
 def counters(text: str) -> dict[str, int]:
     rows = map(str.split, text.splitlines())
     return {words[0]: int(words[1]) for words in rows if len(words) > 1 and words[1].isdigit()}
-
-
-def parse_list(text: str) -> list[int]:
-    """The kernel's form, such as 0-3,8."""
-    spans = (span.partition("-") for span in text.split(",") if span.strip())
-    return [number for first, _, last in spans for number in range(int(first), int(last or first) + 1)]

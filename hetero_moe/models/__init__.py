@@ -1,1 +1,1 @@
-"""Architectures, written once against the device interface."""
+"""Models: what each block declares, which blocks each family has, and the decoder that runs them on any device."""

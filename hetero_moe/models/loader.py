@@ -1,32 +1,64 @@
-"""One layer's view of the checkpoint and the device."""
+"""What a block is given: a `Loader` when it is built, and a `Batch` in each step."""
 
-from collections.abc import Callable
-from typing import Generic
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Generic, Self
 
-from hetero_moe.checkpoints.checkpoint import Checkpoint
-from hetero_moe.devices.interface import Device, Norm, T
+from hetero_moe.devices.ops import Collectives, Experts, KvCache, KvLayout, Norm, Ops, Step, T
+from hetero_moe.models.rope import Rotary
 from hetero_moe.weights.weight import Weight
 
 
+class Batch(Generic[T]):
+    """A step, and the values that its layers share."""
+
+    def __init__(self, step: Step[T]) -> None:
+        self.step = step
+        self.angles: dict[Rotary, T] = {}
+
+
+@dataclass(frozen=True)
 class Loader(Generic[T]):
-    def __init__(self, device: Device[T], checkpoint: Checkpoint, layer: int) -> None:
-        self.device, self.checkpoint, self.config, self.layer = device, checkpoint, checkpoint.config, layer
+    ops: Ops[T]
+    collectives: Collectives[T]
+    weights: Mapping[str, Weight]  # this rank's, under their names in the model
+    allocate_cache: Callable[[KvLayout], KvCache]
+    load_experts: Callable[[Weight, Weight, Weight], Experts[T]]  # from gate, up and down
+    positions: int  # more than any token's position
+    prefix: str = ""  # of the names in one layer
+    _rotaries: dict[Rotary, Callable[[T], T]] = field(default_factory=dict)
+
+    def in_layer(self, layer: int) -> Self:
+        return replace(self, prefix=f"blk.{layer}.")
 
     def __contains__(self, name: str) -> bool:
-        return self.get(name) is not None
+        return self.prefix + name in self.weights
 
     def __getitem__(self, name: str) -> Weight:
-        return self.checkpoint.weights[f"blk.{self.layer}.{name}"]
+        return self.weights[self.prefix + name]
 
     def get(self, name: str) -> Weight | None:
-        return self.checkpoint.weights.get(f"blk.{self.layer}.{name}")
+        return self.weights.get(self.prefix + name)
 
     def linear(self, name: str) -> Callable[[T], T]:
-        return self.device.load_linear(self[name])
+        return self.ops.load_linear(self[name])
 
-    def norm(self, name: str, epsilon: float | None = None) -> Norm[T]:
-        return self.device.load_norm(self[name], epsilon or self.config.rms_norm_eps)
+    def projections(self, *names: str) -> Callable[[T], list[T]]:
+        """Linear layers that read the same input."""
+        return self.ops.load_projections([self[name] for name in names])
 
+    def norm(self, name: str, epsilon: float) -> Norm[T]:
+        return self.ops.load_norm(self[name], epsilon)
 
-def unchanged(x: T) -> T:
-    return x
+    def angles(self, rotary: Rotary) -> Callable[[Batch[T]], T]:
+        """Layers with the same rotary share its table, and its angles in each step."""
+        if rotary not in self._rotaries:
+            self._rotaries[rotary] = self.ops.load_rotary(rotary.frequencies(), rotary.gain(), self.positions)
+        compute = self._rotaries[rotary]
+
+        def of_batch(batch: Batch[T]) -> T:
+            if rotary not in batch.angles:
+                batch.angles[rotary] = compute(batch.step.positions)
+            return batch.angles[rotary]
+
+        return of_batch

@@ -1,49 +1,94 @@
-"""Rotary frequencies, with the scalings that stretch a model's context: linear, YaRN and Llama 3's."""
+"""Rotary position embeddings (RoPE), with the scalings that stretch a context: linear, YaRN and Llama 3's."""
 
 import math
+from dataclasses import dataclass
+from typing import Literal, Self
 
 import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
 
-from hetero_moe.weights.config import ModelConfig, Rope
+from hetero_moe.models.keys import LONGEST_CONTEXT, Factor, Keys, Size
 from hetero_moe.weights.tensor import Floats
 
 
-def _yarn_gain(rope: Rope, strength: float) -> float:
-    return 1 + 0.1 * strength * math.log(max(rope.factor, 1)) if rope.rope_type != "default" else 1
+class RopeParameters(Keys, frozen=True):
+    rope_type: Literal["default", "linear", "yarn", "llama3"] = "default"
+    rope_theta: float = Field(10000, gt=1, le=1e30)
+    partial_rotary_factor: float = Field(1, gt=0, le=1)
+    factor: Factor = 1
+    original_max_position_embeddings: Size
+    beta_fast: Factor = 32
+    beta_slow: Factor = 1
+    mscale: float = Field(0, ge=0, le=100)
+    mscale_all_dim: float = Field(0, ge=0, le=100)
+    attention_factor: Factor | None = None  # YaRN's gain, in place of the one that `factor` implies
+    attn_factor: Factor = 1  # multiplies the gain
+    truncate: bool = True
+    low_freq_factor: Factor = 1
+    high_freq_factor: Factor = 4
+    divisors: tuple[Factor, ...] = ()  # how a GGUF stores llama3 scaling: one for each frequency
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.low_freq_factor >= self.high_freq_factor:
+            raise ValueError("low_freq_factor must be below high_freq_factor")
+        return self
+
+    def yarn_gain(self, strength: float) -> float:
+        if self.rope_type == "default":
+            return 1
+        return 1 + 0.1 * strength * math.log(max(self.factor, 1))
+
+    def context_length(self, max_position_embeddings: int) -> int:
+        """Qwen's way to a long context adds YaRN and leaves max_position_embeddings as it was."""
+        if self.rope_type != "yarn":
+            return max_position_embeddings
+        stretched = int(self.factor * self.original_max_position_embeddings)
+        return max(max_position_embeddings, min(stretched, LONGEST_CONTEXT))
 
 
-def frequencies(config: ModelConfig) -> Floats:
-    """Each scaling slows a frequency by `factor` to some degree: fully if it turns slowly, not at all if fast."""
-    rope, pairs = config.rope_parameters, config.rotary_dim // 2
-    index = np.arange(pairs)
-    plain = rope.rope_theta ** -(index / pairs)
-    turns = rope.original_max_position_embeddings * plain / (2 * math.pi)  # over the original context
-    slowed = np.full(pairs, float(rope.rope_type == "linear"))
-    if rope.rope_type == "llama3":
-        slowed = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [1, 0])
-    if rope.rope_type == "yarn":
-        first, last = (pairs * math.log(turns[0] / beta, rope.rope_theta) for beta in (rope.beta_fast, rope.beta_slow))
+@dataclass(frozen=True)
+class Rotary:
+    """The rotation of `dim` values of each head. Each pair of them has one frequency."""
+
+    rope: RopeParameters
+    dim: int
+
+    def check(self) -> None:
+        if not self.dim or self.dim % 2 or len(self.rope.divisors) not in (0, self.dim // 2):
+            raise ValueError(f"the rotary embedding cannot have {self.dim} dimensions")
+
+    def frequencies(self) -> Floats:
+        rope, pairs = self.rope, self.dim // 2
+        unscaled = rope.rope_theta ** -(np.arange(pairs) / pairs)
+        share = self._interpolation(unscaled)
+        return np.asarray(unscaled * (1 - share + share / rope.factor) / (rope.divisors or 1), np.float32)
+
+    def gain(self) -> float:
+        """What the cosines and sines are multiplied by."""
+        rope = self.rope
+        if rope.rope_type != "yarn":
+            return rope.attn_factor
+        if rope.attention_factor:
+            return rope.attention_factor
+        if rope.mscale and rope.mscale_all_dim:
+            return rope.attn_factor * rope.yarn_gain(rope.mscale) / rope.yarn_gain(rope.mscale_all_dim)
+        return rope.attn_factor * rope.yarn_gain(1)
+
+    def _interpolation(self, frequencies: NDArray[np.float64]) -> NDArray[np.float64]:
+        """How far each frequency is divided by `factor`: 1 for fully, and 0 for not at all. YaRN and Llama 3 divide the
+        low frequencies, keep the high ones, and blend between."""
+        rope, pairs = self.rope, len(frequencies)
+        rotations = rope.original_max_position_embeddings * frequencies / (2 * math.pi)  # over the original context
+        if rope.rope_type == "llama3":
+            return np.asarray(np.interp(rotations, [rope.low_freq_factor, rope.high_freq_factor], [1, 0]))
+        if rope.rope_type != "yarn":
+            return np.full(pairs, float(rope.rope_type == "linear"))
+        # The blend runs from the pair that rotates beta_fast times to the one that rotates beta_slow times.
+        first = pairs * math.log(rotations[0] / rope.beta_fast, rope.rope_theta)
+        last = pairs * math.log(rotations[0] / rope.beta_slow, rope.rope_theta)
         if rope.truncate:
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, 2 * pairs - 1)
-        slowed = np.clip((index - first) / (last - first or 1e-3), 0, 1)
-    return np.asarray(plain * (1 - slowed + slowed / rope.factor) / (rope.divisors or 1), np.float32)
-
-
-def rotary_gain(config: ModelConfig) -> float:
-    """What the cosines and sines are multiplied by."""
-    rope = config.rope_parameters
-    if rope.rope_type != "yarn":
-        return rope.attn_factor
-    if rope.attention_factor:
-        return rope.attention_factor
-    if rope.mscale and rope.mscale_all_dim:
-        return rope.attn_factor * _yarn_gain(rope, rope.mscale) / _yarn_gain(rope, rope.mscale_all_dim)
-    return rope.attn_factor * _yarn_gain(rope, 1)
-
-
-def attention_scale(config: ModelConfig) -> float:
-    if config.kv_lora_rank:  # DeepSeek applies YaRN's gain to the whole score, not only to the rotary part
-        gain = _yarn_gain(config.rope_parameters, config.rope_parameters.mscale_all_dim)
-        return gain**2 / math.sqrt(config.qk_nope_head_dim + config.qk_rope_head_dim)
-    return config.attention_multiplier or 1 / math.sqrt(config.head_dim)
+        return np.asarray(np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1))

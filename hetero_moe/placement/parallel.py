@@ -36,7 +36,7 @@ class Parallel:
         return self.rank < self.tensor
 
     @property
-    def slice(self) -> int:
+    def tensor_rank(self) -> int:
         """Its place in its stage. The first there holds the stage's CPU experts."""
         return self.rank % self.tensor
 
@@ -61,9 +61,9 @@ def share(count: int, index: int, parts: int) -> range:
     return range(-(-count * index // parts), -(-count * (index + 1) // parts))
 
 
-def parallel_options(tensor: int, pipeline: int, spreads_experts: bool, launcher: Launcher = "auto") -> Parallel:
-    """From the flags, and from the variables that a launcher sets."""
-    parallel, env = Parallel(tensor, pipeline, spreads_experts), os.environ
+def under_launcher(parallel: Parallel, launcher: Launcher) -> Parallel:
+    """This process's rank, from the variables that a launcher sets. Without one, it is the first."""
+    env = os.environ
     if parallel.size == 1:
         return parallel
     if launcher not in ("auto", "external_launcher") or not {"RANK", "WORLD_SIZE"} <= env.keys():
@@ -77,6 +77,8 @@ def parallel_options(tensor: int, pipeline: int, spreads_experts: bool, launcher
         raise InputError(f"RANK, WORLD_SIZE and their LOCAL_ forms must be numbers: {error}") from None
     if size != parallel.size:
         raise InputError(
-            f"the launcher has started {size} ranks (WORLD_SIZE), but tensor x pipeline size is {tensor} x {pipeline}"
+            f"the launcher has started {size} ranks (WORLD_SIZE), "
+            f"but tensor x pipeline size is {parallel.tensor} x {parallel.pipeline}"
         )
-    return replace(parallel, rank=rank, launched=range(rank - local_rank, min(size, rank - local_rank + local_size)))
+    first_here = rank - local_rank
+    return replace(parallel, rank=rank, launched=range(first_here, min(size, first_here + local_size)))

@@ -7,11 +7,11 @@ from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
 from hetero_moe.checkpoints.manifest import MANIFEST
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.convert.hubs import locate
-from hetero_moe.convert.quantize import expert_type
+from hetero_moe.convert.quantize import expert_types
 from hetero_moe.errors import read_json_object
-from hetero_moe.weights.config import ModelConfig
-from hetero_moe.weights.hf_config import parse_config, read_config
-from hetero_moe.weights.layout import Module, Role, modules
+from hetero_moe.models.hf_config import parse_config, read_config
+from hetero_moe.models.spec import ModelSpec
+from hetero_moe.weights.params import Param, Role
 from hetero_moe.weights.quantizers import to_w8a8
 from hetero_moe.weights.tensor import Tensor
 from hetero_moe.weights.weight import Weight
@@ -21,18 +21,19 @@ def _no_rows(start: int, stop: int) -> NoReturn:
     raise AssertionError("an estimate has no values")
 
 
-def _weight(module: Module, layers: int) -> Weight:
-    fits_blocks = module.shape[-1] % 32 == 0
-    type = expert_type(module, layers) if module.role is Role.EXPERTS and fits_blocks else "BF16"
-    main = Tensor(type, module.shape, module.name, _no_rows)
-    tensors = to_w8a8(main) if module.role is Role.LINEAR and fits_blocks else {"weight": main}
-    bias = {"bias": Tensor("BF16", module.shape[:1], module.name, _no_rows)} if module.needs_bias else {}
-    return Weight(module, tensors | bias)
+def _weight(param: Param, expert_type: str | None) -> Weight:
+    fits_blocks = param.shape[-1] % 32 == 0
+    main = Tensor(expert_type if expert_type and fits_blocks else "BF16", param.shape, param.name, _no_rows)
+    tensors = to_w8a8(main) if param.role is Role.LINEAR and fits_blocks else {"weight": main}
+    if param.needs_bias:
+        tensors["bias"] = Tensor("BF16", param.shape[:1], param.name, _no_rows)
+    return Weight(param, tensors)
 
 
-def estimated(config: ModelConfig, path: Path) -> Checkpoint:
-    weights = {module.name: _weight(module, config.num_hidden_layers) for module in modules(config)}
-    return Checkpoint(Kind.MERGED, path, [], config, weights, {})
+def estimated(spec: ModelSpec, path: Path) -> Checkpoint:
+    types = expert_types(spec)
+    weights = {param.name: _weight(param, types.get(param.name)) for param in spec.params()}
+    return Checkpoint(Kind.MERGED, path, [], spec, weights, {})
 
 
 def open_or_estimate(model: str, quantizes: bool) -> Checkpoint:
@@ -43,4 +44,4 @@ def open_or_estimate(model: str, quantizes: bool) -> Checkpoint:
     if path.is_dir() and not any(path.glob("*.safetensors")) and not any(path.rglob("*.gguf")):
         return estimated(read_config(path), path)
     checkpoint = open_checkpoint(path)
-    return estimated(checkpoint.config, path) if quantizes and checkpoint.kind.is_float else checkpoint
+    return estimated(checkpoint.spec, path) if quantizes and checkpoint.kind.is_float else checkpoint

@@ -29,12 +29,12 @@ class Machine:
 
 
 def this_machine(host: Host, threads: Threads, card: tuple[int, int] | None, more: int = 0) -> Machine:
+    """`more` bytes of the weights are in memory that the host does not count as available."""
     available = host.available_bytes()
     shares = threads.shares if threads.binds else {}
     nodes = {node: Node(share, host.node_available_bytes(node) + int(share * more)) for node, share in shares.items()}
-    return Machine(
-        available + more, nodes, card, any(limit - used <= available for limit, used in host.memory_limits())
-    )
+    is_contained = any(limit - used <= available for limit, used in host.memory_limits())
+    return Machine(available + more, nodes, card, is_contained)
 
 
 class Hardware(BaseModel, extra="forbid", allow_inf_nan=False):
@@ -48,7 +48,8 @@ class Hardware(BaseModel, extra="forbid", allow_inf_nan=False):
     _as_text = field_validator("version", mode="before")(lambda version: str(version))
 
     def machine(self) -> Machine:
-        memory, count, card = int(1e9 * self.memory_gb), self.numa_nodes, int(1e9 * (self.card_memory_gb or 0))
+        memory, count = int(1e9 * self.memory_gb), self.numa_nodes
+        card = int(1e9 * (self.card_memory_gb or 0))
         nodes = {node: Node(1 / count, memory // count) for node in range(count) if count > 1}
         return Machine(memory, nodes, (card, card) if card else None)
 

@@ -1,127 +1,158 @@
-"""Whether a model fits a machine, and with how large a KV cache. `plan` prints this, and `serve` obeys it."""
+"""Whether a model fits a machine, and with how large a KV cache. `plan` prints this, and `serve` follows it."""
 
-from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Self
 
-from hetero_moe.cache.pool import pages_for
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.checkpoints.sharding import shard
-from hetero_moe.devices.footprint import Footprint, together
-from hetero_moe.devices.interface import Device
-from hetero_moe.engine.messages import EngineConfig
+from hetero_moe.devices.card.traits import Card
+from hetero_moe.devices.ops import pages_for
 from hetero_moe.errors import InputError
-from hetero_moe.host.threads import Threads, plan_threads
-from hetero_moe.host.topology import Host
+from hetero_moe.options import EngineOptions
 from hetero_moe.placement.parallel import Parallel
-from hetero_moe.planning.machine import Machine, this_machine
+from hetero_moe.planning.footprint import Footprint, Offload, footprint_of, on_one_host
+from hetero_moe.planning.machine import Machine
 from hetero_moe.planning.sizing import size_cache
 
 _HOST_CACHE_SHARE = 0.5  # of the spare bytes, when no flag sizes the cache; the rest is for whatever else runs here
+STREAMING = "for streamed prefill"
 
 
 @dataclass(frozen=True)
-class Need:
+class Budget:
+    """What one memory must hold, apart from the KV cache."""
+
     where: str
     parts: dict[str, int]  # bytes, by what they are for
     available: int
-    advice: str = ""
+    advice: str = ""  # for when they do not fit
 
     @property
     def spare(self) -> int:
         return self.available - sum(self.parts.values())
 
+    def plus(self, purpose: str, size: int) -> Self:
+        return replace(self, parts={**self.parts, purpose: size}) if size else self
+
     def listing(self) -> str:
-        return ", ".join(f"{size / 1e9:.2f} GB {what}" for what, size in self.parts.items())
+        return ", ".join(f"{size / 1e9:.2f} GB {purpose}" for purpose, size in self.parts.items())
+
+    def refusal(self) -> str:
+        needed, advice = sum(self.parts.values()), f"; {self.advice}" if self.advice else ""
+        return (
+            f"{self.where} needs {self.listing()}, and has {self.available / 1e9:.1f} GB "
+            f"({needed:,} bytes against {self.available:,}){advice}"
+        )
 
 
 @dataclass(frozen=True)
 class Plan:
+    checkpoint: Checkpoint  # placed, and not yet cut into ranks' shares
     footprint: Footprint  # of the ranks on this host
-    in_turn: Footprint  # of one rank in each stage: the work that a step waits for
-    needs: list[Need]  # before the KV cache, which goes in the first
-    pages: int = 0
-    context: int = 0
-    refusal: str | None = None
+    critical_path: Footprint  # of one rank in each stage: the work that a step waits for
+    card: Budget | None
+    host: Budget
+    nodes: list[Budget]
     hot_experts: int = 0  # of each layer
     streamed_tokens: int = 0  # the longest step that there is room to stream
+    pages: int = 0
+    max_model_len: int = 0
+    refusal: str | None = None
 
+    @property
+    def budgets(self) -> list[Budget]:
+        return [*([self.card] if self.card else []), self.host, *self.nodes]
 
-def _needs(footprint: Footprint, machine: Machine, utilization: float) -> Iterator[Need]:
-    if machine.card:
-        free, total = machine.card
-        parts = {"for weights": footprint.card_weights, "to work in": footprint.card_working}
-        advice = f"{free / 1e9:.1f} GB are free, less --gpu-memory-utilization"
-        yield Need("the card", parts, int(free - (1 - utilization) * total), advice)
-    parts = {"for weights": footprint.host_weights, "to work in": footprint.host_working}
-    yield Need("the host", parts, machine.available, "that is within a cgroup's limit" * machine.is_contained)
-    for number, node in machine.nodes.items():
-        advice = "a node holds weights in proportion to its threads; see --numa-nodes"
-        yield Need(
-            f"NUMA node {number}", {"for weights": int(node.share * parts["for weights"])}, node.available, advice
-        )
-
-
-def _with_offload(plan: Plan, config: EngineConfig) -> Plan:
-    """A number of hot experts must fit. Streaming, and then `auto`, take what the KV cache can spare: all but what its
-    flags ask for, and at least half if none does."""
-    options, footprint = config.device, plan.footprint
-    if not (offload := footprint.offload):
-        return plan
-    card, host, *nodes = plan.needs
-    hot = 0 if options.device_experts == "auto" else min(options.device_experts, footprint.config.num_experts)
-    spare = card.spare - hot * offload.hot_bytes
-    wanted = config.max_num_seqs * pages_for(config.max_model_len or footprint.longest_context) * footprint.page_bytes
-    least = pages_for(config.kv_cache_tokens or config.max_model_len or 0) * footprint.page_bytes
-    spare -= least if config.kv_cache_tokens else max(least, min(wanted, spare // 2))
-    usual, tokens = config.max_num_batched_tokens, options.streamed_prefill_tokens
-    tokens = min(tokens, usual + (spare - offload.stream_bytes) // offload.token_bytes)
-    tokens = tokens if spare >= offload.stream_bytes else 0
-    streaming = (offload.stream_bytes + max(0, tokens - usual) * offload.token_bytes) * bool(tokens)
-    if options.device_experts == "auto":
-        hot = min(max(0, spare - streaming) // offload.hot_bytes, footprint.config.num_experts)
-    parts = {"for hot experts": hot * offload.hot_bytes, "for streamed prefill": streaming}
-    card = replace(card, parts=card.parts | {what: size for what, size in parts.items() if size})
-    host = replace(host, parts=host.parts | {"to send experts from": offload.ring_bytes}) if hot or tokens else host
-    return replace(plan, needs=[card, host, *nodes], hot_experts=hot, streamed_tokens=tokens)
+    @property
+    def cache_budget(self) -> Budget:
+        """That of the memory which holds the KV cache."""
+        return self.card or self.host
 
 
 def make_plan(
-    checkpoint: Checkpoint,
-    hosted: Collection[str],
-    footprint_of: Callable[[Checkpoint, int], Footprint],
-    machine: Machine,
-    config: EngineConfig,
+    checkpoint: Checkpoint, options: EngineOptions, parallel: Parallel, card: Card | None, machine: Machine
 ) -> Plan:
-    def of(rank: Parallel) -> Footprint:
-        return footprint_of(shard(checkpoint, rank, hosted), config.max_num_batched_tokens)
+    """For a checkpoint that has been placed. A plan that does not fit has a refusal, and can still be printed."""
 
-    parallel = config.device.parallel
-    footprint = together([of(rank) for rank in parallel.on_this_host])
-    if config.kv_cache_dir:
-        footprint = replace(footprint, host_working=footprint.host_working + int(1e9 * config.kv_cache_host_gb))
-    needs = list(_needs(footprint, machine, config.device.memory_utilization))
-    plan = _with_offload(Plan(footprint, of(Parallel(parallel.tensor)), needs), config)
-    needs = plan.needs
-    for need in needs:
-        if need.spare < 0:
-            wanted, advice = need.available - need.spare, f"; {need.advice}" if need.advice else ""
-            has = f"and has {need.available / 1e9:.1f} GB ({wanted:,} bytes against {need.available:,})"
-            return replace(plan, refusal=f"{need.where} needs {need.listing()}, {has}{advice}")
-    share = 1 if machine.card else _HOST_CACHE_SHARE
+    def footprint_on(rank: Parallel) -> Footprint:
+        return footprint_of(shard(checkpoint, rank), card, options)
+
+    footprint = on_one_host([footprint_on(rank) for rank in parallel.on_this_host])
+    plan = Plan(
+        checkpoint,
+        footprint,
+        critical_path=footprint_on(Parallel(parallel.tensor)),
+        card=_card_budget(footprint, machine, options),
+        host=_host_budget(footprint, machine, options),
+        nodes=_node_budgets(footprint, machine),
+    )
+    if plan.card and footprint.offload:
+        plan = _with_offload(plan, plan.card, footprint.offload, options)
+    if overdrawn := [budget for budget in plan.budgets if budget.spare < 0]:
+        return replace(plan, refusal=overdrawn[0].refusal())
+    spare, share = plan.cache_budget.spare, 1 if plan.card else _HOST_CACHE_SHARE
     try:
-        context, pages = size_cache(config, footprint.longest_context, footprint.page_bytes, needs[0].spare, share)
+        max_model_len, pages = size_cache(options, footprint.max_model_len, footprint.page_bytes, spare, share)
     except InputError as error:
         return replace(plan, refusal=str(error))
-    return replace(plan, pages=pages, context=context)
+    return replace(plan, pages=pages, max_model_len=max_model_len)
 
 
-def plan_here(
-    host: Host, device: Device[Any], prepared: Checkpoint, config: EngineConfig, provided: int = 0
-) -> tuple[Plan, Threads]:
-    """`host` must be from before the device was opened, which may have narrowed this thread's CPUs. `provided`
-    bytes of the weights are in memory that the host does not count as available."""
-    card, options = device.card_memory(), config.device
-    threads = plan_threads(host, options.threads, options.numa_nodes, card is not None, options.parallel)
-    machine = this_machine(host, threads, card, provided)
-    return make_plan(prepared, device.hosted, device.footprint, machine, config), threads
+def _card_budget(footprint: Footprint, machine: Machine, options: EngineOptions) -> Budget | None:
+    if not machine.card:
+        return None
+    free, total = machine.card
+    parts = {"for weights": footprint.card_weights, "to work in": footprint.card_working}
+    available = int(free - (1 - options.gpu_memory_utilization) * total)
+    return Budget("the card", parts, available, f"{free / 1e9:.1f} GB are free, less --gpu-memory-utilization")
+
+
+def _host_budget(footprint: Footprint, machine: Machine, options: EngineOptions) -> Budget:
+    stored_pages = int(1e9 * options.kv_cache_host_gb) if options.kv_cache_dir else 0
+    parts = {"for weights": footprint.host_weights, "to work in": footprint.host_working + stored_pages}
+    advice = "that is within a cgroup's limit" if machine.is_contained else ""
+    return Budget("the host", parts, machine.available, advice)
+
+
+def _node_budgets(footprint: Footprint, machine: Machine) -> list[Budget]:
+    weights, advice = footprint.host_weights, "a node holds weights in proportion to its threads; see --numa-nodes"
+    return [
+        Budget(f"NUMA node {number}", {"for weights": int(node.share * weights)}, node.available, advice)
+        for number, node in machine.nodes.items()
+    ]
+
+
+def _with_offload(plan: Plan, card: Budget, offload: Offload, options: EngineOptions) -> Plan:
+    """Shares out the card's spare memory. A stated number of hot experts comes first, then the KV cache, then streamed
+    prefill, and `--device-experts auto` gets the rest."""
+    hot_experts = 0 if options.device_experts == "auto" else min(options.device_experts, offload.experts)
+    spare = card.spare - hot_experts * offload.hot_bytes
+    spare -= _kept_for_cache(plan.footprint, options, spare)
+    streamed_tokens, streaming_bytes = _fit_streaming(offload, options, spare)
+    if options.device_experts == "auto":
+        hot_experts = min(max(0, spare - streaming_bytes) // offload.hot_bytes, offload.experts)
+    card = card.plus("for hot experts", hot_experts * offload.hot_bytes).plus(STREAMING, streaming_bytes)
+    host = plan.host.plus("to send experts from", offload.ring_bytes if hot_experts or streamed_tokens else 0)
+    return replace(plan, card=card, host=host, hot_experts=hot_experts, streamed_tokens=streamed_tokens)
+
+
+def _kept_for_cache(footprint: Footprint, options: EngineOptions, spare: int) -> int:
+    """What --kv-cache-tokens asks for. Without it, half of the spare bytes if a full batch could use them, and at
+    least one context of --max-model-len."""
+
+    def cache_bytes(tokens: int) -> int:
+        return pages_for(tokens) * footprint.page_bytes
+
+    if options.kv_cache_tokens:
+        return cache_bytes(options.kv_cache_tokens)
+    full_batch = options.max_num_seqs * cache_bytes(options.max_model_len or footprint.max_model_len)
+    return max(cache_bytes(options.max_model_len or 0), min(full_batch, spare // 2))
+
+
+def _fit_streaming(offload: Offload, options: EngineOptions, spare: int) -> tuple[int, int]:
+    """The longest streamed step that fits, and its bytes. A usual step's activations are counted already."""
+    if not options.streamed_prefill_tokens or spare < offload.stream_bytes:
+        return 0, 0
+    usual = options.max_num_batched_tokens
+    tokens = min(options.streamed_prefill_tokens, usual + (spare - offload.stream_bytes) // offload.token_bytes)
+    return tokens, offload.stream_bytes + max(0, tokens - usual) * offload.token_bytes

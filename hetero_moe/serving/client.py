@@ -33,7 +33,7 @@ from hetero_moe.errors import InputError
 from hetero_moe.progress import Progress
 from hetero_moe.serving.monitor import Report
 
-_PARTING_S = 5
+_EXIT_TIMEOUT_S = 5
 
 
 class EngineError(Exception):
@@ -67,13 +67,12 @@ class Batch:
         self._cancel(self.ids[index])
 
 
-class EngineClient:
+class EngineProcess:
     """Starts the process and returns at once, so that the caller can load the tokenizer meanwhile."""
 
-    report: Report  # the latest, once it has started
-
     def __init__(self, config: EngineConfig) -> None:
-        self._pipe, theirs = multiprocessing.Pipe()
+        self.config = config
+        self.pipe, theirs = multiprocessing.Pipe()
         with theirs:
             self._process = subprocess.Popen(
                 # -P: a hetero_moe folder in the working directory is not the installed one, and has no kernels.
@@ -83,75 +82,122 @@ class EngineClient:
                 start_new_session=True,  # Ctrl-C goes to the server, which then ends the engine
                 env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # NumPy would start a second pool
             )
+        self.death: str | None = None  # why it can do no more
         # Sent from a thread: a frozen engine would fill the pipe, and so freeze /health too.
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         threading.Thread(target=self._send_all, daemon=True).start()
-        self._outbox.put(config)
+        self.send(config)
+
+    def send(self, message: object) -> None:
+        self._outbox.put(message)
+
+    def receive(self) -> Any:
+        """The next message, or a `Failure` if the process has ended."""
+        try:
+            return self.pipe.recv()
+        except (EOFError, OSError):
+            if (status := self._process.wait()) == -signal.SIGKILL:
+                return Failure(None, "the engine's process was killed (SIGKILL); the host may have run out of memory")
+            return Failure(None, f"the engine's process ended with status {status}")
+
+    def receive_or_raise(self) -> Any:
+        if isinstance(message := self.receive(), Failure):
+            raise InputError(message.message)
+        return message
+
+    def wait_until_loaded(self, progress: Progress) -> Limits:
+        while isinstance(message := self.receive_or_raise(), Loading):
+            progress(message.done, message.total)
+        assert isinstance(message, Limits)
+        return message
+
+    def close(self) -> None:
+        if self.config.parallel.launched and not self.death:  # so that the launcher's other ranks end with status 0
+            self.send(None)
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_EXIT_TIMEOUT_S)
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # with the ranks that it has started
+        self._process.wait()
+
+    def _send_all(self) -> None:
+        with suppress(OSError):  # a dead engine is reported from the receiving side
+            while True:
+                self.pipe.send(self._outbox.get())
+
+
+class EngineClient:
+    """Requests to an engine that has loaded, and its health."""
+
+    def __init__(self, process: EngineProcess, vocabulary: Vocabulary) -> None:
+        self._process = process
+        process.send(vocabulary)
+        self.report: Report = process.receive_or_raise()  # the latest
         self._ids = itertools.count()
-        self._batches: dict[int, Batch] = {}
-        self._patience_s = config.device.patience_s
-        self._parallel, self._silent_s = config.device.parallel, 0
-        self._last_sign = time.monotonic()
-        self.death: str | None = None
+        self._batches: dict[int, Batch] = {}  # by request
+        self._stall_timeout_s = process.config.options.stall_timeout_s
+        self._silent_s = 0  # since the last message
+        self._last_progress = time.monotonic()
 
     @property
     def requests(self) -> int:
         return len(self._batches)
 
     @property
+    def death(self) -> str | None:
+        return self._process.death
+
+    @property
     def fault(self) -> str | None:
-        """Why it cannot be counted on now."""
-        silence = time.monotonic() - self._last_sign
-        stuck = f"the engine is stuck: it has made no progress for {silence:.0f} s"
-        return self.death or (stuck if silence > self._patience_s else None)
-
-    def wait_until_loaded(self, progress: Progress) -> Limits:
-        while isinstance(message := self._expect(), Loading):
-            progress(message.done, message.total)
-        assert isinstance(message, Limits)
-        return message
-
-    def start(self, vocabulary: Vocabulary) -> None:
-        self._outbox.put(vocabulary)
-        self.report = self._expect()
+        """Why the engine cannot be counted on now."""
+        stalled_s = time.monotonic() - self._last_progress
+        if not self.death and stalled_s > self._stall_timeout_s:
+            return f"the engine is stuck: it has made no progress for {stalled_s:.0f} s"
+        return self.death
 
     def listen(self, on_death: Callable[[], None]) -> None:
         """Call it inside the event loop, before the first request."""
-        loop, self._last_sign = asyncio.get_running_loop(), time.monotonic()
+        loop, process = asyncio.get_running_loop(), self._process
+        self._last_progress = time.monotonic()
 
         def end(death: str) -> None:
-            loop.remove_reader(self._pipe.fileno())
-            self.death = death
+            loop.remove_reader(process.pipe.fileno())
+            process.death = death
             self.fail_all(death)
             on_death()
 
-        def watch() -> None:
-            """Rank 0 watches the others."""
+        def watch_first_rank() -> None:
+            """Rank 0 watches the other ranks, and we watch it."""
             self._silent_s += 1
-            if self._silent_s <= self._patience_s:
-                loop.call_later(1, watch)
+            if self._silent_s <= self._stall_timeout_s:
+                loop.call_later(1, watch_first_rank)
             elif not self.death:
-                end(f"rank 0 has been silent for {self._patience_s:.0f} s")
+                end(f"rank 0 has been silent for {self._stall_timeout_s:.0f} s")
 
         def receive() -> None:
-            message, self._silent_s = self._receive(), 0
-            if isinstance(message, Failure):
+            self._silent_s = 0
+            if isinstance(message := process.receive(), Failure):
                 end(message.message)
-            elif isinstance(message, Report):
-                if message.pulse != self.report.pulse or not (self._batches or message.running):
-                    self._last_sign = time.monotonic()
-                self.report = message
-            elif isinstance(message, Scores):
-                if batch := self._batches.get(message.id):
-                    batch.scores[message.id] += message.scores
             else:
-                for result in message:
-                    if batch := self._batches.get(result.id):
-                        batch.results.put_nowait(result)
+                self._deliver(message)
 
-        loop.add_reader(self._pipe.fileno(), receive)
-        if self._parallel.size > 1:
-            watch()
+        loop.add_reader(process.pipe.fileno(), receive)
+        if process.config.parallel.size > 1:
+            watch_first_rank()
+
+    def _deliver(self, message: Report | Scores | list[Output | Failure]) -> None:
+        if isinstance(message, Report):
+            is_idle = not self._batches and not message.running
+            if is_idle or message.progress != self.report.progress:
+                self._last_progress = time.monotonic()
+            self.report = message
+        elif isinstance(message, Scores):
+            if batch := self._batches.get(message.id):
+                batch.scores[message.id] += message.scores
+        else:
+            for result in message:
+                if result.id in self._batches:
+                    self._batches[result.id].results.put_nowait(result)
 
     @contextmanager
     def submit(self, requests: Iterable[tuple[list[int], Sampling]], is_streamed: bool) -> Iterator[Batch]:
@@ -163,7 +209,7 @@ class EngineClient:
             for prompt, sampling in requests:
                 batch.ids.append(id := next(self._ids))
                 self._batches[id] = batch
-                self._outbox.put(Request(id, prompt, sampling, is_streamed))
+                self._process.send(Request(id, prompt, sampling, is_streamed))
             yield batch
         finally:
             for id in batch.ids:
@@ -173,33 +219,6 @@ class EngineClient:
         for id, batch in self._batches.items():
             batch.results.put_nowait(Failure(id, message, status))
 
-    def close(self) -> None:
-        if self._parallel.launched and not self.death:  # so that the launcher's other ranks end with status 0
-            self._outbox.put(None)
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_PARTING_S)
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)  # with the ranks that it has started
-        self._process.wait()
-
     def _cancel(self, id: int) -> None:
         if self._batches.pop(id, None):
-            self._outbox.put(Cancel(id))
-
-    def _send_all(self) -> None:
-        with suppress(OSError):  # a dead engine is reported from the receiving side
-            while True:
-                self._pipe.send(self._outbox.get())
-
-    def _receive(self) -> Any:
-        try:
-            return self._pipe.recv()
-        except (EOFError, OSError):
-            if (status := self._process.wait()) == -9:
-                return Failure(None, "the engine's process was killed (SIGKILL); the host may have run out of memory")
-            return Failure(None, f"the engine's process ended with status {status}")
-
-    def _expect(self) -> Any:
-        if isinstance(message := self._receive(), Failure):
-            raise InputError(message.message)
-        return message
+            self._process.send(Cancel(id))

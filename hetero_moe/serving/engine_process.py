@@ -13,8 +13,9 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from hetero_moe.engine.engine import Engine
-from hetero_moe.engine.messages import Cancel, Failure, Loading, Output, Request, Scores, Vocabulary
-from hetero_moe.engine.worker import describe_failure
+from hetero_moe.engine.messages import Cancel, Failure, Loading, Output, Request, Scores
+from hetero_moe.engine.sampling.grammar import GrammarCompiler
+from hetero_moe.engine.worker import describe_failure, start_worker
 from hetero_moe.logs import start_logging
 from hetero_moe.planning.ceilings import measure_ceilings
 from hetero_moe.serving.monitor import Monitor
@@ -67,21 +68,20 @@ def _report(monitor: Monitor, link: _Link) -> None:
 
 
 def _serve(link: _Link) -> None:
-    engine = Engine(link.inbox.get(), lambda done, total: link.send(Loading(done, total)), link.fail)
-    link.send(engine.limits)
-    vocabulary: Vocabulary = link.inbox.get()
-    engine.learn(vocabulary)
+    worker = start_worker(link.inbox.get(), lambda done, total: link.send(Loading(done, total)), link.fail)
+    link.send(worker.limits)
+    compiler = GrammarCompiler(link.inbox.get())
+    engine = Engine(worker, lambda: compiler)
     # Only now, when the server has stopped competing for the cores; and in no more memory than the plan leaves.
-    host = next(need for need in engine.plan.needs if need.where == "the host")
-    buffer_bytes = max(1 << 25, min(engine.plan.footprint.host_weights, host.spare // 2))
-    monitor = Monitor(engine, measure_ceilings(engine.device.experts.context, 2, buffer_bytes))
+    buffer_bytes = max(1 << 25, min(worker.plan.footprint.host_weights, worker.plan.host.spare // 2))
+    monitor = Monitor(engine, measure_ceilings(worker.device.context, 2, buffer_bytes))
     gc.freeze()  # or each full collection would walk all that has been loaded
     threading.Thread(target=_report, args=(monitor, link), daemon=True).start()
     while True:
         while engine.is_idle or not link.inbox.empty():
             message: Request | Cancel | None = link.inbox.get()
             if message is None:
-                engine.runner.dismiss()
+                worker.runner.release_followers()
                 os._exit(0)
             elif isinstance(message, Cancel):
                 engine.cancel(message.id)

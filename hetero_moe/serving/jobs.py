@@ -1,6 +1,7 @@
 """The request that every protocol maps onto, and how prompts and conversations become such."""
 
 import logging
+import os
 import random
 import threading
 from collections.abc import Sequence
@@ -9,8 +10,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hetero_moe.cancellation import stop_if_cancelled
+from hetero_moe.convert.hubs import locate
 from hetero_moe.engine.messages import Limits, Sampling, Vocabulary
 from hetero_moe.errors import InputError, TooLongError, read_text
+from hetero_moe.options import TextOptions
 from hetero_moe.serving.settings import Settings, model_defaults
 from hetero_moe.text.conversation import Constraint, Conversation
 from hetero_moe.text.dialects import MARKERS, Parsers
@@ -42,34 +45,31 @@ class Job:
     lead: bytes = b""  # the tokenizer's own opening of the text (the echo, if there is one), which is not shown
 
 
-@dataclass(frozen=True)
-class Policy:
-    """What the operator has decided for every request."""
+class TextSetup:
+    """A model's tokenizer, template and sampling defaults. They can be loaded while the engine loads the weights."""
 
-    defaults: Settings = field(default_factory=Settings)  # they beat the model's
-    max_new_tokens: int | None = None  # the default and the ceiling of a reply's length
-    seed: int | None = None  # of the seeds for requests that have none
-    force_think: bool = False
-    chat_template: Path | None = None
-    tokenizer: Path | None = None
-    parsers: Parsers = field(default_factory=Parsers)
+    def __init__(self, model: Path, options: TextOptions) -> None:
+        self.options = options
+        template = read_text(options.chat_template) if options.chat_template else None
+        parsers = Parsers(options.tool_call_parser, options.reasoning_parser)
+        source = locate(os.fspath(options.tokenizer)) if options.tokenizer else model
+        self.tokenizer = load_tokenizer(source, template, parsers)
+        if template is not None or parsers != Parsers():
+            _ = self.tokenizer.template  # a fault in the operator's own choices is for now, not for the first request
+        chosen = Settings(temperature=options.temperature, top_p=options.top_p, top_k=options.top_k)
+        self.defaults = chosen.with_defaults(model_defaults(model))
+        if stated := self.defaults.stated():
+            log.info("sampling defaults: %s", ", ".join(f"{name} {value:g}" for name, value in stated.items()))
 
 
 class Frontend:
     """Refuses a bad request before any reply has begun. Its methods may take a second, and may run in threads."""
 
-    limits: Limits  # set once the engine has loaded
-
-    def __init__(self, model: Path, policy: Policy) -> None:
-        template = read_text(policy.chat_template) if policy.chat_template else None
-        self.tokenizer = load_tokenizer(policy.tokenizer or model, template, policy.parsers)
-        if template is not None or policy.parsers != Parsers():
-            _ = self.tokenizer.template  # a fault in the operator's own choices is for now, not for the first request
+    def __init__(self, text: TextSetup, limits: Limits) -> None:
+        self.tokenizer, self.limits = text.tokenizer, limits
+        self._options, self._defaults = text.options, text.defaults
         self._huge_text = threading.Lock()
-        self._policy, self._defaults = policy, policy.defaults.with_defaults(model_defaults(model))
-        self._seeds = None if policy.seed is None else random.Random(policy.seed)
-        if stated := self._defaults.stated():
-            log.info("sampling defaults: %s", ", ".join(f"{name} {value:g}" for name, value in stated.items()))
+        self._seeds = None if text.options.seed is None else random.Random(text.options.seed)
 
     def vocabulary(self) -> Vocabulary:
         tokenizer, ids = self.tokenizer, range(min(self.tokenizer.size, self.limits.vocab_size))
@@ -88,7 +88,7 @@ class Frontend:
     def encode_chat(self, conversation: Conversation, must_fit: bool = False) -> tuple[list[int], Prompt]:
         self._check_size(conversation.characters)
         tokenizer = self.tokenizer
-        prompt = build_prompt(tokenizer.template, tokenizer.escape, conversation, self._policy.force_think)
+        prompt = build_prompt(tokenizer.template, tokenizer.escape, conversation, self._options.force_think)
         return self.encode(prompt.text, with_lead=False, must_fit=must_fit), prompt
 
     def chat(self, conversation: Conversation, settings: Settings, logprobs: int | None = None) -> list[Job]:
@@ -115,7 +115,7 @@ class Frontend:
         stated, endings = settings.with_defaults(self._defaults).stated(), self.tokenizer.stop_tokens
         if grammar and not endings:
             raise InputError("this model has no end token, so it cannot be held to a schema")
-        caps = [cap for cap in (settings.max_tokens, self._policy.max_new_tokens) if cap is not None]
+        caps = [cap for cap in (settings.max_tokens, self._options.max_new_tokens) if cap is not None]
         sampling = Sampling(
             **stated | {"top_k": max(stated.get("top_k", 0), 0)},
             max_tokens=min(caps, default=None),

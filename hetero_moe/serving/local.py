@@ -1,5 +1,6 @@
 """Running jobs on an engine in this very process, for `LLM` and `hetero-moe chat`."""
 
+import functools
 import itertools
 import signal
 import threading
@@ -7,12 +8,16 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from hetero_moe.convert.servable import servable
+from hetero_moe.devices.select import check_device
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig, Failure, Request
-from hetero_moe.engine.worker import Worker
+from hetero_moe.engine.sampling.grammar import GrammarCompiler
+from hetero_moe.engine.worker import start_worker
 from hetero_moe.errors import InputError
+from hetero_moe.options import LocalOptions
 from hetero_moe.serving.client import EngineError
-from hetero_moe.serving.jobs import Frontend, Job, Policy
+from hetero_moe.serving.jobs import Frontend, Job, TextSetup
 from hetero_moe.serving.replies import Piece, Reply
 
 R = TypeVar("R")
@@ -20,7 +25,7 @@ R = TypeVar("R")
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C until the block has ended: in its middle, the engine's books do not balance."""
+    """Holds Ctrl-C until the block has ended: in its middle, the engine's state is inconsistent."""
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
         yield
         return
@@ -35,33 +40,38 @@ def _uninterrupted() -> Iterator[None]:
 
 
 class Local:
-    def __init__(self, config: EngineConfig, policy: Policy) -> None:
-        self.frontend = Frontend(config.model.path, policy)
-        self._parallel = config.device.parallel
-        if self._parallel.rank:
-            self._worker = Worker(config)
-        else:
-            self._engine = Engine(config)
-            self._worker = self._engine.worker
-        self.frontend.limits = self._worker.limits
-        self._ids, self._lock, self._knows_vocabulary = itertools.count(), threading.Lock(), False
+    def __init__(self, model: str, options: LocalOptions) -> None:
+        self._parallel = options.own_rank()
+        options.check()
+        check_device(options)
+        if str(options.tokenizer) == model:  # vLLM's scripts often name the model twice
+            options = options.model_copy(update={"tokenizer": None})
+        served = servable(model, options)
+        text = TextSetup(served.path, options)
+        self._worker = start_worker(EngineConfig(served, options, self._parallel))
+        frontend = self.frontend = Frontend(text, self._worker.limits)
+        # The compiler takes a second to make, and most scripts have no use for it.
+        compiler = functools.cache(lambda: GrammarCompiler(frontend.vocabulary()))
+        self._engine = Engine(self._worker, compiler)  # under a launcher, only rank 0's is used
+        self._ids, self._lock = itertools.count(), threading.Lock()
 
     def on_every_rank(self, jobs: list[Job], work: Callable[[], R]) -> R:
         """Under a launcher each rank runs the same script. Rank 0 does the `work`, and all get its outcome."""
         ranks, runner = self._worker.ranks, self._worker.runner
         if not ranks or not self._parallel.launched:
             return work()
-        with ranks.together():
-            if len(set(ranks.group.exchange(hash(tuple(tuple(job.prompt) for job in jobs))))) > 1:
+        with ranks.waiting_for_others():
+            prompts = tuple(tuple(job.prompt) for job in jobs)
+            if len(set(ranks.group.all_gather_objects(hash(prompts)))) > 1:
                 raise InputError("under a launcher, every rank must be given the same prompts")
         if self._parallel.rank:
-            outcome: R | Exception = runner.obey()
+            outcome: R | Exception = runner.follow()
         else:
             try:
                 outcome = work()
             except (ValueError, EngineError) as error:
                 outcome = error
-            runner.dismiss(outcome)
+            runner.release_followers(outcome)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
@@ -71,9 +81,6 @@ class Local:
         engine = self._engine
         replies = {next(self._ids): Reply(self.frontend.tokenizer, job, at) for at, job in enumerate(jobs)}
         with self._lock:
-            if not self._knows_vocabulary and any(job.sampling.grammar for job in jobs):
-                engine.learn(self.frontend.vocabulary())
-                self._knows_vocabulary = True
             try:
                 with _uninterrupted():
                     for id, reply in replies.items():

@@ -29,7 +29,7 @@ class Rate(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    pulse: int  # it changes for as long as the engine gets on, even within a step
+    progress: int  # it changes while the engine does any work, even within a step
     running: int
     waiting: int
     pages: dict[str, int]  # held, cached and free
@@ -47,66 +47,89 @@ class Report:
     diagnosis: Diagnosis | None  # of decode, lately
 
 
+class _Sample(NamedTuple):
+    work: Work  # the totals of one phase
+    usage: Usage
+
+
+class _Logged(NamedTuple):
+    """The last verdict on decode's speed that went into the log."""
+
+    is_low: bool | None = None
+    time: float = -math.inf
+    steps: float = 0
+
+
 class Monitor:
     def __init__(self, engine: Engine, ceilings: Ceilings) -> None:
         self._engine, self._ceilings = engine, ceilings
-        self._worker, isa = engine.worker, engine.device.experts.context.isa
-        self._standing = list(standing_causes(self._worker.host, self._worker.threads, isa, engine.runner.graphs > 0))
-        self._weights_bytes = engine.plan.footprint.host_weights
-        is_bound = min(engine.device.experts.context.bound_nodes) >= 0
-        self._numa_binding: Binding = "on" if is_bound else "denied" if self._worker.threads.binds else "not needed"
+        self._worker = worker = engine.worker
+        context = worker.device.context
+        self._standing_causes = list(
+            standing_causes(worker.host, worker.threads, context.isa, engine.runner.graphs > 0)
+        )
+        self._weights_bytes = worker.plan.footprint.host_weights
+        self._numa_binding: Binding = "not needed"
+        if worker.threads.binds:
+            self._numa_binding = "on" if min(context.bound_nodes) >= 0 else "denied"
         start = self._usage()
-        self._windows = {phase: deque([(work, start)], _WINDOW) for phase, work in engine.meter.totals.items()}
-        self._logged: tuple[bool | None, float, float] = None, -math.inf, 0  # the last verdict, its time and its step
+        self._windows = {phase: deque([_Sample(work, start)], _WINDOW) for phase, work in engine.meter.totals.items()}
+        self._logged = _Logged()
 
     def report(self) -> Report:
-        engine, now = self._engine, self._usage()
-        scheduler, pool, totals = engine.scheduler, engine.scheduler.pool, dict(engine.meter.totals)
+        engine, worker, now = self._engine, self._worker, self._usage()
+        totals = dict(engine.meter.totals)
         for phase, window in self._windows.items():
-            if totals[phase] != window[-1][0]:
-                window.append((totals[phase], now))
-        available, cached, steps = pool.available, pool.idle, int(sum(each.steps for each in totals.values()))
+            if totals[phase] != window[-1].work:
+                window.append(_Sample(totals[phase], now))
+        progress = worker.device.context.tasks + int(sum(each.steps for each in totals.values()))
+        if worker.ranks:
+            progress += worker.ranks.watchdog.progress
+        pool = engine.cache.paged.pool
+        available, cached = pool.available, pool.idle
+        shown_layers = engine.runner.model.experts.layers if worker.config.options.show_expert_use else []
         return Report(
-            pulse=engine.device.experts.context.tasks + steps + (self._worker.ranks.pulse if self._worker.ranks else 0),
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            progress=progress,
+            running=len(engine.scheduler.running),
+            waiting=len(engine.scheduler.waiting),
             pages={"held": pool.size - available, "cached": cached, "free": available - cached},
-            preemptions=scheduler.preemptions,
-            hits=dict(scheduler.hits),
+            preemptions=engine.scheduler.preemptions,
+            hits=dict(engine.cache.paged.hits),
             drafted=dict(engine.speculator.drafted),
             accepted=dict(engine.speculator.accepted),
             totals=totals,
             usage=now,
             ceilings=self._ceilings,
             weights_bytes=self._weights_bytes,
-            expert_uses=[layer.uses() for layer in engine.device.experts.layers if engine.shows_routing],
+            expert_uses=[layer.uses() for layer in shown_layers],
             numa_binding=self._numa_binding,
             prefill=self._prefill(),
             diagnosis=self._diagnosis(),
         )
 
     def log(self, diagnosis: Diagnosis | None) -> None:
-        """The first verdict; then one that has changed, or is still low, but seldom and only on new evidence."""
-        steps, (was_low, when, earlier) = self._windows["decode"][-1][0].steps, self._logged
-        if not diagnosis or steps - earlier < _ENOUGH_STEPS:
+        """Logs the first verdict. Later ones are logged seldom: only if they have changed, or are still low."""
+        steps, last = self._windows["decode"][-1].work.steps, self._logged
+        if not diagnosis or steps - last.steps < _ENOUGH_STEPS:
             return
-        waited = time.monotonic() - when
-        if (was_low != diagnosis.is_low and waited > _CHANGE_S) or (was_low and waited > _REPEAT_S):
+        waited = time.monotonic() - last.time
+        if (last.is_low != diagnosis.is_low and waited > _CHANGE_S) or (last.is_low and waited > _REPEAT_S):
             log.log(logging.WARNING if diagnosis.is_low else logging.INFO, "%s", diagnosis)
-            self._logged = diagnosis.is_low, time.monotonic(), steps
+            self._logged = _Logged(diagnosis.is_low, time.monotonic(), steps)
 
     def _usage(self) -> Usage:
         return usage(self._worker.host, self._worker.threads.cpus)
 
     def _prefill(self) -> Rate | None:
-        window = self._windows["prefill"]
-        if not (work := window[-1][0].since(window[0][0])).steps:
+        first, last = self._windows["prefill"][0], self._windows["prefill"][-1]
+        if not (work := last.work.since(first.work)).steps:
             return None
-        least, _ = self._ceilings.least(work.read_bytes, work.macs)
-        return Rate(work.tokens / work.seconds, work.tokens / least if least else None)
+        least_seconds, _ = self._ceilings.least(work.read_bytes, work.macs)
+        return Rate(work.tokens / work.seconds, work.tokens / least_seconds if least_seconds else None)
 
     def _diagnosis(self) -> Diagnosis | None:
-        (first, before), (last, after) = self._windows["decode"][0], self._windows["decode"][-1]
-        if not (work := last.since(first)).steps:
+        first, last = self._windows["decode"][0], self._windows["decode"][-1]
+        if not (work := last.work.since(first.work)).steps:
             return None
-        return diagnose(work, self._ceilings, [*passing_causes(before, after, work.steps), *self._standing])
+        causes = [*passing_causes(first.usage, last.usage, work.steps), *self._standing_causes]
+        return diagnose(work, self._ceilings, causes)

@@ -56,7 +56,7 @@ class SourceFile:
             self._compare(os.fstat(file.fileno()))
 
     def open_rows(self) -> AbstractContextManager[BufferedIOBase]:
-        """The same, for reading tensors rather than the header."""
+        """Like `open`, for reading tensors rather than the header."""
         return self.open()
 
     def read_bytes(self) -> bytes:

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES
-from numpy.typing import NDArray
+from ml_dtypes import bfloat16, float8_e4m3fn
+from numpy.typing import DTypeLike, NDArray
 
 from hetero_moe.errors import InputError
 from hetero_moe.weights.files import SourceFile
@@ -19,9 +20,9 @@ Floats = NDArray[np.float32]
 
 CHUNK_BYTES = 8 << 20
 FLOAT_TYPES = ("F32", "F16", "BF16")
-# Types with one value an element, under their safetensors names. NumPy has no bfloat16, so those are bit patterns.
-DTYPES = {
-    "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "F8_E4M3": "u1",
+# Types with one value an element, under their safetensors names.
+DTYPES: dict[str, DTypeLike] = {
+    "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": bfloat16, "F8_E4M3": float8_e4m3fn,
     "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U8": "u1", "BOOL": "?",
 }  # fmt: skip
 # Weights and bytes in one block, for those and for GGML's types.
@@ -70,7 +71,7 @@ class Tensor:
         return ((first, self.read(first, last)) for first, last in self.spans(start, stop))
 
     def chunks_ahead(self, readers: int) -> Iterator[tuple[int, Bytes]]:
-        """The same for all of it, with so many reads always under way: one at a time leaves a disk mostly idle."""
+        """Like `chunks`, with so many reads always under way. One at a time would leave a disk mostly idle."""
         if self.nbytes <= CHUNK_BYTES:
             yield from self.chunks()
             return
@@ -79,7 +80,8 @@ class Tensor:
             for first, last in self.spans():
                 coming.append((first, pool.submit(self.read, first, last)))
                 if len(coming) > readers:
-                    yield coming[0][0], coming.popleft()[1].result()
+                    start, rows = coming.popleft()
+                    yield start, rows.result()
             yield from ((first, rows.result()) for first, rows in coming)
 
     def values(self) -> NDArray[Any]:
@@ -90,13 +92,11 @@ class Tensor:
         return self.values().astype(np.float32, copy=False)
 
 
-Parts = dict[str, Tensor]  # one module's tensors, by suffix
+Parts = dict[str, Tensor]  # one parameter's tensors, by suffix
 
 
 def to_bfloat16(values: Floats) -> Bytes:
-    """Rounds to nearest even."""
-    bits = values.view(np.uint32)
-    return np.asarray((bits + (0x7FFF + (bits >> 16 & 1))) >> 16, np.uint16).view(np.uint8)
+    return values.astype(bfloat16).view(np.uint8)
 
 
 def from_array(values: NDArray[np.float32 | np.float16], origin: str) -> Tensor:
@@ -105,8 +105,9 @@ def from_array(values: NDArray[np.float32 | np.float16], origin: str) -> Tensor:
 
 
 def decode(type: str, data: Bytes) -> NDArray[Any]:
+    """The values of a plain type. bfloat16 is widened to float32, which NumPy and torch can both compute with."""
     values = data.view(DTYPES[type])
-    return np.left_shift(values, 16, dtype=np.uint32).view(np.float32) if type == "BF16" else values
+    return values.astype(np.float32) if type == "BF16" else values
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +128,7 @@ class _FileRows:
             for row, part in enumerate(out, start):
                 file.seek(self.offset + row * self.row_bytes + skipped)
                 if file.readinto(part.data) != size:
-                    raise InputError(f"{self.file.path}: the file has become shorter since it was opened")
+                    raise InputError(f"{self.file.path} has changed: it is shorter than when it was opened")
         return out
 
 
@@ -153,12 +154,14 @@ def as_column(small: Tensor) -> Tensor:
     return replace(small, shape=(count, 1), read=lambda a, b: small.read(0, small.rows).reshape(count, -1)[a:b])
 
 
-def gate_or_up(fused: Tensor, which: int) -> Tensor:
-    """Of a stack of experts in which each has its gate's rows (0) and then its up projection's (1)."""
-    if len(fused.shape) != 3 or fused.shape[1] % 2 or 0 in fused.shape:
-        raise InputError(f"{fused.origin} has the shape {fused.shape}, which is not a stack of gate and up rows")
-    rows = fused.shape[1] // 2
-    return stacked([row_range(fused, (2 * expert + which) * rows, rows) for expert in range(fused.shape[0])])
+def rows_of_each(stack: Tensor, first: int, count: int) -> Tensor:
+    """The same range of rows from each matrix of a stack."""
+    matrices, rows, _ = stack.shape
+    return stacked([row_range(stack, matrix * rows + first, count) for matrix in range(matrices)])
+
+
+def value_range(vector: Tensor, first: int, count: int) -> Tensor:
+    return replace(column_range(vector, first, count), shape=(count,))
 
 
 def column_range(tensor: Tensor, first: int, count: int) -> Tensor:

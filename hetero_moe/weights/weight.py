@@ -1,4 +1,4 @@
-"""One module's tensors, checked against the layout, and what they mean."""
+"""One parameter's tensors, checked against its declaration, and what they mean."""
 
 import math
 from collections import Counter
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from hetero_moe import _kernels
 from hetero_moe.errors import InputError
-from hetero_moe.weights.layout import Module, Role
+from hetero_moe.weights.params import Param, Role
 from hetero_moe.weights.tensor import FLOAT_TYPES, Floats, Tensor, decode, row_range
 
 BLOCK_TYPES = (
@@ -44,34 +44,48 @@ class Int8Scales:
 
 @dataclass(frozen=True)
 class Weight:
-    module: Module
+    param: Param
     tensors: Mapping[str, Tensor]  # by suffix
+    on_host: bool = False  # beside a card, it stays in host memory and the CPU runs it
 
     def __post_init__(self) -> None:
-        module, main = self.module, self.main
-        if main.shape != module.shape:
-            raise InputError(f"{main.origin} has the shape {main.shape}, but the model's config implies {module.shape}")
-        types: tuple[str, ...] = FLOAT_TYPES if module.role is Role.VECTOR else FLOAT_TYPES + BLOCK_TYPES
-        if module.role not in (Role.VECTOR, Role.EMBEDDING):
-            types += ("I8",)
-        _check_type(main, types)
-        extras: dict[str, tuple[str, ...]] = dict(_W8A8_TYPES) if main.type == "I8" else {}
-        if module.role is not Role.EMBEDDING:
-            extras["bias"] = FLOAT_TYPES
+        main, shape = self.main, self.param.shape
+        if main.shape != shape:
+            raise InputError(f"{main.origin} has the shape {main.shape}, but the model's config implies {shape}")
+        _check_type(main, self._main_types())
         for suffix in self.tensors.keys() - {"weight"}:
-            tensor = self.tensors[suffix]
-            if suffix not in extras:
-                raise InputError(f"{tensor.origin} has no meaning beside a {main.type} weight")
-            _check_type(tensor, extras[suffix])
-            outputs = main.cols if module.role is Role.VECTOR else main.rows
-            count = math.prod(main.shape[:-2]) if suffix.startswith("input_") else outputs
-            if math.prod(tensor.shape) != count:
-                raise InputError(f"{tensor.origin} has the shape {tensor.shape}, but should hold {count} values")
-        needed = _STATIC if self.is_static else ("weight_scale",) * (main.type == "I8") + ("bias",) * module.needs_bias
-        if missing := [suffix for suffix in needed if suffix not in self.tensors]:
+            self._check_extra(suffix)
+        if missing := [suffix for suffix in self._needed_extras() if suffix not in self.tensors]:
             raise InputError(f"{main.origin} comes without its {missing[0]}")
         if main.type == "I8" and main.cols % 32:
             raise InputError(f"{main.origin}: W8A8 rows must be a multiple of 32 long, not {main.cols}")
+
+    def _main_types(self) -> tuple[str, ...]:
+        if self.param.role.is_vector:
+            return FLOAT_TYPES
+        if self.param.role is Role.EMBEDDING:
+            return FLOAT_TYPES + BLOCK_TYPES
+        return (*FLOAT_TYPES, *BLOCK_TYPES, "I8")
+
+    def _check_extra(self, suffix: str) -> None:
+        main, tensor, role = self.main, self.tensors[suffix], self.param.role
+        if suffix == "bias" and role is not Role.EMBEDDING:
+            _check_type(tensor, FLOAT_TYPES)
+        elif suffix in _W8A8_TYPES and main.type == "I8":
+            _check_type(tensor, _W8A8_TYPES[suffix])
+        else:
+            raise InputError(f"{tensor.origin} has no meaning beside a {main.type} weight")
+        outputs = main.cols if role.is_vector else main.rows
+        matrices = math.prod(main.shape[:-2])
+        count = matrices if suffix.startswith("input_") else outputs
+        if math.prod(tensor.shape) != count:
+            raise InputError(f"{tensor.origin} has the shape {tensor.shape}, but should hold {count} values")
+
+    def _needed_extras(self) -> list[str]:
+        if self.is_static:
+            return list(_STATIC)
+        scale = ["weight_scale"] if self.main.type == "I8" else []
+        return [*scale, "bias"] if self.param.needs_bias else scale
 
     @property
     def main(self) -> Tensor:
@@ -80,6 +94,11 @@ class Weight:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
+    def size(self) -> int:
+        """The number of its values."""
+        return self.main.rows * self.main.cols
 
     @property
     def is_static(self) -> bool:
@@ -99,7 +118,7 @@ class Weight:
 
     def int8_scales(self) -> Int8Scales:
         # The experts of a layer share one quantized input, so static ones run as dynamic: no less exact.
-        if not self.is_static or self.module.role is Role.EXPERTS:
+        if not self.is_static or self.param.role is Role.EXPERTS:
             return Int8Scales(self._row_scales(0, self.main.rows), np.zeros(self.main.rows, np.int32))
         biases = self.tensors["quant_bias"].values().reshape(-1)
         scale, offset = self._input_scales().item(), _vector(self.tensors["input_offset"]).item()

@@ -1,6 +1,8 @@
 // Graph's methods. Each records one op and runs nothing; the op keeps its arrays and weights alive.
 #include "ops/graph.h"
 
+#include <nanobind/stl/vector.h>
+
 #include "bindings/arrays.h"
 #include "ops/attention.h"
 #include "ops/experts.h"
@@ -42,10 +44,15 @@ void bind_graph(nb::module_& module) {
         nb::arg("table"), array("ids"), array("out"));
     def(
         "linear",
-        [](Context& c, const Shared<Matrix>& matrix, const Bias& bias, const In& x, const Out& out) {
-            linear(c, *matrix, exactly(bias, out.shape(1)), rows(x), rows(out));
+        [](Context& c, const std::vector<Shared<Matrix>>& matrices, const std::vector<Bias>& biases, const In& x,
+           const std::vector<Out>& outs) {
+            require(biases.size() == matrices.size() && outs.size() == matrices.size(), "the lists' lengths differ");
+            std::vector<Projection> projections;
+            for (size_t i = 0; i < matrices.size(); ++i)
+                projections.push_back({matrices[i].get(), exactly(biases[i], outs[i].shape(1)), rows(outs[i])});
+            linear(c, projections, rows(x));
         },
-        nb::arg("matrix"), array("bias").none(), array("x"), array("out"));
+        nb::arg("matrices"), array("biases"), array("x"), array("outs"));
     def(
         "rms_norm",
         [](Context& c, const In& x, const Vector& weight, const Bias& bias, const float& epsilon, const Out& out) {
@@ -87,10 +94,11 @@ void bind_graph(nb::module_& module) {
         },
         array("positions"), array("frequencies"), nb::arg("gain"), array("out"));
     def(
-        "rotary",
-        [](Context& c, const In& x, const In& angles, const int& head_dim, const int& start, const bool& interleaved,
-           const Out& out) { rotary(c, rows(x), rows(angles), head_dim, start, interleaved, rows(out)); },
-        array("x"), array("angles"), nb::arg("head_dim"), nb::arg("start"), nb::arg("interleaved"), array("out"));
+        "rotate",
+        [](Context& c, const In& x, const In& angles, const int& head_dim, const bool& interleaved, const Out& out) {
+            rotate(c, rows(x), rows(angles), head_dim, interleaved, rows(out));
+        },
+        array("x"), array("angles"), nb::arg("head_dim"), nb::arg("interleaved"), array("out"));
     def(
         "route",
         [](Context& c, const RouteRule& rule, const Bias& bias, const In& logits, const Array2<int32_t>& ids,

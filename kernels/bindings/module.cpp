@@ -27,6 +27,7 @@ auto leased(Context& context, Work work) {
 NB_MODULE(_kernels, module) {
     nb::set_leak_warnings(false);  // a traceback that outlives the interpreter's modules is not a leak
     module.attr("PAGE_SIZE") = kPageSize;
+    module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
     module.attr("LAYOUT_VERSION") = kLayoutVersion;
     module.def("supported_isas", [] {
         std::vector<std::string> names;

@@ -8,7 +8,6 @@
 namespace hm {
 namespace {
 
-constexpr int kMaxHeadDim = 1024;
 constexpr int kBlockRows = 48;  // whole groups of the kernel's 6 tokens, whose scores still fit in L1
 
 // Gathers 16 positions from value tiles into one key tile, eight by eight: three perfect shuffles make a transpose.

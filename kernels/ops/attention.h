@@ -5,6 +5,8 @@
 
 namespace hm {
 
+constexpr int kMaxHeadDim = 1024;
+
 // One layer's cache, in F16 tiles, so that both products of attention are the F16 matmul kernel. A key tile is 16
 // positions by all dimensions; a value tile is 16 dimensions by all of a page's positions.
 //

@@ -20,43 +20,95 @@ Runs::Runs(const Context& context, const Matrix& matrix, int64_t repeats, int lo
     require(matrix.nodes() == pool_.nodes(), "the matrix belongs to another pool");
 }
 
-void linear(Context& context, const Matrix& matrix, const float* bias, Rows<const float> x, Rows<float> out) {
-    const int heads = matrix.count;
-    require(x.cols == heads * matrix.cols && out.has_shape(x.rows, heads * matrix.rows),
-            "the operands do not fit the matrix");
-    const Encoded encoded = encode_for(context, matrix, {x.data, x.rows * heads, matrix.cols}, context.encoded[0]);
-    const auto multiply = matmul_for(context, matrix).multiply;
-    const Split tokens = split_tokens(x.rows);
-    const Runs runs(context, matrix, heads * tokens.parts, 32);
-    if (x.rows == 0) return;
-    context.pool.for_each_on_nodes(
-        [&](int node) { return runs.tasks(node); },
-        [&](int node, int64_t task) {
-            const auto place = [&](int64_t which) {
-                return std::pair(which / tokens.parts / runs.count(node),
-                                 runs.run(node, which / tokens.parts % runs.count(node)));
-            };
-            const auto [head, run] = place(task);
-            const auto [next_head, next_run] = place(runs.after(node, task));
-            const int first = tokens.begin(task % tokens.parts), count = tokens.end(task % tokens.parts) - first;
-            const void* inputs[kMaxTileTokens];
-            for (int t = 0; t < count; ++t) inputs[t] = encoded[int64_t{first + t} * heads + head];
-            alignas(64) float sums[kMaxTileTokens][kTileRows];
-            for (int tile = run.begin; tile < run.end; ++tile) {
-                const uint8_t* next = tile + 1 < run.end ? matrix.tile(node, head, tile + 1)
-                                                         : matrix.tile(node, next_head, next_run.begin);
-                multiply({matrix.tile(node, head, tile), next, matrix.cols, inputs, count, sums[0], kTileRows});
-                const int row = head * matrix.rows + tile * kTileRows;
-                const int rows = std::min(kTileRows, matrix.rows - tile * kTileRows);
-                for (int t = 0; t < count; ++t) {
-                    float* __restrict y = out[first + t] + row;
-                    if (!bias && rows == kTileRows)
-                        std::memcpy(y, sums[t], sizeof sums[t]);  // a fixed size, so a few vector moves
-                    else
-                        for (int r = 0; r < rows; ++r) y[r] = bias ? sums[t][r] + bias[row + r] : sums[t][r];
-                }
+namespace {
+
+// One projection, cut into tasks: each is a run of one head's tiles, for some of the tokens.
+class ProjectionTasks {
+public:
+    ProjectionTasks(const Context& context, const Projection& projection, int tokens)
+        : projection_(projection),
+          matrix_(*projection.matrix),
+          multiply_(matmul_for(context, matrix_).multiply),
+          tokens_(split_tokens(tokens)),
+          runs_(context, matrix_, matrix_.count * tokens_.parts, kLongestRun) {}
+
+    int64_t count(int node) const { return runs_.tasks(node); }
+
+    void run(int node, int64_t task, const Encoded& encoded) const {
+        const auto [head, tiles] = place(node, task);
+        const auto [next_head, next_tiles] = place(node, runs_.after(node, task));
+        const int first_token = tokens_.begin(task % tokens_.parts);
+        const int tokens = tokens_.end(task % tokens_.parts) - first_token;
+        const void* inputs[kMaxTileTokens];
+        for (int t = 0; t < tokens; ++t) inputs[t] = encoded[int64_t{first_token + t} * matrix_.count + head];
+        alignas(64) float sums[kMaxTileTokens][kTileRows];
+        for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+            const uint8_t* next = tile + 1 < tiles.end ? matrix_.tile(node, head, tile + 1)
+                                                       : matrix_.tile(node, next_head, next_tiles.begin);
+            multiply_({matrix_.tile(node, head, tile), next, matrix_.cols, inputs, tokens, sums[0], kTileRows});
+            const int row = head * matrix_.rows + tile * kTileRows;
+            const int rows = std::min(kTileRows, matrix_.rows - tile * kTileRows);
+            const float* bias = projection_.bias;
+            for (int t = 0; t < tokens; ++t) {
+                float* __restrict y = projection_.out[first_token + t] + row;
+                if (!bias && rows == kTileRows)
+                    std::memcpy(y, sums[t], sizeof sums[t]);  // a fixed size, so a few vector moves
+                else
+                    for (int r = 0; r < rows; ++r) y[r] = bias ? sums[t][r] + bias[row + r] : sums[t][r];
             }
-        });
+        }
+    }
+
+private:
+    static constexpr int kLongestRun = 32;  // tiles
+
+    // A task's head and tiles. Tasks are numbered by head, then by run, then by group of tokens.
+    std::pair<int, Range> place(int node, int64_t task) const {
+        const int64_t run = task / tokens_.parts;
+        return {run / runs_.count(node), runs_.run(node, run % runs_.count(node))};
+    }
+
+    const Projection projection_;
+    const Matrix& matrix_;
+    const decltype(Matmul::multiply) multiply_;
+    const Split tokens_;
+    const Runs runs_;
+};
+
+bool read_same_input(const Context& context, const Matrix& a, const Matrix& b) {
+    return matmul_for(context, a).encoder == matmul_for(context, b).encoder && a.count == b.count &&
+           a.input_range.scale == b.input_range.scale && a.input_range.offset == b.input_range.offset;
+}
+
+void run_as_one_job(Context& context, const std::vector<ProjectionTasks>& parts, const Encoded& encoded) {
+    const auto count_on = [&](int node) {
+        int64_t count = 0;
+        for (const ProjectionTasks& part : parts) count += part.count(node);
+        return count;
+    };
+    context.pool.for_each_on_nodes(count_on, [&](int node, int64_t task) {
+        auto part = parts.begin();
+        for (; task >= part->count(node); ++part) task -= part->count(node);
+        part->run(node, task, encoded);
+    });
+}
+
+}  // namespace
+
+void linear(Context& context, const std::vector<Projection>& projections, Rows<const float> x) {
+    for (const auto& [matrix, bias, out] : projections)
+        require(x.cols == matrix->count * matrix->cols && out.has_shape(x.rows, matrix->count * matrix->rows),
+                "the operands do not fit the matrix");
+    if (x.rows == 0) return;
+    std::vector<ProjectionTasks> parts;
+    parts.reserve(projections.size());
+    for (auto next = projections.begin(); next != projections.end(); parts.clear()) {
+        const Matrix& first = *next->matrix;
+        for (; next != projections.end() && read_same_input(context, first, *next->matrix); ++next)
+            parts.emplace_back(context, *next, x.rows);
+        const Rows<const float> by_head{x.data, x.rows * first.count, first.cols};
+        run_as_one_job(context, parts, encode_for(context, first, by_head, context.encoded[0]));
+    }
 }
 
 void embed(Context& context, const Matrix& table, const int32_t* ids, Rows<float> out) {

@@ -58,8 +58,16 @@ private:
     const int longest_;
 };
 
-// out = x matrix^T + bias. `bias` may be null. With a stack, x and out hold one head for each matrix.
-void linear(Context& context, const Matrix& matrix, const float* bias, Rows<const float> x, Rows<float> out);
+// out = x matrix^T + bias. With a stack, x and out hold one head for each matrix.
+struct Projection {
+    const Matrix* matrix;
+    const float* bias;  // may be null
+    Rows<float> out;
+};
+
+// Projections of one input. Neighbours whose kernels read the same form of it, such as Q4_K and Q6_K, are one matmul:
+// the input is quantized once, and their tiles are one job for the pool.
+void linear(Context& context, const std::vector<Projection>& projections, Rows<const float> x);
 
 // out[t] = the row of `table` numbered ids[t].
 void embed(Context& context, const Matrix& table, const int32_t* ids, Rows<float> out);

@@ -88,24 +88,29 @@ void rotary_angles(Context& context, const int32_t* positions, const float* freq
     });
 }
 
-void rotary(Context& context, Rows<const float> x, Rows<const float> angles, int head_dim, int start, bool interleaved,
+void rotate(Context& context, Rows<const float> x, Rows<const float> angles, int head_dim, bool interleaved,
             Rows<float> out) {
     const int half = angles.cols / 2;
-    require(half > 0 && start >= 0 && start + 2 * half <= head_dim && x.cols % head_dim == 0 && angles.rows == x.rows &&
+    require(half > 0 && 2 * half <= head_dim && x.cols % head_dim == 0 && angles.rows == x.rows &&
                 out.has_shape(x.rows, x.cols),
             kMisfit);
     for_each_row(context, x.rows, x.cols, [&](int64_t t) {
         const float *cos = angles[t], *sin = angles[t] + half;
         if (2 * half < head_dim) std::copy_n(x[t], x.cols, out[t]);
-        const auto turn = [&](const float* in, float* __restrict turned, int stride, int apart) {
+        // Pairs start `stride` values apart, and the two values of a pair are `apart`.
+        const auto rotate_head = [&](const float* in, float* __restrict rotated, int stride, int apart) {
             for (int i = 0; i < half; ++i) {
                 const float a = in[i * stride], b = in[i * stride + apart];
-                turned[i * stride] = a * cos[i] - b * sin[i];
-                turned[i * stride + apart] = b * cos[i] + a * sin[i];
+                rotated[i * stride] = a * cos[i] - b * sin[i];
+                rotated[i * stride + apart] = b * cos[i] + a * sin[i];
             }
         };
-        for (int at = start; at < x.cols; at += head_dim)
-            interleaved ? turn(x[t] + at, out[t] + at, 2, 1) : turn(x[t] + at, out[t] + at, 1, half);
+        for (int at = 0; at < x.cols; at += head_dim) {
+            if (interleaved)
+                rotate_head(x[t] + at, out[t] + at, 2, 1);
+            else
+                rotate_head(x[t] + at, out[t] + at, 1, half);
+        }
     });
 }
 

@@ -32,9 +32,9 @@ void sigmoid_gate(Context& context, Rows<const float> x, Rows<const float> gate,
 void rotary_angles(Context& context, const int32_t* positions, const float* frequencies, float gain,
                    Rows<float> angles);
 
-// Turns D values of each head from `start` on, where D is the width of `angles`, and copies the rest. Value i turns
-// with i + D / 2, or if `interleaved`, 2 i with 2 i + 1.
-void rotary(Context& context, Rows<const float> x, Rows<const float> angles, int head_dim, int start, bool interleaved,
+// Applies RoPE to the first D values of each head, where D is the width of `angles`, and copies the rest. Value i is
+// paired with i + D / 2; or if `interleaved`, 2 i with 2 i + 1.
+void rotate(Context& context, Rows<const float> x, Rows<const float> angles, int head_dim, bool interleaved,
             Rows<float> out);
 
 }  // namespace hm

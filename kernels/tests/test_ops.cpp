@@ -39,7 +39,7 @@ std::vector<float> run_layer(const Isa& isa, bool latent, const std::vector<size
 
     Buffer x(kTokens, kHidden), kv(kTokens, 2 * kHeadDim), attended(kTokens, kHidden), last(1, kHidden);
     fill(x);
-    linear(context, *matrix(Type::Q6_K, 1, 2 * kHeadDim, kHidden), nullptr, x.view, kv.view);
+    linear(context, {{matrix(Type::Q6_K, 1, 2 * kHeadDim, kHidden).get(), nullptr, kv.view}}, x.view);
     const KvCache cache(2, 2, kHeadDim, kHeadDim, latent);
     std::vector<int32_t> slots(kTokens);
     std::iota(slots.begin(), slots.end(), 0);
@@ -52,7 +52,7 @@ std::vector<float> run_layer(const Isa& isa, bool latent, const std::vector<size
     Buffer logits(kTokens, kExperts), weights(kTokens, 2), out(kTokens, kHidden);
     std::vector<int32_t> ids(2 * kTokens);
     const Rows<int32_t> chosen{ids.data(), kTokens, 2};
-    linear(context, *matrix(Type::Q8_0, 1, kExperts, kHidden), nullptr, attended.view, logits.view);
+    linear(context, {{matrix(Type::Q8_0, 1, kExperts, kHidden).get(), nullptr, logits.view}}, attended.view);
     route(context, {}, nullptr, logits.view, chosen, weights.view);
     const ExpertLayer layer(matrix(Type::Q4_K, kExperts, 96, kHidden), matrix(Type::Q8_0, kExperts, 96, kHidden),
                             matrix(Type::Q8_0, kExperts, kHidden, 96));

@@ -17,7 +17,7 @@ from hetero_moe.host.threads import plan_threads
 from hetero_moe.planning.ceilings import Ceilings
 from hetero_moe.serving.diagnosis import diagnose, passing_causes, standing_causes
 from hetero_moe.text.tokenizers.tokenizer import load_tokenizer
-from hetero_moe.weights.layout import Role
+from hetero_moe.weights.params import Role
 from tests import builders
 from tests.host.test_host import V2, host_with, machine
 from tests.reference import reference_logits
@@ -30,10 +30,12 @@ HEALTHY = machine(2, 2, smt=True) | {"sys/kernel/mm/transparent_hugepage/enabled
 def test_expert_reads_are_counted(merged_folder):
     engine = engine_for(merged_folder)
     generate(engine, [([5] * 10, Sampling(max_tokens=8))])
-    config, decode = engine.worker.checkpoint.config, engine.meter.totals["decode"]
-    experts = sum(each.nbytes for each in engine.worker.checkpoint.weights.values() if each.module.role is Role.EXPERTS)
+    config, decode = engine.worker.plan.checkpoint.spec.layers[0].ffn, engine.meter.totals["decode"]
+    experts = sum(
+        each.nbytes for each in engine.worker.plan.checkpoint.weights.values() if each.param.role is Role.EXPERTS
+    )
     assert decode.steps == 7 and decode.expert_bytes == 7 * experts * config.num_experts_per_tok / config.num_experts
-    assert sum(engine.device.experts.layers[0].uses()) == 17 * config.num_experts_per_tok
+    assert sum(engine.runner.model.experts.layers[0].uses()) == 17 * config.num_experts_per_tok
 
 
 def test_a_rate_is_judged_against_the_ceiling():

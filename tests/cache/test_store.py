@@ -24,7 +24,7 @@ def ask(path, folder, jobs=(JOB,), **options):
     engine = engine_for(path, kv_cache_dir=folder, **options)
     results = generate(engine, jobs)
     engine.worker.store.flush()
-    expected = generate(engine_for(path, prefix_caching=False, isa=options.get("isa")), jobs)
+    expected = generate(engine_for(path, enable_prefix_caching=False, isa=options.get("isa")), jobs)
     assert [*map(without_ids, results)] == [*map(without_ids, expected)]
     return results[0][0].cached
 
@@ -35,7 +35,7 @@ def files(folder):
 
 @pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
 def test_pages_come_back_after_a_restart_and_change_nothing(tmp_path, small, family, monkeypatch):
-    monkeypatch.setattr("hetero_moe.engine.scheduler._RESTORED_PAGES", 2)
+    monkeypatch.setattr("hetero_moe.cache.paged._RESTORED_PAGES", 2)
     assert ask(small(family, "gguf"), tmp_path) == 0
     assert ask(small(family, "gguf"), tmp_path, [JOB, JOB, (JOB[0][:200] + [7] * 99, SAMPLING)]) == 384
     assert {path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")} == {0}
@@ -49,7 +49,7 @@ def test_what_the_pool_evicts_comes_from_the_nearest_tier(tmp_path, gguf_file, h
         results += generate(engine, [(random_tokens(200, seed), SAMPLING)])
         engine.worker.store.flush()
     assert without_ids(results[0]) == without_ids(results[2])
-    assert engine.scheduler.hits == {"device": 0, "host": 0, "disk": 0, tier: 128}
+    assert engine.cache.paged.hits == {"device": 0, "host": 0, "disk": 0, tier: 128}
 
 
 @pytest.mark.parametrize(("pool", "host_gb", "tier"), [(2048, 0, "device"), (256, 1, "host"), (256, 0, "disk")])
@@ -60,7 +60,7 @@ def test_a_salt_keeps_prefixes_apart(tmp_path, gguf_file, pool, host_gb, tier):
         (outputs,) = generate(engine, [(random_tokens(200), replace(SAMPLING, cache_salt=salt))])
         engine.worker.store.flush()
         cached.append(outputs[0].cached)
-    assert cached == [0, 0, 0, 128] and engine.scheduler.hits[tier] == 128
+    assert cached == [0, 0, 0, 128] and engine.cache.paged.hits[tier] == 128
 
 
 @pytest.mark.parametrize("damage", ["flip", "tear", "empty", "swap", "version", "folder"])

@@ -13,11 +13,12 @@ from hetero_moe.convert import quantize_cache
 from hetero_moe.convert.quantize import quantize_merged
 from hetero_moe.convert.servable import servable
 from hetero_moe.convert.writer import Destination
-from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig
+from hetero_moe.engine.worker import start_worker
 from hetero_moe.errors import InputError
 from hetero_moe.host.threads import start_kernels
-from hetero_moe.serving.jobs import Frontend, Policy
+from hetero_moe.options import EngineOptions, TextOptions
+from hetero_moe.serving.jobs import TextSetup
 from hetero_moe.weights import checksums
 from tests import builders
 from tests.running import TOKENS, engine_for, logits_of, run_merge
@@ -67,11 +68,11 @@ def test_a_file_that_changes_under_loading_is_an_error(tmp_path, merged_folder, 
     """Whether it has been read already or not."""
     folder = shutil.copytree(merged_folder, tmp_path / "copy")
     with pytest.raises(InputError, match=f"{folder / name} has changed"):
-        Engine(EngineConfig(servable(str(folder), "auto", None)), midway(renamed_over, folder / name))
+        start_worker(EngineConfig(served(folder), EngineOptions()), midway(renamed_over, folder / name))
 
 
 def test_a_model_that_changes_between_two_processes_is_an_error(tmp_path, merged_folder):
-    model = servable(str(shutil.copytree(merged_folder, tmp_path / "copy")), "auto", None)
+    model = servable(str(shutil.copytree(merged_folder, tmp_path / "copy")), EngineOptions())
     renamed_over(model.path / "tokenizer.json")
     with pytest.raises(InputError, match=r"tokenizer\.json has changed"):
         engine_for(model)
@@ -127,7 +128,7 @@ def source(tmp_path, small, monkeypatch):
 
 
 def served(folder):
-    return servable(str(folder), "auto", None)
+    return servable(str(folder), EngineOptions())
 
 
 def copies(source):
@@ -142,7 +143,7 @@ def test_edits_beside_the_weights_take_effect_without_a_new_copy(source, hashed)
     model = served(source)
     assert copies(source) == first and hashed.count("model.safetensors") == 1
     assert not np.array_equal(logits_of(engine_for(model), TOKENS), plain)
-    template = Frontend(model.path, Policy()).tokenizer.template
+    template = TextSetup(model.path, TextOptions()).tokenizer.template
     assert template.render([{"content": "hi"}], [], {}) == "edited: hi"
 
 
@@ -174,5 +175,5 @@ def test_another_recipe_replaces_the_copy(source, monkeypatch):
 def test_one_models_lock_blocks_no_other(source, float_folder, monkeypatch):
     flock, inner = fcntl.flock, []
     monkeypatch.setattr(fcntl, "flock", lambda file, how: flock(file, how | fcntl.LOCK_NB))  # an error, not a hang
-    servable(str(source), "auto", None, lambda *_: inner or inner.append(served(float_folder)))
+    servable(str(source), EngineOptions(), lambda *_: inner or inner.append(served(float_folder)))
     assert len({path.parent for path in copies(source)}) == 2

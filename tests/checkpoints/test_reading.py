@@ -27,7 +27,7 @@ def refusal(path):
     [
         (lambda t: t.pop(f"{Q}.weight"), f"{Q}.weight is missing"),
         (lambda t: t.update({"model.mystery.weight": torch.ones(2)}), "model.mystery.weight is not part"),
-        (lambda t: t.update({f"{Q}.lora": torch.ones(2)}), f"{Q}.lora has no meaning"),
+        (lambda t: t.update({f"{Q}.lora": torch.ones(2)}), f"{Q}.lora is not part"),
         (lambda t: t.update({f"{Q}.weight": torch.ones(16, 256)}), "has the shape (16, 256)"),
         (lambda t: t.update({f"{Q}.bias": torch.ones(3)}), "should hold 256 values"),
         (lambda t: t.update({f"{Q}.weight": torch.ones(256, 256, dtype=torch.int8)}), "without its weight_scale"),
@@ -62,7 +62,7 @@ def test_wrong_config(tmp_path, float_folder, changes, message):
 def test_config_saved_on_windows(tmp_path, float_folder, encoding):
     path = shutil.copytree(float_folder, tmp_path / "copy") / "config.json"
     path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
-    assert open_checkpoint(path.parent).config == open_checkpoint(float_folder).config
+    assert open_checkpoint(path.parent).spec == open_checkpoint(float_folder).spec
 
 
 def test_merged_folder_faults(tmp_path, merged_folder):

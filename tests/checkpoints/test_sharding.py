@@ -10,18 +10,17 @@ import numpy as np
 import pytest
 import transformers
 
-from hetero_moe.checkpoints.sharding import check_cut, shard
+from hetero_moe.checkpoints.sharding import shard
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.cli.plan import plan
-from hetero_moe.devices.options import DeviceOptions
-from hetero_moe.devices.split import on_host
 from hetero_moe.errors import InputError
 from hetero_moe.host.threads import Threads
 from hetero_moe.host.topology import counters
-from hetero_moe.placement.parallel import Parallel, parallel_options
+from hetero_moe.models.hf_config import parse_config
+from hetero_moe.placement.parallel import Parallel, under_launcher
 from hetero_moe.planning.estimate import open_or_estimate
-from hetero_moe.weights.hf_config import parse_config
-from hetero_moe.weights.layout import Role
+from hetero_moe.planning.placement import split
+from hetero_moe.weights.params import Role
 from tests.architectures import SETTINGS
 from tests.cli.test_configuration import settings
 from tests.full_size import RELEASES, save_sparse
@@ -35,8 +34,8 @@ SIXTEEN_CARDS = """Kimi-K2.5-W4A8 --served-model-name kimi --tensor-parallel-siz
 
 
 def shares(checkpoint, parallel):
-    hosted = on_host(DeviceOptions(parallel=parallel), checkpoint)
-    return [shard(checkpoint, rank, hosted) for rank in parallel.on_this_host]
+    placed = split(checkpoint, None, parallel)
+    return [shard(placed, rank) for rank in parallel.on_this_host]
 
 
 def values(weight):
@@ -47,10 +46,19 @@ def values(weight):
 def test_each_expert_is_on_one_rank(small, parallel):
     whole = open_checkpoint(small("granitemoe", "merged"))  # 6 experts, which 4 ranks do not divide
     parts = shares(whole, parallel)
-    for name in (name for name, weight in whole.weights.items() if weight.module.role is Role.EXPERTS):
+    for name in (name for name, weight in whole.weights.items() if weight.param.role is Role.EXPERTS):
         held = [values(each.weights[name]) for each in parts if name in each.weights]
         assert len(held) == (parallel.tensor if parallel.spreads_experts else 1)
         np.testing.assert_array_equal(np.concatenate(held), values(whole.weights[name]))
+
+
+@pytest.mark.parametrize("family", SETTINGS)
+@pytest.mark.parametrize("form", ["float", "gguf"])
+def test_a_sharded_block_declares_the_shapes_that_its_cuts_give(small, family, form):
+    for part in shares(open_checkpoint(small(family, form)), Parallel(2)):
+        declared = {each.name: each.shape for layer in part.spec.layers for each in layer.params()}
+        held = {name: weight.main.shape for name, weight in part.weights.items() if name in declared}
+        assert len(held) > len(declared) / 2 and held.items() <= declared.items()
 
 
 def test_kv_heads_are_repeated_for_the_queries_that_use_them(small):
@@ -76,23 +84,23 @@ def test_a_rank_reads_only_its_slice(small):
     [
         ({}, Parallel(3), "4 attention heads"),
         ({"num_attention_heads": 12, "num_key_value_heads": 3}, Parallel(2), "3 KV heads"),
-        ({"intermediate_size": 320}, Parallel(4), "dense MLP, 320 wide"),
+        ({"intermediate_size": 320}, Parallel(4), "down_proj, 320 wide"),
         ({}, Parallel(1, 4), "only 3 layers"),
     ],
 )
 def test_a_cut_that_cannot_be_made_is_refused(changes, parallel, message):
     with pytest.raises(InputError, match=message):
-        check_cut(parse_config(SETTINGS["qwen3"] | changes, Path()), parallel)
+        parse_config(SETTINGS["qwen3"] | changes, Path()).shard(parallel)
 
 
 def test_a_launchers_variables(monkeypatch):
     for name, value in {"RANK": 11, "WORLD_SIZE": 16, "LOCAL_RANK": 3, "LOCAL_WORLD_SIZE": 8}.items():
         monkeypatch.setenv(name, str(value))
-    parallel = parallel_options(8, 2, False)
-    assert (parallel.card, parallel.slice, parallel.stage, parallel.launched) == (3, 3, 0, range(8, 16))
-    assert parallel_options(2, 1, False, "mp") == Parallel(2)
+    parallel = under_launcher(Parallel(8, 2), "auto")
+    assert (parallel.card, parallel.tensor_rank, parallel.stage, parallel.launched) == (3, 3, 0, range(8, 16))
+    assert under_launcher(Parallel(2), "mp") == Parallel(2)
     with pytest.raises(InputError, match=r"16 ranks .* 2 x 1"):
-        parallel_options(2, 1, False)
+        under_launcher(Parallel(2), "auto")
 
 
 def test_a_stages_ranks_take_different_cores():

@@ -48,7 +48,7 @@ def test_ktransformers_merge_line_then_inspect_and_verify(tmp_path, small):
     assert result.returncode == 0 and "wrong way round" in result.stderr
     for path, words in [(dense, "W8A8 dynamic"), (experts, "a GGUF"), (tmp_path, "a merged folder")]:
         report = run_command("inspect", path).stdout
-        assert words in report and "deepseek_v3, 3 layers" in report and "4 of 16 in 2 layers, sigmoid" in report
+        assert words in report and "deepseek_v3, 3 layers" in report and "4 of 16, 256 wide, sigmoid; in 2" in report
     assert "is whole" in run_command("verify", tmp_path).stdout
     with (shard := max(tmp_path.glob("*.safetensors"))).open("r+b") as file:
         file.seek(500_000)

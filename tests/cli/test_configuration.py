@@ -9,10 +9,10 @@ import typer
 
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.cli.main import app
-from hetero_moe.devices import split
-from hetero_moe.devices.options import DeviceOptions
 from hetero_moe.errors import InputError
+from hetero_moe.placement.parallel import ALONE
 from hetero_moe.placement.rules import read_rules
+from hetero_moe.planning.placement import split
 from tests.running import engine_for, serving
 
 ROOT = Path(__file__).parents[2]
@@ -38,7 +38,7 @@ THEIRS = r"""
 
 
 def on_host(rules, checkpoint):
-    return split.on_host(DeviceOptions(rules=rules), checkpoint)
+    return {name for name, weight in split(checkpoint, rules, ALONE).weights.items() if weight.on_host}
 
 
 def saved(folder, text, encoding="utf-8", newline="\n"):
@@ -98,7 +98,7 @@ def test_a_bad_rule_is_named(tmp_path, text, message):
 
 def test_rules_for_a_card_need_one_or_an_explicit_cpu(merged_folder):
     rules = read_rules(Path("Qwen3-Chat-300IA2-npu-serve.yaml"))
-    engine_for(merged_folder, name="cpu", rules=rules)
+    engine_for(merged_folder, device="cpu", rules=rules)
     with pytest.raises(InputError, match="puts modules on a card, and there is none"):
         engine_for(merged_folder, rules=rules)
 

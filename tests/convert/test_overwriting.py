@@ -42,7 +42,7 @@ def test_the_old_model_serves_until_the_new_one_is_whole(old, replace_it, merged
 
     with pytest.raises(KeyboardInterrupt):
         replace_it(old, interrupt)
-    assert open_checkpoint(old).config.model_type == "qwen3_moe" and not damaged_files(old, lambda *_: None)
+    assert open_checkpoint(old).spec.model_type == "qwen3_moe" and not damaged_files(old, lambda *_: None)
     shares = []
     replace_it(old, lambda done, total: shares.append(done / total))
     assert shares[0] > 0.35 and contents(old) == contents(merged_folder)
@@ -64,7 +64,7 @@ def test_a_crash_in_the_swap_is_completed_by_the_same_command(old, replace_it, m
         with pytest.raises(InputError, match="is unfinished"):
             open_checkpoint(old)
     else:
-        assert open_checkpoint(old).config.model_type == "qwen3_moe"
+        assert open_checkpoint(old).spec.model_type == "qwen3_moe"
     assert contents(replace_it(old)) == contents(merged_folder)
 
 

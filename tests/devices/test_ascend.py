@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from hetero_moe.devices.options import PLAIN_OPS
 from hetero_moe.errors import DeviceError, InputError
-from hetero_moe.placement.parallel import Parallel
+from hetero_moe.options import FUSED_OPS
 from hetero_moe.placement.rules import read_rules
 from tests import builders, launched
 from tests.architectures import SETTINGS
@@ -37,18 +36,18 @@ def npu(standin_env):
 
 @pytest.mark.parametrize("family", SETTINGS)
 def test_every_architecture_in_float16(npu, small, family):
-    steps, detours, _ = npu(scenarios.run, small(family, calm=True), dtype="float16")
+    steps, slow_routes, _ = npu(scenarios.run, small(family, calm=True), dtype="float16")
     assert_near(steps, small(family, calm=True), 0.004)
-    assert detours == ["attention heads padded from 64 to 128, in the KV cache too"] * (family == "granitemoe")
+    assert slow_routes == ["attention heads padded from 64 to 128, in the KV cache too"] * (family == "granitemoe")
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(("family", "form"), [("deepseek_v3", "merged"), ("qwen3_moe", "merged"), ("qwen2", "w8a8")])
 def test_w8a8_agrees_with_the_cpu_eager_and_captured(npu, small, family, form, dtype):
     path = small(family, form, calm=True)
-    captured, detours, ops = npu(scenarios.run, path, dtype=dtype)
+    captured, slow_routes, ops = npu(scenarios.run, path, dtype=dtype)
     assert_near(captured, path, 0.04)
-    assert ops >= FUSED and not detours
+    assert ops >= FUSED and not slow_routes
     for pair in zip(captured, npu(scenarios.run, path, dtype=dtype, enforce_eager=True)[0], strict=True):
         np.testing.assert_array_equal(*pair)
 
@@ -80,9 +79,9 @@ def like_r1(small, tmp_path_factory):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_static_w8a8_and_norm_biases(npu, like_r1, dtype):
-    steps, detours, ops = npu(scenarios.run, like_r1, dtype=dtype)
+    steps, slow_routes, ops = npu(scenarios.run, like_r1, dtype=dtype)
     assert_near(steps, like_r1, 0.04)
-    assert "npu_quantize" in ops and len(detours) == 1 and "norm bias" in detours[0]
+    assert "npu_quantize" in ops and len(slow_routes) == 1 and "norm bias" in slow_routes[0]
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe"])
@@ -95,20 +94,22 @@ def test_a_gguf_on_its_own(npu, small, family):
     ("family", "changes", "named"),
     [
         ("qwen3", {"head_dim": 256}, "4 heads of 256"),
-        ("deepseek_v3", {"num_attention_heads": 3, "num_key_value_heads": 3}, "3 MLA heads"),
+        ("deepseek_v3", {"num_attention_heads": 3, "num_key_value_heads": 3, "v_head_dim": 256}, "MLA's prefill"),
         ("deepseek_v3", {"kv_lora_rank": 128, "qk_rope_head_dim": 32}, "interleaved heads of 32"),
         ("deepseek_v3", {"rope_interleave": False, "n_group": 8, "topk_group": 4}, "for routing"),
     ],
 )
 def test_shapes_beyond_the_fused_ops_take_a_named_route(npu, tmp_path, family, changes, named):
-    steps, detours, _ = npu(scenarios.run, builders.save_model(tmp_path, family, calm=True, **changes), dtype="float16")
+    steps, slow_routes, _ = npu(
+        scenarios.run, builders.save_model(tmp_path, family, calm=True, **changes), dtype="float16"
+    )
     assert_near(steps, tmp_path, 0.004)
-    assert named in "".join(detours)
+    assert named in "".join(slow_routes)
 
 
 def test_every_fused_op_can_be_avoided(npu, small, like_r1):
     for path in (like_r1, small("qwen3_moe", "merged", True)):
-        steps, _, ops = npu(scenarios.run, path, plain_ops=frozenset(PLAIN_OPS))
+        steps, _, ops = npu(scenarios.run, path, plain_ops=FUSED_OPS)
         assert_near(steps, path, 0.04)
         assert {op for op in ops if op.startswith("npu_")} == {"npu_scatter_nd_update_"}
 
@@ -135,7 +136,7 @@ def test_the_kv_pool_is_what_the_card_has_left(standin_env, small):
     with npu_process(standin_env | {"STANDIN_GB": "2.2"}) as call:
         options = {"max_model_len": None, "max_num_seqs": 16, "enforce_eager": True}
         tokens = int(
-            re.search(r"KV cache: (\d+)", call(scenarios.start_up_report, path, memory_utilization=1, **options))[1]
+            re.search(r"KV cache: (\d+)", call(scenarios.start_up_report, path, gpu_memory_utilization=1, **options))[1]
         )
         assert 30e6 < tokens * 3 * 2 * 256 * 2 < 2.2e9 - (2 << 30)
         with pytest.raises(InputError, match=r"the card needs .* and has 1\.9 GB \("):
@@ -149,26 +150,26 @@ def test_one_layer_at_full_size_is_within_the_limits_and_the_older_schemas(npu, 
     changes = {"vocab_size": 4096, "num_hidden_layers": 1, "moe_intermediate_size": 32}
     changes |= {} if "Qwen" in release else {"first_k_dense_replace": 0, "n_shared_experts": 64}
     dense, _ = save_sparse(tmp_path, release, with_gguf=False, **changes)
-    detours, seen = npu(scenarios.within_limits_and_schemas, dense)
-    assert not detours and seen >= FUSED
+    slow_routes, seen = npu(scenarios.within_limits_and_schemas, dense)
+    assert not slow_routes and seen >= FUSED
 
 
 def test_one_ranks_share_of_kimi_on_sixteen_cards(npu, tmp_path):
     changes = {"num_hidden_layers": 2, "vocab_size": 65536}  # the dense layer, and one with experts
-    detours, seen = npu(scenarios.one_of_sixteen, save_sparse(tmp_path, "Kimi-K2.5", False, True, **changes)[0])
-    assert not detours and seen >= FUSED | {"npu_grouped_matmul", "npu_moe_init_routing_v2"}
+    slow_routes, seen = npu(scenarios.one_of_sixteen, save_sparse(tmp_path, "Kimi-K2.5", False, True, **changes)[0])
+    assert not slow_routes and seen >= FUSED | {"npu_grouped_matmul", "npu_moe_init_routing_v2"}
 
 
 def test_w4a8_experts_in_groups(npu, tmp_path):
     source = builders.save_model(tmp_path / "float", "qwen3_moe", calm=True, hidden_size=512, num_hidden_layers=1)
     path, _ = convert(source, tmp_path, w4a8(packed=True), "W4A8_DYNAMIC")
-    assert_near(npu(scenarios.run, path, parallel=Parallel(spreads_experts=True), dtype="float16")[0], path, 0.01)
+    assert_near(npu(scenarios.run, path, enable_expert_parallel=True, dtype="float16")[0], path, 0.01)
 
 
 def test_two_cards_agree_with_the_cpu(standin_env, tmp_path, small, like_kimi):
     qwen = small("qwen3_moe", "merged", True)
     cases = [(like_kimi, (2, 1, True)), (qwen, (2, 1, False)), (qwen, (1, 2, True))]
-    calls = {case: (launched.steps, {"path": case[0], "sizes": case[1], "name": "npu"}) for case in cases}
+    calls = {case: (launched.steps, {"path": case[0], "sizes": case[1], "device": "npu"}) for case in cases}
     for (path, _), steps in on_ranks(2, calls, tmp_path, standin_env | {"STANDIN_CARDS": "2"})[0].items():
         assert_near(steps, path, 0.04)
 
@@ -186,7 +187,7 @@ def test_the_crossover_is_measured_at_start(npu, small):
 
 
 def test_drafts_and_stored_pages(npu, with_mtp, tmp_path):
-    results = npu(scenarios.drafted_and_stored, with_mtp("some"), tmp_path, name="npu", dtype="float16")
+    results = npu(scenarios.drafted_and_stored, with_mtp("some"), tmp_path, device="npu", dtype="float16")
     scenarios.assert_drafted_and_stored(results, with_mtp("some"))
 
 

@@ -6,9 +6,8 @@ import re
 import numpy as np
 import pytest
 
-from hetero_moe.devices.card.footprint import CUDA
-from hetero_moe.devices.options import DeviceOptions
-from hetero_moe.placement.parallel import Parallel
+from hetero_moe.devices.cuda.traits import CUDA
+from hetero_moe.options import EngineOptions
 from tests import builders
 from tests.gguf_builder import save_gguf
 from tests.reference import assert_near
@@ -33,7 +32,7 @@ def shallow(tmp_path):
 @pytest.mark.parametrize("family", ["deepseek_v3", "granitemoe", "glm4_moe", "qwen2_moe"])
 def test_float_models(gpu, shallow, family):
     path = shallow(family, first_k_dense_replace=0)
-    assert_near(gpu(scenarios.on_card, path, name="cuda", dtype="float16"), path, 0.004)
+    assert_near(gpu(scenarios.on_card, path, device="cuda", dtype="float16"), path, 0.004)
 
 
 def test_heads_of_odd_sizes(gpu, tmp_path):
@@ -41,25 +40,25 @@ def test_heads_of_odd_sizes(gpu, tmp_path):
     path = builders.save_model(
         tmp_path, "deepseek_v3", calm=True, num_attention_heads=3, num_key_value_heads=3, **changes
     )
-    assert_near(gpu(scenarios.on_card, path, name="cuda", dtype="float16"), path, 0.004)
+    assert_near(gpu(scenarios.on_card, path, device="cuda", dtype="float16"), path, 0.004)
 
 
 def test_static_and_dynamic_w8a8_in_bfloat16_eager_and_captured(gpu, shallow, tmp_path):
     path = builders.edited_copy(shallow("qwen2"), tmp_path / "w8a8", builders.as_kimi_is_exported)
-    captured, eager = (gpu(scenarios.on_card, path, name="cuda", enforce_eager=each) for each in (False, True))
+    captured, eager = (gpu(scenarios.on_card, path, device="cuda", enforce_eager=each) for each in (False, True))
     assert_near(captured, path, 0.04)
     for pair in zip(captured, eager, strict=True):
         np.testing.assert_array_equal(*pair)
 
 
 def test_experts_on_the_card(gpu, shallow):
-    path, options = shallow("qwen3_moe"), {"parallel": Parallel(spreads_experts=True), "dtype": "float16"}
-    assert_near(gpu(scenarios.on_card, path, name="cuda", enforce_eager=True, **options), path, 0.01)
+    path, options = shallow("qwen3_moe"), {"enable_expert_parallel": True, "dtype": "float16"}
+    assert_near(gpu(scenarios.on_card, path, device="cuda", enforce_eager=True, **options), path, 0.01)
 
 
 def test_hot_experts_and_streamed_prefill(gpu, shallow, tmp_path):
     path = save_gguf(shallow("qwen3_moe"), tmp_path / "model.gguf")
-    scenarios.assert_helps(gpu, path, 0.04, [(2, 30)], name="cuda")
+    scenarios.assert_helps(gpu, path, 0.04, [(2, 30)], device="cuda")
 
 
 @pytest.mark.parametrize("type", [*CUDA.tile_types, "Q5_K", "I8", "BF16"])
@@ -69,14 +68,14 @@ def test_a_bank_computes_each_type_as_its_dequantized_weights_do(gpu, type):
 
 def test_drafts_and_stored_pages(gpu, tmp_path):
     path = builders.save_with_mtp(tmp_path, "glm4_moe", "some", layers=1)
-    results = gpu(scenarios.drafted_and_stored, path, tmp_path, name="cuda", dtype="float16", enforce_eager=True)
+    results = gpu(scenarios.drafted_and_stored, path, tmp_path, device="cuda", dtype="float16", enforce_eager=True)
     scenarios.assert_drafted_and_stored(results, path)
 
 
 def test_the_hardware_check_runs(gpu):
-    sizes = {"num_experts": 2, "num_experts_per_tok": 1, "n_group": 1, "topk_group": 1, "topk_method": "greedy"}
+    sizes = {"num_experts": 2, "num_experts_per_tok": 1, "n_group": 1, "topk_group": 1}
     sizes |= {"first_k_dense_replace": 0, "num_attention_heads": 1, "num_hidden_layers": 1, "kv_lora_rank": 128}
-    verdicts = gpu(scenarios.hardware_check, DeviceOptions("cuda"), sizes, 3, 16)
+    verdicts = gpu(scenarios.hardware_check, EngineOptions(device="cuda"), sizes, 3, 16)
     assert [bool(holds) for holds, report in verdicts if "target" not in report] == [True, True]
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hetero_moe import _kernels
-from hetero_moe.devices.interface import PAGE_SIZE
+from hetero_moe.devices.ops import PAGE_SIZE
 
 # Where each block type keeps its float16 scales, which must stay finite; every other byte may be anything.
 HALVES = {
@@ -49,6 +49,17 @@ def run(context, op, shape, *operands):
     return out
 
 
+def project(context, matrices, x):
+    graph, outs = _kernels.Graph(context), [np.full((len(x), each.rows), np.nan, np.float32) for each in matrices]
+    graph.linear(matrices, [None] * len(matrices), x, outs)
+    graph.replay()
+    return outs
+
+
+def linear(context, matrix, x):
+    return project(context, [matrix], x)[0]
+
+
 def exact_activations(rng, tokens, cols):
     """Values that int8 holds exactly under any grouping, so that a comparison sees the kernel and not the rounding."""
     levels = rng.integers(-127, 128, (tokens, cols))
@@ -82,10 +93,21 @@ def test_matmul_agrees_with_gguf_and_not_with_its_batch(context, type):
     cols = 768 if gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]][0] == 256 else 736
     data, values = random_rows(rng, type, 37, cols)
     matrix, x = tiled(context, type, data, cols), exact_activations(rng, 70, cols)
-    whole = run(context, "linear", (70, 37), matrix, None, x)
+    whole = linear(context, matrix, x)
     assert_product(whole, x, values)
     for tokens in range(1, 15):
-        np.testing.assert_array_equal(run(context, "linear", (tokens, 37), matrix, None, x[-tokens:]), whole[-tokens:])
+        np.testing.assert_array_equal(linear(context, matrix, x[-tokens:]), whole[-tokens:])
+
+
+@pytest.mark.parametrize("types", [("Q4_K", "Q4_K", "Q6_K"), ("Q8_0", "Q4_K", "Q8_0"), ("BF16", "F32", "Q6_K")])
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_projections_of_one_input_give_what_each_gives_alone(context, types, tokens):
+    rng = np.random.default_rng(9)
+    sizes = zip(types, (700, 16, 37), strict=True)
+    matrices = [tiled(context, type, random_rows(rng, type, rows, 512)[0], 512) for type, rows in sizes]
+    x = rng.standard_normal((tokens, 512), np.float32)
+    for matrix, got in zip(matrices, project(context, matrices, x), strict=True):
+        np.testing.assert_array_equal(got, linear(context, matrix, x))
 
 
 @pytest.mark.parametrize("type", HALVES)
@@ -94,7 +116,7 @@ def test_matmul_agrees_with_gguf_and_not_with_its_batch(context, type):
 def test_extreme_values_do_not_overflow(context, type, fill, tokens):
     data, values = random_rows(np.random.default_rng(2), type, 16, 512, fill)
     x = np.repeat(np.float32([[127], [-127]] * (tokens // 2)), 512, axis=1)
-    assert_product(run(context, "linear", (tokens, 16), tiled(context, type, data, 512), None, x), x, values)
+    assert_product(linear(context, tiled(context, type, data, 512), x), x, values)
 
 
 @pytest.mark.parametrize("type", TYPES)
@@ -102,7 +124,7 @@ def test_nan_reaches_its_own_token_only(context, type):
     data, _ = random_rows(np.random.default_rng(3), type, 16, 256)
     x = np.ones((3, 256), np.float32)
     x[1, 77], x[2] = np.nan, 0
-    out = run(context, "linear", (3, 16), tiled(context, type, data, 256), None, x)
+    out = linear(context, tiled(context, type, data, 256), x)
     assert np.isfinite(out[0]).all() and np.isnan(out[1]).all() and not out[2].any()
 
 
@@ -121,7 +143,7 @@ def test_w8a8_follows_the_vendors_arithmetic(context, static):
         factor = np.abs(x).max(axis=1, keepdims=True) / np.float32(127)
         levels = np.rint(x / factor)
     want = (levels.astype(np.int64) @ weights.T + biases) * scales * factor
-    np.testing.assert_allclose(run(context, "linear", (7, 21), matrix, None, x), want, rtol=3e-7)
+    np.testing.assert_allclose(linear(context, matrix, x), want, rtol=3e-7)
 
 
 @pytest.mark.parametrize("types", [("F32", "BF16", "F16"), ("Q4_K", "Q4_K", "Q6_K"), ("Q6_K", "Q8_0", "Q4_K")])

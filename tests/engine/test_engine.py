@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from hetero_moe.engine.messages import EngineConfig, Failure, Request, Sampling, Vocabulary
+from hetero_moe.engine.messages import Failure, Request, Sampling, Vocabulary
+from hetero_moe.engine.sampling.grammar import GrammarCompiler
 from hetero_moe.errors import InputError
+from hetero_moe.options import EngineOptions
 from hetero_moe.planning.sizing import size_cache
 from hetero_moe.text.tokenizers.tokenizer import load_tokenizer
 from tests import builders
@@ -21,13 +23,13 @@ def test_preemption_and_batching_change_no_output(merged_folder):
     alone = [generate(roomy, [job])[0] for job in jobs]
     tight = engine_for(merged_folder, max_model_len=512, kv_cache_tokens=512, max_num_batched_tokens=40)
     assert [without_ids(each) for each in generate(tight, jobs)] == alone
-    assert tight.scheduler.preemptions > 1 and tight.scheduler.pool.available == 4
+    assert tight.scheduler.preemptions > 1 and tight.cache.paged.pool.available == 4
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
 def test_a_cache_hit_changes_no_output(small, family):
     """The second turn's cached pages were written partly by prefill and partly by decode."""
-    warm, cold = (engine_for(small(family, "gguf"), prefix_caching=each) for each in (True, False))
+    warm, cold = (engine_for(small(family, "gguf"), enable_prefix_caching=each) for each in (True, False))
     prompt, sampling = random_tokens(250), Sampling(max_tokens=20, seed=1, logprobs=3)
     (first,) = generate(warm, [(prompt, sampling)])
     prompt = [*prompt, *(each.token for each in first), 5, 6]
@@ -38,10 +40,8 @@ def test_a_cache_hit_changes_no_output(small, family):
 
 
 def test_prompt_logprobs_survive_a_preemption_in_mid_prompt(merged_folder):
-    engine, job = (
-        engine_for(merged_folder),
-        (random_tokens(300), Sampling(max_tokens=0, logprobs=0, prompt_logprobs=0)),
-    )
+    engine = engine_for(merged_folder)
+    job = random_tokens(300), Sampling(max_tokens=0, logprobs=0, prompt_logprobs=0)
     engine.add(Request(0, *job))
     assert engine.step() == []
     (sequence,) = engine.scheduler.running
@@ -91,8 +91,9 @@ def test_a_value_that_overflows_the_kv_cache_fails_its_request(tmp_path, small, 
 
 
 def test_a_grammar_or_a_sampler_that_fails_fails_its_own_request(merged_folder):
-    engine, good = engine_for(merged_folder), ([5], Sampling(max_tokens=5, temperature=0))
-    engine.learn(Vocabulary([b"", b"a"], frozenset(), frozenset([0]), load_tokenizer(merged_folder).as_json()))
+    vocabulary = Vocabulary([b"", b"a"], frozenset(), frozenset([0]), load_tokenizer(merged_folder).as_json())
+    engine = engine_for(merged_folder, grammars=lambda: GrammarCompiler(vocabulary))
+    good = [5], Sampling(max_tokens=5, temperature=0)
     unspellable, impossible = Sampling(grammar="start: /[bc]/"), Sampling(temperature=float("nan"), top_p=0.5)
     *bad, beside = generate(engine, [([5], unspellable), ([5], impossible), good])
     assert ["schema" in bad[0][0].message, "sampling failed" in bad[1][0].message] == [True, True]
@@ -112,8 +113,8 @@ def test_a_grammar_or_a_sampler_that_fails_fails_its_own_request(merged_folder):
         ({"max_model_len": 1000, "kv_cache_tokens": 200}, 99, "cannot hold one context"),
     ],
 )
-def test_cache_sizing(tmp_path, flags, spare_pages, expected):
-    arguments = EngineConfig(tmp_path, **flags), 1024, 1000, 1000 * spare_pages, 0.5
+def test_cache_sizing(flags, spare_pages, expected):
+    arguments = EngineOptions(**flags), 1024, 1000, 1000 * spare_pages, 0.5
     if isinstance(expected, str):
         with pytest.raises(InputError, match=expected):
             size_cache(*arguments)

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from hetero_moe import LLM, SamplingParams
-from hetero_moe.engine.distributed.watchdog import Watch
+from hetero_moe.engine.distributed.watchdog import Watchdog
 from hetero_moe.placement.rules import read_rules
 from tests import builders, launched
 from tests.launched import free_port, on_ranks, torchrun
@@ -44,7 +44,7 @@ def paths(small, like_kimi):
 def results(paths, with_mtp, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     (folder / "rules.yaml").write_text(r"- {match: {name: 'layers\.1\.', class: Experts}, device: npu}")
-    mixed = {"name": "cpu", "rules": read_rules(folder / "rules.yaml")}
+    mixed = {"device": "cpu", "rules": read_rules(folder / "rules.yaml")}
     calls = {2: {}, 4: {}}
     for mode, sizes in MODES.items():
         for model, path in paths.items():
@@ -130,7 +130,7 @@ def test_a_step_that_hangs_is_noticed_and_a_slow_one_is_not():
     import torch.distributed as dist
 
     store, faults, tasks = dist.HashStore(), [], iter(range(10))
-    watches = [Watch(store, 0, 2, 2, lambda: 0), Watch(store, 1, 2, 2, lambda: next(tasks, 10))]
+    watches = [Watchdog(store, 0, 2, 2, lambda: 0), Watchdog(store, 1, 2, 2, lambda: next(tasks, 10))]
     for watch in watches:
         watch.start(lambda: None, lambda fault: faults.append((fault, next(tasks, None))))
     with watches[0].busy():

@@ -3,9 +3,21 @@ from collections import Counter
 
 import pytest
 
-from hetero_moe.cache.pool import Rank
-from hetero_moe.devices.interface import PAGE_SIZE
-from hetero_moe.engine.scheduler import MAX_SCORED_TOKENS, Scheduler, Sequence
+from hetero_moe.cache.manager import CacheManager
+from hetero_moe.cache.paged import PagedGroup
+from hetero_moe.cache.sequence import Priority, Sequence
+from hetero_moe.devices.ops import PAGE_SIZE
+from hetero_moe.engine.scheduler import MAX_SCORED_TOKENS, Scheduler, StepLimits
+
+
+def new_scheduler(pages, max_sequences, max_tokens, caches_prefixes=True, **limits):
+    cache = CacheManager(PagedGroup(pages, caches_prefixes))
+    return Scheduler(cache, StepLimits(max_sequences, max_tokens, **limits))
+
+
+def next_chunks(scheduler):
+    scheduler.admit()
+    return scheduler.schedule()
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -13,8 +25,7 @@ def test_random_workloads_never_leak_a_page_or_share_one_wrongly(seed):
     """A fake model writes a digest of the text so far into each slot, and must find its whole history there."""
     rng = random.Random(seed)
     pages, most, budget = rng.randint(5, 12), rng.randint(1, 6), rng.choice([6, 50, 512])
-    scheduler = Scheduler(pages, most, budget, caches_prefixes=seed % 8 > 0)
-    scheduler.step_pages = pages if seed % 2 else 999
+    scheduler = new_scheduler(pages, most, budget, seed % 8 > 0, max_pages=pages if seed % 2 else 999, max_seconds=1)
     slots, ends, digests, texts = [[None] * PAGE_SIZE for _ in range(pages)], {}, {}, [[]]
     for step in range(50000):
         if len(texts) < 16 and (not ends or rng.random() < 0.05):
@@ -26,14 +37,14 @@ def test_random_workloads_never_leak_a_page_or_share_one_wrongly(seed):
         if rng.random() < 0.003:
             scheduler.remove(sequence := rng.choice(list(ends)))
             del ends[sequence]
-        chunks = scheduler.schedule()
+        chunks = next_chunks(scheduler)
         assert bool(chunks) == bool(ends) and len(chunks) <= most
         assert sum(chunk.stop - chunk.start for chunk in chunks) <= budget
         assert sum(chunk.logit_rows for chunk in chunks) <= MAX_SCORED_TOKENS + most
-        assert sum(len(chunk.sequence.pages) for chunk in chunks) <= scheduler.step_pages
+        assert sum(len(chunk.sequence.pages) for chunk in chunks) <= scheduler.limits.max_pages
         holders = Counter(page for each in ends for page in each.pages)
-        assert len(holders) + scheduler.pool.available == pages
-        scheduler.pace(chunks, rng.choice([0.1, 0.9, 9]))
+        assert len(holders) + scheduler.cache.paged.pool.available == pages
+        scheduler.record_time(chunks, rng.choice([0.1, 0.9, 9]))
         for chunk in chunks:
             sequence, digest = chunk.sequence, digests[chunk.sequence]
             for token in sequence.tokens[len(digest) :]:
@@ -43,27 +54,27 @@ def test_random_workloads_never_leak_a_page_or_share_one_wrongly(seed):
                 assert holders[page] == 1
                 slots[page][at % PAGE_SIZE] = digest[at]
             assert [each for page in sequence.pages for each in slots[page]][: chunk.stop] == digest[: chunk.stop]
-            scheduler.complete(chunk)
+            scheduler.cache.commit(chunk.sequence, chunk.stop)
             if not sequence.remaining:
                 sequence.tokens.append(rng.randint(0, 1))
             if len(sequence.tokens) == ends[sequence]:
                 scheduler.remove(sequence)
                 del ends[sequence]
         if len(texts) == 16 and not ends:
-            assert scheduler.pool.available == pages
+            assert scheduler.cache.paged.pool.available == pages
             return
     pytest.fail("some sequence never finished")
 
 
-def computed(scheduler, *prompts, steps=999, rank=Rank.ONE_OFF):
+def computed(scheduler, *prompts, steps=999, priority=Priority.ONE_OFF):
     """Prefills them together, ends them, and returns how many tokens that took."""
-    sequences, total = [Sequence(0, list(prompt), rank=rank) for prompt in prompts], 0
+    sequences, total = [Sequence(0, list(prompt), priority=priority) for prompt in prompts], 0
     for sequence in sequences:
         scheduler.add(sequence)
     for _ in range(steps):
-        for chunk in scheduler.schedule():
+        for chunk in next_chunks(scheduler):
             total += chunk.stop - chunk.start
-            scheduler.complete(chunk)
+            scheduler.cache.commit(chunk.sequence, chunk.stop)
             if not chunk.sequence.remaining:
                 scheduler.remove(chunk.sequence)
     for sequence in [*scheduler.running]:
@@ -73,7 +84,7 @@ def computed(scheduler, *prompts, steps=999, rank=Rank.ONE_OFF):
 
 def test_a_next_turn_computes_its_new_tokens_and_at_most_a_page():
     for length in (1000, 1023, 1024, 1025):
-        scheduler = Scheduler(20, 4, 512)
+        scheduler = new_scheduler(20, 4, 512)
         assert computed(scheduler, range(length)) == length
         assert 0 < computed(scheduler, range(length)) <= PAGE_SIZE
         assert 30 <= computed(scheduler, range(length + 30)) < 30 + PAGE_SIZE
@@ -81,17 +92,17 @@ def test_a_next_turn_computes_its_new_tokens_and_at_most_a_page():
 
 
 def test_a_retry_reuses_the_chunks_that_had_finished():
-    scheduler = Scheduler(20, 4, 512)
+    scheduler = new_scheduler(20, 4, 512)
     assert computed(scheduler, range(2000), steps=2) + computed(scheduler, range(2000)) == 2000
 
 
 def test_twins_compute_their_prompt_once():
-    assert computed(Scheduler(40, 4, 512), *[range(1030)] * 4) == 1024 + 4 * 6
+    assert computed(new_scheduler(40, 4, 512), *[range(1030)] * 4) == 1024 + 4 * 6
 
 
 def test_side_requests_evict_each_other_and_not_the_conversation():
-    scheduler = Scheduler(pages=18, max_sequences=4, max_tokens=512)  # room for it and one other
-    computed(scheduler, range(1000), rank=Rank.STREAMED)
+    scheduler = new_scheduler(pages=18, max_sequences=4, max_tokens=512)  # room for it and one other
+    computed(scheduler, range(1000), priority=Priority.STREAMED)
     for length, sides in ((1030, 4), (1060, 20), (1090, 20)):
         for side in range(sides):
             computed(scheduler, [length + side] * 1000)
@@ -102,24 +113,24 @@ def test_side_requests_evict_each_other_and_not_the_conversation():
 
 
 def test_a_long_prefill_does_not_stall_a_decode():
-    scheduler = Scheduler(pages=20, max_sequences=2, max_tokens=64)
+    scheduler = new_scheduler(pages=20, max_sequences=2, max_tokens=64)
     scheduler.add(Sequence(0, [0] * 1000))
     scheduler.add(Sequence(1, [0]))
-    assert {chunk.sequence.id: chunk.stop for chunk in scheduler.schedule()} == {0: 63, 1: 1}
+    assert {chunk.sequence.id: chunk.stop for chunk in next_chunks(scheduler)} == {0: 63, 1: 1}
 
 
 def step(scheduler):
     """Runs one, in which a prompt token takes 10 ms, and returns its tokens by sequence."""
-    chunks = scheduler.schedule()
+    chunks = next_chunks(scheduler)
     for chunk in chunks:
-        scheduler.complete(chunk)
+        scheduler.cache.commit(chunk.sequence, chunk.stop)
     counts = {chunk.sequence.id: chunk.stop - chunk.start for chunk in chunks}
-    scheduler.pace(chunks, sum(counts.values()) / 100)
+    scheduler.record_time(chunks, sum(counts.values()) / 100)
     return counts
 
 
 def test_chunks_are_large_alone_and_a_seconds_worth_in_company():
-    scheduler = Scheduler(pages=200, max_sequences=4, max_tokens=2048)
+    scheduler = new_scheduler(pages=200, max_sequences=4, max_tokens=2048, max_seconds=1)
     scheduler.add(Sequence(0, [0] * 20000))
     assert step(scheduler) == step(scheduler) == {0: 2048}
     scheduler.add(short := Sequence(1, [1] * 90))
@@ -129,7 +140,7 @@ def test_chunks_are_large_alone_and_a_seconds_worth_in_company():
 
 
 def test_short_prompts_pass_one_that_waits_for_room_but_cannot_starve_it():
-    scheduler = Scheduler(pages=10, max_sequences=8, max_tokens=2048)
+    scheduler = new_scheduler(pages=10, max_sequences=8, max_tokens=2048)
     for id, length in enumerate([700, 1200, 50]):
         scheduler.add(Sequence(id, [id] * length))
     assert step(scheduler).keys() == {0, 2}

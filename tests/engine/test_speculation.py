@@ -9,14 +9,15 @@ import transformers
 from safetensors.torch import load_file
 
 from hetero_moe import LLM, SamplingParams
+from hetero_moe.cache.sequence import Sequence
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.convert.quantize import quantize_merged
 from hetero_moe.convert.writer import Destination
 from hetero_moe.engine.messages import Request, Sampling
-from hetero_moe.engine.runner import Span
-from hetero_moe.engine.scheduler import Chunk, Sequence
-from hetero_moe.engine.speculation.drafts import Lookup
-from hetero_moe.engine.speculation.estimates import Prices
+from hetero_moe.engine.scheduler import Chunk
+from hetero_moe.engine.speculation.estimates import DraftCosts
+from hetero_moe.engine.speculation.ngram import NgramLookup
+from hetero_moe.engine.steps import Run
 from hetero_moe.errors import InputError
 from hetero_moe.host.threads import start_kernels
 from tests import builders
@@ -48,7 +49,7 @@ def test_every_output_is_that_of_plain_decoding(small, with_mtp, model, speculat
     tight = drafting(engine_for(path, speculation=speculation, max_model_len=384, kv_cache_tokens=640))
     for results in (generate(roomy, JOBS), [generate(roomy, [job])[0] for job in JOBS], generate(tight, JOBS)):
         assert [*map(without_ids, results)] == expected
-    assert tight.scheduler.preemptions and roomy.scheduler.hits["device"]
+    assert tight.scheduler.preemptions and roomy.cache.paged.hits["device"]
     for source, drafted in roomy.speculator.drafted.items():
         assert 10 < roomy.speculator.accepted[source] < drafted
 
@@ -104,15 +105,11 @@ def test_the_mtp_layer_agrees_with_one_made_of_transformers_parts(with_mtp, fami
     ]
     want = deeper(inputs_embeds=torch.cat(normed, -1) @ own["eh_proj.weight"].T, use_cache=False).last_hidden_state[0]
 
-    runner, sequence, got, guesses = (
-        engine_for(path, speculation="mtp").runner,
-        Sequence(0, tokens, pages=[1, 0]),
-        [],
-        [],
-    )
+    runner, sequence = engine_for(path, speculation="mtp").runner, Sequence(0, tokens, pages=[1, 0])
+    got, guesses = [], []
     for start, stop in [(0, 100), (100, 126), *((at, at + 1) for at in range(126, 140))]:
-        runner.run([Chunk(sequence, start, stop)])
-        best, states = runner.predict([Span(tokens[start + 1 : stop + 1], start, [1, 0], stop - start)], runner.states)
+        states = runner.run([Chunk(sequence, start, stop)]).states
+        best, states = runner.predict([Run(tokens[start + 1 : stop + 1], start, [1, 0], stop - start)], states)
         got.append(states)
         guesses += best
     assert np.quantile(row_errors(np.concatenate(got), want.numpy()), 0.95) < 1e-3
@@ -138,11 +135,11 @@ def test_deeper_drafts_are_what_the_layer_says_when_it_is_run_a_step_at_a_time(w
     engine.runner.run = lambda chunks: seen.append((list(chunks[0].sequence.tokens), chunks[0].drafts)) or run(chunks)
     generate(engine, [(random_tokens(20), Sampling(max_tokens=40, temperature=0))])
     for tokens, drafts in (deep := [each for each in seen if len(each[1]) > 1]):
-        runner.run([Chunk(Sequence(0, tokens, pages=[0]), 0, len(tokens) - 1)])
-        span, states = Span(tokens[1:], 0, [0]), runner.states
+        states = runner.run([Chunk(Sequence(0, tokens, pages=[0]), 0, len(tokens) - 1)]).states
+        drafted = Run(tokens[1:], 0, [0])
         for at, draft in enumerate(drafts, len(tokens) - 1):
-            best, states = runner.predict([span], states)
-            span = Span(best, at, [0])
+            best, states = runner.predict([drafted], states)
+            drafted = Run(best, at, [0])
             assert best == [draft]
     assert len(deep) > 5
 
@@ -158,7 +155,7 @@ def test_a_missing_mtp_layer_is_refused_if_asked_for_and_else_reported(tmp_path,
 def test_lookup_follows_a_longest_match(seed):
     rng = random.Random(seed)
     tokens = rng.choices(range(3), k=rng.randint(1, 30))
-    lookup = Lookup(tokens)
+    lookup = NgramLookup(tokens)
     for _ in range(150):
         tokens.append(lookup.draft(1)[0] if lookup.length and rng.random() < 0.7 else rng.randrange(4))
         lookup.follow()
@@ -175,11 +172,11 @@ def test_drafts_follow_the_measured_acceptance_and_cost(gguf_file, price, repeat
     """On a made-up clock, where each draft costs `price` of a step."""
     engine, sizes = engine_for(gguf_file, speculation="ngram"), []
 
-    def note(batch, requests, drafts, _):
+    def record(batch, requests, drafts, _):
         sizes.append(drafts)
-        Prices.note(engine.speculator.prices, batch, requests, drafts, 1 + price * drafts)
+        DraftCosts.record(engine.speculator.costs, batch, requests, drafts, 1 + price * drafts)
 
-    engine.speculator.prices.note = note
+    engine.speculator.costs.record = record
     only = dict.fromkeys(range(5, 6 if repeats else 25), 1e5)
     engine.add(Request(0, [5, 5], Sampling(max_tokens=900, seed=0, temperature=100, logit_bias=only)))
     while not engine.is_idle:

@@ -72,7 +72,7 @@ def test_what_a_running_server_uses_is_shared_and_never_swept(shm, start, small)
     running = engine_for(one, expert_cache=shm)
     assert start(one) == 0 and start(other) > 0 and start(one) == 0
     before = logits_of(running, TOKENS[:9])
-    shutil.rmtree(running.device.experts.cache.folder)  # the documented way to free it
+    shutil.rmtree(running.runner.model.experts.cache.folder)  # the documented way to free it
     np.testing.assert_array_equal(logits_of(running, TOKENS[:9]), before)
 
 
@@ -88,7 +88,7 @@ def test_servers_that_start_together_build_one_copy(shm, gguf_file, monkeypatch)
 
 def test_attached_experts_count_as_memory_that_is_there(shm, gguf_file, monkeypatch):
     monkeypatch.setattr("hetero_moe.host.topology.Host.available_bytes", lambda _: 10**10)
-    cold, warm = (engine_for(gguf_file, expert_cache=shm).plan.needs[0].available for _ in range(2))
+    cold, warm = (engine_for(gguf_file, expert_cache=shm).worker.plan.host.available for _ in range(2))
     assert (cold, warm) == (10**10, 10**10 + sum(each.stat().st_size for each in files(shm)))
 
 

@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 import transformers
 
+from hetero_moe.cache.manager import CacheManager
+from hetero_moe.cache.paged import PagedGroup
+from hetero_moe.cache.sequence import Sequence
 from hetero_moe.cli.plan import plan
-from hetero_moe.devices.card.streaming import crossover
-from hetero_moe.engine.scheduler import Scheduler, Sequence
+from hetero_moe.engine.scheduler import Scheduler, StepLimits
 from hetero_moe.errors import InputError
-from hetero_moe.experts.hot import HotSet
+from hetero_moe.experts.hot_set import HotSet
+from hetero_moe.experts.streaming import crossover
 from tests.full_size import RELEASES
 from tests.planning.test_plan import ATLAS, figure
 from tests.running import engine_for
@@ -38,10 +41,12 @@ def test_the_crossover(cpu, streamed, expected):
 
 def test_a_step_is_long_only_for_enough_prompt_and_with_no_reply_under_way():
     def sizes(*lengths):
-        scheduler = Scheduler(999, 4, 512, False)
-        scheduler.long_steps = range(1400, 8193)
+        scheduler = Scheduler(
+            CacheManager(PagedGroup(999, False)), StepLimits(4, 512, streamed_tokens=range(1400, 8193))
+        )
         for length in lengths:
             scheduler.add(Sequence(0, [0] * length))
+        scheduler.admit()
         return sum(chunk.stop - chunk.start for chunk in scheduler.schedule())
 
     assert [sizes(1399), sizes(1400), sizes(20000), sizes(900, 900), sizes(1, 5000)] == [512, 1400, 8192, 1800, 512]

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from hetero_moe.checkpoints.sources import open_checkpoint
-from hetero_moe.models import mlp, rope
-from hetero_moe.weights.families import FAMILIES
+from hetero_moe.models.families import FAMILIES
+from hetero_moe.models.layers.mla import LatentAttention
+from hetero_moe.models.layers.moe import Moe
 from tests import builders
 from tests.architectures import SETTINGS
 from tests.gguf_builder import all_f32, save_gguf
@@ -49,14 +50,14 @@ def test_variants_agree_with_transformers(tmp_path, family, changes):
 
 @pytest.mark.parametrize("fault", ["yarn scale", "groups", "group votes", "correction bias"])
 def test_the_comparison_would_notice(tmp_path, monkeypatch, small, fault):
-    folder, routing = small("deepseek_v3"), mlp.routing
+    folder, routing = small("deepseek_v3"), Moe.routing.fget
     if fault == "yarn scale":
-        monkeypatch.setattr(rope, "attention_scale", lambda config: 192**-0.5)
+        monkeypatch.setattr(LatentAttention, "scale", 192**-0.5)
     elif fault == "correction bias":
         folder = builders.edited_copy(folder, tmp_path / "a", lambda t: [t[n].zero_() for n in t if "correction" in n])
     else:
         change = {"kept_groups": 4} if fault == "groups" else {"group_votes": 1}
-        monkeypatch.setattr(mlp, "routing", lambda config: replace(routing(config), **change))
+        monkeypatch.setattr(Moe, "routing", property(lambda block: replace(routing(block), **change)))
     with pytest.raises(AssertionError):
         assert_agrees(folder, small("deepseek_v3"))
 
@@ -93,4 +94,4 @@ def test_mla_is_bit_identical_in_prefill_and_decode(small, isa, form):
 def test_a_sliding_window_caps_the_context(tmp_path, small):
     folder = shutil.copytree(small("mixtral"), tmp_path / "copy")
     builders.edit_json(folder / "config.json", sliding_window=512)
-    assert open_checkpoint(folder).config.context_length == 512
+    assert open_checkpoint(folder).spec.max_model_len == 512

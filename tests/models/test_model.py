@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+from hetero_moe.cache.sequence import Sequence
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.convert.quantize import quantize_merged
 from hetero_moe.convert.writer import Destination
-from hetero_moe.engine.scheduler import Chunk, Sequence
+from hetero_moe.engine.scheduler import Chunk
 from hetero_moe.host import threads
 from hetero_moe.host.threads import Threads, start_kernels
 from tests import builders
@@ -67,7 +68,7 @@ def test_logits_are_bit_identical_in_any_chunks_and_on_any_threads_and_nodes(req
         plan = Threads({node: (cpus * count)[node % 2 :][:count] or cpus[:1] for node, count in enumerate(teams)}, [])
         monkeypatch.setattr(threads, "plan_threads", lambda *_, plan=plan: plan)
         engine = engine_for(path, isa=isa)
-        assert engine.device.context.nodes == len(teams)
+        assert engine.worker.device.context.nodes == len(teams)
         np.testing.assert_array_equal(logits_of(engine, tokens, chunks), want)
 
 
@@ -81,7 +82,7 @@ def test_logits_are_bit_identical_beside_any_batch_mates(merged_folder):
         batch = [unfinished[i] for i in rng.permutation(len(unfinished))[: rng.integers(1, 5)]]
         chunks = [Chunk(s, s.computed, min(len(s.tokens), s.computed + int(rng.integers(1, most + 1)))) for s in batch]
         want = np.concatenate([wanted[chunk.sequence.id][chunk.start : chunk.stop] for chunk in chunks])
-        np.testing.assert_array_equal(engine.runner.run(chunks), want)
+        np.testing.assert_array_equal(engine.runner.run(chunks).logits, want)
         for chunk in chunks:
             chunk.sequence.computed = chunk.stop
 
@@ -93,10 +94,8 @@ def test_decode_runs_no_python_of_the_model_or_its_ops(merged_folder):
         engine.runner.run([Chunk(Sequence(0, [5], pages=[0]), 0, 1)])
     finally:
         sys.setprofile(None)
-    assert [code.co_name for code in called if "/devices/" in code.co_filename or "/models/" in code.co_filename] == [
-        "between_steps",
-        "replay",
-    ]
+    ours = [code.co_name for code in called if "/devices/" in code.co_filename or "/models/" in code.co_filename]
+    assert ours == ["replay"]
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])

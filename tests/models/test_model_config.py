@@ -12,7 +12,6 @@ import transformers
 
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.errors import InputError
-from hetero_moe.models import rope
 from tests import builders
 from tests.architectures import SETTINGS
 from tests.gguf_builder import all_f32, save_gguf
@@ -108,15 +107,15 @@ def edited(source, folder, drop=(), **changes):
 
 def test_sizes_that_a_config_leaves_out_are_transformers(tmp_path, small):
     dropped = ("n_group", "topk_group", "routed_scaling_factor")
-    config = open_checkpoint(edited(small("deepseek_v3"), tmp_path / "a", dropped)).config
-    assert (*config.groups, config.routed_scaling_factor) == (8, 4, 2.5)
+    routing = open_checkpoint(edited(small("deepseek_v3"), tmp_path / "a", dropped)).spec.layers[-1].ffn.routing
+    assert (routing.groups, routing.kept_groups, routing.factor) == (8, 4, 2.5)
 
 
 def test_a_key_that_does_not_apply_is_refused_but_a_merged_folder_still_opens(tmp_path, small, caplog):
     with pytest.raises(InputError, match="norm_topk_prob is False, which does not apply to mixtral"):
         open_checkpoint(edited(small("mixtral"), tmp_path / "a", norm_topk_prob=False))
     merged = edited(small("granitemoe", "merged"), tmp_path / "b", norm_topk_prob=False)
-    assert open_checkpoint(merged).config.norm_topk_prob and "norm_topk_prob is False" in caplog.text
+    assert open_checkpoint(merged).spec.layers[0].ffn.norm_topk_prob and "norm_topk_prob is False" in caplog.text
 
 
 def test_a_trained_head_under_a_tied_config_is_used_and_kept(tmp_path, small):
@@ -143,7 +142,7 @@ def test_yarn_in_every_spelling_raises_the_context(tmp_path, small, changes):
     assert engine_for(folder, max_model_len=None).limits.max_model_len == 4096
 
 
-def gguf_config(source, path, changes):
+def gguf_rotary(source, path, changes):
     """`changes` are floats, or None to leave a key out."""
 
     def edit(writer, _):
@@ -152,25 +151,26 @@ def gguf_config(source, path, changes):
             if value is not None:
                 writer.add_float32(name, value)
 
-    return open_checkpoint(save_gguf(source, path, all_f32, edit=edit)).config
+    return open_checkpoint(save_gguf(source, path, all_f32, edit=edit)).spec.layers[0].mixer.rotary
 
 
 @pytest.mark.parametrize(("key", "value", "gain"), [("attn_factor", 1 / 1.138629, 1), ("attention_factor", 1.2, 1.2)])
 def test_yarns_gain_is_the_same_from_a_folder_and_from_its_gguf(tmp_path, small, key, value, gain):
     folder = edited(small("qwen3"), tmp_path / "a", rope_parameters=YARN | {"rope_theta": 1e6, key: value})
-    converted = gguf_config(folder, tmp_path / "a.gguf", {"{arch}.rope.scaling.yarn_attn_factor": value})
-    assert [rope.rotary_gain(each) for each in (open_checkpoint(folder).config, converted)] == pytest.approx([gain] * 2)
+    converted = gguf_rotary(folder, tmp_path / "a.gguf", {"{arch}.rope.scaling.yarn_attn_factor": value})
+    original = open_checkpoint(folder).spec.layers[0].mixer.rotary
+    assert [original.gain(), converted.gain()] == pytest.approx([gain] * 2)
 
 
 def test_a_ggufs_older_and_optional_keys_are_as_llama_cpp_has_them(tmp_path, small):
     path = tmp_path / "a.gguf"
     for key in ("{arch}.rope.scale_linear", "{arch}.rope.scaling.factor"):
-        assert rope.frequencies(gguf_config(small("qwen2"), path, {key: 4}))[0] == 0.25
-    assert rope.rotary_gain(gguf_config(small("qwen2"), path, {"{arch}.rope.scaling.attn_factor": 1.5})) == 1.5
-    gain = rope.rotary_gain(gguf_config(small("qwen3"), path, {"{arch}.rope.scaling.attn_factor": 0.5}))
+        assert gguf_rotary(small("qwen2"), path, {key: 4}).frequencies()[0] == 0.25
+    assert gguf_rotary(small("qwen2"), path, {"{arch}.rope.scaling.attn_factor": 1.5}).gain() == 1.5
+    gain = gguf_rotary(small("qwen3"), path, {"{arch}.rope.scaling.attn_factor": 0.5}).gain()
     assert gain == pytest.approx(0.5 * (1 + 0.1 * math.log(32)))
     source = builders.save_model(tmp_path / "moe", "qwen2_moe", intermediate_size=512, num_experts_per_tok=2)
-    gguf_config(source, path, {f"{{arch}}.expert_{each}feed_forward_length": None for each in ("", "shared_")})
+    gguf_rotary(source, path, {f"{{arch}}.expert_{each}feed_forward_length": None for each in ("", "shared_")})
     assert_agrees(path, source)
 
 
@@ -179,7 +179,7 @@ def test_a_ggufs_older_and_optional_keys_are_as_llama_cpp_has_them(tmp_path, sma
 )
 def test_a_ggufs_key_that_we_do_not_obey_is_refused_by_name(tmp_path, small, key):
     with pytest.raises(InputError, match=key.format(arch="qwen2")):
-        gguf_config(small("qwen2"), tmp_path / "a.gguf", {key: 2})
+        gguf_rotary(small("qwen2"), tmp_path / "a.gguf", {key: 2})
 
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "mixtral"])  # with biases; and with rotary pairs to set apart

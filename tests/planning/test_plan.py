@@ -66,7 +66,7 @@ def test_an_estimate_is_what_quantizing_gives(small, tmp_path, family):
 
 def test_plan_and_serve_size_the_cache_alike(gguf_file, capsys):
     plan(str(gguf_file), max_num_seqs=3, max_model_len=1000)
-    pages = engine_for(gguf_file, max_num_seqs=3, max_model_len=1000).scheduler.pool.size
+    pages = engine_for(gguf_file, max_num_seqs=3, max_model_len=1000).cache.paged.pool.size
     assert figure(capsys.readouterr().out, "KV cache") == 128 * pages == 3072
 
 
@@ -84,7 +84,7 @@ def test_serve_refuses_what_cannot_fit_before_loading(gguf_file, tmp_path, monke
     files = {**machine(1, 1024), "proc/meminfo": "MemAvailable: 99000000 kB", **files}
     host = host_with(tmp_path, files, Host.current().allowed_cpus)
     monkeypatch.setattr(Host, "current", lambda: host)
-    monkeypatch.setattr("hetero_moe.engine.worker.Decoder", None)
+    monkeypatch.setattr("hetero_moe.engine.worker.load_model", None)
     with pytest.raises(InputError, match=message):
         engine_for(gguf_file, numa_nodes=frozenset([0]))
 

@@ -11,16 +11,19 @@ from unittest import mock
 
 import numpy as np
 
+from hetero_moe.cache.sequence import Sequence
 from hetero_moe.checkpoints.sharding import shard
 from hetero_moe.checkpoints.sources import open_checkpoint
-from hetero_moe.devices.options import DeviceOptions
 from hetero_moe.devices.select import open_device
+from hetero_moe.engine.loading import load_model
 from hetero_moe.engine.messages import Sampling
 from hetero_moe.engine.runner import Runner
-from hetero_moe.engine.scheduler import Chunk, Sequence
-from hetero_moe.models.decoder import Decoder
-from hetero_moe.placement.parallel import Parallel
-from hetero_moe.weights.layout import Module, Role
+from hetero_moe.engine.scheduler import Chunk
+from hetero_moe.experts.select import experts_for
+from hetero_moe.options import DeviceOptions, EngineOptions
+from hetero_moe.placement.parallel import ALONE, Parallel
+from hetero_moe.planning.placement import place
+from hetero_moe.weights.params import Cut, Param, Role
 from hetero_moe.weights.quantizers import int8_rows
 from hetero_moe.weights.tensor import BLOCKS, Tensor, from_array
 from hetero_moe.weights.weight import Weight
@@ -47,11 +50,11 @@ def mixed_steps():
 
 
 def steps_of(engine):
-    return [engine.runner.run(chunks).copy() for chunks in mixed_steps()]
+    return [engine.runner.run(chunks).logits.copy() for chunks in mixed_steps()]
 
 
 def on_npu(path, **options):
-    return engine_for(path, **{"name": "npu", "max_num_seqs": 3, "max_model_len": 256, **options})
+    return engine_for(path, **{"device": "npu", "max_num_seqs": 3, "max_model_len": 256, **options})
 
 
 def run(path, **options):
@@ -60,7 +63,7 @@ def run(path, **options):
 
     kernels.calls.clear()
     engine = on_npu(path, **options)
-    return steps_of(engine), engine.device.detours(), set(kernels.calls)
+    return steps_of(engine), engine.worker.device.slow_routes(), set(kernels.calls)
 
 
 def drafted_and_stored(path, folder, **options):
@@ -70,10 +73,10 @@ def drafted_and_stored(path, folder, **options):
         engine = drafting(engine_for(path, kv_cache_dir=folder, **DRAFTING, **options))
         replies += generate(engine, [(random_tokens(140), Sampling(max_tokens=14, temperature=0, logprobs=0))])
         engine.worker.store.flush()
-        engine.runner.dismiss()
+        engine.runner.release_followers()
         if engine.worker.ranks:
             engine.worker.ranks.close()
-    return replies, engine.scheduler.hits["disk"], engine.speculator.accepted["mtp"]
+    return replies, engine.cache.paged.hits["disk"], engine.speculator.accepted["mtp"]
 
 
 def assert_drafted_and_stored(results, path):
@@ -91,19 +94,23 @@ def on_card(path, **options):
 
 def helped(path, hot, streams_from, piece_bytes=1 << 20, **options):
     """The steps' logits, how many experts were swapped in after the capture, and the bytes that the CPU read."""
-    from hetero_moe.devices.card import bank, streaming
-    from hetero_moe.experts import hot as policy
+    from hetero_moe.devices.card import bank
+    from hetero_moe.experts import hot_set, streaming
 
     with (
-        mock.patch.multiple(policy, _LEAD=0, _ROUND_TOKENS=1, _TOKENS_A_SWAP=1),
-        mock.patch.object(bank, "PIECE_BYTES", piece_bytes),
-        mock.patch.object(streaming, "PIECE_BYTES", piece_bytes),
+        mock.patch.multiple(hot_set, _LEAD=0, _ROUND_TOKENS=1, _TOKENS_A_SWAP=1),
+        mock.patch.object(bank, "TRANSFER_BYTES", piece_bytes),
+        mock.patch.object(streaming, "TRANSFER_BYTES", piece_bytes),
     ):
         engine = on_npu(path, device_experts=hot, **options)
-        engine.device.stream_from(streams_from)
-        before = engine.device.experts.mailbox.bytes
-        steps, choice = steps_of(engine), engine.device._host_experts._choice
-    return steps, int((choice.resident >= hot).sum()) if hot else 0, engine.device.experts.mailbox.bytes - before
+        experts = engine.runner.model.experts
+        experts.stream_from(streams_from)
+        before, steps = read_by_cpu(engine), steps_of(engine)
+    return steps, int((experts.hot_set.resident >= hot).sum()) if hot else 0, read_by_cpu(engine) - before
+
+
+def read_by_cpu(engine):
+    return engine.worker.device.expert_totals().read_bytes
 
 
 def assert_helps(call, path, bound, cases, **options):
@@ -115,7 +122,7 @@ def assert_helps(call, path, bound, cases, **options):
     for hot, streams_from in cases:
         steps, swapped, read = call(helped, path, hot, streams_from, **options)
         assert_near(steps, path, bound)
-        assert bool(swapped) == bool(hot) and 0 < read < 0.9 * plain.device.experts.mailbox.bytes
+        assert bool(swapped) == bool(hot) and 0 < read < 0.9 * read_by_cpu(plain)
 
 
 def one_replay(path):
@@ -136,7 +143,7 @@ def within_limits_and_schemas(path):
         engine = on_npu(path, max_num_seqs=1)
         for span in [(0, 3), (3, 5), (5, 6)]:
             engine.runner.run([Chunk(Sequence(0, [5] * span[1], pages=[0]), *span)])
-    return engine.device.detours(), schemas.seen
+    return engine.worker.device.slow_routes(), schemas.seen
 
 
 def one_of_sixteen(path):
@@ -145,13 +152,12 @@ def one_of_sixteen(path):
 
     parallel = Parallel(16, spreads_experts=True, rank=15, launched=range(15, 16))
     with OlderSchemas() as schemas:
-        device = open_device(DeviceOptions("npu", parallel=parallel))
-        device.group = mock.Mock(parallel=parallel)
-        part = shard(device.prepare(open_checkpoint(path)), parallel, device.hosted)
-        runner = Runner(device, Decoder(device, part, 1), 1, 128)
+        device = open_device(DeviceOptions(device="npu"), parallel)
+        part = shard(place(open_checkpoint(path), EngineOptions(), parallel, device.card, device.context), parallel)
+        runner = Runner(load_model(experts_for(device), part, 1, 128, mock.Mock(tensor_size=16)), graphs=1)
         for span in [(0, 3), (3, 4)]:
             runner.run([Chunk(Sequence(0, [5] * span[1], pages=[0]), *span)])
-    return device.detours(), schemas.seen
+    return device.slow_routes(), schemas.seen
 
 
 def schemas_hold(path, **options):
@@ -173,7 +179,7 @@ def broken(path, fault):
         AscendRuntime.call_in_stream,
         steps._Inputs.send,
     )
-    wait = engine.device._handoff.native.wait_call
+    wait = engine.worker.device._handoff.native.wait_call
 
     def reuse(inputs, step):
         send(inputs, step)
@@ -197,7 +203,7 @@ def broken(path, fault):
 def stuck(path):
     """The pool is busy for far longer than the timeout."""
     engine = on_npu(path, watchdog_timeout=0.3)
-    context, done = engine.device._cpu.context, threading.Event()
+    context, done = engine.worker.device.context, threading.Event()
     hog = threading.Thread(target=lambda: [context.read_bandwidth(2 << 30, 5) for _ in iter(done.is_set, True)])
     hog.start()
     try:
@@ -230,7 +236,12 @@ def bank_error(type, name):
     from hetero_moe.devices.card.runtime import upload
     from tests.devices.test_kernels import HALVES, random_rows
 
-    rng, device, values, weights = np.random.default_rng(0), open_device(DeviceOptions(name, dtype="float16")), [], []
+    rng, device, values, weights = (
+        np.random.default_rng(0),
+        open_device(DeviceOptions(device=name, dtype="float16")),
+        [],
+        [],
+    )
     for rows, cols in [(256, 512), (256, 512), (512, 256)]:
         shape, tensors = (4, rows, cols), {}
         if type in (*HALVES, "BF16"):
@@ -244,12 +255,12 @@ def bank_error(type, name):
             tensors["weight_scale"] = from_array(rng.random((4 * rows, 1), np.float32) / 1000, "")
         data = data.reshape(4 * rows, -1)
         tensors["weight"] = Tensor(type, shape, "", lambda a, b, data=data: data[a:b])
-        weights.append(Weight(Module("", Role.EXPERTS, shape), tensors))
+        weights.append(Weight(Param("", Role.EXPERTS, shape, Cut.EXPERTS), tensors))
         floats = weights[-1].dequantized(0, 4 * rows)
-        floats = floats if type in ("I8", *device._card.tile_types) else np.multiply(*int8_rows(floats, ""))
+        floats = floats if type in ("I8", *device.card.tile_types) else np.multiply(*int8_rows(floats, ""))
         values.append(floats.reshape(shape))
-    helper, layer = device._host_experts, device.experts.load(*weights)
-    helper.ring.send(layer, [2, 0, 3], bank := helper._kind(device._settings, layer, 3))
+    layer = experts_for(device).load_layer(*weights)
+    device.ring.send(layer, [2, 0, 3], bank := device.new_bank(layer, 3))
     errors, size = [], 0.2 / np.abs(values[0]).mean() / 512**0.5
     for tokens in (1, 90):
         x, shares = rng.normal(0, size, (tokens, 512)).astype(np.float16), rng.random((tokens, 2), np.float32)
@@ -265,7 +276,7 @@ def bank_error(type, name):
 def hardware_check(*arguments):
     from tools.hardware_check import check
 
-    with mock.patch("hetero_moe.devices.card.streaming._TIMED_TOKENS", (2, 4)):
+    with mock.patch("hetero_moe.experts.streaming._TIMED_TOKENS", (2, 4)):
         return list(check(*arguments))
 
 
@@ -275,15 +286,15 @@ def every_kernel():
 
     from hetero_moe import _kernels
     from hetero_moe.bench.synthetic import small_model
-    from hetero_moe.devices.cuda.experts import CudaBank
 
-    device = open_device(DeviceOptions("cuda"))
-    context = device.experts.context
+    device = open_device(DeviceOptions(device="cuda"))
+    context = device.context
     for name, heads in [("DeepSeek", 16), ("Qwen", 8)]:
-        model = device.prepare(small_model(name, context, num_experts=32, num_attention_heads=heads))
-        Runner(device, Decoder(device, model, 2), 0, 256).run([Chunk(Sequence(0, [5] * 99, pages=[0]), 0, 99)])
-    for type, tokens in [("Q4_K", 99), *((each, 1) for each in (*CudaBank.card.tile_types, "I8"))]:
-        bank = CudaBank(device._settings, _kernels.ExpertLayer(*[_kernels.Matrix(context, type, 2, 256, 256)] * 3), 2)
+        checkpoint = small_model(name, context, num_experts=32, num_attention_heads=heads)
+        model = load_model(experts_for(device), place(checkpoint, EngineOptions(), ALONE, device.card, context), 2, 256)
+        Runner(model, graphs=0).run([Chunk(Sequence(0, [5] * 99, pages=[0]), 0, 99)])
+    for type, tokens in [("Q4_K", 99), *((each, 1) for each in (*device.card.tile_types, "I8"))]:
+        bank = device.new_bank(_kernels.ExpertLayer(*[_kernels.Matrix(context, type, 2, 256, 256)] * 3), 2)
         bank.run(torch.zeros(tokens, 256).bfloat16(), torch.zeros(tokens, 1).int(), torch.zeros(tokens, 1))
 
 

@@ -9,7 +9,7 @@ import pytest
 from tokenizers import AddedToken
 
 from hetero_moe.engine.messages import Vocabulary
-from hetero_moe.engine.sampling.grammar import Guides
+from hetero_moe.engine.sampling.grammar import GrammarCompiler
 from hetero_moe.errors import InputError
 from hetero_moe.text import dialects
 from hetero_moe.text.conversation import Constraint
@@ -165,16 +165,16 @@ def vocabulary(request):
     added = ["<|end|>", *(sorted(dialects.MARKERS) if request.param == "tokens" else ())]
     tokenizer.add_tokens([AddedToken(text, normalized=False) for text in added])
     tokens = [bytes([byte]) for byte in range(256)] + [text.encode() for text in added]
-    return tokenizer, tokens, Guides(Vocabulary(tokens, frozenset(), frozenset([256]), tokenizer.to_str()))
+    return tokenizer, tokens, GrammarCompiler(Vocabulary(tokens, frozenset(), frozenset([256]), tokenizer.to_str()))
 
 
 def allows(vocabulary, grammar, text):
-    tokenizer, tokens, guides = vocabulary
-    guide = guides.new(grammar)
+    tokenizer, tokens, compiler = vocabulary
+    matcher = compiler.compile(grammar)
     for token in [*tokenizer.encode(text).ids, 256]:
-        if guide.restrict(np.zeros(len(tokens), np.float32))[token] < 0:
+        if matcher.restrict(np.zeros(len(tokens), np.float32))[token] < 0:
             return False
-        guide.accept(token)
+        matcher.accept(token)
     return True
 
 
@@ -194,20 +194,20 @@ def test_a_grammar_allows_the_familys_own_words_and_no_others(vocabulary, family
 
 @each_family
 def test_whatever_a_grammar_allows_is_a_valid_call(vocabulary, family):
-    (_, tokens, guides), rng = vocabulary, np.random.default_rng(0)
-    syntax = syntax_of(family, is_guided=True, is_forced=True, reasoning="over")
+    (_, tokens, compiler), rng = vocabulary, np.random.default_rng(0)
+    syntax = syntax_of(family, has_grammar=True, is_forced=True, reasoning="over")
     grammar, schemas, finished = grammar_for(syntax, None, TOOLS, True), {t.name: t.parameters for t in TOOLS}, 0
     closer = b"</parameter>\n"  # unless it is helped, a raw string never ends
     if "GLM" in family:
         closer = syntax.calls.value[1].encode()
     for _ in range(12):
-        guide, data = guides.new(grammar), b""
+        matcher, data = compiler.compile(grammar), b""
         while len(data) < 1500:
             logits = rng.gumbel(size=len(tokens)).astype(np.float32)
             logits[[ord('"'), 256]] += 3, 8
             begun = max(at for at in range(len(closer)) if data.endswith(closer[:at]))
             logits[closer[begun]] += 9 if begun else 3
-            guide.accept(token := int(guide.restrict(logits).argmax()))
+            matcher.accept(token := int(matcher.restrict(logits).argmax()))
             if token == 256:
                 _, words, calls = parse(syntax, [data.decode()])
                 assert calls and not words, data

@@ -1,1 +1,1 @@
-"""The Ascend device. Only `diagnosis` may be imported where torch_npu is absent."""
+"""The Ascend device. Only `diagnosis` and `traits` may be imported where torch_npu is absent."""

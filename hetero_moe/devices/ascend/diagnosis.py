@@ -81,3 +81,24 @@ def environment_faults(environment: Mapping[str, str] = os.environ) -> list[str]
         in environment.get("PYTORCH_NPU_ALLOC_CONF", "").replace(" ", ""),
     }
     return [FIXES[name] for name, present in faults.items() if present]
+
+
+# For `selftest`: the vendor's ops that each of its checks is the first to use.
+OPS_BY_CHECK = {
+    "embedding": "index_select, copies",
+    "float linear": "linear",
+    "static W8A8": "npu_quantize, npu_quant_matmul",
+    "dynamic W8A8": "npu_dynamic_quant",
+    "norm": "npu_rms_norm",
+    "swiglu": "npu_swiglu",
+    "add and norm": "npu_add_rms_norm",
+    "rotary": "npu_rotary_mul",
+    "softmax routing": "npu_moe_gating_top_k_softmax",
+    "grouped routing": "npu_moe_gating_top_k",
+    "experts on the CPU": "aclrtLaunchCallback",
+    "experts on the device": "npu_moe_init_routing_v2, npu_grouped_matmul, ..._unpermute",
+    "streamed experts": "index_add_",
+    "Qwen's GQA attention": "npu_scatter_nd_update_, npu_fused_infer_attention_score",
+    "DeepSeek's MLA attention": "npu_interleave_rope, npu_kv_rmsnorm_rope_cache",
+    "Qwen model, captured": "NPUGraph, task update",
+}

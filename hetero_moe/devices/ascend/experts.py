@@ -10,12 +10,13 @@ from torch import Tensor
 
 from hetero_moe.devices.ascend.rowwise import swiglu
 from hetero_moe.devices.ascend.runtime import upload_nz
+from hetero_moe.devices.ascend.traits import ASCEND
 from hetero_moe.devices.card.bank import Bank
-from hetero_moe.devices.card.footprint import ASCEND, held_as_int4, held_as_int8
-from hetero_moe.devices.card.linear import int8_of
+from hetero_moe.devices.card.choices import OpChoices
+from hetero_moe.devices.card.linear import joined_int8
 from hetero_moe.devices.card.runtime import upload
-from hetero_moe.devices.card.settings import Settings
-from hetero_moe.devices.interface import Experts
+from hetero_moe.devices.card.traits import held_as_int4, held_as_int8
+from hetero_moe.devices.ops import Experts
 from hetero_moe.errors import InputError
 from hetero_moe.weights.weight import Weight
 
@@ -45,9 +46,9 @@ def _scale_type(output: torch.dtype) -> torch.dtype:
 
 
 def _load(dtype: torch.dtype, *weights: Weight) -> _Stack:
-    """One below another."""
+    """Uploads the projections as one stack, each expert's rows of the first above its rows of the second."""
     if not all(map(held_as_int4, weights)):
-        levels, scales = (torch.cat(parts, 1) for parts in zip(*map(int8_of, weights), strict=True))
+        levels, scales = joined_int8(weights)
         return upload_nz(levels), {"scale": [upload(scales, _scale_type(dtype))]}
     levels, scales, biases = (torch.cat(parts, 1) for parts in zip(*map(_int4_of, weights), strict=True))
     if (scales == scales[..., :1]).all():  # one for each channel
@@ -57,16 +58,17 @@ def _load(dtype: torch.dtype, *weights: Weight) -> _Stack:
 
 
 class CardExperts(Experts[Tensor]):
-    def __init__(self, settings: Settings, gate: Weight, up: Weight, down: Weight) -> None:
-        count, first = gate.main.shape[0], gate.module.first_expert
+    def __init__(self, choices: OpChoices, gate: Weight, up: Weight, down: Weight) -> None:
+        count, first = gate.main.shape[0], gate.param.first_expert
         if not 2 <= count <= 1024 or not held_as_int8(gate):
             limits = "the card's grouped matmul takes 2 to 1,024 experts with sides of up to 65,535"
             raise InputError(f"{gate.main.origin}: {limits}, not {gate.main.shape}; leave them on the CPU")
-        self._settings, self._own, self._all = settings, range(first, first + count), gate.module.all_experts or count
-        self._stacks = [_load(settings.dtype, gate, up), _load(settings.dtype, down)]
+        self._choices, self._all = choices, gate.param.expert_count
+        self._own = range(first, first + count)
+        self._stacks = [_load(choices.dtype, gate, up), _load(choices.dtype, down)]
 
     def submit(self, x: Tensor, ids: Tensor, weights: Tensor) -> Callable[[], Tensor]:
-        total = _run(self._settings, self._stacks, self._own, self._all, x, ids, weights)
+        total = _run(self._choices, self._stacks, self._own, self._all, x, ids, weights)
         return lambda: total
 
 
@@ -78,11 +80,11 @@ class AscendBank(Bank):
     def run(self, x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
         kind, count = _scale_type(x.dtype), len(self.stacks[0].data)
         stacks: list[_Stack] = [(each.data, {"scale": [each.tensors[1].to(kind)]}) for each in self.stacks]
-        return _run(self.settings, stacks, range(count), count + 1, x, slots, weights)
+        return _run(self.choices, stacks, range(count), count + 1, x, slots, weights)
 
 
 def _run(
-    settings: Settings, stacks: list[_Stack], own: range, experts: int, x: Tensor, ids: Tensor, weights: Tensor
+    choices: OpChoices, stacks: list[_Stack], own: range, experts: int, x: Tensor, ids: Tensor, weights: Tensor
 ) -> Tensor:
     """The stacks hold the `own` ones of so many experts: gate and up, together or apart, and then down."""
     rows, places, counts, scales = torch_npu.npu_moe_init_routing_v2(
@@ -97,12 +99,15 @@ def _run(
         row_idx_type=0,
     )
     halves = [_multiply(stack, x.dtype, counts, rows, scales) for stack in stacks[:-1]]
-    middle = swiglu(settings, torch.cat(halves, -1) if len(halves) > 1 else halves[0])
+    middle = swiglu(choices, torch.cat(halves, -1) if len(halves) > 1 else halves[0])
     rows = _multiply(stacks[-1], x.dtype, counts, *torch_npu.npu_dynamic_quant(middle))
     if len(own) < experts:
-        # Others' experts have the place -1. Rows past ours are undefined, and even a weight of 0 would let NaN by.
-        rows = rows.masked_fill((torch.arange(len(rows), device="npu") >= counts.sum())[:, None], 0)
-        weights, places = weights.masked_fill(places.view(ids.shape) < 0, 0), places.abs()
+        # Experts that are not here have the place -1. The rows after ours are undefined, and a weight of 0 would not
+        # stop a NaN among them.
+        is_undefined = torch.arange(len(rows), device="npu") >= counts.sum()
+        rows = rows.masked_fill(is_undefined[:, None], 0)
+        weights = weights.masked_fill(places.view(ids.shape) < 0, 0)
+        places = places.abs()
     total: Tensor = torch_npu.npu_moe_token_unpermute(rows, places, weights.to(x.dtype))
     return total
 

@@ -3,22 +3,22 @@
 import torch_npu
 from torch import Tensor
 
+from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.routing import Router
-from hetero_moe.devices.card.settings import Settings
-from hetero_moe.devices.interface import Routing
+from hetero_moe.devices.ops import Routing
 from hetero_moe.weights.weight import Weight
 
 
 class FusedRouter(Router):
-    def __init__(self, settings: Settings, rule: Routing, bias: Weight | None) -> None:
+    def __init__(self, choices: OpChoices, rule: Routing, bias: Weight | None) -> None:
         super().__init__(rule, bias)
-        self._settings = settings
+        self._choices = choices
 
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         rule, logits, experts = self._rule, logits.float(), logits.shape[1]
         is_simple = not rule.sigmoid and rule.groups == 1 and self._bias is None
         fits = is_simple or (experts <= 2048 and experts // rule.groups > 2 and (rule.normalize or not rule.sigmoid))
-        if not self._settings.fused("routing", fits, "this model's groups or unnormalized sigmoids"):
+        if not self._choices.uses_fused("routing", fits, "this model's groups or unnormalized sigmoids"):
             return super().__call__(logits)
         if is_simple:
             weights, ids, _ = torch_npu.npu_moe_gating_top_k_softmax(logits, None, rule.k)

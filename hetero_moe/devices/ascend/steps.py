@@ -16,7 +16,7 @@ from torch import Tensor
 from hetero_moe.devices.ascend.runtime import AscendRuntime, npu
 from hetero_moe.devices.card.runtime import runtime
 from hetero_moe.devices.card.steps import Launch, Steps
-from hetero_moe.devices.interface import HostStep
+from hetero_moe.devices.ops import HostStep
 
 
 def _borrowed(value: Any) -> Any:

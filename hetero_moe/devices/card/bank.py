@@ -2,18 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hetero_moe import _kernels
-from hetero_moe.devices.card.footprint import PIECE_BYTES, Card
+from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.handoff import pinned_near_card
-from hetero_moe.devices.card.runtime import runtime, zeros
-from hetero_moe.devices.card.settings import Settings
+from hetero_moe.devices.card.runtime import empty, runtime, upload, zeros
+from hetero_moe.devices.card.traits import TRANSFER_BYTES, Card
+from hetero_moe.devices.ops import Experts
 
 
 @dataclass(frozen=True)
@@ -32,14 +34,20 @@ class Stack:
 
 
 def expert_bytes(card: Card, layer: _kernels.ExpertLayer) -> int:
-    return sum(m.nbytes // m.count if m.type in card.tile_types else m.rows * (m.cols + 4) for m in layer.matrices)
+    """Of one expert on the card: its tiles as they are, or else int8 rows with a float32 scale each."""
+    return sum(
+        matrix.nbytes // matrix.count if matrix.type in card.tile_types else matrix.rows * (matrix.cols + 4)
+        for matrix in layer.matrices
+    )
 
 
 class Bank(ABC):
+    """Slots on the card, each for one expert of some layer."""
+
     card: Card
 
-    def __init__(self, settings: Settings, like: _kernels.ExpertLayer, slots: int) -> None:
-        self.settings, self.slots, self.expert_bytes = settings, slots, expert_bytes(self.card, like)
+    def __init__(self, choices: OpChoices, like: _kernels.ExpertLayer, slots: int) -> None:
+        self.choices, self.slots, self.expert_bytes = choices, slots, expert_bytes(self.card, like)
         # Ascend's op takes no fewer than two. A spare one is zeros, and so adds nothing.
         self.stacks = [self._stack(each, max(2, slots)) for each in like.matrices]
 
@@ -53,7 +61,28 @@ class Bank(ABC):
 
     @abstractmethod
     def run(self, x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
-        """As `Experts` does, with slots for ids. The slot `self.slots` stands for an expert that is not here."""
+        """The weighted sum of the experts in these slots, for each token. The slot `self.slots` stands for an expert
+        that is not here."""
+
+
+class BankedExperts(Experts[Tensor]):
+    """Some of a layer's experts, in a bank. Graphs hold only its addresses, so which experts those are can change."""
+
+    def __init__(self, bank: Bank, all_experts: int, experts: Sequence[int]) -> None:
+        self.bank = bank
+        self._slot_of = empty(all_experts, dtype=torch.int32)
+        self.assign(experts)
+
+    def assign(self, experts: Sequence[int]) -> None:
+        """Says which expert each slot holds."""
+        slot_of = np.full(len(self._slot_of), self.bank.slots, np.int32)
+        slot_of[np.asarray(experts)] = range(len(experts))
+        self._slot_of.copy_(upload(slot_of))
+
+    def submit(self, x: Tensor, ids: Tensor, weights: Tensor) -> Callable[[], Tensor]:
+        slots = self._slot_of.index_select(0, ids.flatten()).view(ids.shape)
+        total = self.bank.run(x, slots, weights)
+        return lambda: total
 
 
 class Ring:
@@ -64,21 +93,24 @@ class Ring:
         self._buffers: deque[tuple[Tensor, Any]] = deque([(torch.empty(0), None)] * 2)  # and when each is free again
 
     def send(self, layer: _kernels.ExpertLayer, experts: Sequence[int], bank: Bank, slot: int = 0) -> None:
-        """To the slots from `slot` on, after all that is already in the stream."""
-        step = max(1, PIECE_BYTES // bank.expert_bytes)
+        """Copies the experts into the bank's slots from `slot` on, after all that is already in the stream."""
+        step = max(1, TRANSFER_BYTES // bank.expert_bytes)
         for at in range(0, len(experts), step):
             self._send_piece(layer, experts[at : at + step], bank, slot + at)
 
     def _send_piece(self, layer: _kernels.ExpertLayer, experts: Sequence[int], bank: Bank, slot: int) -> None:
-        (buffer, emptied), used = self._buffers.popleft(), 0
+        buffer, emptied = self._buffers.popleft()
         if emptied:
             emptied.synchronize()
         if len(buffer) < (size := len(experts) * bank.expert_bytes):
             buffer = pinned_near_card(size)
+        used = 0
         for matrix, stack in zip(layer.matrices, bank.stacks, strict=True):
-            targets, staged = [each[slot : slot + len(experts)] for each in stack.tensors], []
+            targets = [each[slot : slot + len(experts)] for each in stack.tensors]
+            staged = []  # a part of the buffer in the shape of each target
             for target in targets:
-                staged.append(buffer[used : (used := used + target.nbytes)].view(target.dtype).view(target.shape))
+                staged.append(buffer[used : used + target.nbytes].view(target.dtype).view(target.shape))
+                used += target.nbytes
             for expert, *arrays in zip(experts, *(each.numpy() for each in staged), strict=True):
                 if stack.scales is None:
                     matrix.copy_tiles(self._context, expert, *arrays)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from hetero_moe import _kernels
 from hetero_moe.devices.card.runtime import empty, pinned, runtime
-from hetero_moe.devices.cpu import Buffer, CpuDevice
+from hetero_moe.devices.cpu.device import CpuDevice
+from hetero_moe.devices.cpu.recorder import Buffer
 from hetero_moe.errors import DeviceError
 from hetero_moe.host.threads import near_card
 
@@ -41,36 +42,41 @@ class Handoff:
     def submit(self, work: Callable[..., Buffer], *operands: Tensor) -> Callable[[], Tensor]:
         """`work` records one op of the CPU device. (With more, their temporaries might be given to the next job's
         inputs, which the stream fills while this one still runs.)"""
-        lent = []
-        for operand in operands:
-            is_float = operand.is_floating_point()
-            lent.append(self.cpu.empty(1, operand.numel(), np.float32 if is_float else np.int32))
-            lent[-1].array = lent[-1].array.reshape(operand.shape)
-            _as_tensor(lent[-1]).view(operand.shape).copy_(operand.float() if is_float else operand, non_blocking=True)
-        self.cpu.graph = _kernels.Graph(self.cpu.context)
-        lent.append(work(*lent))
-        self._jobs.append(_kernels.HandoffJob(self.native, self.cpu.graph))
+        in_use = [self._download(operand) for operand in operands]
+        (graph,), output = self.cpu.recorder.record(lambda: work(*in_use))
+        assert isinstance(graph, _kernels.Graph)
+        in_use.append(output)
+        self._jobs.append(_kernels.HandoffJob(self.native, graph))
         runtime().call_in_stream(*self._jobs[-1].submit_call)
 
         def wait() -> Tensor:
             runtime().call_in_stream(*self.native.wait_call)
-            result = empty(*lent[-1].array.shape, dtype=torch.float32)
-            result.copy_(_as_tensor(lent[-1]).view(result.shape), non_blocking=True)
-            lent.clear()  # whatever reuses them is later in the stream
+            result = empty(*in_use[-1].array.shape, dtype=torch.float32)
+            result.copy_(_as_tensor(in_use[-1]).view(result.shape), non_blocking=True)
+            in_use.clear()  # whatever reuses their memory is later in the stream
             return result.to(self._dtype)
 
         return wait
+
+    def _download(self, operand: Tensor) -> Buffer:
+        """Queues a copy to pinned memory, as float32 or int32."""
+        is_float = operand.is_floating_point()
+        buffer = self.cpu.recorder.empty(1, operand.numel(), np.float32 if is_float else np.int32)
+        buffer.array = buffer.array.reshape(operand.shape)
+        _as_tensor(buffer).view(operand.shape).copy_(operand.float() if is_float else operand, non_blocking=True)
+        return buffer
 
     def wrap(self, work: Callable[[Buffer], Buffer]) -> Callable[[Tensor], Tensor]:
         return lambda x: self.submit(work, x)()
 
     def take_jobs(self) -> list[_kernels.HandoffJob]:
-        """Those since the last call. The stream has their addresses, so keep them for as long as it may run them."""
+        """Returns the jobs submitted since the last call. The stream has their addresses, so keep them for as long as
+        it may run them."""
         jobs, self._jobs = self._jobs, []
         return jobs
 
     def check(self, jobs: list[_kernels.HandoffJob]) -> None:
-        """After a step. Without this, a job that failed or never ran would leave old numbers that look fine."""
+        """Call it after a step. Without this, a job that failed or never ran would leave old numbers that look fine."""
         status = self.native.status()
         self._expected += len(jobs)
         if status.error or status.collected != self._expected:

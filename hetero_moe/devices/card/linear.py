@@ -1,17 +1,20 @@
 """Linear layers: the choice among static W8A8, dynamic W8A8 and floats, and their weights as torch takes them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hetero_moe.devices.card.footprint import held_as_int8
+from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.runtime import upload, upload_bias
-from hetero_moe.devices.card.settings import Settings
+from hetero_moe.devices.card.traits import LONGEST_INT8_SIDE, held_as_int8
+from hetero_moe.weights.params import Role
 from hetero_moe.weights.quantizers import int8_rows
-from hetero_moe.weights.weight import Weight
+from hetero_moe.weights.tensor import Floats
+from hetero_moe.weights.weight import Int8Scales, Weight
 
 
 def floats_of(weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -35,40 +38,86 @@ def int8_of(weight: Weight) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(levels).view(tensor.shape), torch.tensor(scales).view(tensor.shape[:-1])
 
 
+Linear = Callable[[Tensor], Tensor]
+
+
+def joined_int8(weights: Sequence[Weight]) -> tuple[Tensor, Tensor]:
+    """Like `int8_of`, for matrices set one below another."""
+    levels, scales = zip(*map(int8_of, weights), strict=True)
+    return torch.cat(levels, -2), torch.cat(scales, -1)
+
+
+def joined_bias(weights: Sequence[Weight], bias_of: Callable[[Weight], Floats | None]) -> Floats:
+    """With zeros for the layers that have none."""
+    biases = [(bias_of(weight), np.zeros(weight.main.rows, np.float32)) for weight in weights]
+    return np.concatenate([zeros if bias is None else bias for bias, zeros in biases])
+
+
+class _Form(NamedTuple):
+    """How a layer's matmul runs. Layers of the same form can be one matmul."""
+
+    dtype: torch.dtype  # of its weights on the card
+    input_scale: float = 0  # for static W8A8
+    input_offset: float = 0
+
+
 class Linears(ABC):
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._dtype = settings, settings.dtype
-        self._last: tuple[Tensor, tuple[Tensor, Tensor]] | None = None
-        self._loaded: dict[object, Callable[[Tensor], Tensor]] = {}
+    def __init__(self, choices: OpChoices) -> None:
+        self._choices, self._dtype = choices, choices.dtype
+        self._loaded: dict[object, Linear] = {}
 
-    def load(self, weight: Weight) -> Callable[[Tensor], Tensor]:
-        """Each tensor is held once, however many layers use it, as all do a rotation's."""
-        if weight.main not in self._loaded:
-            self._loaded[weight.main] = self._new(weight)
-        return self._loaded[weight.main]
+    def can_join(self, weights: Sequence[Weight]) -> bool:
+        forms = {self._form(weight) for weight in weights}
+        is_too_long = sum(weight.main.rows for weight in weights) > LONGEST_INT8_SIDE
+        return len(forms) == 1 and not (forms.pop().dtype is torch.int8 and is_too_long)
 
-    def _new(self, weight: Weight) -> Callable[[Tensor], Tensor]:
+    def load(self, weights: Sequence[Weight]) -> Linear:
+        """One matmul, whose result is the layers' outputs side by side. They must pass `can_join`."""
+        key = tuple(weight.main for weight in weights)  # a tensor that all layers use, as a rotation, is held once
+        if key not in self._loaded:
+            self._loaded[key] = self._new(weights)
+        return self._loaded[key]
+
+    def _form(self, weight: Weight) -> _Form:
         if weight.main.type == "I8" and not held_as_int8(weight):
-            self._settings.note(f"floats for {weight.module.name} (the int8 matmul takes sides of up to 65,535)")
-        if held_as_int8(weight) and self._settings.fused("matmul"):
-            return self._static(weight) if weight.is_static else self._dynamic(weight)
-        # A router's near ties are too fine for 16 bits.
-        dtype = torch.float32 if weight.module.name.endswith(".ffn_gate_inp") else self._dtype
-        matrix, added = upload(floats_of(weight, dtype)), upload_bias(weight.float_bias(), dtype)
-        return lambda x: torch.nn.functional.linear(x.to(dtype), matrix, added)
+            self._choices.note_slow_route(
+                f"floats for {weight.param.name} (the int8 matmul takes sides of up to 65,535)"
+            )
+        if not held_as_int8(weight) or not self._choices.uses_fused("matmul"):
+            return _Form(torch.float32 if weight.param.role is Role.ROUTER else self._dtype)
+        if not weight.is_static:
+            return _Form(torch.int8)
+        int8 = weight.int8_scales()
+        return _Form(torch.int8, int8.input_scale, int8.input_offset)
 
-    def _quantized(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Neighbours that read one input (q, k and v; gate and up) share this."""
-        if self._last is None or self._last[0] is not x:
-            self._last = x, self._quantize(x)
-        return self._last[1]
+    def _new(self, weights: Sequence[Weight]) -> Linear:
+        if len(weights[0].main.shape) == 3:
+            return self._per_head(weights[0])
+        form = self._form(weights[0])
+        if form.dtype is not torch.int8:
+            matrix = upload(torch.cat([floats_of(weight, form.dtype) for weight in weights]))
+            bias = upload_bias(joined_bias(weights, Weight.float_bias), form.dtype)
+            return lambda x: torch.nn.functional.linear(x.to(form.dtype), matrix, bias)
+        levels, scales = joined_int8(weights)
+        if not form.input_scale:
+            return self._dynamic(levels, scales, joined_bias(weights, Weight.bias))
+        biases = np.concatenate([weight.int8_scales().biases for weight in weights])
+        return self._static(levels, Int8Scales(scales.numpy(), biases, form.input_scale, form.input_offset))
+
+    def _per_head(self, stack: Weight) -> Linear:
+        matrices = upload(floats_of(stack, self._dtype))  # [heads, outputs, inputs]
+        bias = upload_bias(stack.float_bias(), self._dtype)
+
+        def linear(x: Tensor) -> Tensor:
+            by_head = x.view(len(x), len(matrices), -1).transpose(0, 1)
+            y = torch.bmm(by_head, matrices.transpose(1, 2)).transpose(0, 1).contiguous().flatten(1)
+            return y if bias is None else y + bias
+
+        return linear
 
     @abstractmethod
-    def _quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """int8 levels, and a scale for each token."""
+    def _dynamic(self, levels: Tensor, scales: Tensor, bias: Floats) -> Linear:
+        """W8A8 with a scale for each token. The operands are on the host."""
 
     @abstractmethod
-    def _dynamic(self, weight: Weight) -> Callable[[Tensor], Tensor]: ...
-
-    @abstractmethod
-    def _static(self, weight: Weight) -> Callable[[Tensor], Tensor]: ...
+    def _static(self, levels: Tensor, int8: Int8Scales) -> Linear: ...

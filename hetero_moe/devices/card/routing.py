@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hetero_moe.devices.card.runtime import upload
-from hetero_moe.devices.interface import Routing
+from hetero_moe.devices.ops import Routing
 from hetero_moe.weights.weight import Weight
 
 
@@ -15,11 +15,12 @@ class Router:
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         rule = self._rule
         scores = logits.float().sigmoid() if rule.sigmoid else logits.float().softmax(-1)
-        choice = (scores if self._bias is None else scores + self._bias).view(len(scores), rule.groups, -1)
+        choice = scores if self._bias is None else scores + self._bias
+        choice = choice.view(len(scores), rule.groups, -1)
         if rule.kept_groups < rule.groups:
             votes = choice.topk(rule.group_votes).values.sum(-1)
-            lost = torch.ones_like(votes).scatter(1, votes.topk(rule.kept_groups).indices, 0.0)
-            choice = choice - 1e30 * lost[..., None]
+            is_dropped = torch.ones_like(votes).scatter(1, votes.topk(rule.kept_groups).indices, 0.0)
+            choice = choice - 1e30 * is_dropped[..., None]
         ids = choice.view(scores.shape).topk(rule.k).indices
         return ids.int(), self._weighted(scores.gather(1, ids))
 

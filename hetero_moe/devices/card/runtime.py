@@ -25,7 +25,7 @@ class Runtime(ABC):
 
     def enter(self) -> None:
         """torch keeps a current card and stream for each thread, and any thread may run a step."""
-        if not vars(self._threads):
+        if not getattr(self._threads, "has_entered", False):
             self.api.set_device(self.card)
             self.api.set_stream(self.stream)
             self._threads.has_entered = True
@@ -42,7 +42,7 @@ def require_cards(api: Any, kind: str, count: int) -> None:
         raise InputError(f"{count} ranks need a card each, and {api.device_count()} can be seen")
 
 
-_started: list[Runtime] = []
+_started: list[Runtime] = []  # at most one: torch's current card and CANN's callback thread belong to the process
 
 
 def start_runtime(kind: Callable[[int], Runtime], card: int) -> Runtime:

@@ -12,10 +12,13 @@ from torch import Tensor
 
 from hetero_moe.devices.card.handoff import Handoff
 from hetero_moe.devices.card.runtime import empty, pinned, runtime
-from hetero_moe.devices.interface import Forward, HostStep, Replay, Step
+from hetero_moe.devices.device import Forward, Replay
+from hetero_moe.devices.ops import HostStep, Step
 from hetero_moe.weights.tensor import Floats
 
 Launch = Callable[[HostStep], None]
+
+_ALIGNMENT = 128  # of each array, in 32-bit words
 
 
 class _Inputs:
@@ -23,7 +26,8 @@ class _Inputs:
 
     def __init__(self, example: HostStep) -> None:
         arrays = example.arrays()
-        starts = np.cumsum([0, *(-(-each.size // 128) * 128 for each in arrays.values())]).tolist()  # 512-byte aligned
+        padded_sizes = [-(-each.size // _ALIGNMENT) * _ALIGNMENT for each in arrays.values()]
+        starts = np.cumsum([0, *padded_sizes]).tolist()
         self._host = pinned(starts[-1], torch.int32)
         self._host.numpy()[:] = 0
         self._card = empty(starts[-1], dtype=torch.int32)
@@ -34,7 +38,7 @@ class _Inputs:
             return {name: each.view(torch.float32) if name == "hidden" else each for name, each in words.items()}
 
         self._arrays = {name: view.numpy() for name, view in views(self._host).items()}
-        self.step = Step(**views(self._card))
+        self.step = Step(**views(self._card), source=example)
 
     def send(self, step: HostStep) -> None:
         for name, array in step.arrays().items():
@@ -44,7 +48,6 @@ class _Inputs:
 
 class Steps(ABC):
     def __init__(self, handoff: Handoff, dtype: torch.dtype) -> None:
-        self.current: HostStep  # the step that is being run or captured
         self._handoff, self._dtype = handoff, dtype
         self._pool = runtime().api.graph_pool_handle()  # graphs run one at a time, and share memory
         self._results = [pinned(1, torch.float32) for _ in range(2)]
@@ -55,7 +58,7 @@ class Steps(ABC):
 
     def run(self, forward: Forward[Tensor], step: HostStep) -> list[Floats]:
         runtime().enter()
-        self.current, inputs = step, _Inputs(step)
+        inputs = _Inputs(step)
         inputs.send(step)
         results = self._forward(forward, inputs.step)
         return self._finish(results, self._handoff.take_jobs())

@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from hetero_moe.devices.card.bank import Bank, Stack
-from hetero_moe.devices.card.footprint import CUDA
 from hetero_moe.devices.card.runtime import zeros
 from hetero_moe.devices.cuda.tiles import read_tiles
+from hetero_moe.devices.cuda.traits import CUDA
 
 _ROWS = 64  # of a matrix, for one program
 
@@ -47,7 +47,8 @@ class CudaBank(Bank):
     card = CUDA
 
     def run(self, x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
-        (tokens, k), (gate, up, down) = slots.shape, self.stacks
+        tokens, k = slots.shape
+        gate, up, down = self.stacks
         listed, order = slots.flatten().sort()
         starts = torch.searchsorted(
             listed, torch.arange(self.slots + 1, dtype=listed.dtype, device=x.device), out_int32=True
@@ -56,11 +57,12 @@ class CudaBank(Bank):
         blocks = min(tokens * k, triton.cdiv(tokens * k, m) + self.slots)
 
         def multiply(stack: Stack, rows: Tensor, sharing: int) -> Tensor:
-            out = zeros(tokens * k, stack.rows, dtype=x.dtype)  # which the pairs of absent experts stay
+            out = zeros(tokens * k, stack.rows, dtype=x.dtype)  # the rows of absent experts stay zero
             sizes = stack.data[0].nbytes, stack.rows, stack.cols, triton.next_power_of_2(self.slots + 1), m, _ROWS
             operands = rows.contiguous(), stack.data, stack.scales, order, starts, out, self.slots
             _grouped[blocks, triton.cdiv(stack.rows, _ROWS)](*operands, sharing, stack.type, *sizes)
             return out
 
-        terms = multiply(down, torch.nn.functional.silu(multiply(gate, x, k)) * multiply(up, x, k), 1)
+        middle = torch.nn.functional.silu(multiply(gate, x, k)) * multiply(up, x, k)
+        terms = multiply(down, middle, 1)
         return torch.bmm(weights.to(x.dtype)[:, None], terms.view(tokens, k, -1))[:, 0]

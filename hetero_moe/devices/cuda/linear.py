@@ -1,16 +1,15 @@
 """W8A8 linears. torch's own int8 matmul takes no fewer than 17 rows, so decode needs a kernel."""
 
-from collections.abc import Callable
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from hetero_moe.devices.card.linear import Linears, int8_of
+from hetero_moe.devices.card.linear import Linear, Linears
 from hetero_moe.devices.card.runtime import empty, upload, upload_bias
 from hetero_moe.devices.cuda.rowwise import by_rows
-from hetero_moe.weights.weight import Weight
+from hetero_moe.weights.tensor import Floats
+from hetero_moe.weights.weight import Int8Scales
 
 _RUN = 4096  # of a row, quantized at once
 
@@ -69,25 +68,26 @@ def _levels(x: Tensor, scales: Tensor | None, scale: float = 1, offset: float = 
 
 
 class CudaLinears(Linears):
-    def _quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        scales = empty(len(x), dtype=torch.float32)
-        return _levels(x, scales), scales
+    def _dynamic(self, levels: Tensor, scales: Tensor, bias: Floats) -> Linear:
+        matrix, scales, added = upload(levels), upload(scales), upload_bias(bias, torch.float32)
 
-    def _dynamic(self, weight: Weight) -> Callable[[Tensor], Tensor]:
-        (matrix, scales), bias = map(upload, int8_of(weight)), upload_bias(weight.bias(), torch.float32)
-        return lambda x: self._product(matrix, scales, bias, *self._quantized(x))
+        def linear(x: Tensor) -> Tensor:
+            token_scales = empty(len(x), dtype=torch.float32)
+            return self._product(matrix, scales, added, _levels(x, token_scales), token_scales)
 
-    def _static(self, weight: Weight) -> Callable[[Tensor], Tensor]:
-        int8, (matrix, scales) = weight.int8_scales(), map(upload, int8_of(weight))
-        bias = upload(int8.biases)
-        return lambda x: self._product(matrix, scales, bias, _levels(x, None, int8.input_scale, int8.input_offset))
+        return linear
+
+    def _static(self, levels: Tensor, int8: Int8Scales) -> Linear:
+        matrix, scales, biases = upload(levels), upload(int8.scales), upload(int8.biases)
+        return lambda x: self._product(matrix, scales, biases, _levels(x, None, int8.input_scale, int8.input_offset))
 
     def _product(
         self, matrix: Tensor, scales: Tensor, bias: Tensor | None, x: Tensor, token_scales: Tensor | None = None
     ) -> Tensor:
         # Decode is bound by reading the matrix, so it takes narrow blocks, which give every multiprocessor some.
         m, n, k = (16, 32, 256) if len(x) <= 64 else (128, 128, 128)
-        out, grid = empty(len(x), len(matrix), dtype=self._dtype), (triton.cdiv(len(x), m), triton.cdiv(len(matrix), n))
+        out = empty(len(x), len(matrix), dtype=self._dtype)
+        grid = triton.cdiv(len(x), m), triton.cdiv(len(matrix), n)
         _multiply[grid](
             x, matrix, scales, token_scales, bias, out, len(x), *matrix.shape, m, n, k, num_warps=4 if m == 16 else 8
         )

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hetero_moe.devices.card.runtime import empty, upload, upload_bias
-from hetero_moe.devices.interface import Norm
+from hetero_moe.devices.ops import Norm
 from hetero_moe.weights.weight import Weight
 
 _VALUES = 4096  # that one program takes, in whole rows
@@ -70,14 +70,16 @@ def _rotate(
     b = tl.load(row + first + (1 if INTERLEAVED else HALF), inside, 0).to(tl.float32)
     cos = tl.load(cosines + token * 2 * HALF + pair, inside, 0).to(tl.float32)
     sin = tl.load(sines + token * 2 * HALF + pair, inside, 0).to(tl.float32)
-    turned = tl.where(column < HALF, a * cos - b * sin, tl.where(column < 2 * HALF, b * cos + a * sin, a))
-    tl.store(out + number.to(tl.int64) * WIDTH + column, turned, inside)
+    rotated = tl.where(column < HALF, a * cos - b * sin, tl.where(column < 2 * HALF, b * cos + a * sin, a))
+    tl.store(out + number.to(tl.int64) * WIDTH + column, rotated, inside)
 
 
 def rotate(x: Tensor, angles: Tensor, interleaved: bool = False) -> Tensor:
-    """[tokens, heads, width], which may be a slice. Neighbours that turn together come out half the angles apart;
-    queries and keys do alike, so scores are unchanged."""
-    (tokens, heads, width), out = x.shape, empty(*x.shape, dtype=x.dtype)
-    (grid, sizes), kind = by_rows(tokens * heads, width), (heads, angles.shape[-1] // 2, interleaved)
+    """x is [tokens, heads, width], and may be a slice. The two values of an interleaved pair come out apart, one in
+    each half."""
+    tokens, heads, width = x.shape
+    out = empty(*x.shape, dtype=x.dtype)
+    grid, sizes = by_rows(tokens * heads, width)
+    kind = heads, angles.shape[-1] // 2, interleaved
     _rotate[grid](x, angles[0], angles[1], out, x.stride(0), x.stride(1), *sizes, *kind, num_warps=8)
     return out

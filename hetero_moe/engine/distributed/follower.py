@@ -9,7 +9,7 @@ import threading
 from typing import NoReturn
 
 from hetero_moe.engine.messages import EngineConfig
-from hetero_moe.engine.worker import Worker, describe_failure
+from hetero_moe.engine.worker import describe_failure, start_worker
 from hetero_moe.errors import printable
 from hetero_moe.logs import start_logging
 
@@ -18,15 +18,15 @@ log = logging.getLogger("hetero_moe.engine")
 
 def follow(config: EngineConfig, port: int | None = None) -> NoReturn:
     def fail(message: str) -> NoReturn:
-        log.error("rank %d ends: %s", config.device.parallel.rank, printable(message))
+        log.error("rank %d ends: %s", config.parallel.rank, printable(message))
         os._exit(1)  # an orderly exit would wait for a device or a thread that may be stuck
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)  # rank 0 needs us to drain, and then ends us
-    logging.getLogger("hetero_moe").setLevel(logging.ERROR)  # rank 0 says it all
+    logging.getLogger("hetero_moe").setLevel(logging.ERROR)  # rank 0 logs the start-up report
     try:
-        # A rank that rank 0 has started is its to end.
-        Worker(config, port=port, on_fault=(lambda _: None) if port else fail).runner.obey()
+        on_fault = (lambda _: None) if port else fail  # rank 0 ends the ranks that it has started
+        start_worker(config, on_fault=on_fault, port=port).runner.follow()
     except Exception as error:
         fail(describe_failure(error))
     os._exit(0)

@@ -1,4 +1,4 @@
-"""The ranks' life together: starting them, giving orders, and ending them all when one fails."""
+"""Starting the other ranks, and ending them all when one fails."""
 
 import logging
 import os
@@ -10,130 +10,142 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from hetero_moe.devices.group import Group, host_store, store_at
-from hetero_moe.devices.interface import Device
-from hetero_moe.engine.distributed.watchdog import Watch
+from hetero_moe.devices.device import Device
+from hetero_moe.engine.distributed.group import Group, host_store, store_at
+from hetero_moe.engine.distributed.watchdog import Watchdog
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.errors import DeviceError
 
 log = logging.getLogger(__name__)
 
-_VERDICT_S = 2  # for the watch to say why a collective has failed
-_UNSTICK_S = 5  # for a step to fail by itself, once its peers have been killed
+_POLL_S = 0.05
+_DIAGNOSIS_TIMEOUT_S = 2  # for the watchdog to say why a collective has failed
+_EXIT_TIMEOUT_S = 5  # for a step to fail by itself, once the other ranks have been killed
 
 
-def _start(config: EngineConfig, rank: int, port: int) -> "subprocess.Popen[bytes]":
-    """It ends when its standard input does, and so with us."""
-    own = replace(config, device=replace(config.device, parallel=replace(config.device.parallel, rank=rank)))
+class Peers:
+    """The rendezvous, and on rank 0 the processes of the other ranks. Under a launcher there is neither."""
+
+    def __init__(self, config: EngineConfig, port: int | None) -> None:
+        """`port` is rank 0's rendezvous, for a rank that it has started."""
+        self.store = store_at(port) if port else None
+        self.processes: dict[int, subprocess.Popen[bytes]] = {}
+        if not port and not config.parallel.launched:
+            self.store = host_store()
+            for rank in range(1, config.parallel.size):
+                self.processes[rank] = _start_rank(config, rank, self.store.port)
+
+    def wait_for_devices(self, rank: int) -> None:
+        """Joining the group would wait for ever for a rank that has died in opening its device."""
+        if not self.store:
+            return
+        self.store.set(f"opened/{rank}", "")
+        while not self.store.check([f"opened/{other}" for other in self.processes]):
+            if death := self.death():
+                raise DeviceError(death)
+            time.sleep(_POLL_S)
+
+    def death(self) -> str | None:
+        for rank, process in self.processes.items():
+            status = process.poll()
+            if status is not None and status >= 0:
+                return f"rank {rank} ended with status {status}"
+            if status is not None:
+                hint = "; the host may have run out of memory" if status == -signal.SIGKILL else ""
+                return f"rank {rank} was killed by signal {-status}{hint}"
+        return None
+
+    def kill(self) -> None:
+        for process in self.processes.values():
+            process.kill()
+        for process in self.processes.values():
+            process.wait()
+
+
+def _start_rank(config: EngineConfig, rank: int, port: int) -> "subprocess.Popen[bytes]":
+    """The process ends when its standard input does, and so with ours."""
     command = [sys.executable, "-P", "-m", "hetero_moe.engine.distributed.follower"]
     env = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
     process = subprocess.Popen(command, stdin=subprocess.PIPE, env=env)
     assert process.stdin
-    pickle.dump((own, port), process.stdin)
+    pickle.dump((replace(config, parallel=replace(config.parallel, rank=rank)), port), process.stdin)
     process.stdin.flush()
     return process
 
 
+class _Fault(NamedTuple):
+    message: str
+    time: float
+
+
 class Ranks:
-    """`port` is rank 0's rendezvous, for a rank that it has started. With `on_fault`, a fault is fatal at any time;
-    without, it is raised by the next order."""
+    """This rank's membership of the group. With `on_fault`, another rank's fault is reported at once; without, it is
+    raised by the next call that waits for the others."""
 
-    def __init__(self, config: EngineConfig, port: int | None, on_fault: Callable[[str], None] | None) -> None:
-        """Before the device is opened, which may narrow the CPUs that the others would inherit."""
-        self._options, self._on_fault = config.device, on_fault
-        self._store = store_at(port) if port else None
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._fault: tuple[str, float] | None = None
-        self._watch: Watch | None = None
+    def __init__(
+        self, config: EngineConfig, peers: Peers, device: Device[Any], on_fault: Callable[[str], None] | None
+    ) -> None:
+        parallel, context = config.parallel, device.context
+        self._peers, self._on_fault = peers, on_fault
+        self._fault: _Fault | None = None
         self._is_waiting = False
-        if not port and not config.device.parallel.launched:
-            self._store = store = host_store()
-            self._processes |= {
-                rank: _start(config, rank, store.port) for rank in range(1, config.device.parallel.size)
-            }
-
-    def join(self, device: Device[Any]) -> None:
-        parallel, context = self._options.parallel, device.experts.context
-        if self._store:
-            self._store.set(f"opened/{parallel.rank}", "")
-            while not self._store.check([f"opened/{rank}" for rank in self._processes]):
-                if death := self._death():
-                    raise DeviceError(death)
-                time.sleep(0.05)
-        self.group = device.group = Group(parallel, device.backend, self._store)
-        self._watch = Watch(
-            self.group.store, parallel.rank, parallel.size, self._options.patience_s, lambda: context.tasks
-        )
-        self.group.exchange(None)
-        self._watch.start(self._death, self._notice)
-
-    @property
-    def pulse(self) -> int:
-        return self._watch.pulse if self._watch else 0
+        peers.wait_for_devices(parallel.rank)
+        self.group = Group(parallel, device.backend, peers.store)
+        timeout_s = config.options.stall_timeout_s
+        self.watchdog = Watchdog(self.group.store, parallel.rank, parallel.size, timeout_s, lambda: context.tasks)
+        self.group.all_gather_objects(None)  # so that every rank has posted its first heartbeat
+        self.watchdog.start(peers.death, self._handle_fault)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """Around anything that waits for the others. A failure there is usually another rank's, so it is named so."""
-        assert self._watch
+    def waiting_for_others(self) -> Iterator[None]:
+        """Wraps any collective. One that fails has usually lost another rank, and the error then names that rank."""
         if self._fault:
-            raise DeviceError(self._fault[0])
+            raise DeviceError(self._fault.message)
         was_waiting, self._is_waiting = self._is_waiting, True
         try:
             yield
         except RuntimeError as error:
-            deadline = time.monotonic() + _VERDICT_S
-            while not (fault := self._fault[0] if self._fault else self._watch.posted_error()):
-                if time.monotonic() > deadline:
-                    raise
-                time.sleep(0.05)
-            raise DeviceError(fault) from error
+            if cause := self._await_cause():
+                raise DeviceError(cause) from error
+            raise
         finally:
             self._is_waiting = was_waiting
 
     @contextmanager
-    def step(self) -> Iterator[None]:
-        """The same, for work that must get on."""
-        assert self._watch
-        with self.together(), self._watch.busy():
+    def running_step(self) -> Iterator[None]:
+        """Like `waiting_for_others`, and the watchdog also expects progress."""
+        with self.waiting_for_others(), self.watchdog.busy():
             yield
 
-    def confess(self, error: str) -> None:
-        if self._watch and not self._watch.posted_error():
-            self._watch.post_error(error)
+    def report_error(self, error: str) -> None:
+        """Tells the other ranks why this one is ending, unless another has failed first."""
+        if not self.watchdog.posted_error():
+            self.watchdog.post_error(error)
 
     def close(self) -> None:
-        self._fault = self._fault or ("the ranks have been stopped", 0)
-        if self._watch:
-            self._watch.stop()
-        self._kill_others()
-        if self._watch:
-            self.group.close()
+        self._fault = self._fault or _Fault("the ranks have been stopped", 0)
+        self.watchdog.stop()
+        self._peers.kill()
+        self.group.close()
 
-    def _kill_others(self) -> None:
-        for process in self._processes.values():
-            process.kill()
-        for process in self._processes.values():
-            process.wait()
-
-    def _death(self) -> str | None:
-        for rank, process in self._processes.items():
-            if (status := process.poll()) is not None:
-                return f"rank {rank} " + (f"ended with status {status}" if status >= 0 else _killed_by(-status))
+    def _await_cause(self) -> str | None:
+        deadline = time.monotonic() + _DIAGNOSIS_TIMEOUT_S
+        while time.monotonic() < deadline:
+            if cause := self._fault.message if self._fault else self.watchdog.posted_error():
+                return cause
+            time.sleep(_POLL_S)
         return None
 
-    def _notice(self, fault: str) -> None:
-        if not (self._on_fault or self._is_waiting or self._processes):
+    def _handle_fault(self, message: str) -> None:
+        """The watchdog calls this on each of its ticks, for as long as the fault lasts."""
+        if not (self._on_fault or self._is_waiting or self._peers.processes):
             return  # a launched script may end earlier on another rank
-        self._fault = self._fault or (fault, time.monotonic())
-        self._kill_others()
+        self._fault = self._fault or _Fault(message, time.monotonic())
+        self._peers.kill()
         if self._on_fault:
-            self._on_fault(fault)
-        if self._is_waiting and time.monotonic() > self._fault[1] + _UNSTICK_S:
-            log.error("%s; ending this process, which is stuck waiting for it", self._fault[0])
+            self._on_fault(message)
+        if self._is_waiting and time.monotonic() > self._fault.time + _EXIT_TIMEOUT_S:
+            log.error("%s; ending this process, which is stuck waiting for it", self._fault.message)
             os._exit(1)
-
-
-def _killed_by(number: int) -> str:
-    return f"was killed by signal {number}" + "; the host may have run out of memory" * (number == signal.SIGKILL)

@@ -23,7 +23,7 @@ class _Source(SimpleNamespace):
         return list(self.backend.encode(text, add_special_tokens=False).ids)
 
 
-class Guides:
+class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
         endings = sorted(vocabulary.stop_tokens) or [0]  # without any, requests for a grammar are refused
         backend = Tokenizer.from_str(vocabulary.tokenizer_json)
@@ -37,11 +37,13 @@ class Guides:
         )
         self._tokenizer = LLTokenizer(TokenizerWrapper(source), eos_token=endings)
 
-    def new(self, grammar: str) -> "Guide":
-        return Guide(LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS))
+    def compile(self, grammar: str) -> "Grammar":
+        return Grammar(LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS))
 
 
-class Guide:
+class Grammar:
+    """One reply's place in its grammar."""
+
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 

@@ -1,67 +1,68 @@
-"""What speculation has measured: how often guesses come true, and what verifying them costs."""
+"""What speculative decoding has measured: how often drafts are accepted, and what verifying them costs."""
 
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Hashable
 
-_BORROWED = 4  # how many trials a prior counts as
-_MEMORY = 0.995  # what is left of a count after one more trial
-_CONCAVITY = 0.8  # later drafts find more of their experts already read
-_HOPE = 0.1  # the cost that is assumed, for one request, until it has been measured
-_PLAIN_EVERY = 32  # steps; the yardstick moves with the context's length and the machine's load
+_PRIOR_TRIALS = 4  # how many trials a prior counts as
+_DECAY = 0.995  # what is left of a count after one more trial
+_COST_EXPONENT = 0.8  # n drafts cost n to this power, since later ones find more of their experts already read
+_ASSUMED_COST = 0.1  # of one draft for one request, as a share of a step, until it has been measured
+_BASELINE_EVERY = 32  # steps; the time of a step moves with the context's length and the machine's load
 _FORGET_EVERY = 256  # steps
 
 
-class Odds:
-    """The chance that a guess of some kind is right. Where it has seen few, it leans on `parent`, or on a prior."""
+class AcceptanceRates:
+    """The chance that a draft of some kind is accepted. After few trials it leans on `parent`, or else on a prior."""
 
-    def __init__(self, parent: "Odds | None" = None) -> None:
+    def __init__(self, parent: "AcceptanceRates | None" = None) -> None:
         self._parent = parent
-        self._counts: dict[Hashable, tuple[float, float]] = {}
+        self._counts: dict[Hashable, tuple[float, float]] = {}  # accepted and tried, by kind
 
     def of(self, kind: Hashable, prior: float) -> float:
-        right, tried = self._counts.get(kind, (0, 0))
-        return (right + _BORROWED * (self._parent.of(kind, prior) if self._parent else prior)) / (tried + _BORROWED)
-
-    def note(self, kind: Hashable, is_right: bool) -> None:
-        right, tried = self._counts.get(kind, (0, 0))
-        self._counts[kind] = _MEMORY * right + is_right, _MEMORY * tried + 1
         if self._parent:
-            self._parent.note(kind, is_right)
+            prior = self._parent.of(kind, prior)
+        accepted, tried = self._counts.get(kind, (0, 0))
+        return (accepted + _PRIOR_TRIALS * prior) / (tried + _PRIOR_TRIALS)
+
+    def record(self, kind: Hashable, is_accepted: bool) -> None:
+        accepted, tried = self._counts.get(kind, (0, 0))
+        self._counts[kind] = _DECAY * accepted + is_accepted, _DECAY * tried + 1
+        if self._parent:
+            self._parent.record(kind, is_accepted)
 
 
-class Prices:
-    """What drafts add to a step's time, as a share of a plain step of the same requests."""
+class DraftCosts:
+    """What drafts add to a step's time, as a share of the baseline: a step of the same requests with no drafts."""
 
     def __init__(self) -> None:
-        self._batch: Hashable = None
-        self._plain: deque[float] = deque(maxlen=5)
-        self._steps = self._last_plain = 0
-        # The share for one draft, by the number of requests and the bit length of the number of drafts.
+        self._batch: Hashable = None  # the requests that the baseline was measured on
+        self._baseline: deque[float] = deque(maxlen=5)
+        self._steps = self._last_baseline_step = 0
+        # The cost of one draft, by the number of requests and the bit length of the number of drafts.
         self._samples: dict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=7))
 
-    def needs_plain_step(self, batch: Hashable) -> bool:
-        return batch != self._batch or self._steps - self._last_plain > _PLAIN_EVERY
+    def needs_baseline(self, batch: Hashable) -> bool:
+        return batch != self._batch or self._steps - self._last_baseline_step > _BASELINE_EVERY
 
-    def extras(self, requests: int, most: int) -> list[float]:
-        """For 1 to `most` drafts. A size that has not been tried is priced as the one below it, so that it will be."""
-        unit, units = _HOPE / requests, []
+    def estimates(self, requests: int, most: int) -> list[float]:
+        """For 1 to `most` drafts. A size that has not been tried counts as the one below it, so that it gets tried."""
+        unit_cost, unit_costs = _ASSUMED_COST / requests, {}
         for size in range(1, most.bit_length() + 1):
-            samples = self._samples[requests, size]
-            units.append(unit := statistics.median_low([*samples, unit]))
-        return [units[count.bit_length() - 1] * count**_CONCAVITY for count in range(1, most + 1)]
+            unit_cost = unit_costs[size] = statistics.median_low([*self._samples[requests, size], unit_cost])
+        return [unit_costs[count.bit_length()] * count**_COST_EXPONENT for count in range(1, most + 1)]
 
-    def note(self, batch: Hashable, requests: int, drafts: int, seconds: float) -> None:
+    def record(self, batch: Hashable, requests: int, drafts: int, seconds: float) -> None:
         self._steps += 1
         if batch != self._batch:
             self._batch = batch
-            self._plain.clear()
-        if not drafts:
-            self._plain.append(seconds)
-            self._last_plain = self._steps
+            self._baseline.clear()
+        if drafts:
+            extra = max(0, seconds / statistics.median_low(self._baseline) - 1)
+            self._samples[requests, drafts.bit_length()].append(extra / drafts**_COST_EXPONENT)
         else:
-            extra = max(0, seconds / statistics.median_low(self._plain) - 1)
-            self._samples[requests, drafts.bit_length()].append(extra / drafts**_CONCAVITY)
-        if self._steps % _FORGET_EVERY == 0:  # or a bad spell would rule a size out for good
+            self._baseline.append(seconds)
+            self._last_baseline_step = self._steps
+        if self._steps % _FORGET_EVERY == 0:  # or a slow spell would rule a size out for good
             for samples in filter(None, self._samples.values()):
                 samples.popleft()

@@ -1,121 +1,154 @@
-"""How many tokens to guess in each step, and from which source: as many as give the most tokens a second.
+"""How many tokens to draft in each step, and from which source: as many as give the most tokens a second.
 
 A draft never changes a reply. Each token is sampled as usual from the model's own logits; where it equals the draft,
 the step already holds the logits for the next one.
 """
 
-import itertools
-import operator
 import sys
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from hetero_moe.checkpoints.mtp import Speculation
-from hetero_moe.devices.interface import PAGE_SIZE
+from hetero_moe.cache.sequence import Sequence
+from hetero_moe.devices.ops import PAGE_SIZE
 from hetero_moe.engine.runner import Runner
-from hetero_moe.engine.scheduler import Chunk, Sequence
-from hetero_moe.engine.speculation.drafts import Lookup, Predictions
-from hetero_moe.engine.speculation.estimates import Odds, Prices
+from hetero_moe.engine.scheduler import Chunk
+from hetero_moe.engine.speculation.estimates import AcceptanceRates, DraftCosts
+from hetero_moe.engine.speculation.mtp import MtpDrafter
+from hetero_moe.engine.speculation.ngram import NgramLookup
+from hetero_moe.options import Speculation
+from hetero_moe.weights.tensor import Floats
 
-STEP_ROWS = 16  # the least that a step may have, drafts included
+VERIFIED_ROWS = 16  # a decode step may have at least so many tokens, drafts included
 _DEEPEST_MTP = 3
 _MTP_PRIOR = 0.7
-_LONG_SHOT = 0.2  # not worth even the time to weigh it
-_MARGIN = 1.03  # a gain that is worth the doubt in its estimate
+_LEAST_CHANCE = 0.2  # a less likely draft is not even considered
+_LEAST_GAIN = 1.03  # drafts must promise this much, since the estimates are noisy
 
 
-def _ngram(length: int) -> tuple[tuple[str, int], float]:
-    """The kind of a guess that follows a match of this length, and its prior."""
-    return ("ngram", length if length < 4 else min(length, 64).bit_length() + 1), length / (length + 4)
+class _Kind(NamedTuple):
+    """Drafts that share an acceptance rate."""
+
+    source: str
+    level: int  # for MTP the depth, and for n-grams a class of the match's length
+
+
+def _ngram_kind(match_length: int) -> _Kind:
+    """Lengths from 4 on are classed by powers of two."""
+    return _Kind("ngram", match_length if match_length < 4 else min(match_length, 64).bit_length() + 1)
 
 
 @dataclass
-class _Request:
-    end: int
-    odds: Odds
-    lookup: Lookup | None
+class _Drafting:
+    """One request's part in speculation."""
+
+    max_length: int
+    rates: AcceptanceRates
+    lookup: NgramLookup | None
     source: str = ""  # of its drafts in this step
+
+    def chances(self, drafts: Iterable[tuple[_Kind, float]]) -> list[float]:
+        """For each draft, given by its kind and its prior: the chance that it and all before it are accepted."""
+        chances, chance = [], 1.0
+        for kind, prior in drafts:
+            chance *= self.rates.of(kind, prior)
+            if chance <= _LEAST_CHANCE:
+                break
+            chances.append(chance)
+        return chances
 
 
 class Speculator:
-    def __init__(self, speculation: Speculation, runner: Runner[Any], step_pages: int = sys.maxsize) -> None:
-        self._looks_up = speculation in ("auto", "ngram")
-        self._predictions = Predictions(runner) if runner.predicts else None
-        self._rows, self._step_pages = runner.graphs or STEP_ROWS, step_pages
-        self._odds, self.prices = Odds(), Prices()
-        self._requests: dict[Sequence, _Request] = {}
-        self.sources = ["ngram"] * self._looks_up + ["mtp"] * runner.predicts
-        self.drafted, self.accepted = dict.fromkeys(self.sources, 0), dict.fromkeys(self.sources, 0)
+    def __init__(self, speculation: Speculation, runner: Runner[Any], max_pages: int = sys.maxsize) -> None:
+        self._uses_ngrams = speculation in ("auto", "ngram")
+        self._mtp = MtpDrafter(runner) if runner.runs_mtp else None
+        self._max_rows, self._max_pages = runner.graphs or VERIFIED_ROWS, max_pages
+        self._rates = AcceptanceRates()  # over all requests
+        self.costs = DraftCosts()
+        self._requests: dict[Sequence, _Drafting] = {}
+        self._batch: tuple[int, ...] = ()  # the requests of the step under way, if it is all decode
+        self.sources = [name for name, is_used in (("ngram", self._uses_ngrams), ("mtp", self._mtp)) if is_used]
+        self.drafted = dict.fromkeys(self.sources, 0)
+        self.accepted = dict.fromkeys(self.sources, 0)
 
-    def add(self, sequence: Sequence, end: int) -> None:
-        self._requests[sequence] = _Request(end, Odds(self._odds), Lookup(sequence.tokens) if self._looks_up else None)
+    def add(self, sequence: Sequence, max_length: int) -> None:
+        lookup = NgramLookup(sequence.tokens) if self._uses_ngrams else None
+        self._requests[sequence] = _Drafting(max_length, AcceptanceRates(self._rates), lookup)
 
     def remove(self, sequence: Sequence) -> None:
         del self._requests[sequence]
 
-    def propose(self, chunks: list[Chunk]) -> None:
-        """Fills in their drafts."""
-        self._batch = tuple(chunk.sequence.id for chunk in chunks) if all(chunk.is_decode for chunk in chunks) else ()
-        pages = [len(chunk.sequence.pages) for chunk in chunks]
-        room = min(self._rows - len(chunks), (self._step_pages - sum(pages)) // max(pages))
-        if not (self.sources and self._batch) or room <= 0 or self.prices.needs_plain_step(self._batch):
-            return
-        offers = sorted(
-            ((chance, at) for at, chunk in enumerate(chunks) for chance in self._chances(chunk.sequence, room)),
-            reverse=True,
-        )[:room]
-        if not offers:
-            return
-        tokens = list(itertools.accumulate((chance for chance, _ in offers), initial=len(chunks)))
-        extras = self.prices.extras(len(chunks), len(offers))
-        rates = [_MARGIN * len(chunks), *(each / (1 + extra) for each, extra in zip(tokens[1:], extras, strict=True))]
-        taken = [chunks[at].sequence for _, at in offers[: rates.index(max(rates))]]
-        counts = {own: taken.count(own) for own in taken}
-        by_mtp = {own: count for own, count in counts.items() if self._requests[own].source == "mtp"}
-        drafts = self._predictions.draft(by_mtp) if self._predictions else {}
-        for chunk in (chunk for chunk in chunks if chunk.sequence in counts):
-            request = self._requests[own := chunk.sequence]
-            chunk.drafts.extend(
-                request.lookup.draft(counts[own]) if request.lookup and own not in drafts else drafts[own]
-            )
-            self.drafted[request.source] += counts[own]
-
-    def _chances(self, sequence: Sequence, room: int) -> list[float]:
-        """That each of its drafts would be reached and be right, from the better source."""
-        request, length = self._requests[sequence], len(sequence.tokens)
-        room = min(room, request.end - length - 1, PAGE_SIZE * len(sequence.pages) - length)
-        kinds: dict[str, Iterable[tuple[tuple[str, int], float]]] = {"": ()}
-        if request.lookup and (matched := request.lookup.length):
-            kinds["ngram"] = map(_ngram, range(matched, matched + room))
-        if self._predictions and self._predictions.first(sequence) is not None:
-            kinds["mtp"] = [(("mtp", at), _MTP_PRIOR) for at in range(min(room, _DEEPEST_MTP))]
-        chances = {}
-        for source, own in kinds.items():
-            reached = itertools.accumulate(itertools.starmap(request.odds.of, own), operator.mul)
-            chances[source] = list(itertools.takewhile(lambda chance: chance > _LONG_SHOT, reached))
-        request.source = max(chances, key=lambda source: sum(chances[source]))
-        return chances[request.source]
+    def add_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
+        is_decode = all(chunk.is_decode for chunk in chunks)
+        self._batch = tuple(chunk.sequence.id for chunk in chunks) if is_decode else ()
+        if not self.sources or not is_decode or self.costs.needs_baseline(self._batch):
+            return chunks
+        drafts = self._draft(self._choose_counts([chunk.sequence for chunk in chunks]))
+        return [replace(chunk, drafts=tuple(drafts.get(chunk.sequence, ()))) for chunk in chunks]
 
     def observe(self, chunk: Chunk, depth: int) -> None:
-        """After each sampled token, of which `depth` came before it in this step. Guesses that were free to make teach
-        as much unverified, so a source that has been dropped comes back when it would pay."""
+        """Call it after each sampled token, of which `depth` came before it in this step.
+
+        A source's first guess costs nothing, so it is checked even when it was not drafted. A source that has fallen
+        out of use thus comes back when it would pay."""
         request, token = self._requests[chunk.sequence], chunk.sequence.tokens[-1]
         if lookup := request.lookup:
             if lookup.length:
-                request.odds.note(_ngram(lookup.length)[0], lookup.draft(1) == [token])
+                request.rates.record(_ngram_kind(lookup.length), lookup.draft(1) == [token])
             lookup.follow()
+        if depth == 0 and self._mtp and (guess := self._mtp.first_draft(chunk.sequence)) is not None:
+            request.rates.record(_Kind("mtp", 0), guess == token)
         if depth < len(chunk.drafts):
-            self.accepted[request.source] += chunk.drafts[depth] == token
-            if depth and request.source == "mtp":
-                request.odds.note(("mtp", depth), chunk.drafts[depth] == token)
-        if not depth and self._predictions and (guess := self._predictions.first(chunk.sequence)) is not None:
-            request.odds.note(("mtp", 0), guess == token)
+            is_accepted = chunk.drafts[depth] == token
+            self.accepted[request.source] += is_accepted
+            if depth > 0 and request.source == "mtp":
+                request.rates.record(_Kind("mtp", depth), is_accepted)
 
-    def catch_up(self, chunks: list[Chunk]) -> None:
-        if self._predictions:
-            self._predictions.catch_up(chunks)
+    def catch_up(self, chunks: list[Chunk], states: Floats | None) -> None:
+        if self._mtp and states is not None:
+            self._mtp.catch_up(chunks, states)
 
-    def note_time(self, chunks: list[Chunk], seconds: float) -> None:
+    def record_time(self, chunks: list[Chunk], seconds: float) -> None:
         if self._batch:
-            self.prices.note(self._batch, len(chunks), sum(len(chunk.drafts) for chunk in chunks), seconds)
+            self.costs.record(self._batch, len(chunks), sum(len(chunk.drafts) for chunk in chunks), seconds)
+
+    def _choose_counts(self, sequences: list[Sequence]) -> Counter[Sequence]:
+        """Takes the likeliest drafts of all sequences, as many as give the highest expected rate."""
+        pages = [len(sequence.pages) for sequence in sequences]
+        room = min(self._max_rows - len(sequences), (self._max_pages - sum(pages)) // max(pages))
+        if room <= 0:
+            return Counter()
+        offers = [(chance, sequence) for sequence in sequences for chance in self._chances(sequence, room)]
+        offers = sorted(offers, key=lambda offer: -offer[0])[:room]
+        best_count, best_rate = 0, _LEAST_GAIN * len(sequences)
+        expected_tokens = float(len(sequences))
+        for count, cost in enumerate(self.costs.estimates(len(sequences), len(offers)), 1):
+            expected_tokens += offers[count - 1][0]
+            if (rate := expected_tokens / (1 + cost)) > best_rate:
+                best_count, best_rate = count, rate
+        return Counter(sequence for _, sequence in offers[:best_count])
+
+    def _chances(self, sequence: Sequence, room: int) -> list[float]:
+        """Chooses the sequence's better source, and returns the chances of its drafts."""
+        request, length = self._requests[sequence], len(sequence.tokens)
+        room = min(room, request.max_length - length - 1, PAGE_SIZE * len(sequence.pages) - length)
+        by_source: dict[str, list[float]] = {"": []}
+        if request.lookup and (matched := request.lookup.length):
+            lengths = range(matched, matched + room)
+            by_source["ngram"] = request.chances((_ngram_kind(each), each / (each + 4)) for each in lengths)
+        if self._mtp and self._mtp.first_draft(sequence) is not None:
+            depths = range(min(room, _DEEPEST_MTP))
+            by_source["mtp"] = request.chances((_Kind("mtp", depth), _MTP_PRIOR) for depth in depths)
+        request.source = max(by_source, key=lambda source: sum(by_source[source]))
+        return by_source[request.source]
+
+    def _draft(self, counts: Counter[Sequence]) -> dict[Sequence, list[int]]:
+        from_mtp = {each: count for each, count in counts.items() if self._requests[each].source == "mtp"}
+        drafts = self._mtp.draft(from_mtp) if self._mtp else {}
+        for sequence, count in counts.items():
+            request = self._requests[sequence]
+            self.drafted[request.source] += count
+            if request.lookup and request.source == "ngram":
+                drafts[sequence] = request.lookup.draft(count)
+        return drafts

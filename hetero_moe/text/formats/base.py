@@ -29,7 +29,7 @@ class CallReading:
     reader: Reader
     sink: Sink
     tools: Mapping[str, Tool]
-    is_guided: bool = False  # a grammar has kept the model to the format, so there are no slips to allow for
+    has_grammar: bool = False  # a grammar has kept the model to the format, so there are no slips to allow for
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -130,7 +130,7 @@ class _Arguments:
     def _text(self, emit: Emit) -> Reading[bool]:
         """Emits a value's text, and takes the tags that close it."""
         reader, closing = self._reader, self._format.value[1]
-        if self._reading.is_guided:  # exactly as the grammar has it
+        if self._reading.has_grammar:  # exactly as the grammar has it
             return (yield from reader.until([closing, closing.lstrip()], emit)) is not None
         tags = [self._value_close, self._key_open, *self._format.closing_tags]
         markers = [*tags, *(f"\n{tag}" for tag in tags)]

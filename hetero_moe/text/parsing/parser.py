@@ -31,7 +31,7 @@ class Syntax:
     calls: CallFormat | None = None
     tools: Mapping[str, Tool] = field(default_factory=dict)
     parallel: bool = True
-    is_guided: bool = False  # by a grammar
+    has_grammar: bool = False  # a grammar holds the reply to this syntax
     is_forced: bool = False  # a grammar allows only its answer or calls, so a marker in that answer is mere text
 
     @property
@@ -43,7 +43,7 @@ class Syntax:
     def call_openers(self) -> tuple[str, ...]:
         if not self.calls:
             return ()
-        return (*self.calls.section_openers, *self.calls.triggers, *(() if self.is_guided else self.calls.shortcuts))
+        return (*self.calls.section_openers, *self.calls.triggers, *(() if self.has_grammar else self.calls.shortcuts))
 
 
 class _NoSink:
@@ -114,7 +114,7 @@ class Parser:
     def _openers_in_thought(self) -> tuple[str, ...]:
         """A grammar holds the model to the format only after the thought, or after a tag that is never mere words."""
         syntax = self._syntax
-        if syntax.is_guided:
+        if syntax.has_grammar:
             return syntax.calls.section_openers if syntax.calls and syntax.calls.ends_reasoning else ()
         return syntax.call_openers
 
@@ -169,7 +169,7 @@ class Parser:
                     pass
 
     def _is_opener_quoted(self) -> bool:
-        return not self._syntax.is_guided and self._quoting.opening is not None
+        return not self._syntax.has_grammar and self._quoting.opening is not None
 
     def _read_call(self, opener: str, sink: Sink) -> Reading[bool]:
         """After the opener. If no call follows, nothing is taken."""
@@ -177,7 +177,7 @@ class Parser:
         assert calls
         with reader.bookmark() as start:
             trigger = (yield from reader.take(*calls.triggers)) if opener in calls.section_openers else opener
-            reading = CallReading(reader, sink, syntax.tools, syntax.is_guided)
+            reading = CallReading(reader, sink, syntax.tools, syntax.has_grammar)
             if trigger and (yield from calls.read(reading, trigger)):
                 return True
             reader.rewind(start)

@@ -60,10 +60,10 @@ def build_prompt(template: Template, escape: Escape, chat: Conversation, force_t
         calls=template.calls if tools else None,
         tools={tool.name: tool for tool in tools},
         parallel=chat.choice.parallel,
-        is_guided=is_forced or len(callable_tools) < len(tools) or any(tool.strict for tool in tools),
+        has_grammar=is_forced or len(callable_tools) < len(tools) or any(tool.strict for tool in tools),
         is_forced=is_forced,
     )
-    grammar = grammar_for(syntax, chat.constraint, callable_tools, must_call) if syntax.is_guided else None
+    grammar = grammar_for(syntax, chat.constraint, callable_tools, must_call) if syntax.has_grammar else None
     return Prompt(text + escape(begun), syntax, grammar)
 
 
@@ -100,9 +100,9 @@ def _render(
         variables |= {"enable_thinking": wants_thought, "thinking": wants_thought}
     history = _arranged(chat.messages[:-1] if chat.continues else chat.messages, template.keeps_late_system)
     messages = _for_template(history, template, thinking, escape)
-    if tools and template.calls and (guide := _tool_guide(template, template.calls, tools, messages, escape)):
+    if tools and template.calls and (usage := _tool_instructions(template, template.calls, tools, messages, escape)):
         system = messages.pop(0)["content"] + "\n\n" if messages and messages[0]["role"] == "system" else ""
-        messages.insert(0, {"role": "system", "content": system + guide})
+        messages.insert(0, {"role": "system", "content": system + usage})
     declared = [{"type": "function", "function": escape(_declaration(tool))} for tool in tools]
     if template.calls and template.calls.sorts_tools:
         declared = sorted_keys(declared)
@@ -202,7 +202,7 @@ def _arguments(call: Call) -> Json:
     return value if isinstance(value, dict) else {"unparsed": call.arguments}
 
 
-def _tool_guide(
+def _tool_instructions(
     template: Template, format: CallFormat, tools: Sequence[Tool], messages: list[Json], escape: Escape
 ) -> str:
     """What the template leaves unsaid about the tools, for the system message."""

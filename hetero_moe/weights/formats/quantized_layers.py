@@ -5,7 +5,6 @@ same scales, so nothing is rounded twice.
 """
 
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 
@@ -14,6 +13,8 @@ from hetero_moe.weights.tensor import BLOCKS, FLOAT_TYPES, Bytes, Floats, Parts,
 
 _MODELSLIM_TYPES = ("FLOAT", "W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W4A8_DYNAMIC")
 _FP8_BLOCK = 128
+# Looking each byte up is several times faster than converting it.
+_FP8_VALUES = decode("F8_E4M3", np.arange(256, dtype=np.uint8)).astype(np.float32)
 
 
 def normalize(parts: Parts, declared: object) -> Parts:
@@ -44,15 +45,6 @@ def _misfit(scale: Tensor, weight: Tensor) -> InputError:
     return InputError(f"{scale.origin} has the shape {scale.shape}, which does not fit a weight of {weight.shape}")
 
 
-@cache
-def _fp8_values() -> Floats:
-    """E4M3 as DeepSeek uses it: a bias of 7, no infinities, and NaN only where all seven bits are set."""
-    code = np.arange(256)
-    exponent, fraction = code >> 3 & 15, (code & 7) / 8
-    size = np.where(exponent, (1 + fraction) * 2.0 ** (exponent - 7), fraction * 2.0**-6)
-    return np.where(code & 127 == 127, np.nan, np.where(code & 128, -size, size)).astype(np.float32)
-
-
 def _from_fp8(parts: Parts) -> Parts:
     """To bfloat16, as DeepSeek's own conversion does. One scale covers 128 x 128 weights, a row, or the whole tensor.
     Despite its name, DeepSeek's weight_scale_inv multiplies the weights, as compressed-tensors' weight_scale does."""
@@ -72,7 +64,7 @@ def _from_fp8(parts: Parts) -> Parts:
 
     def read(start: int, stop: int) -> Bytes:
         scales = scale.floats()[np.arange(start, stop) // high].repeat(wide, axis=1)[:, : weight.cols]
-        return to_bfloat16(_fp8_values().take(weight.read(start, stop)) * scales)
+        return to_bfloat16(_FP8_VALUES.take(weight.read(start, stop)) * scales)
 
     return {**parts, "weight": Tensor("BF16", weight.shape, weight.origin, read)}
 
@@ -110,7 +102,7 @@ def _from_packed_int4(parts: Parts) -> Parts:
     """compressed-tensors: eight levels to an int32 along the row, lowest first."""
     packed = _take(parts, "weight_packed", ("I32",), parts["weight_packed"])
     scale = _take(parts, "weight_scale", FLOAT_TYPES, packed)
-    parts.pop("weight_shape", None)  # the layout knows it
+    parts.pop("weight_shape", None)  # the model's config gives it
     if scale.rows != packed.rows:
         raise _misfit(scale, packed)
 

@@ -1,0 +1,42 @@
+"""What the cache manager asks of each kind of cache."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+from hetero_moe.cache.sequence import Sequence
+
+
+class Group(ABC):
+    """The bookkeeping for all layers' caches of one kind. It counts in tokens, and holds no tensor.
+
+    A hit is a number of tokens from which a sequence can go on without computing them. It is never less than
+    `sequence.computed`, which the manager moves only after it has told the groups.
+    """
+
+    @abstractmethod
+    def longest_hit(self, sequence: Sequence, limit: int) -> int:
+        """The longest one that does not pass `limit`."""
+
+    @abstractmethod
+    def has_room(self, sequence: Sequence, hit: int) -> bool: ...
+
+    @abstractmethod
+    def reserve(self, sequence: Sequence, hit: int) -> None:
+        """Gives the sequence what is cached up to the hit, and room for the rest of its tokens."""
+
+    @abstractmethod
+    def commit(self, sequence: Sequence, stop: int) -> None:
+        """The tokens before `stop` are final, and may be offered to other sequences. What the step computed beyond
+        them came from rejected drafts, and must have no effect on later steps."""
+
+    @abstractmethod
+    def release(self, sequence: Sequence) -> None: ...
+
+    @abstractmethod
+    def save(self) -> None:
+        """Copies what has been committed or released to the slower tiers, if there are any."""
+
+    @abstractmethod
+    def restore(self, limits: Mapping[Sequence, int]) -> set[Sequence]:
+        """Brings back from those tiers what would lengthen each sequence's hit, up to its limit. Returns the sequences
+        for which more is to come."""

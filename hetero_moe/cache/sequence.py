@@ -1,0 +1,59 @@
+"""A request's tokens, how far they have been computed, and the keys under which their pages are cached."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+from hetero_moe.devices.ops import PAGE_SIZE
+
+
+class Priority(IntEnum):
+    """A cached page's eviction priority. Pages that are likelier to be wanted again are kept longer."""
+
+    ONE_OFF = 0
+    STREAMED = 1  # somebody is reading along, and will probably answer
+    REUSED = 2
+
+
+class Media(NamedTuple):
+    """Input that token ids do not identify, such as a picture. It stands at the positions from `start` to `stop`."""
+
+    digest: bytes
+    start: int
+    stop: int
+
+
+@dataclass(eq=False)
+class Sequence:
+    id: int
+    tokens: list[int]  # the prompt, then what has been sampled
+    wants_all_logits: bool = False  # while its prompt is being scored
+    computed: int = 0  # how many of the tokens are in the cache
+    pages: list[int] = field(default_factory=list)
+    arrival: int = 0
+    reused: int = 0  # how many of the computed tokens came from the prefix cache
+    priority: Priority = Priority.ONE_OFF  # its pages get this when it ends
+    salt: str = ""  # it shares pages only with sequences of the same salt
+    media: tuple[Media, ...] = ()
+    _keys: list[bytes] = field(default_factory=list)
+
+    @property
+    def remaining(self) -> int:
+        return len(self.tokens) - self.computed
+
+    def key(self, page: int) -> bytes:
+        """The cache key of its `page`th page, which must be full. It covers everything up to that page's end."""
+        while len(self._keys) <= page:
+            self._keys.append(self._next_key())
+        return self._keys[page]
+
+    def _next_key(self) -> bytes:
+        """The hash is cryptographic, so that no client can forge another's prefix. The salt has another hash than the
+        pages, so that no salt can stand for a page."""
+        start = len(self._keys) * PAGE_SIZE
+        stop = start + PAGE_SIZE
+        previous = self._keys[-1] if self._keys else hashlib.blake2s(self.salt.encode(errors="surrogatepass")).digest()
+        media = [tuple(each) for each in self.media if each.start < stop and start < each.stop]
+        return hashlib.sha256(previous + array("i", self.tokens[start:stop]).tobytes() + repr(media).encode()).digest()

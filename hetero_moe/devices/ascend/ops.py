@@ -1,0 +1,46 @@
+"""The ops that have a vendor's kernel on Ascend."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from hetero_moe.devices.ascend import latent, rowwise
+from hetero_moe.devices.ascend.attention import GroupedAttention, UnfusedLatentAttention
+from hetero_moe.devices.ascend.linear import AscendLinears
+from hetero_moe.devices.ascend.routing import FusedRouter
+from hetero_moe.devices.ascend.steps import AscendSteps
+from hetero_moe.devices.card.choices import OpChoices
+from hetero_moe.devices.card.handoff import Handoff
+from hetero_moe.devices.card.ops import CardOps
+from hetero_moe.devices.ops import Attend, KvCache, LatentAttend, LatentWeights, Norm, Routing
+from hetero_moe.weights.weight import Weight
+
+
+class AscendOps(CardOps):
+    def __init__(self, choices: OpChoices, handoff: Handoff, steps: AscendSteps) -> None:
+        super().__init__(choices, handoff, AscendLinears(choices))
+        self._steps = steps
+
+    def load_norm(self, weight: Weight, epsilon: float) -> Norm[Tensor]:
+        return rowwise.RmsNorm(self._choices, weight, epsilon)
+
+    def load_routing(self, rule: Routing, bias: Weight | None) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        return FusedRouter(self._choices, rule, bias)
+
+    def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attend[Tensor]:
+        if cache.layout.is_latent:
+            return UnfusedLatentAttention(self._choices, cache, heads, scale)
+        return GroupedAttention(self._choices, self._steps, cache, heads, scale)
+
+    def load_fused_latent_attention(
+        self, cache: KvCache, weights: LatentWeights, scale: float
+    ) -> LatentAttend[Tensor] | None:
+        if not latent.fits(self._choices, cache, weights):
+            return None
+        return latent.FusedLatentAttention(self._choices, self._steps, cache, weights, scale)
+
+    def rotate(self, x: Tensor, angles: Tensor, head_dim: int, interleaved: bool = False) -> Tensor:
+        return rowwise.rotate(self._choices, x.view(len(x), -1, head_dim), angles, interleaved).flatten(1)
+
+    def _swiglu(self, both: Tensor) -> Tensor:
+        return rowwise.swiglu(self._choices, both)

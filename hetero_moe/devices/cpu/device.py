@@ -1,0 +1,96 @@
+"""The CPU device as the engine sees it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from hetero_moe import _kernels
+from hetero_moe.devices.cpu.ops import CpuExperts, CpuOps
+from hetero_moe.devices.cpu.recorder import Buffer, Recorder
+from hetero_moe.devices.device import Device, ExpertTotals, Forward, Replay, TensorGroup
+from hetero_moe.devices.ops import Collectives, Experts, HostStep, KvCache, KvLayout, Ops, Step
+from hetero_moe.host.topology import Host
+from hetero_moe.weights.tensor import Bytes, Floats
+
+
+class CpuDevice(Device[Buffer]):
+    name, backend = "cpu", "gloo"
+
+    def __init__(self, context: _kernels.Context, allocate: Callable[[int], Bytes] | None = None) -> None:
+        """`allocate` gives activations their memory, if it is to be other than NumPy's."""
+        self.context = context
+        self.recorder = Recorder(context, allocate)
+        self.ops = CpuOps(self.recorder)
+        self._mailbox = _kernels.Mailbox()
+
+    def describe(self) -> str:
+        huge_pages = "on" if Host.current().has_huge_pages() else "off (slower: see transparent_hugepage in sysfs)"
+        return (
+            f"cpu, ISA {self.context.isa}, {self.context.threads} pinned threads, "
+            f"{self.context.nodes} NUMA node(s), huge pages {huge_pages}"
+        )
+
+    def cache_key(self) -> list[object]:
+        return [self.name, self.context.isa]
+
+    def run(self, forward: Forward[Buffer], step: HostStep) -> list[Floats]:
+        return self.capture(forward, step)(step)
+
+    def capture(self, forward: Forward[Buffer], example: HostStep) -> Replay:
+        inputs = {name: array.copy() for name, array in example.arrays().items()}
+        buffers: dict[str, Any] = {name: Buffer(array) for name, array in inputs.items()}
+        segments, outputs = self.recorder.record(lambda: forward(Step(**buffers)))
+        calls = [each.replay if isinstance(each, _kernels.Graph) else each for each in segments]
+        results = [each.array for each in outputs]
+
+        def replay(step: HostStep) -> list[Floats]:
+            for name, buffer in inputs.items():
+                array = getattr(step, name)
+                buffer[..., : array.shape[-1]] = array  # a page table may be narrower than the example's
+            for call in calls:
+                call()
+            return results
+
+        return replay
+
+    def new_kv_cache(self, layout: KvLayout, pages: int) -> KvCache:
+        return KvCache(
+            layout, _kernels.KvCache(pages, layout.heads, layout.key_dim, layout.value_dim, layout.is_latent)
+        )
+
+    def read_page(self, caches: Sequence[KvCache], page: int) -> Bytes:
+        return np.concatenate([cache.memory.page(page) for cache in caches])
+
+    def write_page(self, caches: Sequence[KvCache], page: int, data: Bytes) -> None:
+        for cache in caches:
+            target = cache.memory.page(page)
+            target[:], data = data[: len(target)], data[len(target) :]
+
+    def collectives(self, group: TensorGroup) -> Collectives[Buffer]:
+        return _Collectives(self.recorder, self.ops, group)
+
+    def host_experts(self, layer: _kernels.ExpertLayer) -> Experts[Buffer]:
+        return CpuExperts(self.recorder, self._mailbox, layer)
+
+    def expert_totals(self) -> ExpertTotals:
+        return ExpertTotals(self._mailbox.seconds, self._mailbox.seconds, self._mailbox.bytes)
+
+
+class _Collectives(Collectives[Buffer]):
+    """They are torch's, so the graph breaks at each."""
+
+    def __init__(self, recorder: Recorder, ops: Ops[Buffer], group: TensorGroup) -> None:
+        self._recorder, self._ops, self._group = recorder, ops, group
+        self.size = group.tensor_size
+
+    def all_reduce(self, x: Buffer) -> Buffer:
+        total = self._ops.scale(x, 1)  # a copy, since x may be a constant
+        self._recorder.add_call(partial(self._group.all_reduce, total.array))
+        return total
+
+    def all_gather(self, x: Buffer) -> Buffer:
+        stacked = self._recorder.empty(self.size * x.rows, x.cols)
+        self._recorder.add_call(partial(self._group.all_gather, x.array, stacked.array))
+        return self._ops.concat([Buffer(part) for part in np.split(stacked.array, self.size)])

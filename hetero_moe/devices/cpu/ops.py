@@ -1,0 +1,140 @@
+"""The CPU device's ops. They compute nothing themselves: each appends to the graph that is being recorded."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from hetero_moe import _kernels
+from hetero_moe._kernels import Graph
+from hetero_moe.devices.cpu.recorder import Buffer, Recorder
+from hetero_moe.devices.cpu.tiles import load_matrix
+from hetero_moe.devices.ops import Attend, Experts, KvCache, Norm, Ops, Routing, Step
+from hetero_moe.weights.tensor import Floats, Tensor
+from hetero_moe.weights.weight import Weight
+
+
+class CpuOps(Ops[Buffer]):
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._add_op = recorder, recorder.add_op
+        self._matrices: dict[Tensor, _kernels.Matrix] = {}  # so that a tied embedding and head are held once
+
+    def _matrix(self, weight: Weight) -> _kernels.Matrix:
+        if weight.main not in self._matrices:
+            self._matrices[weight.main] = load_matrix(self._recorder.context, weight)
+        return self._matrices[weight.main]
+
+    def load_embedding(self, weight: Weight) -> Callable[[Buffer], Buffer]:
+        table = self._matrix(weight)
+        return lambda ids: self._add_op(Graph.embed, (ids.rows, table.cols), table, ids)
+
+    def load_projections(self, weights: Sequence[Weight]) -> Callable[[Buffer], list[Buffer]]:
+        matrices = [self._matrix(weight) for weight in weights]
+        biases = [weight.bias() for weight in weights]
+
+        def project(x: Buffer) -> list[Buffer]:
+            outputs = [self._recorder.empty(x.rows, matrix.count * matrix.rows) for matrix in matrices]
+            self._recorder.graph.linear(matrices, biases, x.array, [each.array for each in outputs])
+            return outputs
+
+        return project
+
+    def load_swiglu(self, gate: Weight, up: Weight) -> Callable[[Buffer], Buffer]:
+        project = self.load_projections([gate, up])
+        return lambda x: self._add_op(Graph.swiglu, (x.rows, gate.main.rows), *project(x))
+
+    def load_norm(self, weight: Weight, epsilon: float) -> Norm[Buffer]:
+        return _Norm(self._recorder, weight, epsilon)
+
+    def load_rotary(self, frequencies: Floats, gain: float, positions: int) -> Callable[[Buffer], Buffer]:
+        width = 2 * len(frequencies)
+        return lambda at: self._add_op(Graph.rotary_angles, (at.rows, width), at, frequencies, gain)
+
+    def load_routing(self, rule: Routing, bias: Weight | None) -> Callable[[Buffer], tuple[Buffer, Buffer]]:
+        native = _kernels.RouteRule(
+            rule.sigmoid, rule.groups, rule.kept_groups, rule.group_votes, rule.normalize, rule.factor
+        )
+        biases = bias.main.floats() if bias else None
+
+        def route(logits: Buffer) -> tuple[Buffer, Buffer]:
+            ids = self._recorder.empty(logits.rows, rule.k, np.int32)
+            return ids, self._add_op(Graph.route, ids.array.shape, native, biases, logits, ids)
+
+        return route
+
+    def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attend[Buffer]:
+        def attend(queries: Buffer, keys: Buffer, values: Buffer, step: Step[Buffer]) -> Buffer:
+            self._recorder.graph.write_kv(cache.memory, keys.array, values.array, step.slots.array)
+            shape = (queries.rows, heads * cache.layout.value_dim)
+            sequences = step.query_starts, step.lengths, step.pages
+            return self._add_op(Graph.attention, shape, cache.memory, *sequences, queries, scale)
+
+        return attend
+
+    def rotate(self, x: Buffer, angles: Buffer, head_dim: int, interleaved: bool = False) -> Buffer:
+        return self._add_op(Graph.rotate, x.array.shape, x, angles, head_dim, interleaved)
+
+    def split(self, x: Buffer, widths: Sequence[int], heads: int = 1) -> list[Buffer]:
+        parts, start = [self._recorder.empty(x.rows, heads * width) for width in widths], 0
+        for part, width in zip(parts, widths, strict=True):
+            self._recorder.graph.copy_columns(_by_head(x, heads), start, 0, width, _by_head(part, heads))
+            start += width
+        return parts
+
+    def concat(self, parts: Sequence[Buffer], heads: int = 1) -> Buffer:
+        out, start = self._recorder.empty(parts[0].rows, sum(part.cols for part in parts)), 0
+        for part in parts:
+            width = part.cols // heads
+            self._recorder.graph.copy_columns(_by_head(part, heads), 0, start, width, _by_head(out, heads))
+            start += width
+        return out
+
+    def sigmoid_gate(self, x: Buffer, gate: Buffer) -> Buffer:
+        return self._add_op(Graph.sigmoid_gate, x.array.shape, x, gate)
+
+    def add(self, a: Buffer, b: Buffer) -> Buffer:
+        return self._add_op(Graph.add, a.array.shape, a, b)
+
+    def scale(self, x: Buffer, factor: float) -> Buffer:
+        return self._add_op(Graph.scale, x.array.shape, x, factor)
+
+    def take_rows(self, x: Buffer, rows: Buffer) -> Buffer:
+        return self._add_op(Graph.take_rows, (rows.rows, x.cols), x, rows)
+
+    def zeros(self, rows_of: Buffer, width: int) -> Buffer:
+        return Buffer(np.zeros((rows_of.rows, width), np.float32))
+
+
+def _by_head(x: Buffer, heads: int) -> Floats:
+    """A view with one row for each head of each token."""
+    return x.array.reshape(x.rows * heads, -1)
+
+
+class _Norm(Norm[Buffer]):
+    def __init__(self, recorder: Recorder, weight: Weight, epsilon: float) -> None:
+        self._add_op = recorder.add_op
+        self._constants = weight.main.floats(), weight.bias(), epsilon
+
+    def __call__(self, x: Buffer) -> Buffer:
+        return self._add_op(Graph.rms_norm, x.array.shape, x, *self._constants)
+
+    def after_adding(self, x: Buffer, residual: Buffer) -> tuple[Buffer, Buffer]:
+        total = self._add_op(Graph.add, x.array.shape, x, residual)
+        return self(total), total
+
+
+class CpuExperts(Experts[Buffer]):
+    """One thread pool is both sides of the mailbox here, and the work happens inside the wait."""
+
+    def __init__(self, recorder: Recorder, mailbox: _kernels.Mailbox, layer: _kernels.ExpertLayer) -> None:
+        self._recorder, self._mailbox, self._layer = recorder, mailbox, layer
+
+    def submit(self, x: Buffer, ids: Buffer, weights: Buffer) -> Callable[[], Buffer]:
+        in_use = [x, ids, weights]
+        out = self._recorder.add_op(Graph.submit, x.array.shape, self._mailbox, self._layer, *in_use)
+
+        def wait() -> Buffer:
+            self._recorder.graph.wait(self._mailbox)
+            in_use.clear()  # only now may other ops reuse their memory
+            return out
+
+        return wait

@@ -1,0 +1,74 @@
+"""Recording ops into native graphs, which the thread pool replays with no Python in between."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hetero_moe import _kernels
+from hetero_moe.weights.tensor import Bytes
+
+R = TypeVar("R")
+Segment = _kernels.Graph | Callable[[], None]  # a native graph, or a call into Python between two
+
+_ALIGNMENT = 64
+
+
+class Buffer:
+    """A tensor of the CPU device. When the model lets go of one, its memory goes to `free_list` for later ops.
+
+    Ops run in the order they were recorded and nothing outlives a step, so all graphs share the same few buffers.
+    """
+
+    __slots__ = ("array", "free_list")
+
+    def __init__(self, array: NDArray[Any], free_list: list[Any] | None = None) -> None:
+        self.array, self.free_list = array, free_list
+
+    def __del__(self) -> None:
+        if self.free_list is not None:
+            self.free_list.append(self.array.base)
+
+    @property
+    def rows(self) -> int:
+        return len(self.array)
+
+    @property
+    def cols(self) -> int:
+        return int(self.array.shape[1])
+
+
+class Recorder:
+    def __init__(self, context: _kernels.Context, allocate: Callable[[int], Bytes] | None = None) -> None:
+        """`allocate` gives activations their memory, if it is to be other than NumPy's."""
+        self.context = context
+        self.graph = _kernels.Graph(context)  # the one being recorded
+        self._segments: list[Segment] = []  # what comes before it
+        self._allocate = allocate or (lambda size: np.empty(size, np.uint8))
+        self._free_lists: dict[int, list[Bytes]] = defaultdict(list)  # by size, which is a power of two
+
+    def record(self, work: Callable[[], R]) -> tuple[list[Segment], R]:
+        """Calls `work`, whose ops are recorded and not run. Returns what will run them, and the work's result."""
+        self.graph, self._segments = _kernels.Graph(self.context), []
+        result = work()
+        return [*self._segments, self.graph], result
+
+    def empty(self, rows: int, cols: int, dtype: type[np.float32 | np.int32] = np.float32) -> Buffer:
+        size = 1 << (4 * rows * cols - 1).bit_length()
+        free_list = self._free_lists[size]
+        memory = free_list.pop() if free_list else self._allocate(size + _ALIGNMENT - 1)
+        offset = -memory.ctypes.data % _ALIGNMENT
+        return Buffer(np.ndarray((rows, cols), dtype, memory, offset), free_list)
+
+    def add_op(self, op: Callable[..., None], shape: tuple[int, ...], *operands: Any) -> Buffer:
+        """Appends op(*operands, out) to the graph, and returns `out`, which has that shape."""
+        out = self.empty(shape[0], shape[1])
+        op(self.graph, *(each.array if isinstance(each, Buffer) else each for each in operands), out.array)
+        return out
+
+    def add_call(self, call: Callable[[], None]) -> None:
+        """Ends the graph, so that Python can run between it and the next."""
+        self._segments += [self.graph, call]
+        self.graph = _kernels.Graph(self.context)

@@ -1,0 +1,223 @@
+"""What a model may ask of a device. Each call is one fused op on a card, or a short fixed run of them.
+
+`T` is the device's tensor type, and models know nothing about it: they cannot slip in an operation that a captured
+graph would miss, or look at a value in the middle of a step. Activations are [tokens, width], with heads side by side.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from numpy.typing import NDArray
+
+from hetero_moe import _kernels
+from hetero_moe.weights.tensor import Floats
+from hetero_moe.weights.weight import Weight
+
+T = TypeVar("T")
+
+PAGE_SIZE = _kernels.PAGE_SIZE  # tokens
+MAX_HEAD_DIM = _kernels.MAX_HEAD_DIM
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+@dataclass(frozen=True)
+class Step(Generic[T]):
+    """A flat batch of tokens from several sequences. The arrays are int32, but for `hidden`."""
+
+    tokens: T  # [tokens]
+    positions: T  # [tokens]
+    slots: T  # [tokens]: page * PAGE_SIZE + offset, where each token's key and value go
+    query_starts: T  # [sequences + 1]: sequence s has the tokens from query_starts[s] to query_starts[s + 1]
+    lengths: T  # [sequences], these tokens included
+    pages: T  # [sequences, pages]
+    logit_rows: T  # [at least 1]: the tokens whose logits are wanted
+    hidden: T | None = None  # [tokens, hidden size]: their states, from the previous stage or for the MTP layer
+    source: "HostStep | None" = None  # on a card: the step on the host that it is a copy of
+
+    def arrays(self) -> dict[str, T]:
+        return {name: each for name, each in vars(self).items() if each is not None and name != "source"}
+
+    @property
+    def on_host(self) -> "HostStep":
+        """For a card's ops that take lengths as host values. Under capture, it is the example."""
+        assert self.source
+        return self.source
+
+
+HostStep = Step[NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class KvLayout:
+    """A paged cache with 16-bit keys and values for each token."""
+
+    heads: int
+    key_dim: int
+    value_dim: int
+    is_latent: bool = False  # a value is the start of its key, and is not stored again
+    is_replicated: bool = False  # all ranks of a stage hold the same
+
+    def token_bytes(self, min_head_dim: int = 0) -> int:
+        """`min_head_dim` is the width to which a device pads narrower heads."""
+        if self.is_latent:
+            return 2 * self.heads * self.key_dim
+        return 2 * self.heads * (max(self.key_dim, min_head_dim) + max(self.value_dim, min_head_dim))
+
+
+@dataclass(frozen=True)
+class KvCache:
+    layout: KvLayout
+    memory: Any  # in the device's own form
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a router's logits choose experts."""
+
+    k: int
+    sigmoid: bool  # else softmax
+    groups: int
+    kept_groups: int
+    group_votes: int  # a group counts as the sum of this many of its best scores
+    normalize: bool
+    factor: float
+
+
+@dataclass(frozen=True)
+class LatentWeights:
+    """What multi-head latent attention has between its input projections and its output projection."""
+
+    norm: Weight  # of the latent
+    epsilon: float
+    key_up: Weight  # [heads, latent, no-RoPE part of a query]
+    value_up: Weight  # [heads, value, latent]
+    interleaved: bool  # as in `Ops.rotate`
+
+
+# From queries, keys and values. It stores the keys and values, and then attends.
+Attend = Callable[[T, T, T, Step[T]], T]
+# From queries (each head's no-RoPE part, then its RoPE part), the latent followed by the RoPE key, and the angles.
+LatentAttend = Callable[[T, T, T, Step[T]], T]
+
+
+class Norm(ABC, Generic[T]):
+    @abstractmethod
+    def __call__(self, x: T) -> T:
+        """RMS norm, plus the norm's bias if it has one. A norm as wide as a head treats each head apart."""
+
+    @abstractmethod
+    def after_adding(self, x: T, residual: T) -> tuple[T, T]:
+        """Returns the norm of x + residual, and that sum."""
+
+
+class Experts(ABC, Generic[T]):
+    @abstractmethod
+    def submit(self, x: T, ids: T, weights: T) -> Callable[[], T]:
+        """Hands tokens to the routed experts. The result waits for their sum; call it before the next submit."""
+
+
+class Collectives(ABC, Generic[T]):
+    """Communication among the ranks of a tensor-parallel stage, inside a step."""
+
+    size: int
+
+    @abstractmethod
+    def all_reduce(self, x: T) -> T:
+        """Returns the sum of all ranks' tensors. It may overwrite x."""
+
+    @abstractmethod
+    def all_gather(self, x: T) -> T:
+        """Returns all ranks' tensors, side by side."""
+
+
+class SingleRank(Collectives[T]):
+    size = 1
+
+    def all_reduce(self, x: T) -> T:
+        return x
+
+    def all_gather(self, x: T) -> T:
+        return x
+
+
+class Ops(ABC, Generic[T]):
+    """The `load_` methods run at start. What they return, and the other methods, run inside a step."""
+
+    @abstractmethod
+    def load_embedding(self, weight: Weight) -> Callable[[T], T]:
+        """Token ids to rows."""
+
+    @abstractmethod
+    def load_projections(self, weights: Sequence[Weight]) -> Callable[[T], list[T]]:
+        """Linear layers that read one input: float, W8A8 or blocks, each with its bias. Those whose types allow it run
+        as one matmul. A stack of matrices has one for each head."""
+
+    def load_linear(self, weight: Weight) -> Callable[[T], T]:
+        project = self.load_projections([weight])
+        return lambda x: project(x)[0]
+
+    @abstractmethod
+    def load_swiglu(self, gate: Weight, up: Weight) -> Callable[[T], T]:
+        """From x to silu(gate(x)) * up(x)."""
+
+    @abstractmethod
+    def load_norm(self, weight: Weight, epsilon: float) -> Norm[T]: ...
+
+    @abstractmethod
+    def load_rotary(self, frequencies: Floats, gain: float, positions: int) -> Callable[[T], T]:
+        """From positions, all below `positions`, to the angles that `rotate` takes. `gain` multiplies their cosines
+        and sines."""
+
+    @abstractmethod
+    def load_routing(self, rule: Routing, bias: Weight | None) -> Callable[[T], tuple[T, T]]:
+        """A router's logits to each token's expert ids and weights. `bias` steers the choice, not the weights."""
+
+    @abstractmethod
+    def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attend[T]:
+        """Causal attention of so many query heads. A latent cache ignores the values that it is given."""
+
+    def load_fused_latent_attention(
+        self, cache: KvCache, weights: LatentWeights, scale: float
+    ) -> LatentAttend[T] | None:
+        """A vendor's own form of models/layers/mla.py, if the device has one for these sizes."""
+        return None
+
+    @abstractmethod
+    def rotate(self, x: T, angles: T, head_dim: int, interleaved: bool = False) -> T:
+        """Applies RoPE to the start of each head, as far as the angles reach. A pair is a value from each half of that
+        part; or if `interleaved`, two neighbours. A device may reorder a head's results, but always alike, so that
+        products of queries and keys are unchanged."""
+
+    @abstractmethod
+    def split(self, x: T, widths: Sequence[int], heads: int = 1) -> list[T]:
+        """Cuts each head into parts of these widths. The results may be used only as operands of these ops."""
+
+    @abstractmethod
+    def concat(self, parts: Sequence[T], heads: int = 1) -> T:
+        """Joins each head's parts, side by side."""
+
+    @abstractmethod
+    def sigmoid_gate(self, x: T, gate: T) -> T:
+        """Each row of x times the sigmoid of its one value in `gate`."""
+
+    @abstractmethod
+    def add(self, a: T, b: T) -> T: ...
+
+    @abstractmethod
+    def scale(self, x: T, factor: float) -> T: ...
+
+    def scaled(self, x: T, factor: float) -> T:
+        """Like `scale`, but a factor of 1 costs no op."""
+        return x if factor == 1 else self.scale(x, factor)
+
+    @abstractmethod
+    def take_rows(self, x: T, rows: T) -> T: ...
+
+    @abstractmethod
+    def zeros(self, rows_of: T, width: int) -> T:
+        """With as many rows as `rows_of` has."""

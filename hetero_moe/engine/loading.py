@@ -1,0 +1,51 @@
+"""Putting one rank's share of a model on its device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Generic
+
+from hetero_moe.cache.memory import CacheMemory
+from hetero_moe.checkpoints.checkpoint import Checkpoint
+from hetero_moe.devices.device import Device, TensorGroup
+from hetero_moe.devices.ops import PAGE_SIZE, SingleRank, T, pages_for
+from hetero_moe.experts.host import HostExperts
+from hetero_moe.models.decoder import Decoder
+from hetero_moe.models.loader import Loader
+from hetero_moe.progress import Progress
+from hetero_moe.weights.weight import Weight
+
+
+@dataclass(frozen=True)
+class LoadedModel(Generic[T]):
+    device: Device[T]
+    decoder: Decoder[T]
+    memory: CacheMemory
+    experts: HostExperts[T]
+    max_model_len: int
+
+
+def new_loader(
+    experts: HostExperts[T],
+    memory: CacheMemory,
+    weights: Mapping[str, Weight],
+    max_model_len: int,
+    group: TensorGroup | None = None,
+) -> Loader[T]:
+    device = experts.device
+    collectives = device.collectives(group) if group and group.tensor_size > 1 else SingleRank()
+    positions = pages_for(max_model_len) * PAGE_SIZE
+    return Loader(device.ops, collectives, weights, memory.allocate, experts.load, positions)
+
+
+def load_model(
+    experts: HostExperts[T],
+    checkpoint: Checkpoint,
+    pages: int,
+    max_model_len: int,
+    group: TensorGroup | None = None,
+    progress: Progress | None = None,
+) -> LoadedModel[T]:
+    """Loads it onto the device that `experts` belongs to."""
+    memory = CacheMemory(experts.device, pages)
+    loader = new_loader(experts, memory, checkpoint.weights, max_model_len, group)
+    return LoadedModel(experts.device, Decoder(checkpoint.spec, loader, progress), memory, experts, max_model_len)

@@ -1,0 +1,135 @@
+"""The supported architectures, one row each: its blocks, and which keys of config.json it reads."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from hetero_moe.errors import InputError, first_problem
+from hetero_moe.models.layers.block import Block
+from hetero_moe.models.layers.gqa import GroupedQueryAttention
+from hetero_moe.models.layers.mla import LatentAttention
+from hetero_moe.models.layers.moe import MoeNames, read_moe_or_mlp
+from hetero_moe.models.residuals import PreNorm
+from hetero_moe.models.spec import Layer, ModelKeys, ModelSpec
+
+Config = Mapping[str, Any]
+ReadBlock = Callable[[Config, int], Block]  # from a config and a layer's index
+
+
+@dataclass(frozen=True)
+class Family:
+    mixer: ReadBlock
+    keys: tuple[str, ...]  # those that transformers applies to it. The blocks see no others.
+    fixed: Config = field(default_factory=dict)  # what its code does, whatever the config says
+    # transformers' defaults for keys that released configs leave out. Asking it would cost each start some seconds.
+    defaults: Config = field(default_factory=dict)
+    ffn: ReadBlock = read_moe_or_mlp
+
+
+_COMMON = (
+    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_nextn_predict_layers",
+    "num_attention_heads", "max_position_embeddings", "rms_norm_eps", "tie_word_embeddings", "hidden_act",
+)  # fmt: skip
+_GQA = (*_COMMON, "num_key_value_heads", "head_dim")
+_MLA = (*_COMMON, "attention_bias", "kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+_WINDOW = ("use_sliding_window", "sliding_window")
+_MOE = ("num_experts", "num_experts_per_tok")
+_QWEN_MOE = (*_MOE, "moe_intermediate_size", "norm_topk_prob", "decoder_sparse_step", "mlp_only_layers")
+_GROUPED_MOE = (*_MOE, "moe_intermediate_size", "n_shared_experts", "n_group", "topk_group", "routed_scaling_factor")
+_DEEPSEEK_MOE = (*_GROUPED_MOE, "first_k_dense_replace")
+_MULTIPLIERS = ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
+
+_DEEPSEEK_NAMES = MoeNames(router_class="MoEGate")
+_MIXTRAL_NAMES = MoeNames(
+    router="block_sparse_moe.gate", experts="block_sparse_moe.experts", projections=("w1", "w3", "w2")
+)
+_GRANITE_NAMES = MoeNames(
+    router="block_sparse_moe.router.layer", experts="block_sparse_moe", stacks=("input_linear", "output_linear")
+)
+_SIGMOID_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+
+_DEEPSEEK_V3 = Family(
+    LatentAttention.read,
+    keys=(*_MLA, *_DEEPSEEK_MOE, "norm_topk_prob", "rope_interleave"),
+    fixed={**_SIGMOID_ROUTING, "moe_names": _DEEPSEEK_NAMES},
+    defaults={"norm_topk_prob": True, "rope_interleave": True},
+)
+
+FAMILIES = {
+    "deepseek_v2": Family(
+        LatentAttention.read,
+        keys=(*_MLA, *_DEEPSEEK_MOE, "topk_method", "mlp_bias"),
+        fixed={"rope_interleave": True, "moe_names": _DEEPSEEK_NAMES},
+    ),
+    "deepseek_v3": _DEEPSEEK_V3,
+    "kimi_k2": _DEEPSEEK_V3,
+    "glm4_moe": Family(
+        GroupedQueryAttention.read,
+        keys=(*_GQA, *_DEEPSEEK_MOE, "norm_topk_prob", "attention_bias", "use_qk_norm", "partial_rotary_factor"),
+        fixed={**_SIGMOID_ROUTING, "biases_output": False, "moe_names": _DEEPSEEK_NAMES},
+        defaults={"norm_topk_prob": True, "partial_rotary_factor": 0.5},
+    ),
+    "qwen2": Family(
+        GroupedQueryAttention.read, keys=(*_GQA, *_WINDOW), fixed={"attention_bias": True, "biases_output": False}
+    ),
+    "qwen2_moe": Family(
+        GroupedQueryAttention.read,
+        keys=(*_GQA, *_WINDOW, *_QWEN_MOE, "attention_bias", "shared_expert_intermediate_size"),
+        fixed={"gated_shared_expert": True, "biases_output": False, "moe_names": MoeNames(shared="mlp.shared_expert")},
+        defaults={"attention_bias": True},
+    ),
+    "qwen3": Family(
+        GroupedQueryAttention.read,
+        keys=(*_GQA, *_WINDOW, "attention_bias"),
+        fixed={"use_qk_norm": True},
+        defaults={"head_dim": 128},
+    ),
+    "qwen3_moe": Family(
+        GroupedQueryAttention.read, keys=(*_GQA, *_WINDOW, *_QWEN_MOE, "attention_bias"), fixed={"use_qk_norm": True}
+    ),
+    "llama": Family(
+        GroupedQueryAttention.read, keys=(*_GQA, "attention_bias", "mlp_bias"), fixed={"gguf_interleaves_rope": True}
+    ),
+    "mixtral": Family(
+        GroupedQueryAttention.read,
+        keys=(*_GQA, *_MOE, "sliding_window"),
+        fixed={
+            "norm_topk_prob": True,
+            "use_sliding_window": True,
+            "gguf_interleaves_rope": True,
+            "moe_names": _MIXTRAL_NAMES,
+        },
+        defaults={"rope_theta": 1e6},
+    ),
+    "granitemoe": Family(
+        GroupedQueryAttention.read,
+        keys=(*_GQA, *_MOE, *_MULTIPLIERS, "attention_bias"),
+        fixed={"norm_topk_prob": True, "gguf_interleaves_rope": True, "moe_names": _GRANITE_NAMES},
+        defaults={"attention_multiplier": 1},
+    ),
+}
+
+
+def build_spec(config: Config, origin: Path) -> ModelSpec:
+    """From keys under our names, with `model_type` and `rope_parameters` among them. None counts as absent."""
+    config = _without_nones({**config, "rope_parameters": _without_nones(config["rope_parameters"])})
+    family = FAMILIES[config["model_type"]]
+    try:
+        keys = ModelKeys.model_validate(config)
+        residual = PreNorm.model_validate(config)
+
+        def layer(index: int) -> Layer:
+            return Layer(index, family.mixer(config, index), family.ffn(config, index), residual)
+
+        layers = tuple(map(layer, range(keys.num_hidden_layers)))
+        mtp_layer = layer(keys.num_hidden_layers) if keys.num_nextn_predict_layers else None
+    except ValidationError as error:
+        raise InputError(f"{origin}: {first_problem(error)}") from None
+    return ModelSpec(**dict(keys), layers=layers, mtp_layer=mtp_layer)
+
+
+def _without_nones(config: Config) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value is not None}

@@ -1,0 +1,182 @@
+"""GGUF metadata as a model's spec."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from hetero_moe.errors import InputError
+from hetero_moe.models.families import FAMILIES, build_spec
+from hetero_moe.models.spec import ModelSpec
+from hetero_moe.weights.formats.gguf_file import Gguf
+
+log = logging.getLogger(__name__)
+
+# Keys, after the architecture's prefix, and their names in config.json.
+_KEYS = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "nextn_predict_layers": "num_nextn_predict_layers",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.scale": "attention_multiplier",
+    "attention.q_lora_rank": "q_lora_rank",
+    "attention.kv_lora_rank": "kv_lora_rank",
+    "leading_dense_block_count": "first_k_dense_replace",
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_count": "n_shared_experts",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
+    "expert_weights_scale": "routed_scaling_factor",
+    "expert_weights_norm": "norm_topk_prob",
+}
+_ROPE_KEYS = {
+    "rope.freq_base": "rope_theta",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
+}
+# Keys that llama.cpp obeys and we do not, and the value of each that asks for nothing.
+_NEUTRAL = {
+    "attention.causal": True,
+    "attention.temperature_scale": 0,
+    "rope.scaling.alpha": 0,
+    "rope.scaling.yarn_ext_factor": 1,
+}
+# Older converters dropped DeepSeek's expert groups. The releases that have any are told apart by their experts.
+_RELEASED_GROUPS = {("deepseek_v2", 160): (8, 3), ("deepseek_v3", 256): (8, 4)}
+_SOFTMAX, _SIGMOID = 1, 2  # values of expert_gating_func
+
+
+class _Metadata:
+    """The keys under the architecture's prefix."""
+
+    def __init__(self, gguf: Gguf) -> None:
+        self.origin, self.tensors, self._values = gguf.files[0].path, gguf.tensors, gguf.metadata
+        architecture = gguf.metadata.get("general.architecture")
+        if not isinstance(architecture, str) or architecture not in _ARCHITECTURES:
+            supported = ", ".join(_ARCHITECTURES)
+            raise InputError(f"{self.origin}: the architecture {architecture!r} is not supported ({supported} are)")
+        self.architecture = architecture
+
+    def get(self, key: str) -> Any:
+        return self._values.get(f"{self.architecture}.{key}")
+
+    def number(self, key: str) -> Any:
+        if not isinstance(value := self.get(key), int | float | None):
+            raise InputError(f"{self.origin}: {self.architecture}.{key} is not a single number")
+        return value
+
+    def require(self, key: str, *allowed: object) -> None:
+        if (value := self.get(key)) not in (None, *allowed):
+            raise InputError(f"{self.origin}: {self.architecture}.{key} is {value!r}, which is not supported")
+
+
+def spec_from_gguf(gguf: Gguf) -> ModelSpec:
+    """What the file leaves out is as llama.cpp's loader has it."""
+    keys, tensors = _Metadata(gguf), gguf.tensors
+    for key, neutral in _NEUTRAL.items():
+        keys.require(key, neutral)
+    if folded := [key for key in gguf.metadata if key.startswith("prism.hadamard")]:
+        raise InputError(f"{keys.origin}: {folded[0]} says that the weights are rotated, which is not supported")
+    model_type, adjust = _ARCHITECTURES[keys.architecture]
+    raw = {name: keys.number(key) for key, name in _KEYS.items()}
+    raw |= {
+        "model_type": model_type,
+        "num_hidden_layers": (keys.number("block_count") or 0) - (raw["num_nextn_predict_layers"] or 0),
+        "vocab_size": tensors["token_embd.weight"].shape[0] if "token_embd.weight" in tensors else None,
+        "tie_word_embeddings": "output.weight" not in tensors,
+        "routed_scaling_factor": raw["routed_scaling_factor"] or None,
+        "rope_parameters": _rope(keys),
+    }
+    if adjust:
+        adjust(keys, raw)
+    stated = {name: value for name, value in raw.items() if value is not None}
+    spec = build_spec({**FAMILIES[raw["model_type"]].fixed, **stated}, keys.origin)
+    keys.require("rope.dimension_count", *(block.rotary.dim for block in spec.blocks() if block.rotary))
+    return spec
+
+
+def _rope(keys: _Metadata) -> dict[str, Any]:
+    rope = {name: keys.number(key) for key, name in _ROPE_KEYS.items()}
+    rope["original_max_position_embeddings"] = rope["original_max_position_embeddings"] or keys.number("context_length")
+    factor = keys.number("rope.scaling.factor") or keys.number("rope.scale_linear")
+    scaling = keys.get("rope.scaling.type") or ("linear" if factor else "none")
+    if scaling != "none":
+        rope |= {"rope_type": scaling, "factor": factor or None}
+    rope["attn_factor"] = keys.number("rope.scaling.attn_factor") or 1
+    # The converter writes both attention_factor, the whole gain, and attn_factor, which multiplies it, to one key.
+    # YaRN's gain is never below 1, so a value that is must be the second.
+    if scaling == "yarn" and (gain := keys.number("rope.scaling.yarn_attn_factor")):
+        rope["attn_factor" if gain < 1 else "attention_factor"] = gain * rope["attn_factor"]
+    if (divisors := keys.tensors.get("rope_freqs.weight")) and divisors.type == "F32" and divisors.nbytes < 1 << 16:
+        rope["divisors"] = divisors.floats().tolist()
+    return rope
+
+
+def _deepseek(keys: _Metadata, raw: dict[str, Any]) -> None:
+    # Newer files describe the absorbed form, and keep the heads' real sizes under *_mla.
+    rope_dim = keys.number("rope.dimension_count") or 0
+    key_dim = keys.number("attention.key_length_mla") or raw["head_dim"] or 0
+    raw["qk_rope_head_dim"], raw["qk_nope_head_dim"] = rope_dim, key_dim - rope_dim
+    raw["v_head_dim"] = keys.number("attention.value_length_mla") or keys.number("attention.value_length")
+    raw["rope_interleave"] = True
+    strength = 10 * (keys.number("rope.scaling.yarn_log_multiplier") or 0)
+    raw["rope_parameters"] |= {"mscale": strength, "mscale_all_dim": strength}
+    # The bias gives V3 away even where the converter, finding no scoring_func, left the gating out.
+    keys.require("expert_gating_func", 0, _SOFTMAX, _SIGMOID)
+    if keys.get("expert_gating_func") == _SIGMOID or any(name.endswith("exp_probs_b.bias") for name in keys.tensors):
+        raw["model_type"] = "deepseek_v3"
+    else:
+        raw["topk_method"] = "group_limited_greedy"
+    if raw["n_group"] is None and (released := _RELEASED_GROUPS.get((raw["model_type"], raw["num_experts"]))):
+        groups, kept = raw["n_group"], raw["topk_group"] = released
+        log.warning("%s records no expert groups; routing among %d of %d, as DeepSeek does", keys.origin, kept, groups)
+
+
+def _partial_rotary(keys: _Metadata, raw: dict[str, Any]) -> None:
+    if (rotated := keys.number("rope.dimension_count")) and raw["head_dim"]:
+        raw["rope_parameters"]["partial_rotary_factor"] = rotated / raw["head_dim"]
+
+
+def _glm4_moe(keys: _Metadata, raw: dict[str, Any]) -> None:
+    keys.require("expert_gating_func", 0, _SIGMOID)
+    raw["use_qk_norm"] = "blk.0.attn_q_norm.weight" in keys.tensors
+    _partial_rotary(keys, raw)
+
+
+def _qwen2_moe(keys: _Metadata, raw: dict[str, Any]) -> None:
+    if (whole := raw["intermediate_size"]) and raw["num_experts_per_tok"]:
+        raw["moe_intermediate_size"] = raw["moe_intermediate_size"] or whole // raw["num_experts_per_tok"]
+        raw["shared_expert_intermediate_size"] = raw["shared_expert_intermediate_size"] or whole
+
+
+def _qwen3_moe(keys: _Metadata, raw: dict[str, Any]) -> None:
+    raw["norm_topk_prob"] = True
+
+
+def _llama(keys: _Metadata, raw: dict[str, Any]) -> None:
+    if raw["num_experts"]:
+        raw["model_type"] = "mixtral"
+
+
+# Each architecture's family, and what adds to the keys that all architectures share.
+_ARCHITECTURES: dict[str, tuple[str, Callable[[_Metadata, dict[str, Any]], None] | None]] = {
+    "deepseek2": ("deepseek_v2", _deepseek),
+    "glm4moe": ("glm4_moe", _glm4_moe),
+    "qwen2": ("qwen2", None),
+    "qwen2moe": ("qwen2_moe", _qwen2_moe),
+    "qwen3": ("qwen3", None),
+    "qwen3moe": ("qwen3_moe", _qwen3_moe),
+    "llama": ("llama", _llama),
+    "granitemoe": ("granitemoe", None),
+}

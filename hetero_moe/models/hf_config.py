@@ -1,0 +1,151 @@
+"""config.json as a model's spec, read as transformers reads it for that family.
+
+transformers ignores a key that a family's code has no use for, and other engines may obey it. Where such a key asks for
+other arithmetic, nobody can say which model is meant, so it is refused.
+"""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hetero_moe.errors import InputError, read_json_object
+from hetero_moe.models.families import FAMILIES, Family, build_spec
+from hetero_moe.models.spec import ModelSpec
+
+log = logging.getLogger(__name__)
+
+_SYNONYMS = {
+    "n_routed_experts": "num_experts",
+    "num_local_experts": "num_experts",
+    "qkv_bias": "attention_bias",
+    "num_mtp_layers": "num_nextn_predict_layers",
+}
+# Released configs state these, and each family has defaults of its own for them, which we ask transformers for.
+_SIZES = {
+    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
+    "max_position_embeddings", "rms_norm_eps", "kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim",
+    "v_head_dim", "num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size",
+    "n_shared_experts", "first_k_dense_replace", "n_group", "topk_group", "routed_scaling_factor", "sliding_window",
+}  # fmt: skip
+# Keys that change the arithmetic but no tensor's name or shape, so that nothing else would notice them. Each has the
+# value that asks for nothing, which holds unless a block of the model has read another.
+_NEUTRAL: dict[str, Any] = {
+    "attention_multiplier": None, "embedding_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1,
+    "rope_interleave": False, "is_causal": True, "moe_layer_freq": 1, "per_layer_config": {},
+}  # fmt: skip
+# More such keys, which mean nothing to a model without experts.
+_ROUTING = ("scoring_func", "topk_method", "norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group")
+_NEUTRAL_IN_ROPE = {"extrapolation_factor": 1, "apply_yarn_scaling": True, "llama_4_scaling_beta": 0}
+
+
+def read_config(folder: Path, strict: bool = True) -> ModelSpec:
+    path = folder / "config.json"
+    if not path.exists():
+        raise InputError(f"{path} is missing; copy it and the tokenizer's files there from the original model")
+    return parse_config(read_json_object(path), path, strict)
+
+
+def parse_config(raw: Mapping[str, Any], origin: Path, strict: bool = True) -> ModelSpec:
+    """Unless `strict`, a key that does not apply gets a warning: a merged folder must open in every release."""
+    raw = _language_model(raw)
+    model_type = raw.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        supported = ", ".join([*FAMILIES, "kimi_k25"])
+        raise InputError(f"{origin}: the architecture {model_type!r} is not supported ({supported} are)")
+    family = FAMILIES[model_type]
+    given = {**family.defaults, **_under_our_names(raw, origin)}
+    given = _missing_sizes(model_type, given) | given
+    values = {key: given[key] for key in family.keys if key in given}
+    rope = _rope_block(given, origin)
+    own_rope = {key: each for key, each in rope.items() if key != "partial_rotary_factor" or key in family.keys}
+    spec = build_spec({**values, **family.fixed, "model_type": model_type, "rope_parameters": own_rope}, origin)
+    for key, value in _unapplied(spec, family, given, rope).items():
+        complaint = f"{origin}: {key} is {value!r}, which does not apply to {model_type}"
+        if strict:
+            raise InputError(f"{complaint}; remove it to run the model as transformers does")
+        log.warning("%s, and is ignored", complaint)
+    return spec
+
+
+def _language_model(raw: Mapping[str, Any]) -> Mapping[str, Any]:
+    if raw.get("model_type") == "kimi_k25":
+        text = raw.get("text_config")
+        return {**(text if isinstance(text, Mapping) else {}), "model_type": "kimi_k2"}
+    # msModelSlim's export for MindIE labels V2 and V3 alike. Only V3 has this way to choose experts.
+    if raw.get("model_type") in ("deepseekv2", "deepseek_v2"):
+        return {**raw, "model_type": "deepseek_v3" if raw.get("topk_method") == "noaux_tc" else "deepseek_v2"}
+    return raw
+
+
+def _under_our_names(raw: Mapping[str, Any], origin: Path) -> dict[str, Any]:
+    values = {key: value for key, value in raw.items() if key not in _SYNONYMS}
+    for synonym, name in _SYNONYMS.items():
+        if raw.get(synonym) is None:
+            continue
+        if values.get(name) not in (None, raw[synonym]) and name != "num_nextn_predict_layers":
+            raise InputError(f"{origin}: {synonym} is {raw[synonym]!r}, and {name} or its synonym is {values[name]!r}")
+        if values.get(name) is None:
+            values[name] = raw[synonym]
+    return values
+
+
+def _missing_sizes(model_type: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers takes seconds to import, so it is asked only about a config that has been trimmed."""
+    missing = _SIZES.intersection(FAMILIES[model_type].keys).difference(given)
+    if not given.get("use_sliding_window"):
+        missing.discard("sliding_window")
+    if not missing:
+        return {}
+    from transformers import CONFIG_MAPPING
+
+    config_class = CONFIG_MAPPING["deepseek_v3" if model_type == "kimi_k2" else model_type]
+    defaults = {_SYNONYMS.get(key, key): each.default for key, each in config_class.__dataclass_fields__.items()}
+    return {key: defaults[key] for key in missing}
+
+
+def _rope_block(given: Mapping[str, Any], origin: Path) -> dict[str, Any]:
+    """Before transformers 5, the rotary settings stood partly at the top and partly under rope_scaling."""
+    blocks = {name: given.get(name) or {} for name in ("rope_parameters", "rope_scaling")}
+    for name, block in blocks.items():
+        if not isinstance(block, Mapping) or any(isinstance(each, Mapping) for each in block.values()):
+            raise InputError(f"{origin}: {name} must be one set of settings, for all layers")
+    # Model cards tell users to add rope_scaling. transformers then forgets the rope_theta of rope_parameters and takes
+    # 10,000, which nobody means.
+    rope = {
+        key: source[key]
+        for source in (given, blocks["rope_parameters"])
+        for key in ("rope_theta", "partial_rotary_factor")
+        if source.get(key) is not None
+    }
+    rope |= blocks["rope_scaling"] or blocks["rope_parameters"]
+    rope["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
+    rope["truncate"] = bool(rope.get("truncate", True))
+    longest = given.get("max_position_embeddings")
+    original = given.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings") or longest
+    rope["original_max_position_embeddings"] = original
+    if rope["rope_type"] != "default" and rope.get("factor") is None:
+        if rope["rope_type"] != "yarn" or not (isinstance(longest, int) and isinstance(original, int) and original):
+            raise InputError(f"{origin}: the rope_type {rope['rope_type']!r} needs a factor")
+        rope["factor"] = longest / original
+    if rope["rope_type"] != "yarn":
+        rope.pop("attn_factor", None)
+    rope.pop("divisors", None)  # only a GGUF has them
+    return rope
+
+
+def _unapplied(spec: ModelSpec, family: Family, given: Mapping[str, Any], rope: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that ask for other arithmetic than the model will do."""
+    parts = [spec, spec.layers[0].residual, *spec.blocks()]
+    in_effect = _NEUTRAL | {key: value for part in parts for key, value in part}
+    watched = [key for key in (*_NEUTRAL, *_ROUTING) if key in in_effect and key not in family.keys]
+    unapplied = {key: given[key] for key in watched if given.get(key) not in (None, in_effect[key])}
+
+    in_rope = {"partial_rotary_factor": in_effect["rope_parameters"].partial_rotary_factor, **_NEUTRAL_IN_ROPE}
+    unapplied |= {key: rope[key] for key, value in in_rope.items() if rope.get(key) not in (None, value)}
+
+    kinds = ["full_attention", "attention", *(["sliding_attention"] if in_effect.get("use_sliding_window") else [])]
+    layer_types = given.get("layer_types") or []
+    if not isinstance(layer_types, list) or any(each not in kinds for each in layer_types):
+        unapplied["layer_types"] = layer_types
+    return unapplied

@@ -1,0 +1,104 @@
+"""What every block declares. A layer has two blocks: a mixer, such as attention, and a feed-forward block.
+
+Readers, merge, quantize, sharding, `plan`, `inspect` and `selftest` work from these declarations alone.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+from hetero_moe.devices.ops import KvCache, KvLayout, T
+from hetero_moe.errors import InputError
+from hetero_moe.models.keys import LONGEST_CONTEXT, Keys, Width
+from hetero_moe.models.loader import Batch, Loader
+from hetero_moe.models.rope import Rotary
+from hetero_moe.weights.params import Param
+
+# From the normed input and the residual that it is the norm of, to the block's output. All are [tokens, hidden size].
+# Under tensor parallelism the output is one rank's term of a sum.
+BlockForward = Callable[[T, T, Batch[T]], T]
+
+
+class Cost(NamedTuple):
+    read_bytes: float = 0
+    macs: float = 0  # int8 multiply-adds. A float32 one counts as four, since a vector holds a quarter as many.
+
+
+class RoutedParams(NamedTuple):
+    """The parameters of routed experts, which `merge` takes from a GGUF or compares with it."""
+
+    router: Param
+    bias: Param | None
+    gate: Param
+    up: Param
+    down: Param
+    own_norm: Param  # only merged folders have it: see convert/pairing.py
+
+    def in_layer(self, layer: int, block_class: str) -> "RoutedParams":
+        named: list[Any] = [param and param.in_layer(layer, block_class) for param in self]
+        return RoutedParams(*named)
+
+
+class Block(Keys, ABC, frozen=True):
+    """A block's sizes and switches. It holds no weights: `build` loads them."""
+
+    title: ClassVar[str]  # for people
+    rule_class: ClassVar[str]  # its class in placement rules
+
+    hidden_size: Width
+
+    @classmethod
+    def read(cls, config: Mapping[str, Any], layer: int) -> Self:
+        return cls.model_validate(config)
+
+    @abstractmethod
+    def params(self) -> Iterator[Param]:
+        """Its weights, named within their layer."""
+
+    def routed_params(self) -> RoutedParams | None:
+        return None
+
+    def caches(self) -> list[KvLayout]:
+        """What it keeps of each token. `build` is given them in this order."""
+        return []
+
+    def cost(self, tokens: int, sequences: int, context: float) -> Cost:
+        """The work of a step beyond multiplying by the weights, if each token sees `context` positions."""
+        return Cost()
+
+    @property
+    @abstractmethod
+    def working_values(self) -> int:
+        """How many activations of one token it holds at its peak."""
+
+    @property
+    def rotary(self) -> Rotary | None:
+        return None
+
+    @property
+    def max_model_len(self) -> int:
+        return LONGEST_CONTEXT
+
+    @abstractmethod
+    def shard(self, ranks: int) -> Self:
+        """The block that each of so many ranks runs. Its parameters have the shapes that their cuts give."""
+
+    @abstractmethod
+    def build(self, load: Loader[T], caches: list[KvCache]) -> BlockForward[T]:
+        """Loads its weights, and returns its forward pass."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Its sizes, for `inspect`."""
+
+
+def heads_of_rank(heads: int, ranks: int) -> int:
+    if heads % ranks:
+        raise InputError(f"--tensor-parallel-size {ranks} does not divide the model's {heads} attention heads")
+    return heads // ranks
+
+
+def attention_cost(layout: KvLayout, heads: int, tokens: int, sequences: int, context: float) -> Cost:
+    """Each sequence reads its cache once. Each head of each token takes two float32 products with every position."""
+    read_bytes = sequences * context * layout.token_bytes()
+    return Cost(read_bytes, 4 * tokens * context * heads * (layout.key_dim + layout.value_dim))

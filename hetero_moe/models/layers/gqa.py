@@ -1,0 +1,152 @@
+"""Grouped-query attention (GQA): groups of query heads share a key and a value head."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from pydantic import model_validator
+
+from hetero_moe.devices.ops import MAX_HEAD_DIM, KvCache, KvLayout, T
+from hetero_moe.errors import InputError
+from hetero_moe.models.keys import Count, Factor, Size
+from hetero_moe.models.layers.block import Block, BlockForward, Cost, attention_cost, heads_of_rank
+from hetero_moe.models.loader import Batch, Loader
+from hetero_moe.models.rope import RopeParameters, Rotary
+from hetero_moe.weights.params import Cut, Fused, Param, Role
+from hetero_moe.weights.tensor import Tensor, mapped, reordered
+
+
+class GroupedQueryAttention(Block, frozen=True):
+    title: ClassVar[str] = "GQA attention"
+    rule_class: ClassVar[str] = "Attention"
+
+    num_attention_heads: Count
+    num_key_value_heads: Count
+    head_dim: Count
+    max_position_embeddings: Size
+    rope_parameters: RopeParameters
+    rms_norm_eps: Factor = 1e-6
+    attention_bias: bool = False
+    attention_multiplier: Factor | None = None  # in place of the usual scale on the scores
+    use_qk_norm: bool = False
+    use_sliding_window: bool = False
+    sliding_window: int = 0
+    # These are facts about a family, and no config has them.
+    biases_output: bool = True  # attention_bias gives the output projection one too
+    gguf_interleaves_rope: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_implied_heads(cls, config: Any) -> Any:
+        heads, hidden = config.get("num_attention_heads"), config.get("hidden_size")
+        if not (isinstance(heads, int) and isinstance(hidden, int) and heads > 0):
+            return config
+        return {"num_key_value_heads": heads, "head_dim": hidden // heads, **config}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+        if self.head_dim % 16 or self.head_dim > MAX_HEAD_DIM:
+            raise ValueError(f"head_dim is {self.head_dim}; the kernels need a multiple of 16, up to {MAX_HEAD_DIM}")
+        self.rotary.check()
+        return self
+
+    def params(self) -> Iterator[Param]:
+        queries, keys = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
+        yield self._projection("q", self.num_attention_heads, first_fused_row=0)
+        yield from self._qk_norm("q")
+        yield self._projection("k", self.num_key_value_heads, first_fused_row=queries)
+        yield from self._qk_norm("k")
+        yield self._projection("v", self.num_key_value_heads, first_fused_row=queries + keys)
+        needs_bias = self.attention_bias and self.biases_output
+        shape = (self.hidden_size, queries)
+        yield Param("attn_output", Role.LINEAR, shape, Cut.COLUMNS, "self_attn.o_proj", needs_bias=needs_bias)
+
+    def _projection(self, letter: str, heads: int, first_fused_row: int) -> Param:
+        fused_rows = (self.num_attention_heads + 2 * self.num_key_value_heads) * self.head_dim
+        return Param(
+            f"attn_{letter}",
+            Role.LINEAR,
+            (heads * self.head_dim, self.hidden_size),
+            Cut.ROWS,
+            f"self_attn.{letter}_proj",
+            needs_bias=self.attention_bias,
+            row_groups=heads,
+            gguf_fused=Fused("attn_qkv", first_fused_row, fused_rows),
+            from_gguf=self._deinterleave if self.gguf_interleaves_rope and letter != "v" else None,
+        )
+
+    def _qk_norm(self, letter: str) -> Iterator[Param]:
+        if self.use_qk_norm:
+            yield Param(f"attn_{letter}_norm", Role.NORM, (self.head_dim,), Cut.REPLICATED, f"self_attn.{letter}_norm")
+
+    def _deinterleave(self, tensor: Tensor) -> Tensor:
+        """llama.cpp's converter puts the two values of a RoPE pair side by side. This sets them half a head apart."""
+        order = np.arange(tensor.shape[0]).reshape(-1, self.head_dim // 2, 2).swapaxes(1, 2).reshape(-1)
+        if len(tensor.shape) == 2:
+            return reordered(tensor, order)
+        return mapped(tensor, tensor.type, tensor.cols, lambda bias: bias.reshape(len(order), -1)[order].reshape(1, -1))
+
+    def caches(self) -> list[KvLayout]:
+        return [KvLayout(self.num_key_value_heads, self.head_dim, self.head_dim)]
+
+    def cost(self, tokens: int, sequences: int, context: float) -> Cost:
+        return attention_cost(self.caches()[0], self.num_attention_heads, tokens, sequences, context)
+
+    @property
+    def working_values(self) -> int:
+        return 3 * (self.num_attention_heads + self.num_key_value_heads) * self.head_dim
+
+    @property
+    def rotary(self) -> Rotary:
+        return Rotary(self.rope_parameters, int(self.head_dim * self.rope_parameters.partial_rotary_factor))
+
+    @property
+    def max_model_len(self) -> int:
+        """Sliding windows are not implemented. Up to a window's length, a model gives the same answers without it."""
+        length = self.rope_parameters.context_length(self.max_position_embeddings)
+        has_window = self.use_sliding_window and self.sliding_window > 0
+        return min(length, self.sliding_window) if has_window else length
+
+    def shard(self, ranks: int) -> Self:
+        """With fewer KV heads than ranks, neighbouring ranks hold the same one."""
+        heads, kv_heads = heads_of_rank(self.num_attention_heads, ranks), self.num_key_value_heads
+        if kv_heads % ranks and ranks % kv_heads:
+            raise InputError(
+                f"--tensor-parallel-size {ranks} neither divides the model's {kv_heads} KV heads "
+                "nor is a multiple of them"
+            )
+        return self.model_copy(update={"num_attention_heads": heads, "num_key_value_heads": max(1, kv_heads // ranks)})
+
+    def build(self, load: Loader[T], caches: list[KvCache]) -> BlockForward[T]:
+        ops, head_dim = load.ops, self.head_dim
+        project = load.projections("attn_q", "attn_k", "attn_v")
+        normalize = self._build_qk_norm(load)
+        angles_of = load.angles(self.rotary)
+        scale = self.attention_multiplier or 1 / math.sqrt(head_dim)
+        attend = ops.load_attention(caches[0], self.num_attention_heads, scale)
+        project_output = load.linear("attn_output")
+
+        def forward(x: T, residual: T, batch: Batch[T]) -> T:
+            queries, keys, values = project(x)
+            queries, keys = normalize(queries, keys)
+            angles = angles_of(batch)
+            queries = ops.rotate(queries, angles, head_dim)
+            keys = ops.rotate(keys, angles, head_dim)
+            return project_output(attend(queries, keys, values, batch.step))
+
+        return forward
+
+    def _build_qk_norm(self, load: Loader[T]) -> Callable[[T, T], tuple[T, T]]:
+        if not self.use_qk_norm:
+            return lambda queries, keys: (queries, keys)
+        query_norm = load.norm("attn_q_norm", self.rms_norm_eps)
+        key_norm = load.norm("attn_k_norm", self.rms_norm_eps)
+        return lambda queries, keys: (query_norm(queries), key_norm(keys))
+
+    def describe(self) -> str:
+        return (
+            f"{self.num_attention_heads} heads, {self.num_key_value_heads} KV heads, rope {self.rotary.rope.rope_type}"
+        )

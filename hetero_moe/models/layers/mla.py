@@ -1,0 +1,188 @@
+"""Multi-head latent attention (MLA), as in DeepSeek.
+
+A token's keys and values for all heads are up-projections of one small latent, and only the latent is cached, with one
+RoPE key that all heads share. So each head's query and key have a no-RoPE part and a RoPE part.
+
+The forward pass here is the absorbed form. It multiplies the query by the keys' up-projection, attends to the latents
+themselves, and applies the values' up-projection to the result. It serves prefill too: expanding the latents would be
+less arithmetic there, but would round otherwise than decode.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import ClassVar, Self
+
+import numpy as np
+from pydantic import model_validator
+
+from hetero_moe.devices.ops import MAX_HEAD_DIM, KvCache, KvLayout, LatentAttend, LatentWeights, Ops, Step, T
+from hetero_moe.models.keys import Count, Size, Width, WidthOrZero
+from hetero_moe.models.layers.block import Block, BlockForward, Cost, attention_cost, heads_of_rank
+from hetero_moe.models.loader import Batch, Loader
+from hetero_moe.models.rope import RopeParameters, Rotary
+from hetero_moe.weights.params import Cut, Param, Role
+from hetero_moe.weights.tensor import FLOAT_TYPES, Bytes, Tensor, from_array, row_range, stacked
+from hetero_moe.weights.weight import Weight
+
+_LATENT_EPSILON = 1e-6  # DeepSeek's code gives the two inner norms its default, whatever the config says
+
+
+class LatentAttention(Block, frozen=True):
+    title: ClassVar[str] = "MLA attention"
+    rule_class: ClassVar[str] = "Attention"
+
+    num_attention_heads: Count
+    kv_lora_rank: Width  # the latent's width
+    q_lora_rank: WidthOrZero = 0  # if set, the queries come through a latent of their own
+    qk_nope_head_dim: Width
+    qk_rope_head_dim: Width
+    v_head_dim: Width
+    max_position_embeddings: Size
+    rope_parameters: RopeParameters
+    rope_interleave: bool = False
+    attention_bias: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self._cached_width > MAX_HEAD_DIM:
+            raise ValueError(f"kv_lora_rank and qk_rope_head_dim may add up to {MAX_HEAD_DIM} at most")
+        self.rotary.check()
+        return self
+
+    @property
+    def _cached_width(self) -> int:
+        return self.kv_lora_rank + self.qk_rope_head_dim
+
+    @property
+    def _query_dim(self) -> int:
+        return self.qk_nope_head_dim + self.qk_rope_head_dim
+
+    def params(self) -> Iterator[Param]:
+        hidden, heads, latent = self.hidden_size, self.num_attention_heads, self.kv_lora_rank
+        biased = self.attention_bias
+
+        def linear(name: str, shape: tuple[int, int], cut: Cut, hf_name: str, needs_bias: bool = False) -> Param:
+            return Param(name, Role.LINEAR, shape, cut, f"self_attn.{hf_name}", needs_bias=needs_bias)
+
+        if rank := self.q_lora_rank:
+            yield linear("attn_q_a", (rank, hidden), Cut.REPLICATED, "q_a_proj", biased)
+            yield Param("attn_q_a_norm", Role.NORM, (rank,), Cut.REPLICATED, "self_attn.q_a_layernorm")
+            yield linear("attn_q_b", (heads * self._query_dim, rank), Cut.ROWS, "q_b_proj")
+        else:
+            yield linear("attn_q", (heads * self._query_dim, hidden), Cut.ROWS, "q_proj")
+        yield linear("attn_kv_a_mqa", (self._cached_width, hidden), Cut.REPLICATED, "kv_a_proj_with_mqa", biased)
+        yield Param("attn_kv_a_norm", Role.NORM, (latent,), Cut.REPLICATED, "self_attn.kv_a_layernorm")
+        yield Param(
+            "attn_kv_b",
+            Role.FLOAT_LINEAR,
+            (heads * (self.qk_nope_head_dim + self.v_head_dim), latent),
+            Cut.ROWS,
+            "self_attn.kv_b_proj",
+            gguf_parts=self._up_params(),
+            stays_on_card=True,
+        )
+        yield linear("attn_output", (hidden, heads * self.v_head_dim), Cut.COLUMNS, "o_proj", biased)
+
+    def _up_params(self) -> tuple[Param, Param]:
+        """The halves of `attn_kv_b`, with one matrix a head: from a query to the latent, and from that to a value."""
+        heads, latent = self.num_attention_heads, self.kv_lora_rank
+        return (
+            Param("attn_k_b", Role.FLOAT_LINEAR, (heads, latent, self.qk_nope_head_dim), Cut.ROWS),
+            Param("attn_v_b", Role.FLOAT_LINEAR, (heads, self.v_head_dim, latent), Cut.ROWS),
+        )
+
+    def caches(self) -> list[KvLayout]:
+        return [KvLayout(1, self._cached_width, self.kv_lora_rank, is_latent=True, is_replicated=True)]
+
+    def cost(self, tokens: int, sequences: int, context: float) -> Cost:
+        return attention_cost(self.caches()[0], self.num_attention_heads, tokens, sequences, context)
+
+    @property
+    def working_values(self) -> int:
+        return self.num_attention_heads * (self._query_dim + 2 * self._cached_width)
+
+    @property
+    def rotary(self) -> Rotary:
+        return Rotary(self.rope_parameters, self.qk_rope_head_dim)
+
+    @property
+    def max_model_len(self) -> int:
+        return self.rope_parameters.context_length(self.max_position_embeddings)
+
+    @property
+    def scale(self) -> float:
+        """Of the scores. DeepSeek applies YaRN's gain to the whole score, not only to its RoPE part."""
+        gain = self.rope_parameters.yarn_gain(self.rope_parameters.mscale_all_dim)
+        return gain**2 / math.sqrt(self._query_dim)
+
+    def shard(self, ranks: int) -> Self:
+        return self.model_copy(update={"num_attention_heads": heads_of_rank(self.num_attention_heads, ranks)})
+
+    def build(self, load: Loader[T], caches: list[KvCache]) -> BlockForward[T]:
+        project = load.projections("attn_q_a" if self.q_lora_rank else "attn_q", "attn_kv_a_mqa")
+        query_norm = load.norm("attn_q_a_norm", _LATENT_EPSILON) if self.q_lora_rank else None
+        query_up = load.linear("attn_q_b") if self.q_lora_rank else None
+        angles_of = load.angles(self.rotary)
+        key_up, value_up = (
+            (load["attn_k_b"], load["attn_v_b"]) if "attn_k_b" in load else self._split(load["attn_kv_b"])
+        )
+        weights = LatentWeights(load["attn_kv_a_norm"], _LATENT_EPSILON, key_up, value_up, self.rope_interleave)
+        fused = load.ops.load_fused_latent_attention(caches[0], weights, self.scale)
+        attend = fused or self._build_absorbed(load.ops, caches[0], weights)
+        project_output = load.linear("attn_output")
+
+        def forward(x: T, residual: T, batch: Batch[T]) -> T:
+            queries, compressed = project(x)
+            if query_norm and query_up:
+                queries = query_up(query_norm(queries))
+            return project_output(attend(queries, compressed, angles_of(batch), batch.step))
+
+        return forward
+
+    def _build_absorbed(self, ops: Ops[T], cache: KvCache, weights: LatentWeights) -> LatentAttend[T]:
+        heads, rope_dim = self.num_attention_heads, self.qk_rope_head_dim
+        latent_norm = ops.load_norm(weights.norm, weights.epsilon)
+        key_up, value_up = ops.load_linear(weights.key_up), ops.load_linear(weights.value_up)
+        attend = ops.load_attention(cache, heads, self.scale)
+
+        def absorbed(queries: T, compressed: T, angles: T, step: Step[T]) -> T:
+            query_nope, query_rope = ops.split(queries, [self.qk_nope_head_dim, rope_dim], heads)
+            query_rope = ops.rotate(query_rope, angles, rope_dim, self.rope_interleave)
+            queries = ops.concat([key_up(query_nope), query_rope], heads)  # [tokens, heads x (latent + rope_dim)]
+            latent, key_rope = ops.split(compressed, [self.kv_lora_rank, rope_dim])
+            key_rope = ops.rotate(key_rope, angles, rope_dim, self.rope_interleave)
+            keys = ops.concat([latent_norm(latent), key_rope])  # [tokens, latent + rope_dim]
+            return value_up(attend(queries, keys, keys, step))
+
+        return absorbed
+
+    def _split(self, both: Weight) -> tuple[Weight, Weight]:
+        """Each head's rows of `attn_kv_b` are its keys' and then its values'. The keys' part is transposed."""
+        heads, latent, nope_dim = self.num_attention_heads, self.kv_lora_rank, self.qk_nope_head_dim
+        stored, head_rows = both.main, nope_dim + self.v_head_dim
+
+        def read_halves(start: int, stop: int) -> Bytes:
+            return both.dequantized(start, stop).astype(np.float16).view(np.uint8)
+
+        # Blocks and int8 scales run along rows, so a quantized matrix can be transposed only as floats.
+        floats = stored if stored.type in FLOAT_TYPES else Tensor("F16", stored.shape, stored.origin, read_halves)
+
+        def transposed_keys(head: int) -> Tensor:
+            def read(start: int, stop: int) -> Bytes:
+                rows = floats.read(head * head_rows, head * head_rows + nope_dim).reshape(nope_dim, latent, -1)
+                return np.ascontiguousarray(rows.swapaxes(0, 1)[start:stop]).reshape(stop - start, -1)
+
+            return Tensor(floats.type, (latent, nope_dim), stored.origin, read)
+
+        keys = {"weight": stacked([transposed_keys(head) for head in range(heads)])}
+        source = floats if stored.type == "I8" else stored
+        value_rows = [row_range(source, head * head_rows + nope_dim, self.v_head_dim) for head in range(heads)]
+        values = {"weight": stacked(value_rows)}
+        if "bias" in both.tensors:
+            # On the keys a bias moves all of a query's scores alike, which softmax ignores. On the values it stays.
+            values["bias"] = from_array(both.tensors["bias"].floats().reshape(heads, -1)[:, nope_dim:], stored.origin)
+        key_param, value_param = self._up_params()
+        return Weight(key_param, keys), Weight(value_param, values)
+
+    def describe(self) -> str:
+        return f"{self.num_attention_heads} heads, latent {self.kv_lora_rank}, rope {self.rope_parameters.rope_type}"

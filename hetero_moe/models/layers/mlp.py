@@ -1,0 +1,47 @@
+"""The dense feed-forward block, a SwiGLU MLP. A shared expert is one too."""
+
+from collections.abc import Iterator
+from typing import ClassVar, Self
+
+from hetero_moe.devices.ops import KvCache, T
+from hetero_moe.models.keys import Width
+from hetero_moe.models.layers.block import Block, BlockForward
+from hetero_moe.models.loader import Loader
+from hetero_moe.weights.params import Cut, Param, Role
+
+
+class Mlp(Block, frozen=True):
+    title: ClassVar[str] = "dense MLP"
+    rule_class: ClassVar[str] = "MLP"
+
+    intermediate_size: Width
+    mlp_bias: bool = False
+    # A shared expert has other names.
+    name_suffix: str = ""
+    hf_module: str = "mlp"
+
+    def params(self) -> Iterator[Param]:
+        widening = (self.intermediate_size, self.hidden_size)
+        yield self._projection("gate", widening, Cut.ROWS)
+        yield self._projection("up", widening, Cut.ROWS)
+        yield self._projection("down", (self.hidden_size, self.intermediate_size), Cut.COLUMNS)
+
+    def _projection(self, name: str, shape: tuple[int, int], cut: Cut) -> Param:
+        hf_name = f"{self.hf_module}.{name}_proj"
+        return Param(f"ffn_{name}{self.name_suffix}", Role.LINEAR, shape, cut, hf_name, needs_bias=self.mlp_bias)
+
+    @property
+    def working_values(self) -> int:
+        return 3 * self.intermediate_size
+
+    def shard(self, ranks: int) -> Self:
+        return self.model_copy(update={"intermediate_size": self.intermediate_size // ranks})
+
+    def build(self, load: Loader[T], caches: list[KvCache]) -> BlockForward[T]:
+        gate, up, down = (load[param.name] for param in self.params())
+        swiglu = load.ops.load_swiglu(gate, up)
+        project_down = load.ops.load_linear(down)
+        return lambda x, residual, batch: project_down(swiglu(x))
+
+    def describe(self) -> str:
+        return f"{self.intermediate_size} wide"

@@ -1,0 +1,222 @@
+"""The mixture-of-experts (MoE) block: a router, the routed experts, and perhaps a shared expert."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import model_validator
+
+from hetero_moe.devices.ops import KvCache, Routing, T
+from hetero_moe.models.keys import Count, CountOrZero, Factor, Keys, WidthOrZero
+from hetero_moe.models.layers.block import Block, BlockForward, RoutedParams
+from hetero_moe.models.layers.mlp import Mlp
+from hetero_moe.models.loader import Batch, Loader
+from hetero_moe.weights.params import Cut, Fused, Param, Role
+
+
+@dataclass(frozen=True)
+class MoeNames:
+    """A family's names for the block's parts on Hugging Face."""
+
+    router: str = "mlp.gate"
+    router_class: str = "Linear"  # in placement rules
+    bias: str = "mlp.gate.e_score_correction_bias"
+    experts: str = "mlp.experts"
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # of one expert
+    stacks: tuple[str, str] = ("gate_up_proj", "down_proj")  # of all experts, where a checkpoint stacks them
+    shared: str = "mlp.shared_experts"
+
+
+class Moe(Block, frozen=True):
+    title: ClassVar[str] = "routed experts"
+    rule_class: ClassVar[str] = "MoE"
+
+    num_experts: Count
+    num_experts_per_tok: Count
+    moe_intermediate_size: WidthOrZero = 0
+    intermediate_size: WidthOrZero = 0  # an expert's width, in families without the key above
+    scoring_func: Literal["softmax", "sigmoid"] = "softmax"
+    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"  # the last has a correction bias
+    n_group: Count = 1
+    topk_group: Count = 1
+    norm_topk_prob: bool = False
+    routed_scaling_factor: Factor = 1
+    n_shared_experts: CountOrZero = 0
+    shared_expert_intermediate_size: WidthOrZero = 0  # if it is not that many experts' width
+    mlp_bias: bool = False  # for the shared expert
+    rms_norm_eps: Factor = 1e-6
+    # These are facts about a family, and no config has them.
+    gated_shared_expert: bool = False
+    moe_names: MoeNames = MoeNames()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.expert_size:
+            raise ValueError("moe_intermediate_size or intermediate_size must be set")
+        rule = self.routing
+        group_size, rest = divmod(self.num_experts, rule.groups)
+        if rest or group_size < 2 or rule.kept_groups > rule.groups or rule.k > rule.kept_groups * group_size:
+            raise ValueError("num_experts_per_tok, n_group and topk_group do not fit the number of experts")
+        return self
+
+    @property
+    def expert_size(self) -> int:
+        return self.moe_intermediate_size or self.intermediate_size
+
+    @property
+    def routing(self) -> Routing:
+        has_groups = self.topk_method != "greedy"
+        return Routing(
+            k=self.num_experts_per_tok,
+            sigmoid=self.scoring_func == "sigmoid",
+            groups=self.n_group if has_groups else 1,
+            kept_groups=self.topk_group if has_groups else 1,
+            group_votes=2 if self.topk_method == "noaux_tc" else 1,
+            normalize=self.norm_topk_prob,
+            factor=self.routed_scaling_factor,
+        )
+
+    @property
+    def shared_expert(self) -> Mlp | None:
+        if not (width := self.shared_expert_intermediate_size or self.n_shared_experts * self.expert_size):
+            return None
+        return Mlp.model_construct(  # unchecked, since ModelSpec.shard has a better message for a bad width
+            hidden_size=self.hidden_size,
+            intermediate_size=width,
+            mlp_bias=self.mlp_bias,
+            name_suffix="_shexp",
+            hf_module=self.moe_names.shared,
+        )
+
+    def params(self) -> Iterator[Param]:
+        routed = self.routed_params()
+        yield routed.router
+        if routed.bias:
+            yield routed.bias
+        yield from (routed.gate, routed.up, routed.down)
+        if shared := self.shared_expert:
+            yield from shared.params()
+        if shared and self.gated_shared_expert:
+            hf_name = f"{self.moe_names.shared}_gate"
+            yield Param("ffn_gate_inp_shexp", Role.FLOAT_LINEAR, (1, self.hidden_size), Cut.REPLICATED, hf_name)
+
+    def routed_params(self) -> RoutedParams:
+        names, count, hidden, width = self.moe_names, self.num_experts, self.hidden_size, self.expert_size
+        router = Param(
+            "ffn_gate_inp", Role.ROUTER, (count, hidden), Cut.WITH_EXPERTS, names.router, rule_class=names.router_class
+        )
+        bias = Param(
+            "exp_probs_b",
+            Role.VECTOR,
+            (count,),
+            Cut.WITH_EXPERTS,
+            names.bias,
+            hf_may_lack=True,
+            gguf_alias="exp_probs_b.bias",
+        )
+
+        def stack(name: str, hf_name: str, shape: tuple[int, int], hf: Fused, gguf: Fused | None = None) -> Param:
+            return Param(
+                f"ffn_{name}_exps",
+                Role.EXPERTS,
+                (count, *shape),
+                Cut.EXPERTS,
+                f"{names.experts}.{{}}.{hf_name}",
+                active_experts=self.num_experts_per_tok,
+                hf_fused=hf._replace(name=f"{names.experts}.{hf.name}"),
+                gguf_fused=gguf,
+            )
+
+        def half(name: str, hf_name: str, first: int) -> Param:
+            hf, gguf = Fused(names.stacks[0], first, 2 * width), Fused("ffn_gate_up_exps", first, 2 * width)
+            return stack(name, hf_name, (width, hidden), hf, gguf)
+
+        return RoutedParams(
+            router=router,
+            bias=bias if self.topk_method == "noaux_tc" else None,
+            gate=half("gate", names.projections[0], first=0),
+            up=half("up", names.projections[1], first=width),
+            down=stack("down", names.projections[2], (hidden, width), Fused(names.stacks[1], 0, hidden)),
+            own_norm=Param("ffn_exps_norm", Role.NORM, (hidden,), Cut.WITH_EXPERTS),
+        )
+
+    @property
+    def working_values(self) -> int:
+        """The routed experts' own are counted apart, since they depend on where the experts run."""
+        shared = self.shared_expert
+        return self.num_experts + (shared.working_values if shared else 0)
+
+    def shard(self, ranks: int) -> Self:
+        """A rank with some of the experts still routes among all of them."""
+        if not (shared := self.shared_expert):
+            return self
+        return self.model_copy(update={"shared_expert_intermediate_size": shared.shard(ranks).intermediate_size})
+
+    def build(self, load: Loader[T], caches: list[KvCache]) -> BlockForward[T]:
+        ops = load.ops
+        submit = self._build_routed(load) if "ffn_up_exps" in load else None  # CPU experts are on one rank alone
+        shared = self.shared_expert.build(load, []) if self.shared_expert else None
+        shared_gate = load.linear("ffn_gate_inp_shexp") if "ffn_gate_inp_shexp" in load else None
+
+        def forward(x: T, residual: T, batch: Batch[T]) -> T:
+            wait = submit(x, residual) if submit else None
+            if shared is None:
+                return wait() if wait else ops.zeros(x, self.hidden_size)
+            y = shared(x, residual, batch)  # on a card, this runs while the CPU computes the routed experts
+            if shared_gate:
+                y = ops.sigmoid_gate(y, shared_gate(x))
+            return ops.add(wait(), y) if wait else y
+
+        return forward
+
+    def _build_routed(self, load: Loader[T]) -> Callable[[T, T], Callable[[], T]]:
+        """Returns what hands a step's tokens to the experts. That in turn returns what waits for their sum."""
+        router = load.linear("ffn_gate_inp")
+        route = load.ops.load_routing(self.routing, load.get("exp_probs_b"))
+        experts = load.load_experts(load["ffn_gate_exps"], load["ffn_up_exps"], load["ffn_down_exps"])
+        # Only a folder merged from a smoothed or rotated checkpoint has these: see convert/pairing.py.
+        own_norm = load.norm("ffn_exps_norm", self.rms_norm_eps) if "ffn_exps_norm" in load else None
+        rotate_in, rotate_out = (
+            load.ops.load_linear(load.weights[param.name]) if param.name in load.weights else None
+            for param in expert_rotations(self.hidden_size)
+        )
+
+        def submit(x: T, residual: T) -> Callable[[], T]:
+            if own_norm:
+                x = own_norm(rotate_in(residual) if rotate_in else residual)
+            ids, weights = route(router(x))
+            wait = experts.submit(x, ids, weights)
+            return (lambda: rotate_out(wait())) if rotate_out else wait
+
+        return submit
+
+    def describe(self) -> str:
+        return f"{self.num_experts_per_tok} of {self.num_experts}, {self.expert_size} wide, {self.scoring_func}"
+
+
+def expert_rotations(hidden_size: int) -> tuple[Param, Param]:
+    """What a merged folder adds to a rotated (QuaRot) model. They take the hidden state into the basis of a GGUF's
+    experts, and their sum out of it. All layers share them."""
+    shape = (hidden_size, hidden_size)
+    return (
+        Param("experts_in", Role.FLOAT_LINEAR, shape, Cut.REPLICATED),
+        Param("experts_out", Role.FLOAT_LINEAR, shape, Cut.REPLICATED),
+    )
+
+
+class _SparseLayers(Keys, frozen=True):
+    """The keys that say which layers have experts."""
+
+    num_experts: CountOrZero = 0
+    first_k_dense_replace: CountOrZero = 0
+    decoder_sparse_step: Count = 1
+    mlp_only_layers: tuple[int, ...] = ()
+
+    def includes(self, layer: int) -> bool:
+        is_dense = layer < self.first_k_dense_replace or layer in self.mlp_only_layers
+        return self.num_experts > 0 and not is_dense and (layer + 1) % self.decoder_sparse_step == 0
+
+
+def read_moe_or_mlp(config: Mapping[str, Any], layer: int) -> Block:
+    kind = Moe if _SparseLayers.model_validate(config).includes(layer) else Mlp
+    return kind.read(config, layer)

@@ -1,0 +1,69 @@
+"""How a layer's two blocks read the residual stream and add to it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic
+
+from hetero_moe.devices.ops import Norm, Ops, T
+from hetero_moe.models.keys import Factor, Keys, Width
+from hetero_moe.models.layers.block import BlockForward
+from hetero_moe.models.loader import Batch, Loader
+from hetero_moe.weights.params import Cut, Param, Role
+
+
+@dataclass(frozen=True)
+class Stream(Generic[T]):
+    """The residual stream, whose value is `residual + pending`.
+
+    The last block's output is left pending, because devices fuse its addition with the norm that follows.
+    """
+
+    residual: T
+    pending: T | None = None
+
+    def normed(self, norm: Norm[T]) -> tuple[T, T]:
+        """Returns the norm of the stream's value, and that value."""
+        if self.pending is None:
+            return norm(self.residual), self.residual
+        return norm.after_adding(self.pending, self.residual)
+
+    def value(self, ops: Ops[T]) -> T:
+        return self.residual if self.pending is None else ops.add(self.pending, self.residual)
+
+
+# Runs a layer on the stream. Given row numbers, it may drop all other rows once its caches are written.
+LayerForward = Callable[[Stream[T], Batch[T], T | None], Stream[T]]
+
+
+class PreNorm(Keys, frozen=True):
+    """One stream. Each block reads an RMS norm of it, and its output is added back."""
+
+    hidden_size: Width
+    rms_norm_eps: Factor = 1e-6
+    residual_multiplier: Factor = 1
+
+    def mixer_norm(self) -> Param:
+        return Param("attn_norm", Role.NORM, (self.hidden_size,), Cut.REPLICATED, "input_layernorm")
+
+    def ffn_norm(self) -> Param:
+        shape, hf_name = (self.hidden_size,), "post_attention_layernorm"
+        return Param("ffn_norm", Role.NORM, shape, Cut.REPLICATED, hf_name, gguf_alias="post_attention_norm")
+
+    def build(self, load: Loader[T], mixer: BlockForward[T], ffn: BlockForward[T]) -> LayerForward[T]:
+        ops = load.ops
+        mixer_norm = load.norm("attn_norm", self.rms_norm_eps)
+        ffn_norm = load.norm("ffn_norm", self.rms_norm_eps)
+
+        def summed(output: T) -> T:
+            return ops.scaled(load.collectives.all_reduce(output), self.residual_multiplier)
+
+        def forward(stream: Stream[T], batch: Batch[T], wanted_rows: T | None) -> Stream[T]:
+            x, residual = stream.normed(mixer_norm)
+            x = mixer(x, residual, batch)
+            if wanted_rows is not None:
+                x = ops.take_rows(x, wanted_rows)
+                residual = ops.take_rows(residual, wanted_rows)
+            x, residual = ffn_norm.after_adding(summed(x), residual)
+            return Stream(residual, summed(ffn(x, residual, batch)))
+
+        return forward

@@ -1,0 +1,21 @@
+"""Small configs for checks on random weights. `selftest` runs each of these models, and each distinct mixer in them.
+
+Heads and routers have the released models' sizes, since vendor kernels are specialised for them.
+"""
+
+from typing import Any
+
+_COMMON = {
+    "vocab_size": 512, "hidden_size": 256, "num_hidden_layers": 2, "max_position_embeddings": 512,
+    "num_attention_heads": 8, "moe_intermediate_size": 256, "num_experts_per_tok": 8, "norm_topk_prob": True,
+    "intermediate_size": 256, "rms_norm_eps": 1e-6,
+}  # fmt: skip
+
+SAMPLES: dict[str, dict[str, Any]] = {
+    "Qwen": {**_COMMON, "model_type": "qwen3_moe", "head_dim": 128, "num_key_value_heads": 2, "num_experts": 16},
+    "DeepSeek": {
+        **_COMMON, "model_type": "deepseek_v3", "q_lora_rank": 256, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64, "v_head_dim": 128, "num_experts": 256, "n_group": 8, "topk_group": 4,
+        "n_shared_experts": 1, "first_k_dense_replace": 1, "routed_scaling_factor": 1,
+    },
+}  # fmt: skip

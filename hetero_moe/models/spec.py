@@ -1,0 +1,152 @@
+"""A model's description: its layers' blocks, its residual scheme, and what stands before and after them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from hetero_moe.devices.ops import KvLayout
+from hetero_moe.errors import InputError
+from hetero_moe.models.keys import Count, CountOrZero, Factor, Keys, Size, Width
+from hetero_moe.models.layers.block import Block, RoutedParams
+from hetero_moe.models.layers.moe import expert_rotations
+from hetero_moe.models.residuals import PreNorm
+from hetero_moe.placement.parallel import Parallel
+from hetero_moe.weights.params import Cut, Param, Role
+
+_COLUMN_GRAIN = 32  # a W8A8 row is a multiple of this long
+
+
+@dataclass(frozen=True)
+class Layer:
+    index: int
+    mixer: Block
+    ffn: Block
+    residual: PreNorm
+
+    def params(self) -> Iterator[Param]:
+        yield self.residual.mixer_norm().in_layer(self.index)
+        yield from self.params_of(self.mixer)
+        yield self.ffn_norm()
+        yield from self.params_of(self.ffn)
+
+    def params_of(self, block: Block) -> list[Param]:
+        return [param.in_layer(self.index, block.rule_class) for param in block.params()]
+
+    def ffn_norm(self) -> Param:
+        return self.residual.ffn_norm().in_layer(self.index)
+
+    def routed_params(self) -> RoutedParams | None:
+        if not (routed := self.ffn.routed_params()):
+            return None
+        return routed.in_layer(self.index, self.ffn.rule_class)
+
+    def shard(self, ranks: int) -> Self:
+        sharded = replace(self, mixer=self.mixer.shard(ranks), ffn=self.ffn.shard(ranks))
+        for param in self.params() if ranks > 1 else ():
+            if param.cut is Cut.COLUMNS and (width := param.shape[-1]) % (_COLUMN_GRAIN * ranks):
+                raise InputError(
+                    f"--tensor-parallel-size {ranks} does not cut {param.hf_name}, {width} wide, "
+                    f"into multiples of {_COLUMN_GRAIN}"
+                )
+        return sharded
+
+
+class ModelKeys(Keys, frozen=True):
+    """The keys of a config that belong to no block."""
+
+    model_type: str
+    vocab_size: Size
+    hidden_size: Width
+    num_hidden_layers: Count
+    num_nextn_predict_layers: CountOrZero = 0
+    hidden_act: Literal["silu"] = "silu"
+    rms_norm_eps: Factor = 1e-6
+    tie_word_embeddings: bool = False
+    embedding_multiplier: Factor = 1
+    logits_scaling: Factor = 1
+
+
+class ModelSpec(ModelKeys, frozen=True):
+    """A whole model; or after `shard`, one rank's share of it."""
+
+    layers: tuple[Layer, ...]
+    mtp_layer: Layer | None  # the first multi-token prediction layer, if the config has any
+    runs_mtp: bool = False
+    has_embedding: bool = True
+    has_head: bool = True
+
+    @property
+    def running_layers(self) -> tuple[Layer, ...]:
+        return (*self.layers, self.mtp_layer) if self.runs_mtp and self.mtp_layer else self.layers
+
+    def blocks(self) -> Counter[Block]:
+        """The distinct blocks of the layers that run, each with its number of layers."""
+        return Counter(block for layer in self.running_layers for block in (layer.mixer, layer.ffn))
+
+    def caches(self) -> list[KvLayout]:
+        return [layout for block in self.blocks().elements() for layout in block.caches()]
+
+    @property
+    def max_model_len(self) -> int:
+        return min(block.max_model_len for block in self.blocks())
+
+    def params(self) -> Iterator[Param]:
+        """The weights that a checkpoint must have."""
+        if self.has_embedding:
+            yield Param("token_embd", Role.EMBEDDING, self.head_param().shape, Cut.FIRST_RANK, "model.embed_tokens")
+        if self.has_head:
+            yield Param("output_norm", Role.NORM, (self.hidden_size,), Cut.REPLICATED, "model.norm")
+        if self.has_head and not self.tie_word_embeddings:
+            yield self.head_param()
+        for layer in self.layers:
+            yield from layer.params()
+
+    def head_param(self) -> Param:
+        return Param("output", Role.HEAD, (self.vocab_size, self.hidden_size), Cut.PADDED_ROWS, "lm_head")
+
+    def mtp_params(self) -> Iterator[Param]:
+        """Those of the MTP layer, and of what joins it to the model's embedding and head."""
+        if not (layer := self.mtp_layer):
+            return
+        hidden = self.hidden_size
+        yield from layer.params()
+        for param in (
+            Param("nextn.enorm", Role.NORM, (hidden,), Cut.REPLICATED, "enorm"),
+            Param("nextn.hnorm", Role.NORM, (hidden,), Cut.REPLICATED, "hnorm"),
+            Param("nextn.eh_proj", Role.FLOAT_LINEAR, (hidden, 2 * hidden), Cut.REPLICATED, "eh_proj"),
+            Param("nextn.shared_head_norm", Role.NORM, (hidden,), Cut.REPLICATED, "shared_head.norm"),
+        ):
+            yield param.in_layer(layer.index)
+
+    def rotation_params(self) -> tuple[Param, Param]:
+        return expert_rotations(self.hidden_size)
+
+    def adapter_params(self) -> Iterator[Param]:
+        """What a merged folder may add, to fit a GGUF's experts into a smoothed or rotated model."""
+        yield from self.rotation_params()
+        for layer in self.layers:
+            if routed := layer.routed_params():
+                yield routed.own_norm
+
+    def untied(self) -> Self:
+        return self.model_copy(update={"tie_word_embeddings": False})
+
+    def with_mtp(self) -> Self:
+        return self.model_copy(update={"runs_mtp": True})
+
+    def shard(self, parallel: Parallel) -> Self:
+        """Raises if the model cannot be cut so."""
+        if parallel.pipeline > self.num_hidden_layers:
+            layers = self.num_hidden_layers
+            raise InputError(f"--pipeline-parallel-size {parallel.pipeline}: the model has only {layers} layers")
+        every = [layer.shard(parallel.tensor) for layer in self.layers]  # so that all stages refuse alike
+        runs_mtp = self.runs_mtp and parallel.is_last_stage
+        share = {
+            "layers": tuple(every[index] for index in parallel.layers(self.num_hidden_layers)),
+            "mtp_layer": self.mtp_layer.shard(parallel.tensor) if self.mtp_layer and runs_mtp else None,
+            "runs_mtp": runs_mtp,
+            "has_embedding": parallel.stage == 0 or runs_mtp,
+            "has_head": parallel.is_last_stage,
+        }
+        return self.model_copy(update=share)

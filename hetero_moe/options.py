@@ -1,0 +1,252 @@
+"""Every option of the product, declared once.
+
+A field's name is its flag, its key in a config file and its keyword in `LLM`. Its description is its help.
+cli/flags.py turns these classes into command lines.
+"""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, NonNegativeInt
+
+from hetero_moe.errors import InputError
+from hetero_moe.placement.parallel import Launcher, Parallel, under_launcher
+from hetero_moe.placement.ranges import parse_ranges
+from hetero_moe.placement.rules import Rules, read_rules
+
+DEFAULT_PORT = 10002
+# The groups of vendor ops that --plain-ops can replace with unfused torch ops.
+FUSED_OPS = ("matmul", "norm", "rotary", "swiglu", "routing", "attention", "latent-cache")
+
+Quantization = Literal["auto", "none", "ascend"]
+Speculation = Literal["auto", "off", "ngram", "mtp"]
+
+
+@dataclass(frozen=True)
+class Cli:
+    """How an option is written on a command line, where its name and type do not say."""
+
+    aliases: tuple[str, ...] = ()  # mostly KTransformers' names
+    typed_as: type | None = None  # for an option whose validator parses it
+    metavar: str | None = None
+    envvar: str | None = None
+    hidden: bool = False
+    positional: bool = False
+
+
+class Options(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    pass
+
+
+def _device_name(name: Any) -> str:
+    if str(name).removesuffix(":0") not in ("auto", "cpu", "npu", "cuda"):
+        raise InputError(f"--device {name}: the devices are auto, cpu, npu and cuda")
+    return str(name).removesuffix(":0")
+
+
+def _node_list(nodes: Any) -> Any:
+    if not isinstance(nodes, str):
+        return nodes
+    is_list = re.fullmatch(r"( *\d{1,4}(-\d{1,4})? *(,|$))+", nodes)
+    if not is_list or not parse_ranges(nodes):
+        raise InputError(f"--numa-nodes {nodes}: expected a list such as 0-1,4")
+    return parse_ranges(nodes)
+
+
+def _op_names(ops: Any) -> Any:
+    names = ops.replace(",", " ").split() if isinstance(ops, str) else ops
+    if unknown := set(names).difference(FUSED_OPS):
+        raise InputError(f"--plain-ops {min(unknown)}: the ops are {', '.join(FUSED_OPS)}")
+    return names
+
+
+def _expert_count(count: Any) -> Any:
+    if count != "auto" and not re.fullmatch(r"[0-9]{1,6}", str(count)):
+        raise InputError(f"--device-experts {count}: expected a number for each layer, or auto")
+    return count
+
+
+def _rule_file(rules: Any) -> Any:
+    return read_rules(Path(rules)) if isinstance(rules, str | os.PathLike) else rules
+
+
+def _site_list(sites: Any) -> Any:
+    """Separated by commas or spaces, or as a JSON list, which vLLM takes. Brackets also enclose an IPv6 address."""
+    return re.findall(r"(?:\[[\da-fA-F:]+\]|[^\s,\[\]\"'])+", sites) if isinstance(sites, str) else sites
+
+
+_Sites = Annotated[tuple[str, ...], BeforeValidator(_site_list), Cli(typed_as=str)]
+
+
+class ThreadOptions(Options, frozen=True):
+    threads: Annotated[int | None, Cli(("--cpu-infer",))] = Field(
+        default=None, ge=1, description="Kernel threads. Default: one for each allowed physical core."
+    )
+
+
+class DeviceOptions(ThreadOptions, frozen=True):
+    """Which device to open, and how."""
+
+    device: Annotated[str, BeforeValidator(_device_name)] = Field(
+        default="auto", description="auto, cpu, npu or cuda. auto takes an NPU if there is one."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "half"] = Field(
+        default="auto", description="Activations on a card. auto is bfloat16."
+    )
+    isa: str | None = Field(default=None, description="An instruction set; `doctor` lists them. Default: the fastest.")
+    numa_nodes: Annotated[frozenset[int] | None, BeforeValidator(_node_list), Cli(typed_as=str)] = Field(
+        default=None, description="The nodes for threads and weights, such as 0-1,4. Default: all."
+    )
+    enforce_eager: bool = Field(default=False, description="Capture no decode graphs.")
+    use_cuda_graph: Annotated[bool, Cli(hidden=True)] = Field(default=True, description="KTransformers' opposite.")
+    plain_ops: Annotated[frozenset[str], BeforeValidator(_op_names), Cli(typed_as=str)] = Field(
+        default=frozenset(), description=f"Replace an NPU's fused ops with unfused ones; any of {','.join(FUSED_OPS)}."
+    )
+    watchdog_timeout: float = Field(
+        default=300, ge=0.001, le=1e6, description="Seconds that a card waits for one layer's CPU experts."
+    )
+
+    @property
+    def captures_graphs(self) -> bool:
+        return self.use_cuda_graph and not self.enforce_eager
+
+    @property
+    def stall_timeout_s(self) -> float:
+        """How long the engine, or one of its ranks, may show no progress before it counts as stuck."""
+        return min(max(self.watchdog_timeout, 2), 30)
+
+
+class EngineOptions(DeviceOptions, frozen=True):
+    """How a model is loaded, and how its requests are scheduled."""
+
+    quantization: Quantization = Field(
+        default="auto",
+        description="auto: quantize a float checkpoint once, into a cache. none: run it as it is. ascend: as auto.",
+    )
+    rules: Annotated[
+        InstanceOf[Rules] | None, BeforeValidator(_rule_file), Cli(("--optimize-config-path",), typed_as=Path)
+    ] = Field(default=None, description="Placement rules: ours or KTransformers'.")
+    max_model_len: int | None = Field(
+        default=None, ge=2, description="Prompt plus reply, in tokens. Default: the model's."
+    )
+    max_num_seqs: Annotated[int, Cli(("--max-batch-size",))] = Field(
+        default=16, ge=1, le=1024, description="Requests that run at once."
+    )
+    max_num_batched_tokens: Annotated[int, Cli(("--chunk-size",))] = Field(
+        default=512, ge=1, le=65536, description="Tokens in one step."
+    )
+    kv_cache_tokens: Annotated[int | None, Cli(("--cache-lens",))] = Field(
+        default=None, ge=1, description="The KV pool. Default: from free memory."
+    )
+    enable_prefix_caching: bool = Field(default=True, description="Reuse the KV pages of earlier requests.")
+    kv_cache_dir: Path | None = Field(default=None, description="Keep the prefix cache on disk there, across restarts.")
+    kv_cache_dir_gb: float = Field(default=64, ge=0, le=1e9, description="The cap on that folder.")
+    kv_cache_host_gb: float = Field(default=1, ge=0, le=1e9, description="Host memory for the latest of its pages.")
+    expert_cache: Path | None = Field(
+        default=None, description="A folder on tmpfs or hugetlbfs where the experts stay between runs."
+    )
+    speculation: Speculation = Field(
+        default="auto", description="Where drafts come from. auto: n-grams, and the MTP layer if there is one."
+    )
+    gpu_memory_utilization: float = Field(
+        default=0.9, ge=0, le=1, description="The share of a card's memory that may be filled."
+    )
+    device_experts: Annotated[
+        NonNegativeInt | Literal["auto"], BeforeValidator(_expert_count), Cli(typed_as=str, metavar="N|auto")
+    ] = Field(default=0, description="Keep each layer's N most used CPU experts on the card too.")
+    streamed_prefill_tokens: int = Field(
+        default=8192, ge=0, le=65536, description="The longest step whose CPU experts are sent to the card. 0: never."
+    )
+    tensor_parallel_size: Annotated[int, Cli(("--tp", "-tp"))] = Field(
+        default=1, ge=1, le=1024, description="Ranks that share each layer."
+    )
+    pipeline_parallel_size: Annotated[int, Cli(("-pp",))] = Field(
+        default=1, ge=1, le=1024, description="Stages that the layers are dealt to."
+    )
+    enable_expert_parallel: bool = Field(
+        default=False, description="Spread the experts over the cards, where no rule says otherwise."
+    )
+    distributed_executor_backend: Launcher = Field(
+        default="auto", description="mp starts the ranks here even under torchrun, whose group is otherwise joined."
+    )
+    mlock: bool = Field(default=False, description="Lock the weights in memory, so that they are never swapped.")
+    show_expert_use: bool = Field(
+        default=False, description="Put routing counts in /status. They can confirm a guess at a prompt."
+    )
+    profile: bool = Field(default=False, description="Log the time on the device, in experts and waiting.")
+
+    @property
+    def profiled_phases(self) -> list[str]:
+        """PROF_PREFILL and PROF_DECODE are KTransformers' switches."""
+        phases = ("decode", "prefill")
+        return [phase for phase in phases if self.profile or os.environ.get(f"PROF_{phase.upper()}") == "1"]
+
+    def first_rank(self) -> Parallel:
+        return Parallel(self.tensor_parallel_size, self.pipeline_parallel_size, self.enable_expert_parallel)
+
+    def own_rank(self) -> Parallel:
+        """This process's place: the first, unless a launcher such as torchrun has started it."""
+        return under_launcher(self.first_rank(), self.distributed_executor_backend)
+
+    def check(self) -> None:
+        """Refuses options that contradict each other."""
+        if self.max_num_batched_tokens < self.max_num_seqs:
+            raise InputError("--max-num-batched-tokens must be at least --max-num-seqs")
+        if self.kv_cache_dir and not self.enable_prefix_caching:
+            raise InputError("--kv-cache-dir is a part of the prefix cache, which has been switched off")
+
+
+_SAMPLING_HELP = "For requests that do not say. Default: the model's."
+_PARSER_HELP = "As vLLM or SGLang names it, or none. Default: as the chat template suggests."
+
+
+class TextOptions(Options, frozen=True):
+    """How prompts are made and replies are sampled and parsed, for every request."""
+
+    tokenizer: Annotated[str | Path | None, Cli(typed_as=str)] = Field(
+        default=None, description="Another model, whose tokenizer is used."
+    )
+    chat_template: Path | None = Field(default=None, description="A Jinja file to use in place of the model's.")
+    tool_call_parser: str | None = Field(default=None, description=_PARSER_HELP)
+    reasoning_parser: str | None = Field(default=None, description=_PARSER_HELP)
+    force_think: bool = Field(default=False, description="Open each reply with <think>.")
+    max_new_tokens: int | None = Field(default=None, ge=1, description="The default and the ceiling of max_tokens.")
+    temperature: float | None = Field(default=None, ge=0, le=100, description=_SAMPLING_HELP)
+    top_p: float | None = Field(default=None, ge=0, le=1, description=_SAMPLING_HELP)
+    top_k: int | None = Field(default=None, ge=-1, description=_SAMPLING_HELP)
+    seed: int | None = Field(default=None, description="Seeds the requests that have none, in order of arrival.")
+
+
+class KeyOptions(Options, frozen=True):
+    api_key: Annotated[str | None, Cli(envvar="HETERO_MOE_API_KEY")] = Field(
+        default=None, repr=False, description="The server's key."
+    )
+
+
+class HttpOptions(KeyOptions, frozen=True):
+    host: str = Field(default="127.0.0.1", description="The address to listen on.")
+    port: int = Field(default=DEFAULT_PORT, ge=0, le=65535, description="0 takes a free one.")
+    allowed_origins: _Sites = Field(
+        default=(), description="Web origins that may call the API (CORS), or *. Default: none."
+    )
+    allowed_hosts: _Sites = Field(
+        default=(), description="Without a key: the names, or *, under which a reverse proxy offers this server."
+    )
+    served_model_name: Annotated[str | None, Cli(("--model-name",))] = Field(
+        default=None, description="The model's name in replies."
+    )
+    max_queue: int = Field(default=256, ge=0, description="Requests that may wait; more get a 429.")
+    drain_timeout: int = Field(default=30, ge=0, description="Seconds that replies get to finish after SIGTERM.")
+
+
+class LocalOptions(TextOptions, EngineOptions, frozen=True):
+    """Those of a model in the caller's own process: `LLM` and `chat`."""
+
+
+class ServeOptions(LocalOptions, HttpOptions, frozen=True):
+    """Those of `serve`. `plan` and `bench` take them all too, so that one launch line works for all three."""
+
+    config: Path | None = Field(default=None, description="A YAML file of these flags, or KTransformers' config.yaml.")

@@ -1,0 +1,60 @@
+"""The work that a step gives the CPU. A card's part is not counted."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from hetero_moe.models.layers.block import Cost
+from hetero_moe.planning.footprint import Footprint
+from hetero_moe.weights.params import Role
+
+
+class _Use(NamedTuple):
+    """How a step uses a weight."""
+
+    is_experts: bool
+    is_for_logits: bool  # it runs only on the rows whose logits are wanted
+    share: float  # of its values, that one token reads
+
+    def read_share(self, tokens: int, logit_rows: int) -> float:
+        """The share that the whole step reads, if tokens choose their experts independently."""
+        return 1 - (1 - self.share) ** self.rows(tokens, logit_rows)
+
+    def rows(self, tokens: int, logit_rows: int) -> int:
+        return logit_rows if self.is_for_logits else tokens
+
+
+class StepCost:
+    def __init__(self, footprint: Footprint, hot_experts: int = 0) -> None:
+        spec, last = footprint.spec, footprint.spec.layers[-1]
+        for_logits = {param.name for param in last.params_of(last.ffn)}
+        head = spec.head_param().name
+        embedding_is_head = not footprint.card_weights and all(each.param.name != head for each in footprint.on_host)
+        self._bytes: Counter[_Use] = Counter()
+        self._values: Counter[_Use] = Counter()
+        for weight in footprint.on_host:
+            param = weight.param
+            if param.role.is_vector or (param.role is Role.EMBEDDING and not embedding_is_head):
+                continue
+            is_head = param.role in (Role.HEAD, Role.EMBEDDING)
+            use = _Use(param.role is Role.EXPERTS, is_head or param.name in for_logits, param.used_share)
+            times = len(spec.layers) if param.layer is None and not is_head else 1  # all layers share a rotation
+            self._bytes[use] += times * weight.nbytes
+            self._values[use] += times * weight.size
+        self._blocks = [] if footprint.card_weights else list(spec.blocks().items())
+        self._share_on_cpu = 1 - hot_experts / footprint.offload.experts if footprint.offload else 1
+
+    def of(self, tokens: int, sequences: int, context: float, logit_rows: int | None = None) -> Cost:
+        """Each token sees `context` positions. Unless `logit_rows` says otherwise, each sequence wants one row."""
+        logit_rows = logit_rows or sequences
+        read_bytes = sum(size * use.read_share(tokens, logit_rows) for use, size in self._bytes.items())
+        macs = sum(values * use.share * use.rows(tokens, logit_rows) for use, values in self._values.items())
+        for block, layers in self._blocks:
+            cost = block.cost(tokens, sequences, context)
+            read_bytes += layers * cost.read_bytes
+            macs += layers * cost.macs
+        return Cost(read_bytes, macs)
+
+    def expert_bytes(self, tokens: int, logit_rows: int) -> float:
+        """The CPU experts' part of a step's reading."""
+        read = sum(size * use.read_share(tokens, logit_rows) for use, size in self._bytes.items() if use.is_experts)
+        return self._share_on_cpu * read

@@ -1,0 +1,119 @@
+"""The memory that a model takes on the host and on a card, worked out from its headers and its declarations."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from hetero_moe.checkpoints.checkpoint import Checkpoint
+from hetero_moe.devices.card.traits import TRANSFER_BYTES, Card
+from hetero_moe.devices.ops import PAGE_SIZE
+from hetero_moe.models.spec import ModelSpec
+from hetero_moe.options import EngineOptions
+from hetero_moe.weights.params import Role
+from hetero_moe.weights.weight import Weight
+
+_PROCESS_BYTES = 400 << 20  # both interpreters, the tokenizer, and the buffers of loading
+_LOGIT_ROWS = 256
+_CARD_WORKSPACE_BYTES = 2 << 30  # ops' workspaces, pieces of attention, the rotary table, and the allocator's slack
+
+
+class Offload(NamedTuple):
+    """What it takes for a card to help with the CPU's experts."""
+
+    experts: int  # in a layer
+    hot_bytes: int  # on the card, for one expert of each layer
+    stream_bytes: int  # on the card, for streamed experts to land in
+    ring_bytes: int  # on the host, for both
+    token_bytes: int  # on the card, for each token of a step
+
+
+@dataclass(frozen=True)
+class Footprint:
+    spec: ModelSpec
+    on_host: list[Weight]  # those that the CPU runs
+    host_working: int  # at the peak of the largest step
+    page_bytes: int
+    max_model_len: int
+    card_weights: int = 0  # if there are any, the KV cache and attention are on the card too
+    card_working: int = 0
+    offload: Offload | None = None
+
+    @property
+    def host_weights(self) -> int:
+        return sum(weight.nbytes for weight in self.on_host)
+
+
+def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptions) -> Footprint:
+    """Of a checkpoint that has been placed, or of a rank's share of one."""
+    spec, tokens, on_host = checkpoint.spec, options.max_num_batched_tokens, host_weights(checkpoint, card)
+    host_working = _host_working_bytes(checkpoint, tokens, runs_blocks=card is None)
+    if not card:
+        return Footprint(spec, on_host, host_working, page_bytes(spec), spec.max_model_len)
+    on_card = [weight for weight in checkpoint.weights.values() if not weight.on_host]
+    card_experts = [weight for weight in on_card if weight.param.role is Role.EXPERTS]
+    # Activations have 16 bits. The card's experts hold a token's hidden state three times for each of its choices.
+    routed_values = 3 * spec.hidden_size * max((each.param.active_experts or 0 for each in card_experts), default=0)
+    block_values = max(block.working_values for block in spec.blocks())
+    token_bytes = 2 * (10 * spec.hidden_size + block_values + routed_values)
+    return Footprint(
+        spec=spec,
+        on_host=on_host,
+        # The card's own experts pass through the host, a layer at a time.
+        host_working=host_working + 3 * max((weight.nbytes for weight in card_experts), default=0),
+        page_bytes=page_bytes(spec, card.min_head_dim),
+        max_model_len=min(spec.max_model_len, card.max_model_len),
+        card_weights=sum(card.held_bytes(weight, "matmul" not in options.plain_ops) for weight in on_card),
+        card_working=_CARD_WORKSPACE_BYTES + tokens * token_bytes,
+        offload=_offload(card, on_host, token_bytes),
+    )
+
+
+def host_weights(checkpoint: Checkpoint, card: Card | None) -> list[Weight]:
+    return [weight for weight in checkpoint.weights.values() if weight.on_host or not card]
+
+
+def page_bytes(spec: ModelSpec, min_head_dim: int = 0) -> int:
+    """One page, through all layers."""
+    return PAGE_SIZE * sum(layout.token_bytes(min_head_dim) for layout in spec.caches())
+
+
+def on_one_host(ranks: list[Footprint]) -> Footprint:
+    """Of ranks that share a host's memory and have a card each. A card's figures are the most that any needs."""
+    pages = [each.page_bytes for each in ranks]
+    offloads = [each.offload for each in ranks if each.offload]
+    return replace(
+        ranks[0],
+        on_host=[weight for each in ranks for weight in each.on_host],
+        host_working=sum(each.host_working for each in ranks),
+        page_bytes=max(pages) if ranks[0].card_weights else sum(pages),
+        card_weights=max(each.card_weights for each in ranks),
+        card_working=max(each.card_working for each in ranks),
+        offload=Offload(*map(max, zip(*offloads, strict=True))) if offloads else None,
+    )
+
+
+def _host_working_bytes(checkpoint: Checkpoint, tokens: int, runs_blocks: bool) -> int:
+    """Activations are float32. They count twice, since buffers are powers of two and matmuls keep an int8 copy."""
+    spec = checkpoint.spec
+    routed = [each for layer in spec.running_layers if (each := layer.routed_params())]
+    values = 3 * spec.hidden_size
+    values += max(((each.gate.active_experts or 0) * each.gate.shape[1] for each in routed), default=0)
+    if runs_blocks:
+        values += max(layer.mixer.working_values for layer in spec.running_layers)
+        values += max(layer.ffn.working_values for layer in spec.running_layers)
+    return _PROCESS_BYTES + 4 * (2 * tokens * values + _LOGIT_ROWS * spec.vocab_size)
+
+
+def _offload(card: Card, on_host: Iterable[Weight], token_bytes: int) -> Offload | None:
+    layers: dict[int | None, list[Weight]] = defaultdict(list)
+    for weight in on_host:
+        if weight.param.role is Role.EXPERTS:
+            layers[weight.param.layer].append(weight)
+    if not layers:
+        return None
+    experts = max(weights[0].main.shape[0] for weights in layers.values())
+    layer_bytes = [sum(map(card.sent_bytes, weights)) for weights in layers.values()]
+    transfer_bytes = min(TRANSFER_BYTES, max(layer_bytes))
+    banks = len({tuple(weight.main.type for weight in weights) for weights in layers.values()})  # one for each mix
+    return Offload(experts, sum(layer_bytes) // experts, banks * transfer_bytes, 2 * transfer_bytes, token_bytes)
