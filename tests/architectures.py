@@ -56,6 +56,16 @@ _OWN = {
         "rope_parameters": _V2_YARN,
     },
     "glm4_moe": {**_GROUPED, "head_dim": 128, "attention_bias": True, "use_qk_norm": True},
+    "glm4_moe_lite": {
+        **_DEEPSEEK,
+        "num_attention_heads": 6,  # like the release's 20, it is no power of two
+        "num_key_value_heads": 6,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "n_group": 1,
+        "topk_group": 1,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    },
     "qwen3_moe": {**_QWEN_MOE, "head_dim": 128, "norm_topk_prob": True, "rope_theta": 1e6},
     "qwen2_moe": {**_QWEN_MOE, "num_attention_heads": 2, "shared_expert_intermediate_size": 512},
     "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2, "head_dim": 128},

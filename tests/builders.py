@@ -73,7 +73,9 @@ def save_with_mtp(folder, family="deepseek_v3", skill="none", layers=3):
         tensors |= {f"model.layers.{layers}.{name}.weight": each.bfloat16() for name, each in own.items()}
 
     edited_copy(source, folder / "mtp", edit)
-    edit_json(folder / "mtp" / "config.json", num_hidden_layers=layers, num_nextn_predict_layers=1)
+    config = json.loads((source / "config.json").read_text())
+    by_layer = {key: value[:layers] for key, value in config.items() if key.endswith("layer_types")}
+    edit_json(folder / "mtp" / "config.json", num_hidden_layers=layers, num_nextn_predict_layers=1, **by_layer)
     return folder / "mtp"
 
 

@@ -13,7 +13,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hetero_moe.host.threads import start_kernels
 
-_ARCHITECTURES = {"deepseek_v2": "deepseek2", "deepseek_v3": "deepseek2", "mixtral": "llama"}
+_ARCHITECTURES = {**dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), "deepseek2"), "mixtral": "llama"}
 # The writer's add_* methods, and the config keys that feed them. Of several, the last that is present counts.
 _KEYS = {
     "block_count": ["num_hidden_layers"],
@@ -75,7 +75,7 @@ def add_config(writer, config, split_kv_b=True):
     values, rope = config.to_dict(), config.rope_parameters
     settings = {method: values[key] for method, keys in _KEYS.items() for key in keys if values.get(key) is not None}
     settings["rope_freq_base"] = rope["rope_theta"]
-    if config.model_type == "glm4_moe" and (
+    if config.model_type.startswith("glm4_moe") and (
         extra := values.get("num_mtp_layers") or values.get("num_nextn_predict_layers")
     ):
         settings |= {"nextn_predict_layers": extra, "block_count": config.num_hidden_layers + extra}
@@ -87,7 +87,8 @@ def add_config(writer, config, split_kv_b=True):
         settings["rope_dimension_count"] = config.head_dim // 2
     if latent := values.get("kv_lora_rank"):
         settings["rope_dimension_count"] = turned = config.qk_rope_head_dim
-        settings["rope_scaling_yarn_log_mul"] = 0.1 * rope["mscale_all_dim"]
+        if "mscale_all_dim" in rope:
+            settings["rope_scaling_yarn_log_mul"] = 0.1 * rope["mscale_all_dim"]
         sizes = config.qk_nope_head_dim + turned, config.v_head_dim
         settings["key_length"], settings["value_length"] = (latent + turned, latent) if split_kv_b else sizes
         if split_kv_b:

@@ -47,7 +47,12 @@ class NearTies(torch.overrides.TorchFunctionMode):
 
 
 def _load(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    return as_function(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
+
+
+def as_function(model):
+    """From tokens to logits."""
+    model.requires_grad_(False)
     return lambda tokens: model(torch.tensor([tokens]), cache=HalfCache()).logits[0].numpy()
 
 
@@ -57,14 +62,18 @@ def reference_logits(folder, tokens):
 
 @functools.cache
 def clear_reference(folder):
+    return without_near_ties(_load(folder), TOKENS)
+
+
+def without_near_ties(model, tokens):
     """Tokens on which no router is near a tie, where rounding alone could choose another expert, and their logits."""
-    model, tokens = _load(folder), list(TOKENS)
-    while True:
+    for _ in range(100):
         with NearTies() as ties:
             logits = model(tokens)
         if not ties.positions:
             return tokens, logits
         tokens = [(token + (at in ties.positions)) % 300 for at, token in enumerate(tokens)]
+    raise AssertionError("every choice of tokens has a near tie")
 
 
 def row_errors(got, want):

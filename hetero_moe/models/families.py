@@ -72,6 +72,12 @@ FAMILIES = {
         fixed={**_SIGMOID_ROUTING, "biases_output": False, "moe_names": _DEEPSEEK_NAMES},
         defaults={"norm_topk_prob": True, "partial_rotary_factor": 0.5},
     ),
+    "glm4_moe_lite": Family(
+        LatentAttention.read,
+        keys=(*_DEEPSEEK_V3.keys, "mlp_layer_types"),
+        fixed=_DEEPSEEK_V3.fixed,
+        defaults={**_DEEPSEEK_V3.defaults, "first_k_dense_replace": 1},
+    ),
     "qwen2": Family(
         GroupedQueryAttention.read, keys=(*_GQA, *_WINDOW), fixed={"attention_bias": True, "biases_output": False}
     ),

@@ -22,6 +22,10 @@ from tests.standin.schemas import OLDER
 from tests.weights.test_quantized_layers import convert, w4a8
 
 FUSED = {"npu_rms_norm", "npu_add_rms_norm", "npu_quant_matmul", "npu_fused_infer_attention_score"}
+SLOW_ROUTES = {
+    "granitemoe": ["attention heads padded from 64 to 128, in the KV cache too"],
+    "glm4_moe_lite": ["unfused torch ops for MLA's prefill (heads of (192, 256))"],
+}
 
 
 def npu_process(env):
@@ -38,7 +42,7 @@ def npu(standin_env):
 def test_every_architecture_in_float16(npu, small, family):
     steps, slow_routes, _ = npu(scenarios.run, small(family, calm=True), dtype="float16")
     assert_near(steps, small(family, calm=True), 0.004)
-    assert slow_routes == ["attention heads padded from 64 to 128, in the KV cache too"] * (family == "granitemoe")
+    assert slow_routes == SLOW_ROUTES.get(family, [])
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -94,7 +98,6 @@ def test_a_gguf_on_its_own(npu, small, family):
     ("family", "changes", "named"),
     [
         ("qwen3", {"head_dim": 256}, "4 heads of 256"),
-        ("deepseek_v3", {"num_attention_heads": 3, "num_key_value_heads": 3, "v_head_dim": 256}, "MLA's prefill"),
         ("deepseek_v3", {"kv_lora_rank": 128, "qk_rope_head_dim": 32}, "interleaved heads of 32"),
         ("deepseek_v3", {"rope_interleave": False, "n_group": 8, "topk_group": 4}, "for routing"),
     ],

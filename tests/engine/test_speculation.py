@@ -85,7 +85,7 @@ def test_stop_strings_and_grammars_end_within_a_draft(with_mtp):
     assert all(fast._local._engine.speculator.accepted.values())
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "glm4_moe_lite"])
 def test_the_mtp_layer_agrees_with_one_made_of_transformers_parts(with_mtp, family):
     path, tokens = with_mtp("none", family), random_tokens(141)
     main, deeper = (

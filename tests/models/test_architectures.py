@@ -16,7 +16,10 @@ from tests import builders
 from tests.architectures import SETTINGS
 from tests.gguf_builder import all_f32, save_gguf
 from tests.reference import assert_agrees, typical_error
-from tests.running import TOKENS, engine_for, logits_of
+from tests.running import TOKENS, engine_for, logits_of, run_merge
+from tests.weights.test_quantized_layers import convert, fp8
+
+RELEASED_IN_FP8 = ["glm4_moe_lite"]
 
 
 def test_every_family_is_tested():
@@ -29,6 +32,14 @@ def test_family_agrees_with_transformers_in_both_formats(tmp_path, small, family
     assert_agrees(save_gguf(small(family), tmp_path / "f32.gguf", all_f32), small(family))
 
 
+@pytest.mark.parametrize("family", RELEASED_IN_FP8)
+def test_family_from_fp8_and_merged_with_its_gguf(tmp_path, small, family):
+    stored, floats = convert(small(family, calm=True), tmp_path, fp8, layers=r"(_proj.*|\.w[123])\.weight$")
+    assert_agrees(stored, floats)
+    merged = run_merge(stored, small(family, "gguf", True), tmp_path / "merged")
+    assert typical_error(merged, floats) < 0.1
+
+
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
@@ -36,6 +47,7 @@ def test_family_agrees_with_transformers_in_both_formats(tmp_path, small, family
         ("deepseek_v3", {"attention_bias": True, "rope_parameters": None, "n_group": 1, "topk_group": 1}),
         ("deepseek_v2", {"q_lora_rank": 128, "topk_method": "greedy", "first_k_dense_replace": 0}),
         ("qwen3_moe", {"mlp_only_layers": [1], "norm_topk_prob": False}),
+        ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense", "sparse"], "rope_interleave": False}),
         ("qwen2_moe", {"decoder_sparse_step": 2}),
         ("glm4_moe", {"use_qk_norm": False, "attention_bias": False}),
         (

@@ -5,7 +5,6 @@ import math
 import random
 import shutil
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -15,7 +14,7 @@ from hetero_moe.errors import InputError
 from tests import builders
 from tests.architectures import SETTINGS
 from tests.gguf_builder import all_f32, save_gguf
-from tests.reference import HalfCache, assert_agrees, row_errors
+from tests.reference import as_function, assert_agrees, row_errors, without_near_ties
 from tests.running import TOKENS, engine_for, logits_of, run_merge
 
 DROPPED = object()
@@ -35,7 +34,7 @@ ROPE_STRAYS = {
     "type": ["linear"], "partial_rotary_factor": [0.25], "extrapolation_factor": [0.5],
     "rope_type": ["linear", "yarn", "default"],
 }  # fmt: skip
-EDITS_A_FAMILY = 45
+EDITS_A_FAMILY, EDIT_TOKENS = 45, 40
 
 
 def edits_of(block, strays):
@@ -60,31 +59,31 @@ def all_edits(config):
         yield key, value, config | {"rope_parameters": changed(config["rope_parameters"], key, value)}
 
 
-def logits_by_transformers(folder, tokens):
-    """None where transformers gives no answer either, or makes up the weights that it misses."""
+def reference_of(folder):
+    """Tokens and their logits. None where transformers gives no answer, or makes up the weights that it misses."""
     try:
         model, notes = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.float32, output_loading_info=True
         )
-        with torch.no_grad():
-            return None if notes["missing_keys"] else model(torch.tensor([tokens]), cache=HalfCache()).logits[0].numpy()
+        return None if notes["missing_keys"] else without_near_ties(as_function(model), TOKENS[:EDIT_TOKENS])
     except Exception:
         return None
 
 
 def check_edits(folder, edits):
     """Returns how many were compared."""
-    compared, tokens = 0, TOKENS[:40]
+    compared = 0
     for key, value, config in edits:
         (folder / "config.json").write_text(json.dumps(config))
         try:
-            ours = logits_of(engine_for(folder, max_model_len=len(tokens), enforce_eager=True), tokens)
+            engine = engine_for(folder, max_model_len=EDIT_TOKENS, enforce_eager=True)
         except InputError as error:
             assert any(word in str(error) for word in (key, "tensor ", "rope_", "architecture", "context", "head")), key
             continue
-        if (theirs := logits_by_transformers(folder, tokens)) is not None:
+        if reference := reference_of(folder):
+            tokens, theirs = reference
             compared += 1
-            assert np.quantile(row_errors(ours, theirs), 0.75) < 1e-3, (key, value)  # a router may tip the odd token
+            assert row_errors(logits_of(engine, tokens), theirs).max() < 1e-3, (key, value)
     return compared
 
 

@@ -1,6 +1,7 @@
 """Other tools' quantized layers, packed here in torch from their published layouts."""
 
 import json
+import re
 import shutil
 
 import gguf
@@ -79,12 +80,12 @@ def static_w8a8(weight):
     return parts, parts["weight"] * parts["deq_scale"][:, None] * 2**5
 
 
-def convert(source, folder, dialect, declared=None, layers=".experts."):
+def convert(source, folder, dialect, declared=None, layers=r"\.experts\."):
     """Returns the checkpoint with its experts in this dialect, and a float one with the values that they stand for."""
     floats = {}
 
     def edit(tensors):
-        for name in [name for name in tensors if layers in name]:
+        for name in [name for name in tensors if re.search(layers, name)]:
             parts, floats[name] = dialect(tensors.pop(name))
             tensors |= {name.removesuffix("weight") + suffix: tensor for suffix, tensor in parts.items()}
 

@@ -211,8 +211,11 @@ class _SparseLayers(Keys, frozen=True):
     first_k_dense_replace: CountOrZero = 0
     decoder_sparse_step: Count = 1
     mlp_only_layers: tuple[int, ...] = ()
+    mlp_layer_types: tuple[Literal["dense", "sparse"], ...] = ()  # it beats the others, as far as it reaches
 
     def includes(self, layer: int) -> bool:
+        if layer < len(self.mlp_layer_types):
+            return self.mlp_layer_types[layer] == "sparse"
         is_dense = layer < self.first_k_dense_replace or layer in self.mlp_only_layers
         return self.num_experts > 0 and not is_dense and (layer + 1) % self.decoder_sparse_step == 0
 
