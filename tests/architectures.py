@@ -66,6 +66,7 @@ _OWN = {
         "topk_group": 1,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
     },
+    "minimax_m2": {"num_local_experts": 16, "num_experts_per_tok": 4, "head_dim": 128, "rotary_dim": 64},
     "qwen3_moe": {**_QWEN_MOE, "head_dim": 128, "norm_topk_prob": True, "rope_theta": 1e6},
     "qwen2_moe": {**_QWEN_MOE, "num_attention_heads": 2, "shared_expert_intermediate_size": 512},
     "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2, "head_dim": 128},

@@ -30,6 +30,7 @@ _JSON = r'{"text": " a \"b\" <c> }\n\\ 你好", "code": "007", "count": 12, "urg
 _PAIRS = [("text", ARGUMENTS["text"]), ("code", "007"), ("count", "12"), ("urgent", "true"), ("tags", '["a", "b"]')]
 _GLM = "".join(f"<arg_key>{key}</arg_key>@<arg_value>{value}</arg_value>@" for key, value in _PAIRS)
 _CODER = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in _PAIRS)
+_MINIMAX = "".join(f'<parameter name="{key}">{value}</parameter>\n' for key, value in _PAIRS)
 WRITTEN = {
     "DEEPSEEK_V3": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>save_note\n```json\n{_JSON}\n```"
     "<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>clock.now\n```json\n{}\n```<｜tool▁call▁end｜>"
@@ -47,6 +48,8 @@ WRITTEN = {
     "GLM_4_7": f"<tool_call>save_note{_GLM}</tool_call><tool_call>clock.now</tool_call>".replace("@", ""),
     "QWEN_CODER": f"<tool_call>\n<function=save_note>\n{_CODER}</function>\n</tool_call>\n"
     "<tool_call>\n<function=clock.now>\n</function>\n</tool_call>",
+    "MINIMAX_M2": f'<minimax:tool_call>\n<invoke name="save_note">\n{_MINIMAX}</invoke>\n'
+    '<invoke name="clock.now">\n</invoke>\n</minimax:tool_call>',
 }
 FORMATS = {name: getattr(dialects, name) for name in WRITTEN}
 

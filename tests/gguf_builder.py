@@ -13,7 +13,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hetero_moe.host.threads import start_kernels
 
-_ARCHITECTURES = {**dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), "deepseek2"), "mixtral": "llama"}
+_ARCHITECTURES = {
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), "deepseek2"),
+    "mixtral": "llama",
+    "minimax_m2": "minimax-m2",
+}
 # The writer's add_* methods, and the config keys that feed them. Of several, the last that is present counts.
 _KEYS = {
     "block_count": ["num_hidden_layers"],
@@ -83,8 +87,8 @@ def add_config(writer, config, split_kv_b=True):
         settings["rope_scaling_type"] = gguf.RopeScalingType.YARN
         settings["rope_scaling_factor"] = rope["factor"]
         settings["rope_scaling_orig_ctx_len"] = rope["original_max_position_embeddings"]
-    if config.model_type == "glm4_moe":
-        settings["rope_dimension_count"] = config.head_dim // 2
+    if factor := rope.get("partial_rotary_factor"):
+        settings["rope_dimension_count"] = int(config.head_dim * factor)
     if latent := values.get("kv_lora_rank"):
         settings["rope_dimension_count"] = turned = config.qk_rope_head_dim
         if "mscale_all_dim" in rope:

@@ -103,8 +103,10 @@ class Tools:
         config |= {"rope_scaling": None if rope["rope_type"] == "default" else rope}
         if family == "qwen3_moe":
             config["num_experts"] = SETTINGS[family]["num_experts"]
-        if family == "deepseek_v3":
+        if family in ("deepseek_v3", "minimax_m2"):
             config["scoring_func"] = "sigmoid"
+        if family == "glm4_moe_lite":
+            config["first_k_dense_replace"] = 1
         (folder / "config.json").write_text(json.dumps(config))
         return folder
 

@@ -36,6 +36,7 @@ FAMILIES = {
     "Qwen3.5-4B": "QWEN_CODER",
     "GLM-4.6": "GLM_4_5",
     "GLM-4.7-Flash": "GLM_4_7",
+    "MiniMax-M2": "MINIMAX_M2",
     "ibm-granite-granite-3.3-2B-Instruct": "GRANITE_3",
     "ibm-granite-granite-4.0": "QWEN",
     "ibm-granite-granite-4.1": "QWEN",

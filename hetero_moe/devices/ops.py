@@ -115,6 +115,18 @@ class Norm(ABC, Generic[T]):
         """Returns the norm of x + residual, and that sum."""
 
 
+class ShardedNorm(ABC, Generic[T]):
+    """One rank's part of an RMS norm whose rows are cut across ranks."""
+
+    @abstractmethod
+    def mean_square(self, x: T) -> T:
+        """[tokens, 1], in float32."""
+
+    @abstractmethod
+    def __call__(self, x: T, mean_square: T) -> T:
+        """Norms x, given the mean square of the whole row."""
+
+
 class Experts(ABC, Generic[T]):
     @abstractmethod
     def submit(self, x: T, ids: T, weights: T) -> Callable[[], T]:
@@ -167,6 +179,9 @@ class Ops(ABC, Generic[T]):
 
     @abstractmethod
     def load_norm(self, weight: Weight, epsilon: float) -> Norm[T]: ...
+
+    @abstractmethod
+    def load_sharded_norm(self, weight: Weight, epsilon: float) -> ShardedNorm[T]: ...
 
     @abstractmethod
     def load_rotary(self, frequencies: Floats, gain: float, positions: int) -> Callable[[T], T]:

@@ -1,7 +1,7 @@
 """The supported architectures, one row each: its blocks, and which keys of config.json it reads."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +77,18 @@ FAMILIES = {
         keys=(*_DEEPSEEK_V3.keys, "mlp_layer_types"),
         fixed=_DEEPSEEK_V3.fixed,
         defaults={**_DEEPSEEK_V3.defaults, "first_k_dense_replace": 1},
+    ),
+    "minimax_m2": Family(
+        GroupedQueryAttention.read,
+        keys=(*_GQA, *_MOE, "partial_rotary_factor", "rotary_dim"),
+        fixed={
+            **_SIGMOID_ROUTING,
+            "norm_topk_prob": True,
+            "use_qk_norm": True,
+            "qk_norm_spans_heads": True,
+            "moe_names": replace(_MIXTRAL_NAMES, bias="block_sparse_moe.e_score_correction_bias"),
+        },
+        defaults={"rope_theta": 5e6, "head_dim": 128},
     ),
     "qwen2": Family(
         GroupedQueryAttention.read, keys=(*_GQA, *_WINDOW), fixed={"attention_bias": True, "biases_output": False}

@@ -154,6 +154,11 @@ def _glm4_moe(keys: _Metadata, raw: dict[str, Any]) -> None:
     _partial_rotary(keys, raw)
 
 
+def _minimax_m2(keys: _Metadata, raw: dict[str, Any]) -> None:
+    keys.require("expert_gating_func", 0, _SIGMOID)
+    _partial_rotary(keys, raw)
+
+
 def _qwen2_moe(keys: _Metadata, raw: dict[str, Any]) -> None:
     if (whole := raw["intermediate_size"]) and raw["num_experts_per_tok"]:
         raw["moe_intermediate_size"] = raw["moe_intermediate_size"] or whole // raw["num_experts_per_tok"]
@@ -173,6 +178,7 @@ def _llama(keys: _Metadata, raw: dict[str, Any]) -> None:
 _ARCHITECTURES: dict[str, tuple[str, Callable[[_Metadata, dict[str, Any]], None] | None]] = {
     "deepseek2": ("deepseek_v2", _deepseek),
     "glm4moe": ("glm4_moe", _glm4_moe),
+    "minimax-m2": ("minimax_m2", _minimax_m2),
     "qwen2": ("qwen2", None),
     "qwen2moe": ("qwen2_moe", _qwen2_moe),
     "qwen3": ("qwen3", None),

@@ -20,6 +20,7 @@ _SYNONYMS = {
     "num_local_experts": "num_experts",
     "qkv_bias": "attention_bias",
     "num_mtp_layers": "num_nextn_predict_layers",
+    "num_mtp_modules": "num_nextn_predict_layers",
 }
 # Released configs state these, and each family has defaults of its own for them, which we ask transformers for.
 _SIZES = {

@@ -84,11 +84,22 @@ QWEN_CODER = TaggedCalls(
     close="\n</tool_call>",
     between="\n",
 )
+MINIMAX_M2 = TaggedCalls(
+    before="<minimax:tool_call>\n",
+    open="<invoke",
+    name=(' name="', '">\n'),
+    key=('<parameter name="', '">'),
+    value=("", "</parameter>\n"),
+    close="</invoke>",
+    between="\n",
+    after="\n</minimax:tool_call>",
+)
 # The first whose words are all in the template.
 _CALLS: list[tuple[tuple[str, ...], CallFormat]] = [
     (("<｜tool▁sep｜>", "```json"), DEEPSEEK_V3),
     (("<｜tool▁sep｜>",), DEEPSEEK_V3_1),
     (("<|tool_call_argument_begin|>",), KIMI),
+    (("<minimax:tool_call>",), MINIMAX_M2),
     (("<tool_call>", "</arg_key><arg_value>"), GLM_4_7),
     (("<tool_call>", "<arg_key>"), GLM_4_5),
     (("<tool_call>", "<parameter="), QWEN_CODER),
@@ -106,6 +117,7 @@ _CALL_PARSERS: dict[str, Sequence[CallFormat | None]] = {
     "kimik2": [KIMI],
     **dict.fromkeys(("glm", "glm45"), (GLM_4_5, GLM_4_7)),
     "glm47": [GLM_4_7],
+    "minimaxm2": [MINIMAX_M2],
     **dict.fromkeys(("qwen3coder", "qwen3xml"), (QWEN_CODER,)),
     **dict.fromkeys(("hermes", "qwen", "qwen25", "qwen3json", "granite4"), (QWEN,)),
     "granite": [GRANITE_3],
@@ -113,6 +125,7 @@ _CALL_PARSERS: dict[str, Sequence[CallFormat | None]] = {
 }
 _REASONING_PARSERS: dict[str, Sequence[Thinking | None]] = {
     **dict.fromkeys(("deepseekr1", "deepseekv3", "kimik2", "glm45", "glm47", "qwen3", "qwen3thinking"), (THINK,)),
+    **dict.fromkeys(("minimax", "minimaxm2", "minimaxappendthink", "minimaxm2appendthink"), (THINK,)),
     "granite": [_GRANITE_3_2, _GRANITE_3_3],
     "none": [None],
 }

@@ -60,6 +60,17 @@ void bind_graph(nb::module_& module) {
         },
         array("x"), array("weight"), array("bias").none(), nb::arg("epsilon"), array("out"));
     def(
+        "mean_square", [](Context& c, const In& x, const Out& out) { mean_square(c, rows(x), rows(out)); }, array("x"),
+        array("out"));
+    def(
+        "normalize",
+        [](Context& c, const In& x, const In& mean_squares, const Vector& weight, const Bias& bias,
+           const float& epsilon, const Out& out) {
+            const int width = x.shape(1);
+            normalize(c, rows(x), rows(mean_squares), exactly(weight, width), exactly(bias, width), epsilon, rows(out));
+        },
+        array("x"), array("mean_squares"), array("weight"), array("bias").none(), nb::arg("epsilon"), array("out"));
+    def(
         "add", [](Context& c, const In& a, const In& b, const Out& out) { add(c, rows(a), rows(b), rows(out)); },
         array("a"), array("b"), array("out"));
     def(

@@ -18,6 +18,14 @@ float sum_of_squares(const float* x, int count) {
     return std::accumulate(sums, sums + 16, 0.f);
 }
 
+void normalize_row(const float* x, int width, float mean_square, const float* weight, const float* bias, float epsilon,
+                   float* out) {
+    const float factor = 1 / std::sqrt(mean_square + epsilon);
+    for (int i = 0; i < width; ++i) out[i] = x[i] * factor * weight[i];
+    if (bias)
+        for (int i = 0; i < width; ++i) out[i] += bias[i];
+}
+
 }  // namespace
 
 void rms_norm(Context& context, Rows<const float> x, const float* weight, const float* bias, int width, float epsilon,
@@ -25,12 +33,20 @@ void rms_norm(Context& context, Rows<const float> x, const float* weight, const 
     require(width > 0 && x.cols % width == 0 && out.has_shape(x.rows, x.cols), kMisfit);
     for_each_row(context, int64_t{x.rows} * (x.cols / width), width, [&](int64_t head) {
         const float* in = x.data + head * width;
-        float* normed = out.data + head * width;
-        const float factor = 1 / std::sqrt(sum_of_squares(in, width) / width + epsilon);
-        for (int i = 0; i < width; ++i) normed[i] = in[i] * factor * weight[i];
-        if (bias)
-            for (int i = 0; i < width; ++i) normed[i] += bias[i];
+        normalize_row(in, width, sum_of_squares(in, width) / width, weight, bias, epsilon, out.data + head * width);
     });
+}
+
+void mean_square(Context& context, Rows<const float> x, Rows<float> out) {
+    require(out.has_shape(x.rows, 1), kMisfit);
+    for_each_row(context, x.rows, x.cols, [&](int64_t t) { out[t][0] = sum_of_squares(x[t], x.cols) / x.cols; });
+}
+
+void normalize(Context& context, Rows<const float> x, Rows<const float> mean_squares, const float* weight,
+               const float* bias, float epsilon, Rows<float> out) {
+    require(mean_squares.has_shape(x.rows, 1) && out.has_shape(x.rows, x.cols), kMisfit);
+    for_each_row(context, x.rows, x.cols,
+                 [&](int64_t t) { normalize_row(x[t], x.cols, mean_squares[t][0], weight, bias, epsilon, out[t]); });
 }
 
 void add(Context& context, Rows<const float> a, Rows<const float> b, Rows<float> out) {

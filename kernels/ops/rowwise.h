@@ -10,6 +10,11 @@ namespace hm {
 void rms_norm(Context& context, Rows<const float> x, const float* weight, const float* bias, int width, float epsilon,
               Rows<float> out);
 
+// The two halves of a norm whose row is cut across ranks. Between them, the ranks average their mean squares.
+void mean_square(Context& context, Rows<const float> x, Rows<float> out);
+void normalize(Context& context, Rows<const float> x, Rows<const float> mean_squares, const float* weight,
+               const float* bias, float epsilon, Rows<float> out);
+
 // out = a + b
 void add(Context& context, Rows<const float> a, Rows<const float> b, Rows<float> out);
 

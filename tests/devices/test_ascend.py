@@ -172,6 +172,7 @@ def test_w4a8_experts_in_groups(npu, tmp_path):
 def test_two_cards_agree_with_the_cpu(standin_env, tmp_path, small, like_kimi):
     qwen = small("qwen3_moe", "merged", True)
     cases = [(like_kimi, (2, 1, True)), (qwen, (2, 1, False)), (qwen, (1, 2, True))]
+    cases.append((small("minimax_m2", "merged", True), (2, 1, False)))
     calls = {case: (launched.steps, {"path": case[0], "sizes": case[1], "device": "npu"}) for case in cases}
     for (path, _), steps in on_ranks(2, calls, tmp_path, standin_env | {"STANDIN_CARDS": "2"})[0].items():
         assert_near(steps, path, 0.04)

@@ -29,7 +29,9 @@ def shallow(tmp_path):
     )
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "granitemoe", "glm4_moe", "qwen2_moe", "glm4_moe_lite"])
+@pytest.mark.parametrize(
+    "family", ["deepseek_v3", "granitemoe", "glm4_moe", "qwen2_moe", "glm4_moe_lite", "minimax_m2"]
+)
 def test_float_models(gpu, shallow, family):
     path = shallow(family, first_k_dense_replace=0)
     assert_near(gpu(scenarios.on_card, path, device="cuda", dtype="float16"), path, 0.004)

@@ -23,14 +23,17 @@ from tests.running import assert_one_message, engine_for, run_command, serving, 
 from tests.standin.scenarios import assert_drafted_and_stored, steps_of
 
 MODES = {"tp": (2, 1, False), "tp+ep": (2, 1, True), "pp": (1, 2, False), "tp x pp": (2, 2, False)}
-FLOATS, QUANTIZED = ("deepseek", "qwen", "one kv head"), ("kimi", "gguf", "mixed")
+FLOATS, QUANTIZED = ("deepseek", "qwen", "one kv head", "minimax", "minimax, one kv head"), ("kimi", "gguf", "mixed")
 MTP_FAMILIES = "deepseek_v3", "glm4_moe"  # whose caches are repeated and cut
 ASK = {"prompt": "the fox", "temperature": 0, "max_tokens": 8, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def paths(small, like_kimi):
+def paths(small, like_kimi, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("minimax")
     return {
+        "minimax": small("minimax_m2", calm=True),
+        "minimax, one kv head": builders.save_model(folder, "minimax_m2", calm=True, num_key_value_heads=1),
         "deepseek": small("deepseek_v3", calm=True),
         "qwen": small("qwen2_moe", calm=True),
         "one kv head": small("qwen2", calm=True),

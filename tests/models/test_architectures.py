@@ -19,7 +19,7 @@ from tests.reference import assert_agrees, typical_error
 from tests.running import TOKENS, engine_for, logits_of, run_merge
 from tests.weights.test_quantized_layers import convert, fp8
 
-RELEASED_IN_FP8 = ["glm4_moe_lite"]
+RELEASED_IN_FP8 = ["glm4_moe_lite", "minimax_m2"]
 
 
 def test_every_family_is_tested():

@@ -27,7 +27,7 @@ STRAYS = {
     "rope_interleave": [True, False], "embedding_multiplier": [3.0], "attention_multiplier": [0.3],
     "residual_multiplier": [0.5], "logits_scaling": [2.0], "original_max_position_embeddings": [16],
     "use_sliding_window": [True], "sliding_window": [8], "is_causal": [False], "moe_layer_freq": [2],
-    "layer_types": [["sliding_attention"] * 3, ["linear_attention"] * 3], "head_dim": [64],
+    "layer_types": [["sliding_attention"] * 3, ["linear_attention"] * 3], "head_dim": [64], "rotary_dim": [32],
 }  # fmt: skip
 ROPE_STRAYS = {
     "truncate": [False, None], "attention_factor": [1.5], "beta_fast": [4.0], "mscale_all_dim": [0.5],

@@ -41,6 +41,14 @@ def test_todays_label_for_deepseeks_split_pattern():
     assert BY_GGUF_NAME["joyai-llm"] == BY_GGUF_NAME["deepseek-v3"]
 
 
+def test_minimaxs_split_pattern():
+    """The pieces are those of GPT-4o's pattern, which llama.cpp names as this tokenizer's."""
+    pieces = ["HTTPServer", "Error's", " 你好world", " ", "123", "45", " =>\n//", " ", " x"]
+    text, tokenizer = "".join(pieces), bpe.byte_level({}, [], BY_GGUF_NAME["minimax-m2"])
+    spans = [span for _, span in tokenizer.pre_tokenizer.pre_tokenize_str(text)]
+    assert [text[start:stop] for start, stop in spans] == pieces
+
+
 def test_a_folder_that_asks_for_a_start_token_gets_one(float_folder, tmp_path):
     """DeepSeek's tokenizer.json adds none by itself."""
     folder = shutil.copytree(float_folder, tmp_path / "model")

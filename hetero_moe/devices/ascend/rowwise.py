@@ -5,27 +5,22 @@ import torch_npu
 from torch import Tensor
 
 from hetero_moe.devices.card.choices import OpChoices
-from hetero_moe.devices.card.ops import unfused_swiglu
-from hetero_moe.devices.card.runtime import upload, upload_bias
+from hetero_moe.devices.card.ops import UnfusedNorm, unfused_swiglu
 from hetero_moe.devices.ops import Norm
 from hetero_moe.weights.weight import Weight
 
 
 class RmsNorm(Norm[Tensor]):
     def __init__(self, choices: OpChoices, weight: Weight, epsilon: float) -> None:
-        self.gamma, self.epsilon = upload(weight.main.floats(), choices.dtype), epsilon
-        self.bias = upload_bias(weight.bias(), choices.dtype)
+        self._unfused = unfused = UnfusedNorm(weight, epsilon, choices.dtype)
+        self.gamma, self.bias, self.epsilon = unfused.gamma, unfused.bias, epsilon
         self._fused = choices.uses_fused("norm")
 
     def __call__(self, x: Tensor) -> Tensor:
         heads = x.contiguous().view(-1, len(self.gamma))
-        if self._fused:
-            heads = torch_npu.npu_rms_norm(heads, self.gamma, self.epsilon)[0]
-        else:
-            wide = heads.float()
-            mean_square = (wide * wide).mean(-1, keepdim=True)
-            heads = (wide * (mean_square + self.epsilon).rsqrt()).to(x.dtype) * self.gamma
-        return self._biased(heads).view(x.shape)
+        if not self._fused:
+            return self._unfused(heads, self._unfused.mean_square(heads)).view(x.shape)
+        return self._biased(torch_npu.npu_rms_norm(heads, self.gamma, self.epsilon)[0]).view(x.shape)
 
     def after_adding(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         if not self._fused:

@@ -10,8 +10,8 @@ from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.handoff import Handoff
 from hetero_moe.devices.card.linear import Linear, Linears, floats_of
 from hetero_moe.devices.card.routing import Router
-from hetero_moe.devices.card.runtime import upload, zeros
-from hetero_moe.devices.ops import Ops, Routing
+from hetero_moe.devices.card.runtime import upload, upload_bias, zeros
+from hetero_moe.devices.ops import Ops, Routing, ShardedNorm
 from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Weight
 
@@ -53,6 +53,9 @@ class CardOps(Ops[Tensor]):
     def _swiglu(self, both: Tensor) -> Tensor:
         return unfused_swiglu(both)
 
+    def load_sharded_norm(self, weight: Weight, epsilon: float) -> ShardedNorm[Tensor]:
+        return UnfusedNorm(weight, epsilon, self._choices.dtype)
+
     def load_rotary(self, frequencies: Floats, gain: float, positions: int) -> Callable[[Tensor], Tensor]:
         """Angles are [2, tokens, rotary dim]: cosines, then sines. They come from a table made on the host, so that
         nothing depends on the card's cosine of a hundred thousand radians."""
@@ -85,6 +88,20 @@ class CardOps(Ops[Tensor]):
 
     def zeros(self, rows_of: Tensor, width: int) -> Tensor:
         return zeros(len(rows_of), width, dtype=self._choices.dtype)
+
+
+class UnfusedNorm(ShardedNorm[Tensor]):
+    def __init__(self, weight: Weight, epsilon: float, dtype: torch.dtype) -> None:
+        self.gamma, self.bias = upload(weight.main.floats(), dtype), upload_bias(weight.bias(), dtype)
+        self.epsilon = epsilon
+
+    def mean_square(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        return (wide * wide).mean(-1, keepdim=True)
+
+    def __call__(self, x: Tensor, mean_square: Tensor) -> Tensor:
+        normed = (x.float() * (mean_square + self.epsilon).rsqrt()).to(x.dtype) * self.gamma
+        return normed if self.bias is None else normed + self.bias
 
 
 def unfused_swiglu(both: Tensor) -> Tensor:

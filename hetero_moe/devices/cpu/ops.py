@@ -8,7 +8,7 @@ from hetero_moe import _kernels
 from hetero_moe._kernels import Graph
 from hetero_moe.devices.cpu.recorder import Buffer, Recorder
 from hetero_moe.devices.cpu.tiles import load_matrix
-from hetero_moe.devices.ops import Attend, Experts, KvCache, Norm, Ops, Routing, Step
+from hetero_moe.devices.ops import Attend, Experts, KvCache, Norm, Ops, Routing, ShardedNorm, Step
 from hetero_moe.weights.tensor import Floats, Tensor
 from hetero_moe.weights.weight import Weight
 
@@ -44,6 +44,9 @@ class CpuOps(Ops[Buffer]):
 
     def load_norm(self, weight: Weight, epsilon: float) -> Norm[Buffer]:
         return _Norm(self._recorder, weight, epsilon)
+
+    def load_sharded_norm(self, weight: Weight, epsilon: float) -> ShardedNorm[Buffer]:
+        return _ShardedNorm(self._recorder, weight, epsilon)
 
     def load_rotary(self, frequencies: Floats, gain: float, positions: int) -> Callable[[Buffer], Buffer]:
         width = 2 * len(frequencies)
@@ -120,6 +123,18 @@ class _Norm(Norm[Buffer]):
     def after_adding(self, x: Buffer, residual: Buffer) -> tuple[Buffer, Buffer]:
         total = self._add_op(Graph.add, x.array.shape, x, residual)
         return self(total), total
+
+
+class _ShardedNorm(ShardedNorm[Buffer]):
+    def __init__(self, recorder: Recorder, weight: Weight, epsilon: float) -> None:
+        self._add_op = recorder.add_op
+        self._constants = weight.main.floats(), weight.bias(), epsilon
+
+    def mean_square(self, x: Buffer) -> Buffer:
+        return self._add_op(Graph.mean_square, (x.rows, 1), x)
+
+    def __call__(self, x: Buffer, mean_square: Buffer) -> Buffer:
+        return self._add_op(Graph.normalize, x.array.shape, x, mean_square, *self._constants)
 
 
 class CpuExperts(Experts[Buffer]):

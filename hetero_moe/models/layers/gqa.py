@@ -26,6 +26,7 @@ class GroupedQueryAttention(Block, frozen=True):
     head_dim: Count
     max_position_embeddings: Size
     rope_parameters: RopeParameters
+    rotary_dim: Count | None = None  # MiniMax's way to say partial_rotary_factor, which beats it
     rms_norm_eps: Factor = 1e-6
     attention_bias: bool = False
     attention_multiplier: Factor | None = None  # in place of the usual scale on the scores
@@ -35,6 +36,7 @@ class GroupedQueryAttention(Block, frozen=True):
     # These are facts about a family, and no config has them.
     biases_output: bool = True  # attention_bias gives the output projection one too
     gguf_interleaves_rope: bool = False
+    qk_norm_spans_heads: bool = False  # one norm over the whole projection, in place of one for each head
 
     @model_validator(mode="before")
     @classmethod
@@ -50,15 +52,17 @@ class GroupedQueryAttention(Block, frozen=True):
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
         if self.head_dim % 16 or self.head_dim > MAX_HEAD_DIM:
             raise ValueError(f"head_dim is {self.head_dim}; the kernels need a multiple of 16, up to {MAX_HEAD_DIM}")
+        if self.rotary.dim > self.head_dim:
+            raise ValueError("rotary_dim is more than head_dim")
         self.rotary.check()
         return self
 
     def params(self) -> Iterator[Param]:
         queries, keys = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
         yield self._projection("q", self.num_attention_heads, first_fused_row=0)
-        yield from self._qk_norm("q")
+        yield from self._qk_norm("q", self.num_attention_heads)
         yield self._projection("k", self.num_key_value_heads, first_fused_row=queries)
-        yield from self._qk_norm("k")
+        yield from self._qk_norm("k", self.num_key_value_heads)
         yield self._projection("v", self.num_key_value_heads, first_fused_row=queries + keys)
         needs_bias = self.attention_bias and self.biases_output
         shape = (self.hidden_size, queries)
@@ -78,9 +82,12 @@ class GroupedQueryAttention(Block, frozen=True):
             from_gguf=self._deinterleave if self.gguf_interleaves_rope and letter != "v" else None,
         )
 
-    def _qk_norm(self, letter: str) -> Iterator[Param]:
-        if self.use_qk_norm:
-            yield Param(f"attn_{letter}_norm", Role.NORM, (self.head_dim,), Cut.REPLICATED, f"self_attn.{letter}_norm")
+    def _qk_norm(self, letter: str, heads: int) -> Iterator[Param]:
+        name, hf_name = f"attn_{letter}_norm", f"self_attn.{letter}_norm"
+        if self.qk_norm_spans_heads:
+            yield Param(name, Role.NORM, (heads * self.head_dim,), Cut.ROWS, hf_name, row_groups=heads)
+        elif self.use_qk_norm:
+            yield Param(name, Role.NORM, (self.head_dim,), Cut.REPLICATED, hf_name)
 
     def _deinterleave(self, tensor: Tensor) -> Tensor:
         """llama.cpp's converter puts the two values of a RoPE pair side by side. This sets them half a head apart."""
@@ -101,7 +108,10 @@ class GroupedQueryAttention(Block, frozen=True):
 
     @property
     def rotary(self) -> Rotary:
-        return Rotary(self.rope_parameters, int(self.head_dim * self.rope_parameters.partial_rotary_factor))
+        rope = self.rope_parameters
+        if self.rotary_dim and "partial_rotary_factor" not in rope.model_fields_set:
+            return Rotary(rope, self.rotary_dim)
+        return Rotary(rope, int(self.head_dim * rope.partial_rotary_factor))
 
     @property
     def max_model_len(self) -> int:
@@ -142,11 +152,27 @@ class GroupedQueryAttention(Block, frozen=True):
     def _build_qk_norm(self, load: Loader[T]) -> Callable[[T, T], tuple[T, T]]:
         if not self.use_qk_norm:
             return lambda queries, keys: (queries, keys)
+        if self.qk_norm_spans_heads and load.collectives.size > 1:
+            return self._build_qk_norm_across_ranks(load)
         query_norm = load.norm("attn_q_norm", self.rms_norm_eps)
         key_norm = load.norm("attn_k_norm", self.rms_norm_eps)
         return lambda queries, keys: (query_norm(queries), key_norm(keys))
 
+    def _build_qk_norm_across_ranks(self, load: Loader[T]) -> Callable[[T, T], tuple[T, T]]:
+        """All ranks have equally many values, so the mean of their mean squares is the whole projection's. That holds
+        for repeated KV heads too, since each is repeated equally often."""
+        ops, collectives = load.ops, load.collectives
+        query_norm = ops.load_sharded_norm(load["attn_q_norm"], self.rms_norm_eps)
+        key_norm = ops.load_sharded_norm(load["attn_k_norm"], self.rms_norm_eps)
+
+        def normalize(queries: T, keys: T) -> tuple[T, T]:
+            own = ops.concat([query_norm.mean_square(queries), key_norm.mean_square(keys)])  # one exchange for both
+            means = ops.scale(collectives.all_reduce(own), 1 / collectives.size)
+            of_queries, of_keys = ops.split(means, [1, 1])
+            return query_norm(queries, of_queries), key_norm(keys, of_keys)
+
+        return normalize
+
     def describe(self) -> str:
-        return (
-            f"{self.num_attention_heads} heads, {self.num_key_value_heads} KV heads, rope {self.rotary.rope.rope_type}"
-        )
+        heads, kv_heads = self.num_attention_heads, self.num_key_value_heads
+        return f"{heads} heads, {kv_heads} KV heads, rope {self.rope_parameters.rope_type}"

@@ -1,4 +1,4 @@
-"""A call with each argument between tags of its own. Qwen3-Coder and GLM write these.
+"""A call with each argument between tags of its own. Qwen3-Coder, GLM and MiniMax write these.
 
 A string is written as it is, and anything else as JSON; only the tool's schema can tell which. Since nothing is
 escaped, a tag may be part of a value, and models also leave tags out or double them. So a value ends where what follows

@@ -26,9 +26,14 @@ def _gpt4(digits: str) -> tuple[str]:
     return ("|".join([_SUFFIX, _LEAD + r"\p{L}+", digits, _MARKS, _SPACES]),)
 
 
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_KIMI_WORDS = [f"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}?", f"{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}?"]
+def _words_by_case(but: str = "") -> list[str]:
+    """A capital after small letters starts a new word. Letters without a case count as both."""
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}" + but + "]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}" + but + "]"
+    return [f"{_LEAD}{upper}*{lower}+{_SUFFIX}?", f"{_LEAD}{upper}+{lower}*{_SUFFIX}?"]
+
+
+_GPT4O = Splitting(("|".join([*_words_by_case(), _DIGITS, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES]),))
+_KIMI_WORDS = _words_by_case(but=r"&&[^\p{Han}]")
 KIMI = Splitting(("|".join([r"\p{Han}+", *_KIMI_WORDS, _DIGITS, _MARKS, _SPACES]),), whole_words=True)
 
 _DEEPSEEK_V3 = (
@@ -61,4 +66,5 @@ BY_GGUF_NAME = {
     # The converter names a tokenizer by a hash of some ids, and DeepSeek's without its BOS has the hash of JoyAI's.
     **dict.fromkeys(("deepseek-v3", "joyai-llm"), Splitting(_DEEPSEEK_V3)),
     "kimi-k2": KIMI,
+    "minimax-m2": _GPT4O,
 }
