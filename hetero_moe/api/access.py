@@ -94,7 +94,7 @@ def _is_on_loopback(scope: Scope) -> bool:
 
 
 def _name_in(host: str) -> str:
-    """Without the port, or the brackets of an IPv6 address."""
+    """The host's name alone, without the port or the brackets of an IPv6 address."""
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     return name.lower().removesuffix(".")
 

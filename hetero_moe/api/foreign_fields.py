@@ -18,7 +18,7 @@ _OTHER_NAMES = {
 _NO_LIMIT_IF_NEGATIVE = ("max_tokens", "max_completion_tokens")
 _RANDOM_SEEDS = (-1, 2**32 - 1)
 
-# Off if they are false, zero or empty.
+# Fields that ask for nothing when they are false, zero or empty.
 _SWITCHES = (
     # OpenAI
     "audio", "suffix", "functions", "function_call", "moderation", "image",
@@ -36,7 +36,7 @@ _SWITCHES = (
     "xtc_probability", "dynatemp_range", "dry_multiplier", "mirostat", "top_a", "samplers", "lora", "n_indent",
     "grammar_lazy", "grammar_triggers", "post_sampling_probs", "response_fields",
 )  # fmt: skip
-# The others, and their values that ask for nothing.
+# Fields that ask for nothing when they have one of these values.
 _HARMLESS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(_SWITCHES, (False, "", [], {})),
     **dict.fromkeys(("thinking_token_budget", "thinking_budget_tokens", "thinking_budget"), (-1,)),
@@ -60,7 +60,7 @@ _PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty
 
 
 def translated(fields: Json) -> Json:
-    """The body under our names. Raises ValueError for what we cannot do."""
+    """Returns the body with its fields under our names. Raises ValueError for what we cannot do."""
     fields = {name: value for name, value in fields.items() if value is not None}
     for name in sorted(fields.keys() & _HARMLESS.keys()):
         if fields[name] not in _HARMLESS[name]:

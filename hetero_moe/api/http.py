@@ -19,7 +19,7 @@ from hetero_moe.errors import InputError, first_problem
 from hetero_moe.text.conversation import Json
 
 MAX_BODY_BYTES = 32 << 20
-# Parsing holds the GIL for a time that goes with these, not with the bytes.
+# Parsing holds the GIL for a time that grows with the number of values, not of bytes.
 MAX_VALUES, MAX_KEYS = 1 << 20, 1 << 18
 UPLOAD_S = 120
 CLIENT_LEFT = 499  # as nginx has it

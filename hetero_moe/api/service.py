@@ -33,7 +33,7 @@ class Writer(ABC):
 
     @abstractmethod
     def whole(self) -> Json:
-        """Once every reply has finished."""
+        """Call it once every reply has finished."""
 
     @abstractmethod
     def opening(self) -> Iterable[str]: ...

@@ -78,6 +78,10 @@ class _Parts:
         norm, other = self.ops.load_norm(self.weight(Role.NORM, _WIDTH), 1e-6), self.linear("float")
         return lambda x, step: self.ops.concat(norm.after_adding(x, other(x, step)))
 
+    def sharded_norm(self) -> Op:
+        norm = self.ops.load_sharded_norm(self.weight(Role.NORM, _WIDTH), 1e-6)
+        return lambda x, _: norm(x, norm.mean_square(x))
+
     def swiglu(self) -> Op:
         swiglu = self.ops.load_swiglu(
             self.weight(Role.LINEAR, _WIDTH, _WIDTH), self.weight(Role.LINEAR, _WIDTH, _WIDTH)
@@ -114,7 +118,7 @@ class _Parts:
         return run
 
     def block(self, block: Block) -> Op:
-        """With float weights, so that int8 rounding does not blunt the check."""
+        """Its weights are floats, so that int8 rounding does not blunt the check."""
         weights = {param.name: self._random.weight(param) for param in block.params()}
         load = new_loader(experts_for(self.device), CacheMemory(self.device, _PAGES), weights, _PAGES * PAGE_SIZE)
         forward = build_block(block, load)
@@ -142,12 +146,13 @@ def _op_check(name: str, op: Callable[[_Parts], Op], **traits: bool) -> Check:
 
 
 def checks() -> Iterator[Check]:
-    """Each may use the ops of those before it."""
+    """A check may rely on the ops that earlier checks have tested."""
     yield _op_check("embedding", lambda _: lambda x, _: x)
     yield _op_check("float linear", partial(_Parts.linear, form="float"))
     yield _op_check("static W8A8", partial(_Parts.linear, form="static"))
     yield _op_check("dynamic W8A8", partial(_Parts.linear, form="dynamic"))
     yield _op_check("norm", _Parts.norm)
+    yield _op_check("sharded norm", _Parts.sharded_norm)
     yield _op_check("swiglu", _Parts.swiglu)
     yield _op_check("add and norm", _Parts.add_and_norm)
     yield _op_check("rotary", _Parts.rotary)
@@ -166,7 +171,7 @@ def checks() -> Iterator[Check]:
 
 
 def _results(device: Device[Any], check: Check) -> tuple[Floats, Floats]:
-    """Prefill's rows, and decode's."""
+    """Returns the output rows of the prefill steps, and those of the decode steps."""
     forward, steps = check.build(_Parts(device)), list(_steps())
     run = decode = partial(device.run, forward)
     if check.is_captured and device.max_graphs:

@@ -32,7 +32,7 @@ _NESTED = {
     },
     "model.top-k": "top-k",
 }
-# Its sections and keys for what does not exist here.
+# KTransformers' sections and keys for features that do not exist here.
 _IDLE = (
     "log.", "db.", "user.", "web.", "long-context.", "local-chat.", "kvc2.", "ext.cpu-infer",
     "async-server.sched-", "async-server.kvc2-",

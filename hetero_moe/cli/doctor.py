@@ -41,7 +41,7 @@ print(json.dumps({"card": card, **facts}))
 
 
 def _probe(what: str) -> tuple[dict[str, str], str | None]:
-    """What the child learned, and what went wrong."""
+    """Runs the probe in a child process. Returns what it learned, and what went wrong."""
     command = [sys.executable, "-P", "-c", _PROBE, what]
     try:
         child = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS)

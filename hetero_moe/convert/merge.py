@@ -25,7 +25,7 @@ def _layer_shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
 
 
 def plan_merge(dense: Checkpoint, gguf: Checkpoint) -> MergePlan:
-    """From headers alone."""
+    """Decides where each tensor will come from. It reads only headers."""
     if dense.kind is Kind.GGUF and gguf.kind.has_hf_names:
         log.info("the two inputs are the wrong way round, as in KTransformers' guide; swapping them")
         dense, gguf = gguf, dense

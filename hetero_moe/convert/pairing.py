@@ -44,7 +44,7 @@ def _cosine(ours: Floats, theirs: Floats, axis: int) -> float:
 
 
 def _rotation(dense: Checkpoint) -> Floats | None:
-    """R, where the checkpoint's hidden state is the original one times R."""
+    """The rotation R, such that the checkpoint's hidden state is the original one times R."""
     path, hidden = dense.path / "optional" / "quarot.safetensors", dense.spec.hidden_size
     if not path.exists():
         description = read_description(dense.path)

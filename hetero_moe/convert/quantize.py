@@ -62,7 +62,7 @@ def quantize_merged(source: Checkpoint, context: _kernels.Context, destination: 
 
 
 def _projection_names(spec: ModelSpec) -> set[str]:
-    """On Hugging Face, without the numbers of layers and experts."""
+    """The name on Hugging Face, without the numbers of layers and experts."""
     params = [param for param in (*spec.params(), *spec.mtp_params()) if param.role in (Role.LINEAR, Role.EXPERTS)]
     names = [param.hf_name for param in params] + [param.hf_fused.name for param in params if param.hf_fused]
     return {_NUMBER.sub(".", name) for name in names}

@@ -8,7 +8,7 @@ from hetero_moe.errors import InputError
 
 
 def private_folder(parent: Path, name: str, flag: str) -> Path:
-    """What is in it is trusted, and says what was asked, so nobody else may read it or have made it."""
+    """Makes a folder for a cache. We trust what is in it, and it reveals prompts, so it must be this user's alone."""
     folder = parent.expanduser().absolute() / f"hetero-moe-{name}-{os.getuid()}"
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -21,7 +21,7 @@ def private_folder(parent: Path, name: str, flag: str) -> Path:
 
 
 def file_system(path: Path) -> str:
-    """The type of the one that holds the path, or would."""
+    """The type of the file system that holds the path, or that would hold it once it is made."""
     path = path.expanduser().absolute()
     device = next(each for each in (path, *path.parents) if each.exists()).stat().st_dev
     for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():

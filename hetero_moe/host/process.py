@@ -52,7 +52,8 @@ def usage(host: Host, cpus: list[int]) -> Usage:
 
 
 def misplaced_share(host: Host, shares: dict[int, float]) -> float:
-    """At least this much of our memory is on another node than the threads that read it. It walks the page tables."""
+    """A lower bound on the share of our memory that is on another node than the threads that read it. This is slow,
+    since the kernel walks the page tables."""
     pages: Counter[int] = Counter()
     for line in host.read("proc/self/numa_maps").splitlines() if len(host.online_nodes()) > 1 else ():
         if " anon=" in line:

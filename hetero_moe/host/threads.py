@@ -36,16 +36,17 @@ class Threads:
         cards; on the CPU device each has its part of every node."""
         peers = [each.rank for each in parallel.on_this_host if each.stage == parallel.stage]
         index = peers.index(parallel.rank)
-        if beside_card and not parallel.tensor_rank:
-            return self
-        nodes = {node: own[index :: len(peers)] for node, own in self.nodes.items() if own[index:] and not beside_card}
-        if nodes:
-            return replace(self, nodes=nodes)
-        cpus = self.spare if beside_card and self.spare else self.cpus
-        return replace(self, nodes={next(iter(self.nodes)): [cpus[index % len(cpus)]]}, binds=False)
+        if beside_card:
+            return self if parallel.tensor_rank == 0 else self._only_one_of(self.spare or self.cpus, index)
+        nodes = {node: own[index :: len(peers)] for node, own in self.nodes.items() if index < len(own)}
+        return replace(self, nodes=nodes) if nodes else self._only_one_of(self.cpus, index)
+
+    def _only_one_of(self, cpus: list[int], index: int) -> "Threads":
+        first_node = next(iter(self.nodes))
+        return replace(self, nodes={first_node: [cpus[index % len(cpus)]]}, binds=False)
 
 
-def _by_turns(lists: list[list[int]]) -> list[int]:
+def _interleaved(lists: list[list[int]]) -> list[int]:
     return [cpu for turn in itertools.zip_longest(*lists) for cpu in turn if cpu is not None]
 
 
@@ -62,9 +63,9 @@ def plan_threads(
     near = host.card_node() if beside_card else None
     # The card's node takes its turn last, so that it is the one with cores to spare.
     order = sorted(nodes, key=lambda node: node == near)
-    cores = [host.one_a_core(nodes[node]) for node in order]
+    cores = [host.one_cpu_per_core(nodes[node]) for node in order]
     siblings = [sorted(set(nodes[node]) - set(own)) for node, own in zip(order, cores, strict=True)]
-    cpus = _by_turns(cores) + _by_turns(siblings)
+    cpus = _interleaved(cores) + _interleaved(siblings)
     if threads is None:
         threads = min(sum(map(len, cores)), host.cpu_quota())
         # Workers spin, and would starve the HTTP process, and the threads that feed a card and run its callbacks.

@@ -48,7 +48,7 @@ class Host:
                     quotas.append(max(1, int(quota) // int(period)))
         return min(quotas)
 
-    def one_a_core(self, cpus: list[int]) -> list[int]:
+    def one_cpu_per_core(self, cpus: list[int]) -> list[int]:
         firsts: dict[str, int] = {}
         for cpu in cpus:
             core = self.read(f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu)
@@ -106,11 +106,15 @@ class Host:
         return 1024 * sum(free) if sizes else self.available_bytes()
 
     def container_limits(self) -> list[str]:
-        quota = [f"{self.cpu_quota()} CPUs' time"] * (self.cpu_quota() < len(self.allowed_cpus))
-        return quota + [f"{limit / 1e9:.1f} GB of memory" for limit, _ in sorted(self.memory_limits())[:1]]
+        limits = []
+        if self.cpu_quota() < len(self.allowed_cpus):
+            limits.append(f"{self.cpu_quota()} CPUs' time")
+        if memory_limits := [limit for limit, _ in self.memory_limits()]:
+            limits.append(f"{min(memory_limits) / 1e9:.1f} GB of memory")
+        return limits
 
     def swap_bytes(self) -> tuple[int, int]:
-        """In all, and in use."""
+        """Returns the size of the swap space, and how much of it is in use."""
         sizes = counters(self.read("proc/meminfo"))
         total, free = (1024 * sizes.get(name, 0) for name in ("SwapTotal:", "SwapFree:"))
         return total, total - free

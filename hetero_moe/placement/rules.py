@@ -77,7 +77,10 @@ class Rules:
             if (first := next((rule for rule in self.rules if rule.matches(node)), None)) and not first.recursive:
                 return first
         # Our rules place a module with all that it holds; KTransformers' place only what they match.
-        return next((r for r in self.rules if any(map(r.matches, lineage if r.is_ours else lineage[-1:]))), None)
+        for rule in self.rules:
+            if any(rule.matches(node) for node in (lineage if rule.is_ours else lineage[-1:])):
+                return rule
+        return None
 
 
 def _is_cpu(device: object) -> bool:
@@ -97,13 +100,14 @@ def _rule(number: int, raw: Any) -> Rule:
     if entry.replace is None and entry.device is not None:
         if kind == "Unknown":
             raise ValueError(f"the class {named_class!r} is not one of {', '.join(_KINDS)}")
-        return Rule(number, name, kind, _is_cpu(entry.device), True, True)
+        return Rule(number, name, kind, _is_cpu(entry.device), recursive=True, is_ours=True)
     if entry.replace is None or entry.device is not None:
         raise ValueError("it needs either device or, as in KTransformers, replace")
     options = entry.replace.kwargs or {}  # prefill_device is not read: streamed prefill is chosen by measuring
     on_cpu = _is_cpu(options["generate_device"]) if "generate_device" in options else None
-    on_cpu = True if options.get("generate_op") in _CPU_OPS else on_cpu
-    return Rule(number, name, kind, on_cpu, entry.recursive, False)
+    if options.get("generate_op") in _CPU_OPS:
+        on_cpu = True
+    return Rule(number, name, kind, on_cpu, entry.recursive, is_ours=False)
 
 
 def read_rules(path: Path) -> Rules:

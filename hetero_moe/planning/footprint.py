@@ -45,7 +45,7 @@ class Footprint:
 
 
 def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptions) -> Footprint:
-    """Of a checkpoint that has been placed, or of a rank's share of one."""
+    """The memory that a placed checkpoint needs, or a rank's share of one."""
     spec, tokens, on_host = checkpoint.spec, options.max_num_batched_tokens, host_weights(checkpoint, card)
     host_working = _host_working_bytes(checkpoint, tokens, runs_blocks=card is None)
     if not card:
@@ -74,7 +74,7 @@ def host_weights(checkpoint: Checkpoint, card: Card | None) -> list[Weight]:
 
 
 def page_bytes(spec: ModelSpec, min_head_dim: int = 0) -> int:
-    """One page, through all layers."""
+    """The bytes of one KV page, summed over all layers."""
     return PAGE_SIZE * sum(layout.token_bytes(min_head_dim) for layout in spec.caches())
 
 

@@ -65,7 +65,7 @@ class Plan:
 
     @property
     def cache_budget(self) -> Budget:
-        """That of the memory which holds the KV cache."""
+        """The budget of the memory that holds the KV cache."""
         return self.card or self.host
 
 

@@ -32,7 +32,7 @@ class Content:
 
 
 def read_content(given: Any) -> Content:
-    """From a text, or a list of parts."""
+    """Returns the text of a message's content, which is a string or a list of parts."""
     if isinstance(given, str):
         return Content(given)
     if not isinstance(given, list):
@@ -71,7 +71,7 @@ def _titled(fields: Json, names: Sequence[str], content: Content) -> Content:
 
 
 def _document(source: Any) -> Content | None:
-    """Anthropic's, if it is text."""
+    """Returns the text of one of Anthropic's documents, if it is a text document."""
     match source:
         case {"type": "text", "data": str(text)}:
             return Content(text.removeprefix("\ufeff"))

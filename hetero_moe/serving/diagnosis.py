@@ -38,11 +38,11 @@ _UNKNOWN = "No cause shows: the model may be too small to fill the cores, or --p
 
 
 def standing_causes(host: Host, threads: Threads, isa: str, has_graphs: bool) -> Iterator[str]:
-    """Those that are there from the end of loading."""
+    """Causes of slowness that lie in the set-up, and so are known once the model has loaded."""
     cpus, fastest = threads.cpus, _kernels.supported_isas()[0]
     if (share := misplaced_share(host, threads.shares)) > 0.15:
         yield f"remote memory: {share:.0%} is on the wrong NUMA node (allow binding: --cap-add SYS_NICE)"
-    if len(cpus) > (fitting := min(len(host.one_a_core(cpus)), host.cpu_quota())):
+    if len(cpus) > (fitting := min(len(host.one_cpu_per_core(cpus)), host.cpu_quota())):
         yield f"too many threads: {len(cpus)} on {fitting} cores' worth of CPU (lower --threads)"
     if not has_graphs:
         yield "no graph: each step is recorded anew (drop --enforce-eager and --plain-ops)"

@@ -33,7 +33,7 @@ class _Link:
         threading.Thread(target=self._receive, daemon=True).start()
 
     def _receive(self) -> None:
-        """A thread of its own, so that the server's death ends us even in mid-load."""
+        """Runs on a thread of its own, so that the server's death ends us even in mid-load."""
         try:
             while True:
                 self.inbox.put(self._pipe.recv())

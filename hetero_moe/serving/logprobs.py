@@ -25,7 +25,7 @@ def token_text(tokenizer: Tokenizer, token: int) -> str:
 
 
 def by_id(tokenizer: Tokenizer, token: int, scores: Logprobs) -> dict[int, Logprob]:
-    """The chosen token first."""
+    """The chosen token comes first."""
     others = [(id, value, rank) for rank, (id, value) in enumerate(scores.top, 1) if id != token]
     entries = [(token, scores.chosen, scores.rank), *others]
     return {id: Logprob(value, rank, token_text(tokenizer, id)) for id, value, rank in entries}

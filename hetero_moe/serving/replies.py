@@ -27,7 +27,7 @@ class Block:
 
     @property
     def text(self) -> str:
-        """So far. A call's is its arguments."""
+        """The block's text so far. For a tool call, that is its arguments."""
         return "".join(self.pieces)
 
 

@@ -87,7 +87,7 @@ class Settings(Body):
         return self.model_copy(update={name: getattr(defaults, name) for name in unset})
 
     def stated(self) -> dict[str, Any]:
-        """Those of the fields that have defaults which are not None."""
+        """Returns the fields that a server or a model can give defaults for, as far as they are set."""
         return {name: value for name in _DEFAULTS if (value := getattr(self, name)) is not None}
 
 

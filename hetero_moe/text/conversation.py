@@ -64,7 +64,7 @@ class Conversation:
 
     @property
     def characters(self) -> int:
-        """Roughly, of all that the template will be given."""
+        """Roughly how many characters the template will be given."""
         texts = [text for each in self.messages for text in (each.text, each.reasoning, each.name, each.call_id)]
         texts += [
             text for each in self.messages for call in each.calls for text in (call.id, call.name, call.arguments)

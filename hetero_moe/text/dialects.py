@@ -94,7 +94,7 @@ MINIMAX_M2 = TaggedCalls(
     between="\n",
     after="\n</minimax:tool_call>",
 )
-# The first whose words are all in the template.
+# A template gets the first format whose words are all in it.
 _CALLS: list[tuple[tuple[str, ...], CallFormat]] = [
     (("<｜tool▁sep｜>", "```json"), DEEPSEEK_V3),
     (("<｜tool▁sep｜>",), DEEPSEEK_V3_1),

@@ -13,7 +13,7 @@ _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", 
 
 
 def dumps(value: Any) -> str:
-    """As chat templates write JSON."""
+    """Writes JSON as chat templates do."""
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -32,7 +32,7 @@ def sorted_keys(value: Any) -> Any:
 
 
 def literal(text: str) -> str:
-    """For a Lark grammar."""
+    """Quotes the text for a Lark grammar."""
     return dumps(text) if text else ""
 
 
@@ -127,7 +127,7 @@ def listed_values(schema: Json) -> list[Any] | None:
 
 
 def types_of(schema: Json) -> set[str]:
-    """Empty where the schema does not say."""
+    """The JSON types that the schema allows. The set is empty if it does not say."""
     types: set[str] = set()
     for each in alternatives(schema):
         stated = each.get("type") or [type_of(value) for value in listed_values(each) or ()]

@@ -77,7 +77,7 @@ class Param:
 
     @property
     def expert_count(self) -> int:
-        """Of the whole layer, even if this is a rank's share."""
+        """The number of experts in the whole layer, even if this is a rank's share."""
         return self.all_experts or self.shape[0]
 
     @property

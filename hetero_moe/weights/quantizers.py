@@ -32,7 +32,7 @@ def _row_scales(values: Floats, origin: str) -> Floats:
 
 
 def int8_rows(values: Floats, origin: str) -> tuple[NDArray[np.int8], Floats]:
-    """Levels, and a column of scales."""
+    """Rounds each row to int8. Returns the levels, and a column with each row's scale."""
     scales = _row_scales(values, origin)
     return np.asarray(np.rint(values / scales), np.int8), scales
 

@@ -25,7 +25,7 @@ DTYPES: dict[str, DTypeLike] = {
     "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": bfloat16, "F8_E4M3": float8_e4m3fn,
     "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U8": "u1", "BOOL": "?",
 }  # fmt: skip
-# Weights and bytes in one block, for those and for GGML's types.
+# The number of weights and of bytes in one block, for the types above and for GGML's.
 BLOCKS = {type.name: sizes for type, sizes in GGML_QUANT_SIZES.items()} | {
     name: (1, np.dtype(dtype).itemsize) for name, dtype in DTYPES.items()
 }
@@ -85,7 +85,7 @@ class Tensor:
             yield from ((first, rows.result()) for first, rows in coming)
 
     def values(self) -> NDArray[Any]:
-        """All of a small tensor of a plain type."""
+        """Reads the whole tensor, which must be small and not quantized."""
         return decode(self.type, self.read(0, self.rows)).reshape(self.shape)
 
     def floats(self) -> Floats:
@@ -165,7 +165,7 @@ def value_range(vector: Tensor, first: int, count: int) -> Tensor:
 
 
 def column_range(tensor: Tensor, first: int, count: int) -> Tensor:
-    """Of a matrix, in whole blocks. From a file, only they are read."""
+    """Some columns of a matrix, in whole blocks. Only those columns are read from a file."""
     source, skipped, size = tensor.read, row_bytes(tensor.type, first), row_bytes(tensor.type, count)
 
     def read(start: int, stop: int) -> Bytes:

@@ -9,15 +9,16 @@
 namespace hm {
 namespace {
 
-template <class Block, void (*kUnpack)(const Block&, PlainBlock&)>
-void from_bytes(const uint8_t* bytes, PlainBlock& out) {
+template <class Block, void (*kUnpack)(const Block&, UnpackedBlock&)>
+void from_bytes(const uint8_t* bytes, UnpackedBlock& out) {
     Block block;
     std::memcpy(&block, bytes, sizeof block);
     kUnpack(block, out);
 }
 
-// A block that is `before` bytes of 16-bit numbers and then words, or words and then `after` such bytes.
-template <class Block, void (*kUnpack)(const Block&, PlainBlock&)>
+// A row of the table. A block's 16-bit numbers take its first `before` bytes, or else its last `after` bytes. Tiles
+// interleave those two bytes at a time, and the rest of the block four at a time.
+template <class Block, void (*kUnpack)(const Block&, UnpackedBlock&)>
 constexpr Format entry(Type type, const char* name, int weights, int before, int after = 0,
                        void (*quantize)(const float*, uint8_t*) = nullptr) {
     constexpr int bytes = sizeof(Block);
@@ -70,8 +71,10 @@ void put_square(const uint8_t* source, size_t row_bytes, uint8_t* out) {
     constexpr Four kLow{0, 4, 1, 5}, kHigh{2, 6, 3, 7};
     for (int round = 0; round < 2; ++round) {
         const Four a = rows[0], b = rows[1], c = rows[2], d = rows[3];
-        rows[0] = __builtin_shuffle(a, c, kLow), rows[1] = __builtin_shuffle(a, c, kHigh);
-        rows[2] = __builtin_shuffle(b, d, kLow), rows[3] = __builtin_shuffle(b, d, kHigh);
+        rows[0] = __builtin_shuffle(a, c, kLow);
+        rows[1] = __builtin_shuffle(a, c, kHigh);
+        rows[2] = __builtin_shuffle(b, d, kLow);
+        rows[3] = __builtin_shuffle(b, d, kHigh);
     }
     for (int i = 0; i < 4; ++i) std::memcpy(out + i * 4 * kTileRows, &rows[i], sizeof(Four));
 }
@@ -113,7 +116,7 @@ void put_rows(const Format& format, const uint8_t* source, int cols, uint8_t* ti
         }
 }
 
-void get_block(const Format& format, const uint8_t* tile, int row, int block, PlainBlock& out) {
+void get_block(const Format& format, const uint8_t* tile, int row, int block, UnpackedBlock& out) {
     uint8_t bytes[sizeof(BlockQ6_K)];  // the largest
     const size_t start = size_t{1} * block * format.block_bytes;
     for_each_piece(format, row, block, [&](size_t in_row, size_t in_tile, int width) {

@@ -9,7 +9,7 @@
 namespace hm {
 
 // Any block with its bit fields taken apart: weight i = scale[i / 16] * q[i] - min[i / 16].
-struct PlainBlock {
+struct UnpackedBlock {
     float scale[16], min[16];
     int8_t q[256];
 
@@ -27,7 +27,7 @@ struct Format {
     int block_weights, block_bytes;
     int header_bytes;  // at the start of each tile
     Run runs[2];
-    void (*unpack)(const uint8_t* block, PlainBlock& out);
+    void (*unpack)(const uint8_t* block, UnpackedBlock& out);
     void (*quantize)(const float* weights, uint8_t* block);  // null for types that we only read
 
     size_t row_bytes(int cols) const { return size_t{1} * cols / block_weights * block_bytes; }
@@ -44,6 +44,6 @@ void put_row(const Format& format, const uint8_t* source, int cols, int row, uin
 void put_rows(const Format& format, const uint8_t* source, int cols, uint8_t* tile);
 
 // Block number `block` of one row of a tile. An I8 tile's scales are left out.
-void get_block(const Format& format, const uint8_t* tile, int row, int block, PlainBlock& out);
+void get_block(const Format& format, const uint8_t* tile, int row, int block, UnpackedBlock& out);
 
 }  // namespace hm

@@ -39,7 +39,10 @@ struct Groups {
         for (int i = 0; i < Size; ++i)
             for (int lane = 0; lane < kLanes; ++lane) x[i][lane] = weights[lane * Size + i];
         lowest = highest = x[0];
-        for (Lanes value : x) lowest = min(lowest, value), highest = max(highest, value);
+        for (Lanes value : x) {
+            lowest = min(lowest, value);
+            highest = max(highest, value);
+        }
     }
 
     template <class Visit>
@@ -59,12 +62,18 @@ struct Groups {
 
     // The least-squares grid for the levels that `grid` rounds to. Unsigned levels get an offset, never negative.
     Grid refit(Grid grid) const {
-        Lanes l{}, ll{}, lx{}, sum{};
-        round_to(grid, [&](int i, Lanes level) { l += level, ll += level * level, lx += level * x[i], sum += x[i]; });
+        Lanes l{}, ll{}, lx{}, sum{};  // the sums of the levels, their squares, their products with x, and x
+        round_to(grid, [&](int i, Lanes level) {
+            l += level;
+            ll += level * level;
+            lx += level * x[i];
+            sum += x[i];
+        });
         const Lanes through_zero = lx * inverse(ll);
         if (Low < 0) return {through_zero, all(0)};
         constexpr float n = Size;
-        const Lanes step = max((n * lx - l * sum) * inverse(n * ll - l * l), all(0)), offset = (step * l - sum) / n;
+        const Lanes step = max((n * lx - l * sum) * inverse(n * ll - l * l), all(0));
+        const Lanes offset = (step * l - sum) / n;
         return {offset > 0 ? step : max(through_zero, all(0)), max(offset, all(0))};
     }
 

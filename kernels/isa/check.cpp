@@ -30,7 +30,7 @@ std::vector<uint8_t> random_tile(std::mt19937& random, const Format& format, int
             // Any bytes make a block. Draw again until its float fields give it weights of a moderate size.
             for (float size = 0; !(size > 1 && size < 4096);) {
                 std::generate_n(&row[at], format.block_bytes, std::ref(random));
-                PlainBlock block;
+                UnpackedBlock block;
                 format.unpack(&row[at], block);
                 size = 0;
                 for (int i = 0; i < format.block_weights && size < 4096; ++i) size += std::fabs(block[i]);
@@ -40,7 +40,10 @@ std::vector<uint8_t> random_tile(std::mt19937& random, const Format& format, int
     }
     if (format.type == Type::I8) {
         TileHeaderI8 header;
-        for (int r = 0; r < kTileRows; ++r) header.scale[r] = 1 + r, header.bias[r] = random() % 10000;
+        for (int r = 0; r < kTileRows; ++r) {
+            header.scale[r] = 1 + r;
+            header.bias[r] = random() % 10000;
+        }
         std::memcpy(tile.data(), &header, sizeof header);
     }
     return tile;

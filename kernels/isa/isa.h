@@ -56,7 +56,7 @@ struct Isa {
 
     // Ceilings for `bench`: read all of `bytes` through several streams; run the peak int8 loop and count its products.
     uint64_t (*read_streams)(const uint8_t* data, size_t bytes, int streams);
-    int64_t (*multiply_flat_out)(int64_t rounds);
+    int64_t (*peak_int8_loop)(int64_t rounds);
 };
 
 extern const Isa kScalar, kAvx2, kAvxVnni, kAvx512Vnni, kNeonDot, kNeonI8mm;

@@ -58,7 +58,7 @@ void multiply(const TileJob& job) {
     for (int row = 0; row < kTileRows; ++row) {
         double sums[kMaxTileTokens] = {};  // exact for W8A8's integers
         for (int b = 0; b < job.cols / format.block_weights; ++b) {
-            PlainBlock block;
+            UnpackedBlock block;
             get_block(format, job.tile, row, b, block);
             for (int t = 0; t < job.tokens; ++t) {
                 if (groups == 0) sums[t] += block[0] * static_cast<const float*>(job.inputs[t])[b];
@@ -109,7 +109,7 @@ uint64_t read_streams(const uint8_t* data, size_t bytes, int streams) {
     return sum;
 }
 
-int64_t multiply_flat_out(int64_t rounds) {
+int64_t peak_int8_loop(int64_t rounds) {
     int8_t a[256] = {}, b[256] = {};
     for (int64_t round = 0; round < rounds; ++round) {
         asm volatile("" : : "r"(a), "r"(b) : "memory");
@@ -150,7 +150,7 @@ const Isa kScalar{
     blend,
     to_halves,
     read_streams,
-    multiply_flat_out,
+    peak_int8_loop,
 };
 
 }  // namespace hm

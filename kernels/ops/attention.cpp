@@ -36,6 +36,7 @@ struct Sequence {
     const int32_t* pages;
 };
 
+// Checks the sequences, and joins each that continues the one before it, so that they share their reads of the cache.
 std::vector<Sequence> joined(const Sequences& given, int rows, int cache_pages) {
     std::vector<Sequence> sequences;
     for (int s = 0; s < given.pages.rows; ++s) {
@@ -152,14 +153,17 @@ public:
                 } else if (visible(block, row, page) > 0) {
                     const ScoreStats old = totals[row], fresh = partial.stats[row];
                     const float ratio = std::exp(-std::fabs(old.max - fresh.max));
-                    const float keep = fresh.max > old.max ? ratio : 1, weight = fresh.max > old.max ? 1 : ratio;
+                    // Online softmax: whichever side has the smaller maximum is scaled down.
+                    const float keep = fresh.max > old.max ? ratio : 1;
+                    const float weight = fresh.max > old.max ? 1 : ratio;
                     totals[row] = {std::max(old.max, fresh.max), old.sum * keep + fresh.sum * weight};
                     isa_.blend(sum, keep, values, weight, dim_);
                 }
             }
         }
         for (int row = 0; row < block.rows; ++row) {
-            float *sum = out_.data + offset(block, row, dim_), share = 1 / totals[row].sum;
+            float* sum = out_.data + offset(block, row, dim_);
+            const float share = 1 / totals[row].sum;
             for (int i = 0; i < dim_; ++i) sum[i] *= share;
         }
     }
@@ -239,7 +243,10 @@ void attention(Context& context, const KvCache& cache, const Sequences& sequence
             thread_local Scratch scratch;
             ScoreStats stats[kBlockRows];
             const Partial partial{stats, scratch.get<float>(kBlockRows * dim)};
-            work.merge(blocks[task], [&](int page) { return work.reduce_page(blocks[task], page, partial), partial; });
+            work.merge(blocks[task], [&](int page) {
+                work.reduce_page(blocks[task], page, partial);
+                return partial;
+            });
         });
 
     // Too few blocks to keep the threads busy: share out each one's pages, keep every page's result, and merge after.

@@ -40,8 +40,8 @@ double read_bandwidth(Context& context, size_t bytes, int rounds) {
 
 double int8_rate(Context& context, int rounds) {
     constexpr int64_t kRepeats = 1 << 20;
-    const int64_t tasks = 32 * context.pool.threads(), products = kRepeats * context.isa.multiply_flat_out(1);
-    const auto multiply = [&](int64_t) { context.isa.multiply_flat_out(kRepeats); };
+    const int64_t tasks = 32 * context.pool.threads(), products = kRepeats * context.isa.peak_int8_loop(1);
+    const auto multiply = [&](int64_t) { context.isa.peak_int8_loop(kRepeats); };
     return tasks * products / best_seconds(rounds, [&] { context.pool.for_each(tasks, multiply); });
 }
 

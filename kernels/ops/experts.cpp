@@ -25,9 +25,9 @@ struct Routing {
         std::vector<int> starts(experts + 1);
         for (int pair = 0; pair < pairs; ++pair) {
             const size_t id = request.ids.data[pair];
-            require(id < layer.places.size(), "an expert id is out of range");
+            require(id < layer.slots.size(), "an expert id is out of range");
             layer.uses[id].fetch_add(1, std::memory_order_relaxed);
-            if (layer.places[id] >= 0) ++starts[layer.places[id] + 1];
+            if (layer.slots[id] >= 0) ++starts[layer.slots[id] + 1];
         }
         std::partial_sum(starts.begin(), starts.end(), starts.begin());
         for (int expert = 0; expert < experts; ++expert) {
@@ -38,7 +38,7 @@ struct Routing {
         token.resize(starts.back());
         weight.resize(starts.back());
         for (int pair = 0; pair < pairs; ++pair) {
-            const int expert = layer.places[request.ids.data[pair]];
+            const int expert = layer.slots[request.ids.data[pair]];
             if (expert < 0) continue;
             const int place = starts[expert]++;
             token[place] = pair / request.ids.cols;
@@ -67,16 +67,16 @@ void gate_and_up(Context& context, const ExpertRequest& request, const Routing& 
                 gate_inputs[t] = for_gate[routing.token[first + t]];
                 up_inputs[t] = for_up[routing.token[first + t]];
             }
-            alignas(64) float gated[kMaxTileTokens][kTileRows], raised[kMaxTileTokens][kTileRows];
+            alignas(64) float gate_sums[kMaxTileTokens][kTileRows], up_sums[kMaxTileTokens][kTileRows];
             for (int tile = run.begin; tile < run.end; ++tile) {
                 const uint8_t *gate_tile = gate.tile(node, expert, tile), *up_tile = up.tile(node, expert, tile);
                 const uint8_t* next = tile + 1 < run.end ? gate_tile + gate.tile_bytes
                                                          : gate.tile(node, routing.groups[after / parts].expert,
                                                                      runs.run(node, after % parts).begin);
-                gate_kernel.multiply({gate_tile, up_tile, gate.cols, gate_inputs, count, gated[0], kTileRows});
-                up_kernel.multiply({up_tile, next, up.cols, up_inputs, count, raised[0], kTileRows});
+                gate_kernel.multiply({gate_tile, up_tile, gate.cols, gate_inputs, count, gate_sums[0], kTileRows});
+                up_kernel.multiply({up_tile, next, up.cols, up_inputs, count, up_sums[0], kTileRows});
                 for (int t = 0; t < count; ++t)
-                    context.isa.swiglu(gated[t], raised[t], middle[first + t] + tile * kTileRows);
+                    context.isa.swiglu(gate_sums[t], up_sums[t], middle[first + t] + tile * kTileRows);
             }
         });
 }
@@ -129,8 +129,8 @@ ExpertLayer::ExpertLayer(std::shared_ptr<Matrix> gates, std::shared_ptr<Matrix> 
       up(std::move(ups)),
       down(std::move(downs)),
       uses(total.value_or(gate->count)),
-      places(uses.size(), -1) {
-    require(first >= 0 && size_t{1} * first + gate->count <= places.size(), "the stacks lie outside the layer");
+      slots(uses.size(), -1) {
+    require(first >= 0 && size_t{1} * first + gate->count <= slots.size(), "the stacks lie outside the layer");
     leave_out({});
     require(up->count == gate->count && up->rows == gate->rows && up->cols == gate->cols &&
                 down->count == gate->count && down->rows == gate->cols && down->cols == gate->rows,
@@ -140,8 +140,8 @@ ExpertLayer::ExpertLayer(std::shared_ptr<Matrix> gates, std::shared_ptr<Matrix> 
 }
 
 void ExpertLayer::leave_out(const std::vector<int>& experts) {
-    std::iota(places.begin() + first, places.begin() + first + gate->count, 0);
-    for (const int expert : experts) places.at(expert) = -1;
+    std::iota(slots.begin() + first, slots.begin() + first + gate->count, 0);
+    for (const int expert : experts) slots.at(expert) = -1;
 }
 
 void Mailbox::wait(Context& context) {
@@ -162,9 +162,11 @@ void Mailbox::wait(Context& context) {
     seconds += clock.seconds();
     const ExpertLayer& layer = *request.layer;
     const int64_t expert_bytes = (layer.gate->bytes() + layer.up->bytes() + layer.down->bytes()) / layer.gate->count;
-    int last = -1;
-    for (const Group& group : routing.groups)
-        if (std::exchange(last, group.expert) != group.expert) bytes += expert_bytes;
+    int previous = -1;
+    for (const Group& group : routing.groups) {
+        if (group.expert != previous) bytes += expert_bytes;  // an expert's later groups find it in the cache
+        previous = group.expert;
+    }
 }
 
 }  // namespace hm

@@ -13,13 +13,13 @@ struct ExpertLayer {
                 std::optional<int> total = {});
     ExpertLayer(const ExpertLayer&) = delete;
 
-    // Between steps: these, and only these, of the stacks' experts are now computed elsewhere.
+    // From now on the given experts, and no others of the stacks, are computed elsewhere. Call it between steps.
     void leave_out(const std::vector<int>& experts);
 
     const int first;
     std::shared_ptr<Matrix> gate, up, down;          // stacks of [I, H], [I, H] and [H, I]
     mutable std::vector<std::atomic<int64_t>> uses;  // tokens so far, by expert; any thread may read them
-    std::vector<int> places;                         // in the stacks, by expert; -1 for one that is computed elsewhere
+    std::vector<int> slots;  // each expert's index in the stacks; -1 if it is computed elsewhere
 };
 
 // out[t] = sum over j of weights[t][j] * expert ids[t][j] applied to hidden[t], added in order of expert id.

@@ -21,7 +21,10 @@ Handoff::~Handoff() {
     const bool is_idle = state_->finished == state_->submitted;
     lock.unlock();
     state_->changed.notify_all();
-    is_idle ? thread_.join() : thread_.detach();
+    if (is_idle)
+        thread_.join();
+    else
+        thread_.detach();  // it may be stuck in a job
 }
 
 void Handoff::serve(State& state) {

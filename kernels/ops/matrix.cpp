@@ -9,7 +9,7 @@ namespace {
 
 void read_row(const Format& format, const uint8_t* tile, int row, int cols, float* out) {
     for (int b = 0; b < cols / format.block_weights; ++b) {
-        PlainBlock block;
+        UnpackedBlock block;
         get_block(format, tile, row, b, block);
         for (int first = 0; first < format.block_weights; first += 16)
             for (int i = first; i < std::min(first + 16, format.block_weights); ++i)
@@ -17,7 +17,7 @@ void read_row(const Format& format, const uint8_t* tile, int row, int cols, floa
     }
 }
 
-// Returns the scale.
+// Rounds a row to int8 levels, and returns what one level is worth.
 float round_to_int8(const float* values, int count, int8_t* levels) {
     int32_t bits = 0;  // magnitudes order as integers, whose maximum a compiler may vectorize
     for (int i = 0; i < count; ++i) {
@@ -27,7 +27,10 @@ float round_to_int8(const float* values, int count, int8_t* levels) {
     }
     float largest;
     std::memcpy(&largest, &bits, sizeof bits);
-    if (!(largest > 1e-30f && std::isfinite(largest))) return std::fill_n(levels, count, 0), largest;
+    if (!(largest > 1e-30f && std::isfinite(largest))) {
+        std::fill_n(levels, count, 0);
+        return largest;
+    }
     const float factor = 127 / largest;
     for (int i = 0; i < count; ++i) levels[i] = static_cast<int>(values[i] * factor + 128.5f) - 128;
     return largest / 127;
@@ -71,7 +74,8 @@ void Matrix::load_rows(Context& context, int64_t first, Rows<const uint8_t> sour
     for (int64_t at = first, end = first + source.rows; at < end;) {
         const int row = at % rows;
         const int64_t stop = std::min(end, at + std::min(kTileRows - row % kTileRows, rows - row));
-        pieces[node_of(row)].push_back({std::exchange(at, stop), stop});
+        pieces[node_of(row)].push_back({at, stop});
+        at = stop;
     }
     const auto load_piece = [&](int node, int64_t task) {
         const auto [begin, end] = pieces[node][task];
@@ -139,7 +143,7 @@ void dequantize_rows(const Format& format, Rows<const uint8_t> blocks, Rows<floa
             "the output has the wrong shape");
     float* value = out.data;
     for (const uint8_t* bytes = blocks[0]; bytes < blocks[blocks.rows]; bytes += format.block_bytes) {
-        PlainBlock block;
+        UnpackedBlock block;
         format.unpack(bytes, block);
         for (int i = 0; i < format.block_weights; ++i) *value++ = block[i];
     }

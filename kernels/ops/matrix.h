@@ -17,7 +17,7 @@ constexpr int kLayoutVersion = 1;
 
 class Matrix {
 public:
-    // In the context's own arenas, unless others are given.
+    // Allocates from the context's own arenas, unless others are given.
     Matrix(Context& context, const Format& format, int count, int rows, int cols, std::vector<Arena>* arenas = nullptr);
 
     // What such a matrix takes from each node's arena.
@@ -31,7 +31,8 @@ public:
 
     void dequantize_row(int index, int row, float* out) const;
 
-    // One matrix of the stack, for a card. Its tiles in order; or int8 levels as [cols, rows], and a scale a row.
+    // These export one matrix of the stack for a card. The first copies its tiles in order. The second writes int8
+    // levels as [cols, rows], and a scale for each row.
     void copy_tiles(Context& context, int index, uint8_t* out) const;
     void to_int8(Context& context, int index, int8_t* levels, float* scales) const;
 

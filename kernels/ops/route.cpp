@@ -7,13 +7,13 @@ namespace {
 
 constexpr int kMaxExperts = 4096;
 
-// The places of the `count` largest values, largest first. They are distinct and in range even among NaNs.
-void top_k(const float* values, int size, int count, int32_t* places) {
+// The indices of the `count` largest values, largest first. They are distinct and in range even among NaNs.
+void top_k(const float* values, int size, int count, int32_t* indices) {
     for (int i = 0; i < size; ++i) {
         int at = std::min(i, count);
-        for (; at > 0 && values[i] > values[places[at - 1]]; --at)
-            if (at < count) places[at] = places[at - 1];
-        if (at < count) places[at] = i;
+        for (; at > 0 && values[i] > values[indices[at - 1]]; --at)
+            if (at < count) indices[at] = indices[at - 1];
+        if (at < count) indices[at] = i;
     }
 }
 
@@ -24,16 +24,16 @@ void softmax(const float* logits, int count, float* out) {
     for (int i = 0; i < count; ++i) out[i] /= sum;
 }
 
-void hide_losing_groups(const RouteRule& rule, int size, float* merits) {
+void hide_losing_groups(const RouteRule& rule, int size, float* choice_scores) {
     float votes[kMaxExperts] = {};
-    int32_t places[kMaxExperts];
+    int32_t indices[kMaxExperts];
     for (int group = 0; group < rule.groups; ++group) {
-        top_k(merits + group * size, size, rule.group_votes, places);
-        for (int i = 0; i < rule.group_votes; ++i) votes[group] += merits[group * size + places[i]];
+        top_k(choice_scores + group * size, size, rule.group_votes, indices);
+        for (int i = 0; i < rule.group_votes; ++i) votes[group] += choice_scores[group * size + indices[i]];
     }
-    top_k(votes, rule.groups, rule.groups, places);
+    top_k(votes, rule.groups, rule.groups, indices);
     for (int rank = rule.kept_groups; rank < rule.groups; ++rank)
-        std::fill_n(merits + places[rank] * size, size, -INFINITY);
+        std::fill_n(choice_scores + indices[rank] * size, size, -INFINITY);
 }
 
 }  // namespace
@@ -46,14 +46,14 @@ void route(Context& context, const RouteRule& rule, const float* bias, Rows<cons
                 rule.group_votes <= size && 0 < k && k <= rule.kept_groups * size,
             "the routing rule does not fit the experts");
     for_each_row(context, logits.rows, 16 * experts, [&](int64_t t) {
-        float scores[kMaxExperts], merits[kMaxExperts];
+        float scores[kMaxExperts], choice_scores[kMaxExperts];
         if (rule.sigmoid)
             std::transform(logits[t], logits[t + 1], scores, [](float x) { return 1 / (1 + std::exp(-x)); });
         else
             softmax(logits[t], experts, scores);
-        for (int i = 0; i < experts; ++i) merits[i] = bias ? scores[i] + bias[i] : scores[i];
-        if (rule.kept_groups < rule.groups) hide_losing_groups(rule, size, merits);
-        top_k(merits, experts, k, ids[t]);
+        for (int i = 0; i < experts; ++i) choice_scores[i] = bias ? scores[i] + bias[i] : scores[i];
+        if (rule.kept_groups < rule.groups) hide_losing_groups(rule, size, choice_scores);
+        top_k(choice_scores, experts, k, ids[t]);
         float sum = 1e-20f;
         for (int j = 0; j < k; ++j) sum += scores[ids[t][j]];
         for (int j = 0; j < k; ++j) weights[t][j] = scores[ids[t][j]] / (rule.normalize ? sum : 1) * rule.factor;

@@ -18,7 +18,7 @@ std::shared_ptr<uint8_t> map_huge_pages(size_t bytes, int node = -1);
 // A file in memory, mapped from the start of a huge page of `page_bytes`. The mapping keeps the file's locks.
 std::shared_ptr<uint8_t> map_file(int file, size_t bytes, size_t page_bytes, bool writes);
 
-// Makes huge pages of such a file's now, even where tmpfs would not by itself (Linux 6.1). Returns whether it could.
+// Collapses a mapped file's pages into huge pages, even where tmpfs would not (Linux 6.1). Returns whether it could.
 bool make_huge_pages(void* start, size_t bytes);
 
 // Returns an errno, or 0.
@@ -31,7 +31,7 @@ int binding_error(int node);
 class Arena {
 public:
     explicit Arena(int node) : node_(node) {}
-    // Of this memory and no more. The same calls then give the same places, in any process.
+    // An arena that uses only the given memory. The same calls then give the same offsets, in any process.
     Arena(int node, std::shared_ptr<uint8_t> memory, size_t bytes)
         : node_(node), is_fixed_(true), mapping_(std::move(memory)), size_(bytes) {}
 

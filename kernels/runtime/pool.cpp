@@ -33,6 +33,7 @@ int pin(pthread_t thread, int cpu) {
     return set_affinity(thread, mask);
 }
 
+// A run of tasks is one word, so that one compare-and-swap can take from either end.
 uint64_t packed(uint64_t next, uint64_t end) { return end << 32 | next; }
 int64_t left_in(uint64_t tasks) { return (tasks >> 32) - static_cast<uint32_t>(tasks); }
 
@@ -56,13 +57,20 @@ Pool::Pool(const std::vector<Node>& nodes) : workers_(count_cpus(nodes)) {
     int at = 0;
     for (const Node& node : nodes) {
         teams_.push_back({at, at + static_cast<int>(node.cpus.size())});
-        for (int cpu : node.cpus) workers_[at].node = teams_.size() - 1, workers_[at++].cpu = cpu;
+        for (int cpu : node.cpus) {
+            workers_[at].node = teams_.size() - 1;
+            workers_[at++].cpu = cpu;
+        }
     }
     try {
         for (int self = 1; self < threads(); ++self) {
             Worker& worker = workers_[self];
             worker.thread = std::thread([this, self] {
-                for (await_tasks(workers_[self]); !stopping_; await_tasks(workers_[self])) work_off(self);
+                while (true) {
+                    await_tasks(workers_[self]);
+                    if (stopping_) return;
+                    run_and_steal(self);
+                }
             });
             pthread_setname_np(worker.thread.native_handle(), "hm-worker");
             if (int code = pin(worker.thread.native_handle(), worker.cpu))
@@ -96,14 +104,14 @@ void Pool::deal(int node, int64_t tasks) {
 }
 
 void Pool::finish() {
-    // A read-modify-write, as in await_tasks. Of two such, the later sees all that came before the earlier: either we
-    // see the sleeper, or it sees its tasks.
+    // Both this and await_tasks read-modify-write `sleepers_`, so the later of the two sees all that came before the
+    // earlier. Either we see that a worker sleeps, or that worker sees its new tasks.
     if (sleepers_.fetch_add(0, std::memory_order_acq_rel) > 0) {
         std::lock_guard lock(mutex_);
         wake_.notify_all();
     }
     const auto all_finished = [&] { return tasks() == dealt_; };
-    do work_off(0);
+    do run_and_steal(0);
     while (!spin(all_finished));
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
@@ -123,14 +131,15 @@ int64_t Pool::run_all(std::atomic<uint64_t>& run, int node) {
     return done;
 }
 
-void Pool::work_off(int self) {
+void Pool::run_and_steal(int self) {
     Worker& worker = workers_[self];
     int64_t done = run_all(worker.dealt, worker.node);
     while (steal(self)) done += run_all(worker.stolen, worker.node);
     if (done) worker.finished.fetch_add(done, std::memory_order_release);
 }
 
-// Looks 1, 2, 4, ... workers ahead: few lines to read, and an excess still spreads over the node in a few steps.
+// Looks for a victim 1, 2, 4, ... workers ahead. That reads few cache lines, and one worker's excess still spreads
+// over the whole node in a few steals.
 bool Pool::steal(int self) {
     const Range team = teams_[workers_[self].node];
     for (int64_t distance = 1; distance < team.size(); distance *= 2) {

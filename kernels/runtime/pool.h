@@ -36,7 +36,7 @@ public:
     int nodes() const { return static_cast<int>(teams_.size()); }
     int threads_on(int node) const { return teams_[node].size(); }
 
-    // Those finished so far, in all jobs. Any thread may ask.
+    // The number of tasks finished so far, in all jobs. Any thread may ask.
     int64_t tasks() const {
         int64_t finished = 0;
         for (const Worker& worker : workers_) finished += worker.finished.load(std::memory_order_acquire);
@@ -78,7 +78,7 @@ public:
         std::vector<unsigned long> affinity_;
     };
 
-    // For a thread that does nothing but take leases, so that it is not moved for each.
+    // Pins the calling thread for good. A thread that takes one lease after another is then not moved for each.
     void pin_caller() const;
 
 private:
@@ -95,7 +95,7 @@ private:
 
     void deal(int node, int64_t tasks);
     void finish();
-    void work_off(int self);
+    void run_and_steal(int self);
     int64_t run_all(std::atomic<uint64_t>& run, int node);
     bool steal(int self);
     void await_tasks(const Worker& worker);

@@ -28,9 +28,9 @@ bool spin(const Condition& holds) {
 // Returns false when it is time to sleep instead.
 template <class Condition>
 bool spin_a_while(const Condition& holds) {
-    const auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     while (!spin(holds))
-        if (std::chrono::steady_clock::now() > bedtime) return false;
+        if (std::chrono::steady_clock::now() > deadline) return false;
     return true;
 }
 

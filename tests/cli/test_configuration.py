@@ -13,7 +13,7 @@ from hetero_moe.errors import InputError
 from hetero_moe.placement.parallel import ALONE
 from hetero_moe.placement.rules import read_rules
 from hetero_moe.planning.placement import split
-from tests.running import engine_for, serving
+from tests.running import engine_for, run_command, serving
 
 ROOT = Path(__file__).parents[2]
 EXPERTS = {f"blk.{layer}.ffn_{x}_exps" for layer in (1, 2) for x in ("gate", "up", "down")}
@@ -118,6 +118,20 @@ def test_the_example_configs_read_alike_however_they_are_saved(tmp_path, path):
 def test_text_stays_text(tmp_path, text):
     got = settings("--config", saved(tmp_path, f"api_key: {text}\nserved_model_name: {text}\nmax_num_seqs: 010"))
     assert (got["api_key"], got["served_model_name"], got["max_num_seqs"]) == (text, text, 10)
+
+
+def test_plan_and_bench_take_every_flag_of_serve():
+    commands = typer.main.get_command(app).commands
+    serve, *others = (
+        {flag for each in commands[name].params for flag in each.opts} for name in ("serve", "plan", "bench")
+    )
+    assert len(serve) > 50 and all(serve <= each for each in others)
+
+
+def test_plan_reads_a_config_file(tmp_path, gguf_file):
+    config = saved(tmp_path, f"model: {gguf_file}\nmax_model_len: 300\nmax_num_seqs: 2\nport: 1\napi_key: sesame")
+    result = run_command("plan", "--config", config, "--hardware", "epyc-9004-cpu-only")
+    assert result.returncode == 0 and "768 tokens" in result.stdout and "context 300" in result.stdout
 
 
 def test_flags_beat_the_file(tmp_path):

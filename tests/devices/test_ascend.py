@@ -134,6 +134,12 @@ def test_a_decode_step_is_one_replay_one_sync_and_the_length_updates(npu, small)
     assert counts == {"syncs": 1, "replays": 1, "callbacks": 6}  # the embedding and two layers' experts
 
 
+def test_projections_of_one_input_are_one_matmul(npu, small):
+    """A layer has qkv, the output, gate and up, and down."""
+    ops, _ = npu(scenarios.one_replay, small("qwen2", "w8a8", True), enforce_eager=True)
+    assert ops.count("npu_quant_matmul") == 3 * 4
+
+
 def test_the_kv_pool_is_what_the_card_has_left(standin_env, small):
     path = small("qwen3_moe", "merged", True)
     with npu_process(standin_env | {"STANDIN_GB": "2.2"}) as call:

@@ -125,11 +125,11 @@ def assert_helps(call, path, bound, cases, **options):
         assert bool(swapped) == bool(hot) and 0 < read < 0.9 * read_by_cpu(plain)
 
 
-def one_replay(path):
+def one_replay(path, **options):
     """What a decode step asks of Python and of the runtime."""
     from tests.standin import kernels
 
-    engine = on_npu(path)
+    engine = on_npu(path, **options)
     kernels.calls.clear()
     before = {name: kernels.counter(name) for name in ("syncs", "replays", "callbacks")}
     engine.runner.run([Chunk(Sequence(0, [5], pages=[0]), 0, 1)])

@@ -99,7 +99,7 @@ class MessagesRequest(Streamable):
     @field_validator("tools", mode="before")
     @classmethod
     def _without_hosted(cls, tools: Any) -> Any:
-        """Those have a type such as web_search_20250305, and run at Anthropic."""
+        """Server tools have a type such as web_search_20250305, and run at Anthropic."""
         if not isinstance(tools, list):
             return tools
         for each in tools:

@@ -52,7 +52,7 @@ class Completion(Generation):
 class Chat(Generation, ChatPrompt):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    # vLLM's, which would change the prompt or the reply.
+    # These fields are vLLM's, and would change the prompt or the reply.
     echo: Literal[False] = False
     add_special_tokens: Literal[False] = False
 

@@ -86,7 +86,7 @@ class Item(Body):
         return self.type in ("reasoning", *_CALLS) or (self.type == "message" and self.role == "assistant")
 
     def message(self) -> Message:
-        """Of an item that is not the assistant's."""
+        """Converts an input item that does not come from the assistant."""
         if self.type == "tool_search_output":
             return Message("tool", f"Found: {dumps([each.name for each in self.tools])}", call_id=self.call_id)
         if self.type in _RESULTS:

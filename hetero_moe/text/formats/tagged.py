@@ -24,7 +24,7 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen3-Code
 
 @dataclass(frozen=True, kw_only=True)
 class TaggedCalls(CallFormat):
-    # Each is a pair, of what comes before and after.
+    # Each is the text before that part of a call, and the text after it.
     name: tuple[str, str]
     key: tuple[str, str]
     value: tuple[str, str]
@@ -149,7 +149,7 @@ class _Arguments:
         return False
 
     def _ends_value(self, marker: str) -> Reading[bool]:
-        """At a tag. It takes the value's closing tags, if these are such, and no more."""
+        """Decides whether the tag that comes next ends the value. If so, it takes the value's closing tags."""
         reader = self._reader
         is_on_own_line = marker.startswith(self._line_break)
         is_closed = bool((yield from reader.take(self._value_close)))

@@ -47,7 +47,7 @@ class Syntax:
 
 
 class _NoSink:
-    """For a look ahead, which asks only whether there is a call."""
+    """A sink that keeps nothing, for looking ahead to see whether there is a call."""
 
     def call(self, name: str) -> None: ...
 
@@ -172,7 +172,7 @@ class Parser:
         return not self._syntax.has_grammar and self._quoting.opening is not None
 
     def _read_call(self, opener: str, sink: Sink) -> Reading[bool]:
-        """After the opener. If no call follows, nothing is taken."""
+        """Reads what follows a call's opening marker. If that is no call, it takes nothing."""
         syntax, reader, calls = self._syntax, self._reader, self._syntax.calls
         assert calls
         with reader.bookmark() as start:

@@ -77,7 +77,7 @@ def _refuse_new_media(chat: Conversation) -> None:
 
 
 def _wants_thought(chat: Conversation, thinking: Thinking | None, force_think: bool) -> bool | None:
-    """None leaves it to the template."""
+    """Whether the model should think. None leaves that to the template."""
     if chat.continues:
         begun = chat.messages[-1].text
         return bool(thinking and begun.startswith(thinking.open) and thinking.close not in begun)
@@ -112,7 +112,7 @@ def _render(
 
 
 def _tools(template: Template, chat: Conversation) -> tuple[Sequence[Tool], Sequence[Tool]]:
-    """Those that the model is shown, and those that it may call."""
+    """Returns the tools that the model is shown, and the tools that it may call."""
     tools, among = () if chat.choice.mode == "none" else chat.tools, chat.choice.among
     if unknown := set(among) - {tool.name for tool in tools}:
         raise InputError(f"tool_choice names {min(unknown)}, which is not among the tools")

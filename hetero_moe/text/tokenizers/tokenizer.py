@@ -83,7 +83,7 @@ class Tokenizer:
         return template
 
     def encode(self, text: str, with_lead: bool = True) -> list[int]:
-        """Control tokens in the text are such, unless it has been through `escape`."""
+        """Text that spells a control token becomes that token, unless it has been through `escape`."""
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=with_lead)  # this one frees the GIL
         return list(encoding.ids)
 

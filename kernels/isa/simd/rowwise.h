@@ -77,7 +77,7 @@ uint64_t read_streams(const uint8_t* data, size_t bytes, int streams) {
 
 // The multiply instruction alone, with nothing to unpack or scale.
 template <class Many>
-int64_t multiply_flat_out(int64_t rounds) {
+int64_t peak_int8_loop(int64_t rounds) {
     constexpr int kChains = 12;
     Ints sums[kChains] = {}, weights = each_byte(1);
     for (int64_t round = 0; round < rounds; ++round) {

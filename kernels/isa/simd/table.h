@@ -40,7 +40,7 @@ constexpr Isa vector_isa(const char* name) {
         blend,
         to_halves,
         read_streams,
-        multiply_flat_out<Many>,
+        peak_int8_loop<Many>,
     };
 }
 
