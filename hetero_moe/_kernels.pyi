@@ -9,6 +9,7 @@ _Bytes = NDArray[np.uint8]
 
 PAGE_SIZE: int
 MAX_HEAD_DIM: int
+MAX_DRAFTS: int
 LAYOUT_VERSION: int
 
 def supported_isas() -> list[str]: ...
@@ -90,6 +91,9 @@ class RouteRule:
         self, sigmoid: bool, groups: int, kept_groups: int, group_votes: int, normalize: bool, factor: float
     ) -> None: ...
 
+class DeltaHeads:
+    def __init__(self, key_heads: int, value_heads: int, key_dim: int, value_dim: int, is_tiled: bool) -> None: ...
+
 class Graph:
     def __init__(self, context: Context) -> None: ...
     def replay(self) -> None: ...
@@ -99,6 +103,23 @@ class Graph:
     def mean_square(self, x: _Floats, out: _Floats) -> None: ...
     def normalize(
         self, x: _Floats, mean_squares: _Floats, weight: _Floats, bias: _Floats | None, epsilon: float, out: _Floats
+    ) -> None: ...
+    def gated_norm(self, x: _Floats, gate: _Floats, weight: _Floats, epsilon: float, out: _Floats) -> None: ...
+    def causal_conv(
+        self, slots: _Floats, logs: _Floats, segments: _Ints, weights: _Floats, x: _Floats, out: _Floats
+    ) -> None: ...
+    def delta_rule(
+        self,
+        slots: _Floats,
+        logs: _Floats,
+        segments: _Ints,
+        heads: DeltaHeads,
+        rates: _Floats,
+        biases: _Floats,
+        qkv: _Floats,
+        b: _Floats,
+        a: _Floats,
+        out: _Floats,
     ) -> None: ...
     def add(self, a: _Floats, b: _Floats, out: _Floats) -> None: ...
     def scale(self, x: _Floats, factor: float, out: _Floats) -> None: ...

@@ -145,6 +145,12 @@ class EngineOptions(DeviceOptions, frozen=True):
     kv_cache_dir: Path | None = Field(default=None, description="Keep the prefix cache on disk there, across restarts.")
     kv_cache_dir_gb: float = Field(default=64, ge=0, le=1e9, description="The cap on that folder.")
     kv_cache_host_gb: float = Field(default=1, ge=0, le=1e9, description="Host memory for the latest of its pages.")
+    state_snapshots: int | None = Field(
+        default=None,
+        ge=0,
+        le=65536,
+        description="Recurrent states that the prefix cache keeps. Default: from free memory.",
+    )
     expert_cache: Path | None = Field(
         default=None, description="A folder on tmpfs or hugetlbfs where the experts stay between runs."
     )
@@ -183,6 +189,11 @@ class EngineOptions(DeviceOptions, frozen=True):
         """PROF_PREFILL and PROF_DECODE are KTransformers' switches."""
         phases = ("decode", "prefill")
         return [phase for phase in phases if self.profile or os.environ.get(f"PROF_{phase.upper()}") == "1"]
+
+    @property
+    def draft_logs(self) -> int:
+        """A model with recurrent states logs each running request's drafts."""
+        return 0 if self.speculation == "off" else self.max_num_seqs
 
     def first_rank(self) -> Parallel:
         return Parallel(self.tensor_parallel_size, self.pipeline_parallel_size, self.enable_expert_parallel)

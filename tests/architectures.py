@@ -37,6 +37,16 @@ _DEEPSEEK = {
 _QWEN_MOE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
 _V2_YARN = {**_DEEPSEEK["rope_parameters"], "mscale": 0.707, "mscale_all_dim": 0.707}
 
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 256,
+    "num_attention_heads": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,  # with 4, tiling the heads would be its own inverse
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
+_HYBRID_MOE = {**_HYBRID, **_QWEN_MOE, "shared_expert_intermediate_size": 256}
+
 _OWN = {
     "granitemoe": {
         "num_local_experts": 6,
@@ -72,6 +82,9 @@ _OWN = {
     "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2, "head_dim": 128},
     "qwen2": {"num_attention_heads": 2, "num_key_value_heads": 1, "tie_word_embeddings": True},
     "qwen3": {"head_dim": 128, "rope_parameters": _YARN},
+    "qwen3_next": _HYBRID_MOE,
+    "qwen3_5": {**_HYBRID, "model_type": "qwen3_5_text"},
+    "qwen3_5_moe": {**_HYBRID_MOE, "model_type": "qwen3_5_moe_text"},
     "llama": {"head_dim": 128, "rope_parameters": _LLAMA3},
 }
 SETTINGS = {name: {"model_type": name, **_COMMON, **own} for name, own in _OWN.items()}

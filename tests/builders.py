@@ -18,6 +18,9 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|role|>assistant\n{% endif %}"
 )
 CORPUS = "the quick brown fox jumps over the lazy dog, and then the other foxes jump over those dogs. 你好，世界！"  # noqa: RUF001
+QWEN_MTP_NAMES = {
+    "eh_proj": "fc", "enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "shared_head.norm": "norm",
+}  # fmt: skip
 
 
 def save_tokenizer(folder):
@@ -35,6 +38,11 @@ def save_tokenizer(folder):
     backend.save_pretrained(folder)
 
 
+def adds_one(config, name):
+    """Whether that norm multiplies by 1 + its weight."""
+    return hasattr(config, "linear_conv_kernel_dim") and "norm" in name and "linear_attn" not in name
+
+
 def save_model(folder, family="granitemoe", seed=0, dtype=torch.bfloat16, calm=False, **changes):
     """Every weight, bias and norm is random: transformers starts some at 0 or 1, where mistakes do not show.
 
@@ -45,10 +53,12 @@ def save_model(folder, family="granitemoe", seed=0, dtype=torch.bfloat16, calm=F
         transformers.AutoConfig.for_model(**copy.deepcopy(SETTINGS[family] | changes))
     )
     for name, tensor in model.state_dict().items():
-        if name.endswith("bias"):
+        if name.endswith("A_log"):  # so that states live from about ten tokens to about a thousand
+            tensor.copy_(torch.linspace(-7, -2, len(tensor))[torch.randperm(len(tensor))])
+        elif name.endswith("bias"):
             tensor.normal_(0, 0.2)
         elif tensor.ndim == 1:
-            tensor.uniform_(0.5, 1.5)
+            tensor.uniform_(0.5, 1.5).sub_(int(adds_one(model.config, name)))
         else:
             tensor.normal_(0, 2 if calm and "embed_tokens" in name else tensor.shape[-1] ** -0.5)
     model.to(dtype).save_pretrained(folder)
@@ -59,23 +69,32 @@ def save_model(folder, family="granitemoe", seed=0, dtype=torch.bfloat16, calm=F
 def save_with_mtp(folder, family="deepseek_v3", skill="none", layers=3):
     """A model whose last layer has become the MTP layer. With "some" skill, that layer passes the next token's
     embedding on, as a calm model mostly does; with "perfect" skill, no layer does anything else."""
-    source = save_model(folder / "deeper", family, calm=True, num_hidden_layers=layers + 1)
+    is_qwen = "layer_types" in SETTINGS[family]
+    kinds = {"layer_types": [*SETTINGS[family]["layer_types"][:layers], "full_attention"]} if is_qwen else {}
+    source = save_model(folder / "deeper", family, calm=True, num_hidden_layers=layers + 1, **kinds)
 
     def edit(tensors):
+        for name in list(tensors):
+            tensors[name.replace("language_model.", "")] = tensors.pop(name)
         hidden = len(norm := tensors["model.norm.weight"])
-        own = {name: torch.rand(hidden) + 0.5 for name in ("enorm", "hnorm", "shared_head.norm")}
+        own = {name: torch.rand(hidden) + 0.5 - int(is_qwen) for name in ("enorm", "hnorm", "shared_head.norm")}
         own["eh_proj"] = torch.randn(hidden, 2 * hidden) / hidden**0.5
         if skill != "none":
-            own |= {"enorm": torch.ones(hidden), "shared_head.norm": norm.clone()}
+            own |= {"enorm": torch.ones(hidden) - int(is_qwen), "shared_head.norm": norm.clone()}
             own["eh_proj"] = 2 * torch.eye(hidden, 2 * hidden) + own["eh_proj"] / 8 * (skill == "some")
-        for name in (name for name in tensors if name.endswith(("o_proj.weight", "down_proj.weight"))):
+        for name in (name for name in tensors if re.search(r"(o|out|down)_proj(\.weight)?$", name)):
             tensors[name] *= {"none": 1, "some": 0.25, "perfect": 0}[skill]
-        tensors |= {f"model.layers.{layers}.{name}.weight": each.bfloat16() for name, each in own.items()}
+        last = f"model.layers.{layers}."
+        for name, each in own.items():
+            tensors[f"mtp.{QWEN_MTP_NAMES[name]}.weight" if is_qwen else f"{last}{name}.weight"] = each.bfloat16()
+        for name in [name for name in tensors if is_qwen and name.startswith(last)]:
+            tensors[name.replace(last, "mtp.layers.0.")] = tensors.pop(name)
 
     edited_copy(source, folder / "mtp", edit)
     config = json.loads((source / "config.json").read_text())
-    by_layer = {key: value[:layers] for key, value in config.items() if key.endswith("layer_types")}
-    edit_json(folder / "mtp" / "config.json", num_hidden_layers=layers, num_nextn_predict_layers=1, **by_layer)
+    changes = {key: value[:layers] for key, value in config.items() if key.endswith("layer_types")}
+    changes["mtp_num_hidden_layers" if is_qwen else "num_nextn_predict_layers"] = 1
+    edit_json(folder / "mtp" / "config.json", num_hidden_layers=layers, **changes)
     return folder / "mtp"
 
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hetero_moe.host.threads import start_kernels
+from tests import builders
 
 _ARCHITECTURES = {
     **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), "deepseek2"),
@@ -44,7 +45,24 @@ _KEYS = {
     "embedding_scale": ["embedding_multiplier"],
     "residual_scale": ["residual_multiplier"],
     "logit_scale": ["logits_scaling"],
+    "ssm_conv_kernel": ["linear_conv_kernel_dim"],
+    "ssm_state_size": ["linear_key_head_dim"],
+    "ssm_group_count": ["linear_num_key_heads"],
+    "ssm_time_step_rank": ["linear_num_value_heads"],
 }
+
+_DELTA_NET_NAMES = {
+    "in_proj_qkv": "attn_qkv.weight", "in_proj_z": "attn_gate.weight", "in_proj_b": "ssm_beta.weight",
+    "in_proj_a": "ssm_alpha.weight", "in_proj_ba": "ssm_ba.weight", "conv1d": "ssm_conv1d.weight", "A_log": "ssm_a",
+    "dt_bias": "ssm_dt.bias", "norm": "ssm_norm.weight", "out_proj": "ssm_out.weight",
+}  # fmt: skip
+
+
+def as_last_layer(name, layer):
+    """Qwen's name for a tensor of the MTP layer, as DeepSeek would have it."""
+    for usual, qwens in builders.QWEN_MTP_NAMES.items():
+        name = name.replace(f"mtp.{qwens}.", f"model.layers.{layer}.{usual}.")
+    return name.replace("mtp.layers.0.", f"model.layers.{layer}.")
 
 
 def blocks_of(values, type):
@@ -60,7 +78,7 @@ def blocks_of(values, type):
 
 
 def q4_k_m(name):
-    if "norm" in name or "ffn_gate_inp" in name or name.endswith(".bias"):
+    if re.search(r"norm|ffn_gate_inp|ssm_conv1d|ssm_a$", name) or name.endswith(".bias"):
         return "F32"
     if "attn_k_b" in name:
         return "Q5_0"  # its rows are 128 long
@@ -72,7 +90,7 @@ def all_f32(name):
 
 
 def architecture_of(config):
-    return _ARCHITECTURES.get(config.model_type, config.model_type.replace("_", ""))
+    return _ARCHITECTURES.get(config.model_type, config.model_type.removesuffix("_text").replace("_", ""))
 
 
 def add_config(writer, config, split_kv_b=True):
@@ -97,15 +115,54 @@ def add_config(writer, config, split_kv_b=True):
         settings["key_length"], settings["value_length"] = (latent + turned, latent) if split_kv_b else sizes
         if split_kv_b:
             settings["head_count_kv"], (settings["key_length_mla"], settings["value_length_mla"]) = 1, sizes
+    if "linear_conv_kernel_dim" in values:
+        settings["ssm_inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
+        is_linear = [kind == "linear_attention" for kind in config.layer_types]
+        writer.add_array(f"{writer.arch}.attention.recurrent_layers", is_linear)
+        if extra := values.get("mtp_num_hidden_layers"):
+            settings |= {"nextn_predict_layers": extra, "block_count": config.num_hidden_layers + extra}
     for method, value in settings.items():
         getattr(writer, f"add_{method}")(value)
+
+
+def _delta_net(name, tensor, config):
+    """Yields one of a gated DeltaNet's tensors under its name in a GGUF."""
+    key_heads, key_dim, value_dim = (
+        config.linear_num_key_heads,
+        config.linear_key_head_dim,
+        config.linear_value_head_dim,
+    )
+    ratio, layer, part = config.linear_num_value_heads // key_heads, name.split(".")[2], name.split(".")[4]
+    tensor = -tensor.float().exp() if part == "A_log" else tensor.squeeze(1) if part == "conv1d" else tensor
+
+    def tiled(values, axis=0):
+        return values.unflatten(axis, (key_heads, ratio, -1)).transpose(axis, axis + 1).flatten(axis, axis + 2)
+
+    if part == "in_proj_qkvz":
+        *qkv, z = tensor.unflatten(0, (key_heads, -1)).split([key_dim] * 2 + [ratio * value_dim] * 2, 1)
+        yield f"blk.{layer}.attn_qkv.weight", torch.cat([each.flatten(0, 1) for each in qkv])
+        part, tensor = "in_proj_z", z.flatten(0, 1)
+    if config.model_type != "qwen3_next" and part != "norm":
+        untouched = 2 * key_heads * key_dim if part in ("in_proj_qkv", "conv1d") else 0
+        tensor = tiled(tensor, 1) if part == "out_proj" else torch.cat([tensor[:untouched], tiled(tensor[untouched:])])
+    yield f"blk.{layer}.{_DELTA_NET_NAMES[part]}", tensor
 
 
 def _converted(tensors, config, split_kv_b):
     """Yields tensors in llama.cpp's shapes and row orders, still under names that its map knows."""
     experts = defaultdict(dict)
     for name, tensor in tensors.items():
-        if match := re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", name):
+        name = as_last_layer(name.replace("language_model.", ""), config.num_hidden_layers)
+        if builders.adds_one(config, name):
+            tensor = tensor.float() + 1
+        if ".linear_attn." in name:
+            yield from _delta_net(name, tensor, config)
+        elif name.endswith("experts.gate_up_proj"):
+            for half, part in zip(("gate", "up"), tensor.chunk(2, dim=1), strict=True):
+                yield name.replace("gate_up_proj", f"{half}_proj.weight"), part
+        elif name.endswith("experts.down_proj"):
+            yield f"{name}.weight", tensor
+        elif match := re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", name):
             stem = match[1].replace("model.", "").replace("block_sparse_moe", "feed_forward")
             experts[(stem if "feed_forward" in stem else match[1]) + match[3]][int(match[2])] = tensor
         elif "input_linear" in name:
@@ -132,7 +189,9 @@ def renamed(tensors, config, split_kv_b=True):
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture_of(config))
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers + 1)
     for name, tensor in _converted(tensors, config, split_kv_b):
-        yield names.get_name(name, try_suffixes=(".weight", ".bias")), tensor
+        if match := re.fullmatch(r"model\.layers\.(\d+)\.(enorm|hnorm|eh_proj|shared_head\.norm)\.weight", name):
+            name = f"blk.{match[1]}.nextn.{match[2].replace('.', '_')}.weight"
+        yield name if name.startswith("blk.") else names.get_name(name, try_suffixes=(".weight", ".bias")), tensor
 
 
 def save_gguf(source, path, type_of=q4_k_m, split_kv_b=True, edit=lambda writer, tensors: None, **writer_options):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 
+from hetero_moe.cache.memory import CacheSizes
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.devices.cpu.device import CpuDevice
 from hetero_moe.engine.loading import load_model
@@ -53,7 +54,7 @@ def _load(folder):
 def as_function(model):
     """From tokens to logits."""
     model.requires_grad_(False)
-    return lambda tokens: model(torch.tensor([tokens]), cache=HalfCache()).logits[0].numpy()
+    return lambda tokens: model(torch.tensor([tokens]), cache=HalfCache(config=model.config)).logits[0].numpy()
 
 
 def reference_logits(folder, tokens):
@@ -88,6 +89,12 @@ def assert_near(steps, path, bound):
     assert max(quantiles) < bound, f"the errors' upper quantiles are {quantiles}"
 
 
+def assert_states_hold(logits, path):
+    """Of `with_drafts_and_snapshots` on a card, for a dense model. No router can tip, so every row must agree."""
+    want = scenarios.with_drafts_and_snapshots(path)
+    assert row_errors(np.concatenate(logits), np.concatenate(want)).max() < 0.004
+
+
 def unrounded_steps(path):
     """The same steps with a quantized model's weights as floats, so that no activation is rounded to int8."""
 
@@ -99,7 +106,7 @@ def unrounded_steps(path):
     device = CpuDevice(start_kernels())
     checkpoint = place(open_checkpoint(path), EngineOptions(), ALONE, None, device.context)
     checkpoint = replace(checkpoint, weights={name: widened(each) for name, each in checkpoint.weights.items()})
-    runner = Runner(load_model(experts_for(device), checkpoint, 6, 256), graphs=0)
+    runner = Runner(load_model(experts_for(device), checkpoint, CacheSizes(6, 3), 256), graphs=0)
     return [runner.run(chunks).logits.copy() for chunks in scenarios.mixed_steps()]
 
 

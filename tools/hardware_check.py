@@ -18,6 +18,7 @@ import numpy as np
 
 from hetero_moe.bench.selftest import TOLERANCE, handoff_seconds
 from hetero_moe.bench.synthetic import small_model
+from hetero_moe.cache.memory import CacheSizes
 from hetero_moe.cache.sequence import Sequence
 from hetero_moe.devices.cpu.device import CpuDevice
 from hetero_moe.devices.ops import pages_for
@@ -103,12 +104,13 @@ def check(options: EngineOptions, sizes: dict[str, int], steps: int, prompt: int
     checkpoint, tokens = small_model("DeepSeek", context, **sizes), np.random.default_rng(0).integers(512, size=prompt)
     text, scored = (Sequence(0, tokens.tolist(), all, pages=list(range(pages))) for all in (False, True))
     cpu = CpuDevice(context)
-    reference = Runner(load_model(experts_for(cpu), checkpoint, pages, prompt), graphs=0)
+    reference = Runner(load_model(experts_for(cpu), checkpoint, CacheSizes(pages), prompt), graphs=0)
     want = reference.run([Chunk(scored, 0, cycle)]).logits.copy()
     del cpu, reference
     gc.collect()
 
-    model = load_model(experts_for(device), place(checkpoint, options, ALONE, device.card, context), pages, prompt)
+    placed = place(checkpoint, options, ALONE, device.card, context)
+    model = load_model(experts_for(device), placed, CacheSizes(pages), prompt)
     captured, eager = (Runner(model, graphs) for graphs in (1, 0))
     yield agreement(captured, eager, scored, want, steps)
     yield overlap(captured, scored, cycle - 1)

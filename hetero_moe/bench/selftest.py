@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from hetero_moe.bench.synthetic import LinearForm, RandomWeights, small_model
-from hetero_moe.cache.memory import CacheMemory
+from hetero_moe.cache.memory import CacheMemory, CacheSizes
+from hetero_moe.cache.sequence import StateSlots
 from hetero_moe.devices.device import Device, Forward
 from hetero_moe.devices.ops import PAGE_SIZE, HostStep, Routing, Step
 from hetero_moe.engine.loading import load_model, new_loader
@@ -32,6 +33,7 @@ from hetero_moe.weights.weight import Weight
 # Relative error of a typical row. bfloat16 and int8 activations cost up to 2%; a wrong op gives tens of percent.
 TOLERANCE = 0.05
 _PAGES, _VOCABULARY, _WIDTH, _HEAD_DIM = 4, 512, 256, 128
+_SIZES = CacheSizes(_PAGES, state_slots=2, draft_logs=2)
 _PREFILL_STEPS = 2
 _SOFTMAX = Routing(k=8, sigmoid=False, groups=1, kept_groups=1, group_votes=1, normalize=True, factor=1)
 _GROUPED = Routing(k=8, sigmoid=True, groups=8, kept_groups=4, group_votes=2, normalize=True, factor=1)
@@ -44,7 +46,8 @@ def _steps() -> Iterator[HostStep]:
     tokens = np.random.default_rng(0).integers(_VOCABULARY, size=(2, 140)).tolist()
 
     def run(sequence: int, start: int, stop: int) -> Run:
-        return Run(tokens[sequence][start:stop], start, [3 - sequence, sequence], logit_rows=stop - start)
+        pages = [3 - sequence, sequence]
+        return Run(tokens[sequence][start:stop], start, pages, logit_rows=stop - start, state=StateSlots(sequence))
 
     yield build_step([run(0, 0, 100), run(1, 0, 30)])
     yield build_step([run(1, 30, 31), run(0, 100, 126)])
@@ -120,7 +123,7 @@ class _Parts:
     def block(self, block: Block) -> Op:
         """Its weights are floats, so that int8 rounding does not blunt the check."""
         weights = {param.name: self._random.weight(param) for param in block.params()}
-        load = new_loader(experts_for(self.device), CacheMemory(self.device, _PAGES), weights, _PAGES * PAGE_SIZE)
+        load = new_loader(experts_for(self.device), CacheMemory(self.device, _SIZES), weights, _PAGES * PAGE_SIZE)
         forward = build_block(block, load)
         return lambda x, step: forward(x, x, Batch(step))
 
@@ -129,7 +132,7 @@ class _Parts:
         checkpoint = small_model(sample, self.device.context)
         on_host = {each.param.name: replace(each, on_host=True) for each in checkpoint.experts if each.param.layer}
         checkpoint = replace(checkpoint, weights={**checkpoint.weights, **on_host})
-        return load_model(experts_for(self.device), checkpoint, _PAGES, _PAGES * PAGE_SIZE).decoder
+        return load_model(experts_for(self.device), checkpoint, _SIZES, _PAGES * PAGE_SIZE).decoder
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,8 @@ class RandomWeights:
         if param.role is Role.NORM:
             values /= 8
             values += 1
+        elif param.is_negative:
+            values = -np.exp(values - 4)
         elif param.role is Role.VECTOR:
             values /= 8
         elif param.role is not Role.EMBEDDING:

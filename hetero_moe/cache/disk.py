@@ -1,4 +1,4 @@
-"""KV pages as files. Nothing is synced: a file that a crash has torn fails its checksum, and is a miss."""
+"""KV pages and snapshots as files. Nothing is synced: a file torn by a crash fails its checksum, and is a miss."""
 
 import logging
 import os
@@ -33,18 +33,17 @@ def _header(name: str, parts: list[Bytes]) -> bytes:
 class PageFiles:
     """A file is a header and then parts of known sizes. Its time of modification is that of its last use."""
 
-    def __init__(self, parent: Path, cap: int, sizes: list[int]) -> None:
-        self.folder, self._cap, self._sizes = private_folder(parent, "kv", "--kv-cache-dir"), cap, sizes
-        self._file_bytes = _HEADER.size + sum(sizes)
+    def __init__(self, parent: Path, cap: int) -> None:
+        self.folder, self._cap = private_folder(parent, "kv", "--kv-cache-dir"), cap
         self._used, self._scanned, self._has_failed = 0, 0.0, False
-        self._evict()
+        self._evict(0)
 
     def has(self, name: str) -> bool:
         return os.access(self._path(name), os.R_OK)
 
-    def read(self, name: str) -> list[Bytes] | None:
+    def read(self, name: str, sizes: list[int]) -> list[Bytes] | None:
         with suppress(OSError), self._path(name).open("rb") as file:
-            header, parts = file.read(_HEADER.size), [np.empty(size, np.uint8) for size in self._sizes]
+            header, parts = file.read(_HEADER.size), [np.empty(size, np.uint8) for size in sizes]
             if all(file.readinto(part.data) == len(part) for part in parts) and header == _header(name, parts):
                 return parts
         log.warning("the cached page %s is damaged or gone, and will be computed again", self._path(name))
@@ -53,22 +52,23 @@ class PageFiles:
         return None
 
     def keep(self, name: str, parts: list[Bytes] | None) -> None:
-        """Marks it as used, or else writes it. Only one thread may."""
+        """Marks the file as used, or writes it if it is not there. Only one thread may call this."""
         path, now = self._path(name), time.time_ns()
         with suppress(OSError):
             os.utime(path, ns=(now, now))
             return
-        if not parts or self._file_bytes > self._cap:
+        file_bytes = _HEADER.size + sum(map(len, parts or ()))
+        if not parts or file_bytes > self._cap:
             return
         unfinished = path.with_suffix(f".{os.getpid()}.kv")
         try:
-            if self._used + self._file_bytes > self._cap or time.monotonic() > self._scanned + _RESCAN_S:
-                self._evict()
+            if self._used + file_bytes > self._cap or time.monotonic() > self._scanned + _RESCAN_S:
+                self._evict(file_bytes)
             with os.fdopen(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
                 file.writelines([_header(name, parts), *(part.data for part in parts)])
             os.utime(unfinished, ns=(now, now))
             unfinished.rename(path)
-            self._used, self._has_failed = self._used + self._file_bytes, False
+            self._used, self._has_failed = self._used + file_bytes, False
         except (OSError, InputError) as error:
             if not self._has_failed:
                 log.warning("--kv-cache-dir: pages are not being saved in %s: %s", self.folder, plain_message(error))
@@ -79,18 +79,18 @@ class PageFiles:
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.kv"
 
-    def _evict(self) -> None:
-        """The longest unused go first, whichever model they are for."""
+    def _evict(self, needed: int) -> None:
+        """Makes room for a new file. The longest unused go first, whichever model they are for."""
         files = []
         for path in private_folder(self.folder.parent, "kv", "--kv-cache-dir").glob("*.kv"):  # it may have been removed
             with suppress(FileNotFoundError):
                 status = path.stat()
                 files.append((status.st_mtime_ns, status.st_size, path))
         self._used, self._scanned = sum(size for _, size, _ in files), time.monotonic()
-        if self._used + self._file_bytes <= self._cap:
+        if self._used + needed <= self._cap:
             return
         for _, size, path in sorted(files):
-            if self._used + self._file_bytes <= _REFILL * self._cap:
+            if self._used + needed <= _REFILL * self._cap:
                 break
             path.unlink(missing_ok=True)
             self._used -= size

@@ -2,8 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import Protocol
 
 from hetero_moe.cache.sequence import Sequence
+
+
+class Store(Protocol):
+    """Where a group's published pages or snapshots go beyond its pool."""
+
+    def has(self, key: bytes) -> bool: ...
+
+    def keep(self, key: bytes, page: int) -> None:
+        """Copies it now, unless the store has it already."""
+
+    def restore(self, key: bytes, page: int) -> str | None:
+        """Returns the tier that it came from, or None if it could not be read."""
 
 
 class Group(ABC):
@@ -16,6 +29,10 @@ class Group(ABC):
     @abstractmethod
     def longest_hit(self, sequence: Sequence, limit: int) -> int:
         """The longest one that does not pass `limit`."""
+
+    @abstractmethod
+    def longest_stored(self, sequence: Sequence, limit: int) -> int:
+        """The longest hit that there would be after restoring from the slower tiers."""
 
     @abstractmethod
     def has_room(self, sequence: Sequence, hit: int) -> bool: ...
@@ -37,6 +54,6 @@ class Group(ABC):
         """Copies what has been committed or released to the slower tiers, if there are any."""
 
     @abstractmethod
-    def restore(self, limits: Mapping[Sequence, int]) -> set[Sequence]:
-        """Brings back from those tiers what would lengthen each sequence's hit, up to its limit. Returns the sequences
-        for which more is to come."""
+    def restore(self, hits: Mapping[Sequence, int]) -> set[Sequence]:
+        """Brings back from those tiers what each sequence lacks for a hit of that length. Returns the sequences for
+        which more is to come."""

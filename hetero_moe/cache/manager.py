@@ -1,35 +1,37 @@
 """The cache manager: one front for every kind of cache that a model's layers have."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from hetero_moe.cache.group import Group
 from hetero_moe.cache.paged import PagedGroup
 from hetero_moe.cache.sequence import Priority, Sequence
+from hetero_moe.cache.states import StateGroup
 from hetero_moe.devices.ops import PAGE_SIZE
 
 
 class CacheManager:
-    """The scheduler reserves and releases, which is only bookkeeping. The engine commits, saves and restores."""
+    """The scheduler reserves and releases, which is only bookkeeping. The engine does the rest."""
 
-    def __init__(self, paged: PagedGroup, *others: Group) -> None:
-        self.paged = paged
-        self._groups = (paged, *others)
+    def __init__(self, paged: PagedGroup, states: StateGroup | None = None) -> None:
+        self.paged, self.states = paged, states
+        self._groups: list[Group] = [paged, states] if states else [paged]
 
     def longest_hit(self, sequence: Sequence) -> int:
         """How many of its tokens need no computing: the longest hit that every group has."""
-        hit = self._hit_limit(sequence)
-        while hit > sequence.computed:
-            shortest = min(group.longest_hit(sequence, hit) for group in self._groups)
-            if shortest == hit:
-                return hit
-            hit = shortest  # the other groups may not be able to go on from just there, so all are asked again
-        return sequence.computed
+        return self._longest_in_all(sequence, [group.longest_hit for group in self._groups])
 
-    def next_key(self, sequence: Sequence) -> bytes | None:
-        """The key of the page that it would compute next, if another sequence could compute that for it."""
-        if self._hit_limit(sequence) <= sequence.computed:
-            return None
-        return sequence.key(sequence.computed // PAGE_SIZE)
+    def awaits(self, sequence: Sequence, older: Iterable[Sequence]) -> bool:
+        """Whether one of the older sequences is computing something that this one could then reuse."""
+        limit, start = self._hit_limit(sequence), sequence.computed
+        if limit <= start:
+            return False
+        if self.states:
+            return any(self.states.will_snapshot_for(other, sequence, limit) for other in older)
+        page = start // PAGE_SIZE
+        on_same_page = (
+            other for other in older if page == other.computed // PAGE_SIZE < len(other.tokens) // PAGE_SIZE
+        )
+        return any(other.key(page) == sequence.key(page) for other in on_same_page)
 
     def fits_beside(self, sequence: Sequence, others: Iterable[Sequence]) -> bool:
         """Whether there would be room for it if only those others were running."""
@@ -37,7 +39,7 @@ class CacheManager:
 
     def reserve(self, sequence: Sequence) -> bool:
         """Makes room for all of its tokens and skips those that are cached; or changes nothing and returns False."""
-        hit = self.longest_hit(sequence)
+        hit, is_starting = self.longest_hit(sequence), not sequence.pages
         if not all(group.has_room(sequence, hit) for group in self._groups):
             return False
         for group in self._groups:
@@ -47,7 +49,14 @@ class CacheManager:
             sequence.computed = hit
             if 2 * sequence.reused > len(sequence.tokens):  # a conversation that goes on
                 sequence.priority = Priority.REUSED
+        if is_starting and self.states:  # the cached pages reach as far as an earlier prompt was the same
+            self.states.note_branch(sequence, self.paged.longest_stored(sequence, self._hit_limit(sequence)))
         return True
+
+    def prepare(self, sequence: Sequence, stop: int) -> None:
+        """Before a step that will take the sequence to `stop`, and perhaps on through drafts."""
+        if self.states:
+            self.states.prepare(sequence, stop)
 
     def commit(self, sequence: Sequence, stop: int) -> None:
         """After a step: the sequence's tokens before `stop`, accepted drafts included, are computed."""
@@ -68,11 +77,27 @@ class CacheManager:
     def restore(self, running: Iterable[Sequence]) -> set[Sequence]:
         """Fetches what the slower tiers have of these sequences. Returns those that should wait for more of it."""
         self.save()  # restoring overwrites released memory too
-        limits = {each: limit for each in running if (limit := self._hit_limit(each)) > each.computed}
-        waiting = set().union(*(group.restore(limits) for group in self._groups))
-        for sequence in limits:
+        if not self.paged.has_store:
+            return set()
+        searches = [group.longest_stored for group in self._groups]
+        hits = {each: hit for each in running if (hit := self._longest_in_all(each, searches)) > each.computed}
+        waiting: set[Sequence] = set()
+        for group in reversed(self._groups):  # pages are of no use without the snapshot that follows them
+            waiting |= group.restore(hits)
+            hits = {each: group.longest_hit(each, hit) for each, hit in hits.items()}
+        for sequence in hits:
             self.reserve(sequence)  # it has its room already, so this only takes the hit
         return waiting
+
+    def _longest_in_all(self, sequence: Sequence, searches: Collection[Callable[[Sequence, int], int]]) -> int:
+        hit = self._hit_limit(sequence)
+        while hit > sequence.computed:
+            limit = hit
+            for search in searches:
+                hit = search(sequence, hit)
+            if hit == limit:  # else a group may not be able to go on from just there, so all are asked again
+                return hit
+        return sequence.computed
 
     def _hit_limit(self, sequence: Sequence) -> int:
         """Logits are not cached, so the last token always runs; and a prompt that is being scored runs whole."""

@@ -1,24 +1,46 @@
 """One rank's cache memory, as its layers have declared it."""
 
-from typing import Any
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from hetero_moe.devices.device import Device
-from hetero_moe.devices.ops import KvCache, KvLayout
+from hetero_moe.devices.ops import KvCache, KvLayout, StateCache, StateLayout
 from hetero_moe.weights.tensor import Bytes
+
+Unit = Literal["page", "state"]
+
+
+class CacheSizes(NamedTuple):
+    pages: int
+    state_slots: int = 1  # the running sequences' own, and the snapshots
+    draft_logs: int = 0
 
 
 class CacheMemory:
-    def __init__(self, device: Device[Any], pages: int) -> None:
-        self._device, self._pages = device, pages
-        self._caches: list[KvCache] = []
+    def __init__(self, device: Device[Any], sizes: CacheSizes) -> None:
+        self._device, self._sizes = device, sizes
+        self._paged: list[KvCache] = []
+        self._states: list[StateCache] = []
 
-    def allocate(self, layout: KvLayout) -> KvCache:
-        self._caches.append(self._device.new_kv_cache(layout, self._pages))
-        return self._caches[-1]
+    def allocate_pages(self, layout: KvLayout) -> KvCache:
+        self._paged.append(self._device.new_kv_cache(layout, self._sizes.pages))
+        return self._paged[-1]
 
-    def read_page(self, page: int) -> Bytes:
-        """A copy of one page of every layer's cache. Call it between steps."""
-        return self._device.read_page(self._caches, page)
+    def allocate_states(self, layout: StateLayout) -> StateCache:
+        self._states.append(self._device.new_state_cache(layout, self._sizes.state_slots, self._sizes.draft_logs))
+        return self._states[-1]
 
-    def write_page(self, page: int, data: Bytes) -> None:
-        self._device.write_page(self._caches, page, data)
+    def read(self, unit: Unit, number: int) -> Bytes:
+        """A copy of that page or slot of every layer's cache. Call it between steps."""
+        if unit == "page" and self._paged:
+            return self._device.read_page(self._paged, number)
+        if unit == "state" and self._states:
+            return self._device.read_state(self._states, number)
+        return np.empty(0, np.uint8)  # a stage of a pipeline may have no layer of that kind
+
+    def write(self, unit: Unit, number: int, data: Bytes) -> None:
+        if unit == "page" and self._paged:
+            self._device.write_page(self._paged, number, data)
+        elif unit == "state" and self._states:
+            self._device.write_state(self._states, number, data)

@@ -1,9 +1,8 @@
 """Caches with a row for each token, in pages. One page number serves all layers."""
 
-from collections.abc import Iterable, Mapping
-from typing import Protocol
+from collections.abc import Callable, Iterable, Mapping
 
-from hetero_moe.cache.group import Group
+from hetero_moe.cache.group import Group, Store
 from hetero_moe.cache.pool import PagePool
 from hetero_moe.cache.sequence import Sequence
 from hetero_moe.devices.ops import PAGE_SIZE, pages_for
@@ -11,32 +10,25 @@ from hetero_moe.devices.ops import PAGE_SIZE, pages_for
 _RESTORED_PAGES = 16  # before one step, since the other sequences wait meanwhile
 
 
-class Store(Protocol):
-    """Where full pages go beyond the pool."""
-
-    def has(self, key: bytes) -> bool: ...
-
-    def keep(self, key: bytes, page: int) -> None: ...
-
-    def restore(self, key: bytes, page: int) -> str | None:
-        """Returns the tier that the page came from, or None if it could not be read."""
-
-
 class PagedGroup(Group):
     def __init__(self, pages: int, caches_prefixes: bool = True, store: Store | None = None) -> None:
         self.pool = PagePool(pages)
         self.hits = dict.fromkeys(("device", "host", "disk"), 0)  # tokens, by the tier that had them
-        self.caches_prefixes, self._store = caches_prefixes, store
+        self.caches_prefixes, self.has_store, self._store = caches_prefixes, store is not None, store
         self._unsaved: list[tuple[bytes, int]] = []  # keys and pages
         self._restored_from: dict[bytes, str] = {}  # tiers by key, until the hit has been counted
 
     def longest_hit(self, sequence: Sequence, limit: int) -> int:
-        hit = sequence.computed
-        for index in _pages_filled(sequence, limit):
-            if self.pool.find(sequence.key(index)) is None:
-                break
-            hit = (index + 1) * PAGE_SIZE
-        return hit
+        return _unbroken_run(sequence, limit, self._is_in_pool)
+
+    def longest_stored(self, sequence: Sequence, limit: int) -> int:
+        return _unbroken_run(sequence, limit, lambda key: self._is_in_pool(key) or self._is_in_store(key))
+
+    def _is_in_pool(self, key: bytes) -> bool:
+        return self.pool.find(key) is not None
+
+    def _is_in_store(self, key: bytes) -> bool:
+        return self._store is not None and self._store.has(key)
 
     def has_room(self, sequence: Sequence, hit: int) -> bool:
         """A cached page that nobody holds counts as available, so only those in use save any room."""
@@ -81,18 +73,16 @@ class PagedGroup(Group):
                 self._store.keep(key, page)
             self._unsaved.clear()
 
-    def restore(self, limits: Mapping[Sequence, int]) -> set[Sequence]:
+    def restore(self, hits: Mapping[Sequence, int]) -> set[Sequence]:
         """A page is read into the sequence's own and published, so that it is an ordinary hit from then on."""
         if not self._store:
             return set()
         waiting, budget = set(), _RESTORED_PAGES
-        for sequence, limit in limits.items():
-            for index in _pages_filled(sequence, limit):
+        for sequence, hit in hits.items():
+            for index in _pages_filled(sequence, hit):
                 key, page = sequence.key(index), sequence.pages[index]
-                if self.pool.find(key) is not None:
+                if self._is_in_pool(key):
                     continue
-                if not self._store.has(key):
-                    break
                 if not budget:
                     waiting.add(sequence)
                     break
@@ -111,6 +101,15 @@ class PagedGroup(Group):
     def _save_later(self, sequence: Sequence, index: int) -> None:
         if self._store:
             self._unsaved.append((sequence.key(index), sequence.pages[index]))
+
+
+def _unbroken_run(sequence: Sequence, limit: int, is_cached: Callable[[bytes], bool]) -> int:
+    hit = sequence.computed
+    for index in _pages_filled(sequence, limit):
+        if not is_cached(sequence.key(index)):
+            break
+        hit = (index + 1) * PAGE_SIZE
+    return hit
 
 
 def _pages_filled(sequence: Sequence, stop: int) -> range:

@@ -1,4 +1,4 @@
-"""The pool of KV pages, and the prefix cache over it. Integers and lists only."""
+"""A pool of KV pages or of snapshots, and the prefix cache over it. Integers and lists only."""
 
 from collections import OrderedDict
 
@@ -21,7 +21,7 @@ class PagePool:
         self._holders = [0] * pages
         self._by_key: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
-        self._priorities = [Priority.ONE_OFF] * pages
+        self._priorities = [Priority.SPARE] * pages
         # Idle pages and when they fell idle, oldest first, for each priority.
         self._idle: list[OrderedDict[int, int]] = [OrderedDict() for _ in Priority]
         self._clock = 0  # ticks as sequences end
@@ -43,13 +43,16 @@ class PagePool:
     def take(self) -> int:
         """A page to write to. One must be available."""
         page = self._blank.pop() if self._blank else self._evict()
-        self._holders[page], self._priorities[page] = 1, Priority.ONE_OFF
+        self._holders[page], self._priorities[page] = 1, Priority.SPARE
         return page
 
     def share(self, page: int) -> None:
         self._idle[self._priorities[page]].pop(page, None)
         self._priorities[page] = Priority.REUSED
         self._holders[page] += 1
+
+    def tick(self) -> None:
+        self._clock += 1
 
     def publish(self, page: int, key: bytes) -> None:
         """Offers a full page to other sequences."""
@@ -70,14 +73,55 @@ class PagePool:
         for page in reversed(pages):  # so that a prefix is evicted from its end
             self.release(page, priority)
         if pages:
-            self._clock += 1
+            self.tick()
 
     def _evict(self) -> int:
-        def weighted_age(priority: Priority) -> float:
-            """Of the page of this priority that has been idle longest."""
-            idle_since = next(iter(self._idle[priority].values()), None)
-            return 0 if idle_since is None else (self._clock + 1 - idle_since) / _LIFETIME_RATIO**priority.value
-
-        page, _ = self._idle[max(Priority, key=weighted_age)].popitem(last=False)
+        page, _ = self._idle[self._priority_to_evict()].popitem(last=False)
         del self._by_key[self._key_of.pop(page)]
         return page
+
+    def _priority_to_evict(self) -> Priority:
+        def weighted_age(priority: Priority) -> float:
+            """Of the page of this priority that has been idle longest."""
+            idle_since = next(iter(self._idle[priority].values()))
+            return (self._clock + 1 - idle_since) / _LIFETIME_RATIO**priority.value
+
+        candidates = [priority for priority in Priority if priority is not Priority.SPARE and self._idle[priority]]
+        return max(candidates, key=weighted_age, default=Priority.SPARE)
+
+
+class SnapshotPool(PagePool):
+    """Its pages are snapshots. Spare ones get the blank slots and a quarter of the pool, and beyond that go first."""
+
+    @property
+    def has_room_for_spare(self) -> bool:
+        return bool(self._blank or self._idle[Priority.SPARE] or (self.idle and not self._is_spare_share_full()))
+
+    def _is_spare_share_full(self) -> bool:
+        held = self.size - self.available  # the step under way may be taking many
+        return len(self._idle[Priority.SPARE]) + held >= self.size // 4
+
+    def _priority_to_evict(self) -> Priority:
+        if self._idle[Priority.SPARE] and self._is_spare_share_full():
+            return Priority.SPARE
+        return super()._priority_to_evict()
+
+    def is_published(self, page: int) -> bool:
+        return page in self._key_of
+
+    def forget(self, page: int) -> None:
+        """Withdraws a published page. It becomes blank once nobody holds it."""
+        del self._by_key[self._key_of.pop(page)]
+        if not self._holders[page]:
+            del self._idle[self._priorities[page]][page]
+            self._blank.append(page)
+
+    def reprioritize(self, page: int, priority: Priority) -> None:
+        """For a published page, which also counts as just used."""
+        if not self._holders[page]:
+            del self._idle[self._priorities[page]][page]
+            self._idle[priority][page] = self._clock
+        self._priorities[page] = priority
+
+    def priority_of(self, page: int) -> Priority:
+        return self._priorities[page]

@@ -12,9 +12,10 @@ from hetero_moe.devices.ops import PAGE_SIZE
 class Priority(IntEnum):
     """A cached page's eviction priority. Pages that are likelier to be wanted again are kept longer."""
 
-    ONE_OFF = 0
-    STREAMED = 1  # somebody is reading along, and will probably answer
-    REUSED = 2
+    SPARE = 0  # a snapshot that a later one has superseded, or that was taken only in case
+    ONE_OFF = 1
+    STREAMED = 2  # somebody is reading along, and will probably answer
+    REUSED = 3
 
 
 class Media(NamedTuple):
@@ -23,6 +24,16 @@ class Media(NamedTuple):
     digest: bytes
     start: int
     stop: int
+
+
+@dataclass
+class StateSlots:
+    """Where a sequence's recurrent state is, and where its next step will put it."""
+
+    own: int = 0  # also the number of its log
+    resumes_from: int | None = None  # a snapshot that has its state, which its own slot then has not
+    accepted_drafts: int = 0  # those of its last step, which are still to be applied
+    snapshots: dict[int, int] = field(default_factory=dict)  # that the step takes: slots, by position
 
 
 @dataclass(eq=False)
@@ -37,6 +48,8 @@ class Sequence:
     priority: Priority = Priority.ONE_OFF  # its pages get this when it ends
     salt: str = ""  # it shares pages only with sequences of the same salt
     media: tuple[Media, ...] = ()
+    message_ends: tuple[int, ...] = ()  # positions in its prompt
+    state: StateSlots = field(default_factory=StateSlots)
     _keys: list[bytes] = field(default_factory=list)
 
     @property

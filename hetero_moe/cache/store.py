@@ -1,4 +1,4 @@
-"""The prefix cache beyond the device: the latest pages in host memory, and all of them on disk."""
+"""The prefix cache beyond the device: the latest pages and snapshots in host memory, and all of them on disk."""
 
 import hashlib
 import json
@@ -9,51 +9,52 @@ from pathlib import Path
 from typing import Protocol
 
 from hetero_moe.cache.disk import FORMAT_VERSION, PageFiles
+from hetero_moe.cache.memory import Unit
 from hetero_moe.weights.tensor import Bytes
 
 
-class Pages(Protocol):
-    """The pool's memory. A page has one part for each rank that holds something of its own."""
+class Memory(Protocol):
+    """The caches of all ranks. A page or a state has one part for each rank that holds something of its own."""
 
-    def read_page(self, page: int) -> list[Bytes]: ...
+    def read_cache(self, unit: Unit, number: int) -> list[Bytes]: ...
 
-    def write_page(self, page: int, parts: list[Bytes]) -> None: ...
+    def write_cache(self, unit: Unit, number: int, parts: list[Bytes]) -> None: ...
 
 
-class PageStore:
-    def __init__(self, pages: Pages, cache_key: object, folder: Path, host_bytes: int, disk_bytes: int) -> None:
-        """`cache_key` is all that decides a page's bytes besides its text."""
-        self._pages = pages
-        sizes = [len(part) for part in pages.read_page(0)]
-        self._salt = json.dumps([FORMAT_VERSION, cache_key, sizes], sort_keys=True).encode()
-        self._recent: OrderedDict[str, list[Bytes]] = OrderedDict()  # oldest first
-        self._room = max(1, host_bytes // sum(sizes))
-        self.files = PageFiles(folder, disk_bytes, sizes)
+class PrefixStore:
+    def __init__(self, memory: Memory, cache_key: object, folder: Path, host_bytes: int, disk_bytes: int) -> None:
+        """`cache_key` is all that decides an entry's bytes besides its text."""
+        self.memory, self.cache_key, self.files = memory, cache_key, PageFiles(folder, disk_bytes)
+        self.recent: OrderedDict[str, list[Bytes]] = OrderedDict()  # oldest first
+        self._room, self._least_room, self._used = host_bytes, 0, 0
         self._unwritten: set[str] = set()
         self._queue: queue.Queue[str | None] = queue.Queue()
         threading.Thread(target=self._write, daemon=True).start()
 
-    def has(self, key: bytes) -> bool:
-        return (name := self._name(key)) in self._recent or self.files.has(name)
+    def of(self, unit: Unit) -> "UnitStore":
+        """Whatever the cap, host memory holds one entry of each unit that is asked for."""
+        store = UnitStore(self, unit)
+        self._least_room += store.entry_bytes
+        return store
 
-    def keep(self, key: bytes, page: int) -> None:
-        if (name := self._name(key)) in self._recent:
-            self._recent.move_to_end(name)
-        elif not self.files.has(name):
-            if not self._make_room():
-                return  # the disk is behind. There is another chance when the sequence ends.
-            self._recent[name] = self._pages.read_page(page)
-            self._unwritten.add(name)
+    def make_room(self, size: int) -> bool:
+        """Drops the oldest entries that are on disk. False if too few are."""
+        while self._used + size > max(self._room, self._least_room):
+            if (oldest := next((name for name in self.recent if name not in self._unwritten), None)) is None:
+                return False
+            self._used -= _size(self.recent.pop(oldest))
+        return True
+
+    def add(self, name: str, parts: list[Bytes]) -> None:
+        self.recent[name] = parts
+        self._used += _size(parts)
+        self._unwritten.add(name)
+        self.mark_used(name)
+
+    def mark_used(self, name: str) -> None:
+        if name in self.recent:
+            self.recent.move_to_end(name)
         self._queue.put(name)
-
-    def restore(self, key: bytes, page: int) -> str | None:
-        name = self._name(key)
-        tier = "host" if name in self._recent else "disk"
-        parts = self._recent.get(name) or self.files.read(name)
-        if not parts:
-            return None
-        self._pages.write_page(page, parts)
-        return tier
 
     def flush(self) -> None:
         self._queue.join()
@@ -62,21 +63,46 @@ class PageStore:
         self._queue.put(None)
         self.flush()
 
-    def _name(self, key: bytes) -> str:
-        return hashlib.sha256(self._salt + key).hexdigest()
-
-    def _make_room(self) -> bool:
-        if len(self._recent) == self._room:
-            if (oldest := next((name for name in self._recent if name not in self._unwritten), None)) is None:
-                return False
-            del self._recent[oldest]
-        return True
-
     def _write(self) -> None:
         while name := self._queue.get():
-            parts = self._recent.get(name)
+            parts = self.recent.get(name)
             self.files.keep(name, parts)
             if parts:
                 self._unwritten.discard(name)
             self._queue.task_done()
         self._queue.task_done()
+
+
+class UnitStore:
+    """The store as one cache group sees it."""
+
+    def __init__(self, store: PrefixStore, unit: Unit) -> None:
+        self._store, self._unit = store, unit
+        self._sizes = [len(part) for part in store.memory.read_cache(unit, 0)]
+        self._salt = json.dumps([FORMAT_VERSION, store.cache_key, unit, self._sizes], sort_keys=True).encode()
+        self.entry_bytes = sum(self._sizes)
+
+    def has(self, key: bytes) -> bool:
+        return (name := self._name(key)) in self._store.recent or self._store.files.has(name)
+
+    def keep(self, key: bytes, page: int) -> None:
+        """If the disk is behind, it is dropped. There is another chance when its sequence ends."""
+        if self.has(key):
+            self._store.mark_used(self._name(key))
+        elif self._store.make_room(self.entry_bytes):
+            self._store.add(self._name(key), self._store.memory.read_cache(self._unit, page))
+
+    def restore(self, key: bytes, page: int) -> str | None:
+        store, name = self._store, self._name(key)
+        tier = "host" if name in store.recent else "disk"
+        if not (parts := store.recent.get(name) or store.files.read(name, self._sizes)):
+            return None
+        store.memory.write_cache(self._unit, page, parts)
+        return tier
+
+    def _name(self, key: bytes) -> str:
+        return hashlib.sha256(self._salt + key).hexdigest()
+
+
+def _size(parts: list[Bytes]) -> int:
+    return sum(map(len, parts))

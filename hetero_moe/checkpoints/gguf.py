@@ -42,8 +42,9 @@ def _tensors(inventory: Inventory, param: Param) -> Parts:
     stem = param.name.removesuffix("_exps")
     if param.role is Role.EXPERTS and f"{stem}.0" in inventory:  # early files have a tensor for each expert
         return {"weight": stacked([inventory.take(f"{stem}.{expert}")["weight"] for expert in range(param.shape[0])])}
-    if param.name not in inventory and param.gguf_fused and param.gguf_fused.name in inventory:
-        return inventory.take_fused(param, param.gguf_fused)
+    for fused in param.gguf_fused:
+        if param.name not in inventory and fused.name in inventory:
+            return inventory.take_fused(param, fused)
     return inventory.take_by_gguf_name(param)
 
 

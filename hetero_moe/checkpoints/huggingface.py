@@ -15,11 +15,20 @@ from hetero_moe.weights.params import Param, Role
 from hetero_moe.weights.tensor import Parts, Tensor, stacked
 from hetero_moe.weights.weight import Weight
 
-_NESTING = "language_model."  # in a checkpoint that has a vision tower too
+# A checkpoint with a vision tower nests its language model. Kimi's has this first, and Qwen's after "model.".
+_NESTING = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+# Qwen keeps its MTP layer apart, where others number it after the last layer and use these names.
+_MTP = re.compile(r"(?:model\.)?mtp\.(?:layers\.([0-9]{1,3})\.|(\w+)\.)")
+_MTP_NAMES = {
+    "fc": "eh_proj",
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "norm": "shared_head.norm",
+}
 # Vision towers; tables that we compute; scales for an 8-bit KV cache, where ours has 16; msModelSlim's duplicates.
 _UNNEEDED = re.compile(
     r"""
-    ^(model\.)?(vision_tower|mm_projector)\.
+    ^(model\.)?(vision_tower|mm_projector|visual)\.
     | rotary_emb\.inv_freq$
     | \.fa_[qkv]\. | \.kv_cache_(scale|offset)$ | \.([qkv]|kv|prob)_(scale|zero_point)$
     | norm\.module\.
@@ -34,10 +43,19 @@ def read_description(folder: Path) -> dict[str, Any]:
     return {key: value for file in files for key, value in read_json_object(file).items()}
 
 
-def take_inventory(folder: Path, tensors: Mapping[str, Tensor]) -> tuple[Kind, Inventory]:
+def _usual_name(name: str, layers: int) -> str:
+    name = _NESTING.sub("", name)
+    if not (match := _MTP.match(name)):
+        return name
+    module = f"{_MTP_NAMES.get(match[2], match[2])}." if match[2] else ""
+    return f"model.layers.{layers + int(match[1] or 0)}.{module}{name[match.end() :]}"
+
+
+def take_inventory(folder: Path, tensors: Mapping[str, Tensor], spec: ModelSpec) -> tuple[Kind, Inventory]:
     """The language model's modules, each in a type that we run."""
-    description = {name.removeprefix(_NESTING): type for name, type in read_description(folder).items()}
-    needed = {name.removeprefix(_NESTING): each for name, each in tensors.items() if not _UNNEEDED.search(name)}
+    layers = spec.num_hidden_layers
+    description = {_usual_name(name, layers): type for name, type in read_description(folder).items()}
+    needed = {_usual_name(name, layers): each for name, each in tensors.items() if not _UNNEEDED.search(name)}
     inventory = Inventory(folder, needed)
     for name, parts in inventory.modules.items():
         declared_type = description.get(name if name in inventory.unsuffixed else f"{name}.weight")
@@ -56,7 +74,7 @@ def open_hf(
     folder: Path, files: list[SourceFile], tensors: Mapping[str, Tensor], spec: ModelSpec, to_merge: bool
 ) -> Checkpoint:
     """With `to_merge`, the parameters that exporters drop may be absent."""
-    kind, inventory = take_inventory(folder, tensors)
+    kind, inventory = take_inventory(folder, tensors, spec)
     spec = inventory.with_stored_head(spec, spec.head_param().hf_name)
     weights: list[Weight] = []
     for param in spec.params():
@@ -81,11 +99,12 @@ def _refuse_undeclared_biases(weights: list[Weight]) -> None:
 
 def find_hf(inventory: Inventory, param: Param) -> Iterator[Weight]:
     if param.hf_fused and param.hf_fused.name in inventory:
-        yield Weight(param, inventory.take_fused(param, param.hf_fused))
+        parts = inventory.take_fused(param, param.hf_fused)
     elif param.role is Role.EXPERTS:
-        yield Weight(param, _stacked_experts(inventory, param))
+        parts = _stacked_experts(inventory, param)
     else:
-        yield Weight(param, inventory.take(param.hf_name))
+        parts = inventory.take(param.hf_name)
+    yield Weight(param, {**parts, "weight": param.from_hf(parts["weight"])} if param.from_hf else parts)
 
 
 def _stacked_experts(inventory: Inventory, param: Param) -> Parts:

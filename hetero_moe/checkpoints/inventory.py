@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
@@ -10,7 +11,7 @@ from hetero_moe.errors import InputError
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.weights.files import SourceFile
 from hetero_moe.weights.params import Fused, Param
-from hetero_moe.weights.tensor import Parts, Tensor, row_range, rows_of_each, value_range
+from hetero_moe.weights.tensor import Parts, Tensor, leading_ranges, rows_of_each
 from hetero_moe.weights.weight import Weight
 
 _LAYER = re.compile(r"(?:blk|model\.layers)\.([0-9]{1,6})\.")
@@ -58,7 +59,11 @@ class Inventory:
 
     def take_fused(self, param: Param, fused: Fused) -> Parts:
         """The parameter's rows of each tensor of a larger module."""
-        return {suffix: _rows_of(each, param, fused) for suffix, each in self.take(fused.name).items()}
+        parts = self.take(fused.name)
+        if len(param.shape) == 3:
+            return {suffix: _rows_of_stack(tensor, fused) for suffix, tensor in parts.items()}
+        Weight(replace(param, shape=(fused.total, param.shape[1])), parts)  # checks the larger module
+        return leading_ranges(parts, fused.rows)
 
     def take_all(self, wanted: Callable[[str], object]) -> dict[str, Tensor]:
         """The tensors of those modules, not yet taken, whose names are wanted."""
@@ -80,14 +85,10 @@ class Inventory:
         return Checkpoint(kind, self.origin, files, spec, by_name, mtp)
 
 
-def _rows_of(tensor: Tensor, param: Param, fused: Fused) -> Tensor:
-    rows, is_stack = param.shape[-2], len(param.shape) == 3
-    if rows == fused.total:
+def _rows_of_stack(tensor: Tensor, fused: Fused) -> Tensor:
+    (rows,) = fused.rows
+    if len(rows) == fused.total:
         return tensor
-    if is_stack and len(tensor.shape) == 3 and tensor.shape[1] == fused.total and 0 not in tensor.shape:
-        return rows_of_each(tensor, fused.first, rows)
-    if not is_stack and tensor.shape == (fused.total, tensor.cols):
-        return row_range(tensor, fused.first, rows)
-    if not is_stack and tensor.shape == (fused.total,):
-        return value_range(tensor, fused.first, rows)
+    if len(tensor.shape) == 3 and tensor.shape[1] == fused.total and 0 not in tensor.shape:
+        return rows_of_each(tensor, rows.start, len(rows))
     raise InputError(f"{tensor.origin} has the shape {tensor.shape}, but the model's config implies {fused.total} rows")

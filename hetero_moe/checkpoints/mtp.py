@@ -9,18 +9,24 @@ from hetero_moe.checkpoints.huggingface import find_hf
 from hetero_moe.checkpoints.inventory import Inventory
 from hetero_moe.errors import InputError
 from hetero_moe.options import Speculation
+from hetero_moe.weights.weight import Weight
 
 log = logging.getLogger(__name__)
 
 
-def _with_mtp(checkpoint: Checkpoint) -> Checkpoint:
+def mtp_weights(checkpoint: Checkpoint) -> list[Weight]:
+    """Raises if there is no layer that could run."""
     if not checkpoint.mtp:
         raise InputError(f"{checkpoint.path} has no multi-token prediction layer")
     if checkpoint.is_rotated:
         raise InputError(f"{checkpoint.path} is rotated (QuaRot), and so has no state that the layer could read")
     inventory = Inventory(checkpoint.path, checkpoint.mtp)
     find = find_gguf if next(iter(checkpoint.mtp)).startswith("blk.") else find_hf
-    added = {each.param.name: each for param in checkpoint.spec.mtp_params() for each in find(inventory, param)}
+    return [weight for param in checkpoint.spec.mtp_params() for weight in find(inventory, param)]
+
+
+def _with_mtp(checkpoint: Checkpoint) -> Checkpoint:
+    added = {weight.param.name: weight for weight in mtp_weights(checkpoint)}
     return replace(checkpoint, spec=checkpoint.spec.with_mtp(), weights={**checkpoint.weights, **added})
 
 

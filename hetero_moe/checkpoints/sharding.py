@@ -14,7 +14,7 @@ from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.errors import InputError
 from hetero_moe.placement.parallel import Parallel, share
 from hetero_moe.weights.params import Cut
-from hetero_moe.weights.tensor import BLOCKS, Bytes, Tensor, as_column, column_range, reordered, row_range, value_range
+from hetero_moe.weights.tensor import BLOCKS, Bytes, Tensor, column_ranges, leading_ranges
 from hetero_moe.weights.weight import Weight
 
 log = logging.getLogger(__name__)
@@ -54,12 +54,14 @@ def _cut(weight: Weight, parallel: Parallel, has_host_experts: bool) -> Weight |
             return weight
         case Cut.ROWS:
             parts = min(ranks, weight.param.row_groups or ranks)
-            return _leading(weight, share(length, rank * parts // ranks, parts))
+            return _leading(weight, _shares(weight, length, rank * parts // ranks, parts))
         case Cut.COLUMNS:
-            return _columns(weight, share(weight.main.cols, rank, ranks))
+            return _columns(weight, _shares(weight, weight.main.cols, rank, ranks))
         case Cut.PADDED_ROWS:
             rows = -(-length // ranks)
-            return _leading(weight, range(rank * rows, (rank + 1) * rows))
+            own = range(rank * rows, (rank + 1) * rows)
+            padding = [range(length - 1, length)] * len(range(max(own.start, length), own.stop))  # the last row, again
+            return _leading(weight, [range(own.start, min(own.stop, length)), *padding])
         case Cut.FIRST_RANK:
             return weight if rank == 0 else None
         case Cut.WITH_EXPERTS:
@@ -77,48 +79,41 @@ def _some_experts(weight: Weight, rank: int, ranks: int) -> Weight:
     if count < ranks:
         raise InputError(f"{count} experts cannot be spread over {ranks} ranks")
     own = share(count, rank, ranks)
-    part = _leading(weight, own)
+    part = _leading(weight, [own])
     return replace(part, param=replace(part.param, first_expert=own.start, all_experts=count))
 
 
-def _leading(weight: Weight, own: range) -> Weight:
-    """A range of the first axis: rows, heads or experts. Past the end, the last is repeated."""
-    shape = weight.main.shape
-
-    def cut(suffix: str, tensor: Tensor) -> Tensor:
-        if len(shape) == 1:
-            return value_range(tensor, own.start, len(own))
-        if suffix.startswith("input_") and len(shape) == 2:  # one value for the whole matrix
-            return tensor
-        if suffix != "weight" and tensor.rows % shape[0]:
-            tensor = as_column(tensor)
-        each = tensor.rows // shape[0]
-        if own.stop <= shape[0]:
-            part = row_range(tensor, each * own.start, each * len(own))
-        else:
-            part = replace(reordered(tensor, np.minimum(own, shape[0] - 1)), shape=(len(own), tensor.cols))
-        return replace(part, shape=(len(own), *shape[1:])) if suffix == "weight" else part
-
-    tensors = {suffix: cut(suffix, tensor) for suffix, tensor in weight.tensors.items()}
-    return replace(weight, param=replace(weight.param, shape=(len(own), *shape[1:])), tensors=tensors)
+def _shares(weight: Weight, length: int, index: int, parts: int) -> list[range]:
+    """One part of each section of the axis that is cut."""
+    shares, start = [], 0
+    for section in weight.param.sections or (length,):
+        own = share(section, index, parts)
+        shares.append(range(start + own.start, start + own.stop))
+        start += section
+    return shares
 
 
-def _columns(weight: Weight, own: range) -> Weight:
+def _leading(weight: Weight, ranges: list[range]) -> Weight:
+    """Ranges of the first axis: rows, heads or experts."""
+    tensors = leading_ranges(weight.tensors, ranges)
+    return replace(weight, param=replace(weight.param, shape=tensors["weight"].shape), tensors=tensors)
+
+
+def _columns(weight: Weight, ranges: list[range]) -> Weight:
     """Only the first rank keeps the biases, which must be added once."""
     main, tensors = weight.main, dict(weight.tensors)
     block = BLOCKS[main.type][0]
-    if own.start % block or own.stop % block:
+    if any(own.start % block or own.stop % block for own in ranges):
 
         def halves(start: int, stop: int) -> Bytes:
-            return weight.dequantized(start, stop)[:, own.start : own.stop].astype(np.float16).view(np.uint8)
+            return weight.dequantized(start, stop).astype(np.float16).view(np.uint8)
 
-        tensors["weight"] = Tensor("F16", (main.rows, len(own)), main.origin, halves)
-    else:
-        tensors["weight"] = column_range(main, own.start, len(own))
-    if own.start > 0:
+        main = Tensor("F16", main.shape, main.origin, halves)
+    tensors["weight"] = column_ranges(main, ranges)
+    if ranges[0].start > 0:
         for suffix in tensors.keys() & {"bias", "quant_bias"}:
             tensors[suffix] = _zeroed(tensors[suffix])
-    return replace(weight, param=replace(weight.param, shape=(main.rows, len(own))), tensors=tensors)
+    return replace(weight, param=replace(weight.param, shape=tensors["weight"].shape), tensors=tensors)
 
 
 def _zeroed(tensor: Tensor) -> Tensor:

@@ -27,6 +27,8 @@ def _rows(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
         yield block.title, f"{block.describe()}; in {layers} layer(s)"
     token_bytes = sum(layout.token_bytes() for layout in spec.caches())
     yield "context", f"{spec.max_model_len} tokens, at {token_bytes:,} bytes of cache each"
+    if state_values := sum(layout.values for layout in spec.states()):
+        yield "state", f"{4 * state_values / 1e6:,.1f} MB for each request"
     yield "expert weights", sizes_by_type(checkpoint.experts) or "none"
     others = [weight for weight in checkpoint.weights.values() if weight.param.role is not Role.EXPERTS]
     yield "other weights", sizes_by_type(others)

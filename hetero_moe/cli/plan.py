@@ -49,8 +49,7 @@ def plan(
         check_device(options)
     described = read_hardware(hardware) if hardware else None
     checkpoint = open_or_estimate(model.name, quantizes=options.quantization != "none")
-    if checkpoint.files:
-        checkpoint = for_speculation(checkpoint, options.speculation)
+    checkpoint = for_speculation(checkpoint, options.speculation)
     result, card, ceilings = _plan_for(described, checkpoint, options) if described else _plan_here(checkpoint, options)
 
     rows = [
@@ -98,7 +97,11 @@ def _model_rows(checkpoint: Checkpoint, options: EngineOptions, hardware: Path |
     source = (
         f"from the headers of {checkpoint.kind}" if checkpoint.files else "estimated: Q4_K_M experts, W8A8 the rest"
     )
-    yield "model", f"{checkpoint.spec.model_type}, {checkpoint.parameter_count / 1e9:,.1f} B parameters; sizes {source}"
+    spec = checkpoint.spec
+    in_mtp = sum(each.size for each in checkpoint.weights.values() if each.param.layer == spec.num_hidden_layers)
+    yield "model", f"{spec.model_type}, {(checkpoint.parameter_count - in_mtp) / 1e9:,.1f} B parameters; sizes {source}"
+    if in_mtp:
+        yield "MTP layer", f"{in_mtp / 1e9:,.1f} B more, counted below; --speculation ngram leaves it out"
     yield "machine", f"as described in {printable(str(hardware))}" if hardware else "this one, as measured now"
     if (parallel := options.first_rank()).size > 1:
         yield "ranks", f"tensor {parallel.tensor} x pipeline {parallel.pipeline}; a card's figures are the fullest's"
@@ -116,6 +119,8 @@ def _memory_rows(plan: Plan) -> Iterator[Row]:
         yield "KV cache", f"{pool} on {plan.cache_budget.where}, at {size}; context {plan.max_model_len:,}"
     else:
         yield "KV cache", size
+    if state_bytes := footprint.state_bytes:
+        yield "snapshots", f"{plan.snapshots} of the recurrent state, at {state_bytes / 1e6:,.1f} MB each"
     if footprint.offload:
         tokens = plan.streamed_tokens
         streaming = f"steps of up to {tokens:,} tokens, where that is faster" if tokens else "off"

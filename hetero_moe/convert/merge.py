@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
 from hetero_moe.convert.pairing import reconcile
+from hetero_moe.convert.quantize import quantized_mtp
 from hetero_moe.convert.writer import Destination, write_merged
 from hetero_moe.errors import InputError
+from hetero_moe.host.threads import start_kernels
 from hetero_moe.weights.params import Role
 
 log = logging.getLogger(__name__)
@@ -50,13 +52,14 @@ def plan_merge(dense: Checkpoint, gguf: Checkpoint) -> MergePlan:
         weights[param.name] = (gguf if is_from_gguf else dense).weights[param.name]
     if lacking := [name for name in weights if name not in dense.weights]:
         log.info("%s lacks %d tensors, such as %s; taking them from the GGUF", dense.path, len(lacking), lacking[0])
-    return MergePlan(dense, gguf, replace(dense, weights=weights, mtp=dense.mtp or gguf.mtp))
+    return MergePlan(dense, gguf, replace(dense, weights=weights))
 
 
 def check_values(plan: MergePlan) -> MergePlan:
     """Proves that the inputs are one model, reading a few megabytes a layer, and adds what a transformed one needs."""
     weights = {**plan.result.weights, **reconcile(plan.dense, plan.gguf)}
-    return replace(plan, result=replace(plan.result, weights=weights))
+    mtp = quantized_mtp(plan.dense, start_kernels()) if plan.dense.mtp else plan.gguf.mtp
+    return replace(plan, result=replace(plan.result, weights=weights, mtp=mtp))
 
 
 def merge(plan: MergePlan, destination: Destination) -> None:

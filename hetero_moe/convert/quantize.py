@@ -2,25 +2,29 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from dataclasses import replace
+
+import numpy as np
 
 from hetero_moe import _kernels
 from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
 from hetero_moe.checkpoints.huggingface import take_inventory
+from hetero_moe.checkpoints.mtp import mtp_weights
 from hetero_moe.convert.writer import Contents, Destination, as_json, lay_out, write_folder, write_merged
 from hetero_moe.errors import InputError
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.weights.formats import safetensors_file
 from hetero_moe.weights.params import Role
 from hetero_moe.weights.quantizers import to_blocks, to_w8a8
-from hetero_moe.weights.tensor import FLOAT_TYPES, Tensor
-from hetero_moe.weights.weight import Weight
+from hetero_moe.weights.tensor import FLOAT_TYPES, Bytes, Tensor
+from hetero_moe.weights.weight import Weight, named_tensors
 
 log = logging.getLogger(__name__)
 
 # Raise its number when the same checkpoint would quantize to other bytes. Unfinished work then starts again, and the
 # copies that `serve` keeps are replaced.
-RECIPE = "quantize 1"
+RECIPE = "quantize 2"
 _NUMBER = re.compile(r"\.(\d+|\{\})\.")  # of a layer or an expert, within a name
 
 
@@ -28,7 +32,7 @@ def expert_types(spec: ModelSpec) -> dict[str, str]:
     """The Q4_K_M mix, so that a model takes the memory that people plan for: six bits for about half of the down
     projections (the first and last eighth of the layers, and every third between), and four for the rest."""
     types, count = {}, spec.num_hidden_layers
-    for layer in spec.layers:
+    for layer in spec.with_mtp().running_layers:
         if not (routed := layer.routed_params()):
             continue
         depth = layer.index - count // 8
@@ -45,20 +49,45 @@ def _fits_blocks(tensor: Tensor) -> bool:
     return tensor.type in FLOAT_TYPES and tensor.cols % 32 == 0
 
 
+def _quantized(weight: Weight, expert_types: Mapping[str, str], context: _kernels.Context) -> Weight:
+    param = weight.param
+    if param.role is Role.EXPERTS and _fits_blocks(weight.main):
+        return Weight(param, {**weight.tensors, "weight": to_blocks(context, weight.main, expert_types[param.name])})
+    if param.role is Role.LINEAR and _fits_blocks(weight.main):
+        return Weight(param, {**weight.tensors, **to_w8a8(weight.main)})
+    return weight
+
+
+def quantized_mtp(source: Checkpoint, context: _kernels.Context) -> Mapping[str, Tensor]:
+    """The MTP layer in the types of any other. One that cannot run is kept as it is, and `serve` will say why."""
+    try:
+        weights = mtp_weights(source)
+    except InputError:
+        return source.mtp
+    types = expert_types(source.spec)
+    return named_tensors(_quantized(_with_float_experts(weight), types, context) for weight in weights)
+
+
+def _with_float_experts(weight: Weight) -> Weight:
+    if weight.param.role is not Role.EXPERTS or weight.main.type != "I8":
+        return weight
+
+    def read(start: int, stop: int) -> Bytes:
+        return weight.dequantized(start, stop).view(np.uint8)
+
+    bias = {suffix: tensor for suffix, tensor in weight.tensors.items() if suffix == "bias"}
+    return Weight(weight.param, {"weight": replace(weight.main, type="F32", read=read), **bias})
+
+
 def quantize_merged(source: Checkpoint, context: _kernels.Context, destination: Destination) -> None:
     """Float experts become K-quants and other float projections W8A8. What is quantized already stays as it is."""
     if not source.kind.is_float and source.kind not in (Kind.INT4, Kind.W4A8):
         raise InputError(f"{source.path} is {source.kind}; quantize takes a float, FP8, INT4 or W4A8 checkpoint")
-    weights, types = dict(source.weights), expert_types(source.spec)
-    for name, weight in source.weights.items():
-        if weight.param.role is Role.EXPERTS and _fits_blocks(weight.main):
-            blocks = to_blocks(context, weight.main, types[name])
-            weights[name] = Weight(weight.param, {**weight.tensors, "weight": blocks})
-        elif weight.param.role is Role.LINEAR and _fits_blocks(weight.main):
-            weights[name] = Weight(weight.param, {**weight.tensors, **to_w8a8(weight.main)})
+    types = expert_types(source.spec)
+    weights = {name: _quantized(weight, types, context) for name, weight in source.weights.items()}
     if wide := sum(weight.main.type == "Q8_0" for weight in weights.values()):
         log.warning("%d expert tensors have rows that are not a multiple of 256, so they become Q8_0", wide)
-    write_merged(replace(source, weights=weights), [source], RECIPE, destination)
+    write_merged(replace(source, weights=weights, mtp=quantized_mtp(source, context)), [source], RECIPE, destination)
 
 
 def _projection_names(spec: ModelSpec) -> set[str]:
@@ -73,7 +102,7 @@ def quantize_w8a8(source: Checkpoint, destination: Destination) -> None:
     if not source.kind.is_float:
         raise InputError(f"{source.path} is {source.kind}; --format w8a8 takes a float or FP8 checkpoint")
     tensors, description = {}, {"version": "1.0.0", "model_quant_type": "W8A8_DYNAMIC"}
-    _, inventory = take_inventory(source.path, safetensors_file.read_files(source.files))
+    _, inventory = take_inventory(source.path, safetensors_file.read_files(source.files), source.spec)
     projections = _projection_names(source.spec)
     for module, parts in inventory.modules.items():
         is_projection = _NUMBER.sub(".", module) in projections

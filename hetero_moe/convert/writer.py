@@ -32,6 +32,7 @@ from hetero_moe.progress import Progress, byte_counter
 from hetero_moe.weights.files import SideFiles, find_tokenizer
 from hetero_moe.weights.formats import safetensors_file
 from hetero_moe.weights.tensor import DTYPES, Tensor
+from hetero_moe.weights.weight import named_tensors
 
 Piece = bytes | memoryview
 Shards = dict[str, dict[str, Tensor]]  # each file's tensors, by its name
@@ -96,7 +97,7 @@ def lay_out(stem: str, tensors: Mapping[str, Tensor], side_files: SideFiles) -> 
 
 def write_merged(model: Checkpoint, sources: list[Checkpoint], recipe: str, destination: Destination) -> None:
     find_tokenizer(model.path)
-    tensors = {f"{name}.{key}": each for name, weight in model.weights.items() for key, each in weight.tensors.items()}
+    tensors = named_tensors(model.weights.values())
     shards, small_files = lay_out("model", {**tensors, **model.mtp}, model.side_files)
     write_folder(Contents("hetero-moe-merged", shards, small_files, sources, recipe), destination)
 

@@ -6,7 +6,18 @@ from typing import Any, Generic, NamedTuple, Protocol
 
 from hetero_moe import _kernels
 from hetero_moe.devices.card.traits import Card
-from hetero_moe.devices.ops import Collectives, Experts, HostStep, KvCache, KvLayout, Ops, Step, T
+from hetero_moe.devices.ops import (
+    Collectives,
+    Experts,
+    HostStep,
+    KvCache,
+    KvLayout,
+    Ops,
+    StateCache,
+    StateLayout,
+    Step,
+    T,
+)
 from hetero_moe.weights.tensor import Bytes, Floats
 
 Forward = Callable[[Step[T]], list[T]]
@@ -80,6 +91,16 @@ class Device(ABC, Generic[T]):
 
     @abstractmethod
     def write_page(self, caches: Sequence[KvCache], page: int, data: Bytes) -> None: ...
+
+    @abstractmethod
+    def new_state_cache(self, layout: StateLayout, slots: int, logs: int) -> StateCache: ...
+
+    @abstractmethod
+    def read_state(self, caches: Sequence[StateCache], slot: int) -> Bytes:
+        """Like `read_page`."""
+
+    @abstractmethod
+    def write_state(self, caches: Sequence[StateCache], slot: int, data: Bytes) -> None: ...
 
     @abstractmethod
     def collectives(self, group: TensorGroup) -> Collectives[T]: ...

@@ -7,7 +7,7 @@ graph would miss, or look at a value in the middle of a step. Activations are [t
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
 
@@ -19,10 +19,30 @@ T = TypeVar("T")
 
 PAGE_SIZE = _kernels.PAGE_SIZE  # tokens
 MAX_HEAD_DIM = _kernels.MAX_HEAD_DIM
+MAX_DRAFTS = _kernels.MAX_DRAFTS  # of one sequence in a step, for a model with recurrent states
+ZERO_STATE, NO_STATE = -1, -2  # in place of a slot
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
+
+
+class Segment(NamedTuple):
+    """Rows of a step that carry one recurrent state forward. A sequence has several if the step takes snapshots.
+
+    Drafts never change a slot. They go on from a copy, and leave in the log what it takes to apply them later. The
+    sequence's next segment then replays those that were accepted, and the rest are simply never read.
+
+    So that a decode step has one entry for each row, a draft's row repeats its segment with no tokens and no target.
+    """
+
+    first_row: int
+    tokens: int  # that are certain
+    drafts: int  # the rows after those
+    source: int  # the slot that has the state before them, or ZERO_STATE
+    target: int  # the slot that gets the state after the certain tokens
+    log: int
+    replays: int  # how many logged drafts to apply first
 
 
 @dataclass(frozen=True)
@@ -36,6 +56,7 @@ class Step(Generic[T]):
     lengths: T  # [sequences], these tokens included
     pages: T  # [sequences, pages]
     logit_rows: T  # [at least 1]: the tokens whose logits are wanted
+    segments: T | None = None  # [segments, the fields of `Segment`], for a model with recurrent states
     hidden: T | None = None  # [tokens, hidden size]: their states, from the previous stage or for the MTP layer
     source: "HostStep | None" = None  # on a card: the step on the host that it is a copy of
 
@@ -76,6 +97,44 @@ class KvCache:
 
 
 @dataclass(frozen=True)
+class StateLayout:
+    """A cache of a fixed size for each sequence, in float32."""
+
+    values: int
+    draft_values: int  # that the log keeps of one draft
+
+
+@dataclass(frozen=True)
+class StateCache:
+    layout: StateLayout
+    slots: Any  # these two are in the device's own form
+    logs: Any
+
+
+@dataclass(frozen=True)
+class DeltaHeads:
+    """The sizes of a gated delta rule, whose arithmetic kernels/ops/recurrent.h gives."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    is_tiled: bool = False  # value head h has key head h % key_heads; else neighbours share one
+
+    @property
+    def channels(self) -> int:
+        """Of the queries, keys and values together."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def layout(self) -> StateLayout:
+        return StateLayout(
+            values=self.value_heads * self.key_dim * self.value_dim,
+            draft_values=self.value_heads * (self.key_dim + self.value_dim + 1),  # a key, an update and a decay
+        )
+
+
+@dataclass(frozen=True)
 class Routing:
     """How a router's logits choose experts."""
 
@@ -99,10 +158,27 @@ class LatentWeights:
     interleaved: bool  # as in `Ops.rotate`
 
 
-# From queries, keys and values. It stores the keys and values, and then attends.
-Attend = Callable[[T, T, T, Step[T]], T]
-# From queries (each head's no-RoPE part, then its RoPE part), the latent followed by the RoPE key, and the angles.
-LatentAttend = Callable[[T, T, T, Step[T]], T]
+class Attention(ABC, Generic[T]):
+    """Causal attention over one layer's paged cache. A step stores its keys and values, and then attends."""
+
+    @abstractmethod
+    def store(self, keys: T, values: T, step: Step[T]) -> None:
+        """A latent cache ignores the values."""
+
+    @abstractmethod
+    def attend(self, queries: T, step: Step[T]) -> T: ...
+
+
+class LatentCore(ABC, Generic[T]):
+    """Multi-head latent attention, between its input projections and its output projection."""
+
+    @abstractmethod
+    def store(self, compressed: T, angles: T, step: Step[T]) -> None:
+        """`compressed` is the latent, followed by the RoPE key."""
+
+    @abstractmethod
+    def attend(self, queries: T, angles: T, step: Step[T]) -> T:
+        """Each head of the queries has its no-RoPE part, and then its RoPE part."""
 
 
 class Norm(ABC, Generic[T]):
@@ -193,14 +269,27 @@ class Ops(ABC, Generic[T]):
         """A router's logits to each token's expert ids and weights. `bias` steers the choice, not the weights."""
 
     @abstractmethod
-    def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attend[T]:
-        """Causal attention of so many query heads. A latent cache ignores the values that it is given."""
+    def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attention[T]:
+        """For so many query heads."""
 
-    def load_fused_latent_attention(
-        self, cache: KvCache, weights: LatentWeights, scale: float
-    ) -> LatentAttend[T] | None:
+    def load_fused_latent_attention(self, cache: KvCache, weights: LatentWeights, scale: float) -> LatentCore[T] | None:
         """A vendor's own form of models/layers/mla.py, if the device has one for these sizes."""
         return None
+
+    @abstractmethod
+    def load_causal_conv(self, cache: StateCache, taps: Floats) -> Callable[[T, Step[T]], T]:
+        """SiLU of a causal convolution of each channel. `taps` is [width, channels], and the last is the token's own.
+        The state is the last width - 1 inputs."""
+
+    @abstractmethod
+    def load_delta_rule(
+        self, cache: StateCache, heads: DeltaHeads, rates: Floats, biases: Floats
+    ) -> Callable[[T, T, T, Step[T]], T]:
+        """From qkv, b and a to the value heads' outputs."""
+
+    @abstractmethod
+    def load_gated_norm(self, weight: Weight, epsilon: float) -> Callable[[T, T], T]:
+        """From x and a gate to each head's RMS norm, times silu(gate)."""
 
     @abstractmethod
     def rotate(self, x: T, angles: T, head_dim: int, interleaved: bool = False) -> T:
@@ -218,7 +307,7 @@ class Ops(ABC, Generic[T]):
 
     @abstractmethod
     def sigmoid_gate(self, x: T, gate: T) -> T:
-        """Each row of x times the sigmoid of its one value in `gate`."""
+        """x times the sigmoid of `gate`, which has one value for each of x's, or one for each row."""
 
     @abstractmethod
     def add(self, a: T, b: T) -> T: ...

@@ -11,6 +11,7 @@ import numpy as np
 from hetero_moe.cache.manager import CacheManager
 from hetero_moe.cache.paged import PagedGroup
 from hetero_moe.cache.sequence import Priority, Sequence
+from hetero_moe.cache.states import StateGroup
 from hetero_moe.engine.messages import Failure, Finish, Logprobs, Output, Request, Sampling
 from hetero_moe.engine.meter import Meter
 from hetero_moe.engine.sampling.grammar import GrammarCompiler, GrammarError
@@ -64,6 +65,14 @@ class _Generation:
         return "length" if len(self.sequence.tokens) == self.max_length else None
 
 
+def _cache_manager(worker: Worker) -> CacheManager:
+    options, plan, store = worker.config.options, worker.plan, worker.store
+    paged = PagedGroup(plan.pages, options.enable_prefix_caching, store.of("page") if store else None)
+    if not worker.runner.has_states:
+        return CacheManager(paged)
+    return CacheManager(paged, StateGroup(options.max_num_seqs, plan.snapshots, store.of("state") if store else None))
+
+
 class Engine:
     def __init__(self, worker: Worker, grammars: Callable[[], GrammarCompiler] | None = None) -> None:
         """`grammars` is called for each request that has one. The engine closes the worker's ranks and store."""
@@ -73,7 +82,7 @@ class Engine:
         for resource in (worker.ranks, worker.store):
             if resource:
                 weakref.finalize(self, resource.close)
-        self.cache = CacheManager(PagedGroup(plan.pages, options.enable_prefix_caching, worker.store))
+        self.cache = _cache_manager(worker)
         self.scheduler = Scheduler(self.cache, worker.step_limits)
         self.speculator = Speculator(options.speculation, self.runner, worker.step_limits.max_pages)
         log.info("speculation: %s", " and ".join(self.speculator.sources) or "off")
@@ -97,6 +106,7 @@ class Engine:
             wants_all_logits=sampling.prompt_logprobs is not None,
             priority=Priority.STREAMED if request.is_streamed else Priority.ONE_OFF,
             salt=sampling.cache_salt,
+            message_ends=tuple(at + 1 for at, token in enumerate(request.prompt) if token in sampling.turn_tokens),
         )
         grammar = None
         if sampling.grammar:
@@ -133,13 +143,15 @@ class Engine:
     def _run(self, chunks: list[Chunk]) -> list[Output | Failure]:
         start, clocks = time.perf_counter(), self.meter.clocks()
         chunks = self.speculator.add_drafts(chunks)
+        for chunk in chunks:
+            self.cache.prepare(chunk.sequence, chunk.stop)
         logits, states = self.runner.run(chunks)
         results: list[Output | Failure] = []
         for chunk in chunks:
             rows = chunk.logit_rows
             results += self._advance(chunk, logits[:rows])
             logits = logits[rows:]
-        self.speculator.catch_up(chunks, states)
+        self.speculator.note_states(chunks, states)
 
         seconds = time.perf_counter() - start
         self.meter.record(chunks, clocks)

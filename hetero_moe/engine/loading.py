@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic
 
-from hetero_moe.cache.memory import CacheMemory
+from hetero_moe.cache.memory import CacheMemory, CacheSizes
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.devices.device import Device, TensorGroup
 from hetero_moe.devices.ops import PAGE_SIZE, SingleRank, T, pages_for
@@ -34,18 +34,20 @@ def new_loader(
     device = experts.device
     collectives = device.collectives(group) if group and group.tensor_size > 1 else SingleRank()
     positions = pages_for(max_model_len) * PAGE_SIZE
-    return Loader(device.ops, collectives, weights, memory.allocate, experts.load, positions)
+    return Loader(
+        device.ops, collectives, weights, memory.allocate_pages, memory.allocate_states, experts.load, positions
+    )
 
 
 def load_model(
     experts: HostExperts[T],
     checkpoint: Checkpoint,
-    pages: int,
+    sizes: CacheSizes,
     max_model_len: int,
     group: TensorGroup | None = None,
     progress: Progress | None = None,
 ) -> LoadedModel[T]:
     """Loads it onto the device that `experts` belongs to."""
-    memory = CacheMemory(experts.device, pages)
+    memory = CacheMemory(experts.device, sizes)
     loader = new_loader(experts, memory, checkpoint.weights, max_model_len, group)
     return LoadedModel(experts.device, Decoder(checkpoint.spec, loader, progress), memory, experts, max_model_len)

@@ -37,6 +37,7 @@ class Sampling:
     grammar: str | None = None  # in llguidance's Lark
     banned: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the reply may not hold
     allowed: tuple[int, ...] | None = None  # the only tokens that it may hold
+    turn_tokens: frozenset[int] = frozenset()  # those that end a message, so that the prompt's can be found
     cache_salt: str = ""  # a request shares cached prefixes only with those of the same salt
 
 

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from hetero_moe.cache.memory import Unit
+from hetero_moe.cache.sequence import StateSlots
 from hetero_moe.devices.device import Device, Forward
-from hetero_moe.devices.ops import PAGE_SIZE, HostStep, T, pages_for
+from hetero_moe.devices.ops import PAGE_SIZE, ZERO_STATE, HostStep, T, pages_for
 from hetero_moe.engine.loading import LoadedModel
 from hetero_moe.engine.scheduler import Chunk
 from hetero_moe.engine.steps import Run, build_step
@@ -53,24 +55,28 @@ class Runner(Generic[T]):
         self.model, self.graphs, self._ranks = model, graphs, ranks
         self._spec = spec = model.decoder.spec
         self._parallel = parallel = ranks.group.parallel if ranks else ALONE
+        self.has_states = spec.has_states
         # So many ranks in a row hold the same pages, and only the first of them is asked for one.
-        self._cache_copies = parallel.tensor if all(layout.is_replicated for layout in spec.caches()) else 1
+        self._copies = {"page": parallel.tensor if spec.has_replicated_pages else 1, "state": 1}
 
-        def example(with_states: bool, size: int) -> HostStep:
-            runs = [Run([0], row % PAGE_SIZE, [0] * pages_for(model.max_model_len)) for row in range(size)]
-            return build_step(runs, np.zeros((size, spec.hidden_size), np.float32) if with_states else None)
+        def example(with_hidden: bool, with_states: bool, size: int) -> HostStep:
+            pages = [0] * pages_for(model.max_model_len)
+            state = StateSlots(resumes_from=ZERO_STATE) if with_states else None
+            runs = [Run([0], row % PAGE_SIZE, pages, state=state) for row in range(size)]
+            return build_step(runs, np.zeros((size, spec.hidden_size), np.float32) if with_hidden else None)
 
-        self._main = _Graphs(model.device, model.decoder, graphs, partial(example, parallel.stage > 0))
+        self._main = _Graphs(model.device, model.decoder, graphs, partial(example, parallel.stage > 0, self.has_states))
         self._mtp = None
         if spec.runs_mtp:
-            self._mtp = _Graphs(model.device, model.decoder.predict, graphs, partial(example, True))
+            self._mtp = _Graphs(model.device, model.decoder.predict, graphs, partial(example, True, False))
 
     @property
     def runs_mtp(self) -> bool:
         return self._mtp is not None
 
     def run(self, chunks: list[Chunk]) -> Results:
-        logits, *states = self._on_every_rank(self._run, build_step([Run.of(chunk) for chunk in chunks]))
+        step = build_step([Run.of(chunk, self.has_states) for chunk in chunks])
+        logits, *states = self._on_every_rank(self._run, step)
         return Results(logits[:, : self._spec.vocab_size], *states)
 
     def predict(self, runs: list[Run], states: Floats) -> tuple[list[int], Floats]:
@@ -78,12 +84,15 @@ class Runner(Generic[T]):
         logits, states = self._on_every_rank(self._predict, build_step(runs, states))
         return logits[:, : self._spec.vocab_size].argmax(1).tolist(), states.copy()
 
-    def read_page(self, page: int) -> list[Bytes]:
-        """Returns one part for each rank that holds something of its own."""
-        return self._on_every_rank(self._read_page, page)
+    def fill_mtp_cache(self, runs: list[Run], states: Floats) -> None:
+        self._on_every_rank(self._fill_mtp_cache, build_step(runs, states))
 
-    def write_page(self, page: int, parts: list[Bytes]) -> None:
-        self._on_every_rank(self._write_page, (page, parts))
+    def read_cache(self, unit: Unit, number: int) -> list[Bytes]:
+        """Returns one part for each rank that holds something of its own."""
+        return self._on_every_rank(self._read_cache, (unit, number))
+
+    def write_cache(self, unit: Unit, number: int, parts: list[Bytes]) -> None:
+        self._on_every_rank(self._write_cache, (unit, number, parts))
 
     def follow(self) -> Any:
         """Repeats rank 0's calls until it calls `release_followers`, and returns the result that it gives there."""
@@ -121,13 +130,18 @@ class Runner(Generic[T]):
     def _predict(self, step: HostStep) -> list[Floats]:
         return self._mtp(step) if self._mtp else []  # only the last stage has the layer
 
-    def _read_page(self, page: int) -> list[Bytes]:
-        if not self._ranks:
-            return [self.model.memory.read_page(page)]
-        is_copy = self._parallel.rank % self._cache_copies > 0
-        parts = self._ranks.group.gather_objects(None if is_copy else self.model.memory.read_page(page))
-        return parts[:: self._cache_copies]
+    def _fill_mtp_cache(self, step: HostStep) -> None:
+        if self._mtp:
+            self.model.device.run(self.model.decoder.fill_mtp_cache, step)
 
-    def _write_page(self, call: tuple[int, list[Bytes]]) -> None:
-        page, parts = call
-        self.model.memory.write_page(page, parts[self._parallel.rank // self._cache_copies])
+    def _read_cache(self, call: tuple[Unit, int]) -> list[Bytes]:
+        unit, number = call
+        if not self._ranks:
+            return [self.model.memory.read(unit, number)]
+        is_copy = self._parallel.rank % self._copies[unit] > 0
+        parts = self._ranks.group.gather_objects(None if is_copy else self.model.memory.read(unit, number))
+        return parts[:: self._copies[unit]]
+
+    def _write_cache(self, call: tuple[Unit, int, list[Bytes]]) -> None:
+        unit, number, parts = call
+        self.model.memory.write(unit, number, parts[self._parallel.rank // self._copies[unit]])

@@ -139,14 +139,12 @@ class Scheduler:
         return len(sequence.tokens) - self.cache.longest_hit(sequence) > step
 
     def _without_duplicates(self, sequences: list[Sequence]) -> list[Sequence]:
-        """Of sequences that would compute the same page, as with `n` or under one system prompt, only the oldest runs.
-        The others then find that page in the cache."""
-        kept, keys = [], set()
+        """Of sequences that would compute the same prefix, as with `n` or under one system prompt, only the oldest
+        runs. The others then find it in the cache."""
+        kept: list[Sequence] = []
         for sequence in sequences:
-            key = self.cache.next_key(sequence)
-            if key is None or key not in keys:
+            if not self.cache.awaits(sequence, kept):
                 kept.append(sequence)
-                keys.add(key)
         return kept
 
     def _within_page_limit(self, sequences: list[Sequence]) -> list[Sequence]:

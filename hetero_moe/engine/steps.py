@@ -1,10 +1,12 @@
 """From runs of tokens to the flat arrays that a device takes."""
 
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from hetero_moe.devices.ops import PAGE_SIZE, HostStep, Step
+from hetero_moe.cache.sequence import StateSlots
+from hetero_moe.devices.ops import NO_STATE, PAGE_SIZE, ZERO_STATE, HostStep, Segment, Step
 from hetero_moe.engine.scheduler import Chunk
 from hetero_moe.weights.tensor import Floats
 
@@ -17,11 +19,13 @@ class Run(NamedTuple):
     pages: list[int]
     logit_rows: int = 1  # how many of the last ones need logits
     is_decode: bool = False  # it is one token and its drafts
+    state: StateSlots | None = None  # if the layers that will run have recurrent states
 
     @classmethod
-    def of(cls, chunk: Chunk) -> Self:
+    def of(cls, chunk: Chunk, has_states: bool) -> Self:
         tokens = [*chunk.sequence.tokens[chunk.start : chunk.stop], *chunk.drafts]
-        return cls(tokens, chunk.start, chunk.sequence.pages, chunk.logit_rows, chunk.is_decode)
+        state = chunk.sequence.state if has_states else None
+        return cls(tokens, chunk.start, chunk.sequence.pages, chunk.logit_rows, chunk.is_decode, state)
 
 
 def build_step(runs: list[Run], hidden: Floats | None = None) -> HostStep:
@@ -32,7 +36,10 @@ def build_step(runs: list[Run], hidden: Floats | None = None) -> HostStep:
     query_starts = [0]
     lengths: list[int] = []
     page_lists: list[list[int]] = []
+    segments: list[Segment] = []
     for run in runs:
+        if run.state:
+            segments += _segments(run, run.state, first_row=len(tokens))
         places = range(run.start, run.start + len(run.tokens))
         # In decode each token has a row of its own in attention's tables. The step's shapes then depend only on its
         # number of tokens, and the graph of that size serves it however the drafts are spread.
@@ -56,5 +63,21 @@ def build_step(runs: list[Run], hidden: Floats | None = None) -> HostStep:
         lengths=np.array(lengths, np.int32),
         pages=pages,
         logit_rows=np.array(logit_rows or [0], np.int32),  # vendor ops refuse empty tensors
+        segments=np.array(segments, np.int32) if segments else None,
         hidden=hidden,
     )
+
+
+def _segments(run: Run, state: StateSlots, first_row: int) -> Iterator[Segment]:
+    """One up to each snapshot that the step takes, and one for the rest."""
+    drafts = len(run.tokens) - 1 if run.is_decode else 0
+    start, stop = run.start, run.start + len(run.tokens) - drafts
+    assert not (drafts and state.snapshots)
+    source, replays = state.own if start else ZERO_STATE, state.accepted_drafts
+    if state.resumes_from is not None:
+        source = state.resumes_from
+    for end, target in sorted({stop: state.own, **state.snapshots}.items()):
+        segment = Segment(first_row + start - run.start, end - start, drafts, source, target, state.own, replays)
+        yield segment
+        yield from [segment._replace(tokens=0, target=NO_STATE)] * drafts
+        start, source, replays = end, target, 0

@@ -7,7 +7,8 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from hetero_moe.cache.store import PageStore
+from hetero_moe.cache.memory import CacheSizes
+from hetero_moe.cache.store import PrefixStore
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.checkpoints.mtp import for_speculation
 from hetero_moe.checkpoints.sharding import shard, warn_of_widening
@@ -54,7 +55,7 @@ class Worker:
     runner: Runner[Any]
     step_limits: StepLimits
     ranks: "Ranks | None"
-    store: PageStore | None  # on rank 0 only
+    store: PrefixStore | None  # on rank 0 only
 
     @property
     def device(self) -> Device[Any]:
@@ -168,11 +169,12 @@ class _Startup:
         """Each rank plans for its own memory, and all take the smallest sizes. None loads before all have measured."""
         machine = this_machine(self.host, threads, self.device.card_memory(), provided_bytes)
         plan = make_plan(checkpoint, self.config.options, self.config.parallel, self.device.card, machine)
-        own = plan.refusal, plan.pages, plan.max_model_len, plan.streamed_tokens
-        refusals, pages, lengths, streamed = zip(*self._from_every_rank(own), strict=True)
+        own = plan.refusal, plan.pages, plan.max_model_len, plan.streamed_tokens, plan.snapshots
+        refusals, pages, lengths, streamed, snapshots = zip(*self._from_every_rank(own), strict=True)
         if refusal := next(filter(None, refusals), None):
             raise InputError(f"{checkpoint.path}: {refusal}")
         plan = replace(plan, pages=min(pages), max_model_len=min(lengths), streamed_tokens=min(streamed))
+        plan = replace(plan, snapshots=min(snapshots))
         _log_plan(plan)
         return plan
 
@@ -182,8 +184,10 @@ class _Startup:
         warn_of_widening(plan.checkpoint, part)
         experts = experts_for(self.device, expert_cache, plan.hot_experts)
         group = self.ranks.group if self.ranks else None
+        options = self.config.options
+        sizes = CacheSizes(plan.pages, options.max_num_seqs + plan.snapshots, options.draft_logs)
         try:
-            model = load_model(experts, part, plan.pages, plan.max_model_len, group, progress)
+            model = load_model(experts, part, sizes, plan.max_model_len, group, progress)
         finally:  # a damaged shard is also the likeliest cause of any other complaint about the weights
             part.confirm()
         self.config.model.confirm()
@@ -219,7 +223,7 @@ class _Startup:
             log.info("streamed prefill: off, since %s", reason)
         return range(0)
 
-    def _open_store(self, plan: Plan, runner: Runner[Any], weights_key: object) -> PageStore | None:
+    def _open_store(self, plan: Plan, runner: Runner[Any], weights_key: object) -> PrefixStore | None:
         options, parallel = self.config.options, self.config.parallel
         if not options.kv_cache_dir or parallel.rank:
             return None
@@ -228,7 +232,7 @@ class _Startup:
         offload = [plan.hot_experts > 0, options.streamed_prefill_tokens > 0] if self.device.card else []
         key = [weights_key, self.device.cache_key(), on_host, offload, parallel.tensor, parallel.pipeline]
         caps = int(1e9 * options.kv_cache_host_gb), int(1e9 * options.kv_cache_dir_gb)
-        store = PageStore(runner, [*key, runner.runs_mtp], options.kv_cache_dir, *caps)
+        store = PrefixStore(runner, [*key, runner.runs_mtp], options.kv_cache_dir, *caps)
         log.info("prefix cache: up to %g GB in %s", options.kv_cache_dir_gb, store.files.folder)
         return store
 
@@ -242,3 +246,5 @@ def _log_plan(plan: Plan) -> None:
     log.info("weights: %s from %s (%s)", checkpoint.spec.model_type, checkpoint.kind, listing)
     gigabytes = plan.pages * footprint.page_bytes / 1e9
     log.info("KV cache: %d tokens (up to %.1f GB), context %d", plan.pages * PAGE_SIZE, gigabytes, plan.max_model_len)
+    if state_bytes := footprint.state_bytes:
+        log.info("recurrent states: %.0f MB each, with room for %d snapshots", state_bytes / 1e6, plan.snapshots)

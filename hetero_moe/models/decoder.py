@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Generic
 
 from hetero_moe.devices.ops import Step, T
-from hetero_moe.models.layers.block import Block, BlockForward
+from hetero_moe.models.layers.block import Block, BlockForward, Caches
 from hetero_moe.models.loader import Batch, Loader
 from hetero_moe.models.residuals import LayerForward, Stream
 from hetero_moe.models.spec import Layer, ModelSpec
@@ -12,7 +12,9 @@ from hetero_moe.progress import Progress
 
 
 def build_block(block: Block, load: Loader[T]) -> BlockForward[T]:
-    return block.build(load, [load.allocate_cache(layout) for layout in block.caches()])
+    paged = [load.allocate_cache(layout) for layout in block.caches()]
+    states = [load.allocate_state(layout) for layout in block.states()]
+    return block.build(load, Caches(paged, states))
 
 
 def _build_layer(layer: Layer, model_load: Loader[T]) -> LayerForward[T]:
@@ -79,12 +81,20 @@ class Decoder(Generic[T]):
     def predict(self, step: Step[T]) -> list[T]:
         """Runs the MTP layer on each position's state and the token after it. Returns the logits for the token after
         that one, and the layer's own states, both for `step.logit_rows`."""
-        mtp = self._mtp
-        assert mtp and self._head and step.hidden is not None
-        inputs = self._ops.concat([mtp.token_norm(self._embed(step.tokens)), mtp.state_norm(step.hidden)])
-        stream = mtp.layer(Stream(mtp.project(inputs)), Batch(step), step.logit_rows)
-        states, _ = stream.normed(mtp.final_norm)
+        assert self._mtp and self._head
+        states, _ = self._run_mtp(Batch(step)).normed(self._mtp.final_norm)
         return [self._head.logits(states), states]
+
+    def fill_mtp_cache(self, step: Step[T]) -> list[T]:
+        """Like `predict`, but it only stores the layer's keys and values: no attention, experts or head."""
+        self._run_mtp(Batch(step, only_fills_caches=True))
+        return []
+
+    def _run_mtp(self, batch: Batch[T]) -> Stream[T]:
+        mtp, step = self._mtp, batch.step
+        assert mtp and step.hidden is not None
+        inputs = self._ops.concat([mtp.token_norm(self._embed(step.tokens)), mtp.state_norm(step.hidden)])
+        return mtp.layer(Stream(mtp.project(inputs)), batch, step.logit_rows)
 
     def _embed(self, tokens: T) -> T:
         """Only a stage's first rank has the table. The others add zeros to its rows."""

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from hetero_moe.errors import InputError, first_problem
 from hetero_moe.models.layers.block import Block
+from hetero_moe.models.layers.gated_delta import read_delta_or_attention
 from hetero_moe.models.layers.gqa import GroupedQueryAttention
 from hetero_moe.models.layers.mla import LatentAttention
 from hetero_moe.models.layers.moe import MoeNames, read_moe_or_mlp
@@ -27,6 +28,7 @@ class Family:
     # transformers' defaults for keys that released configs leave out. Asking it would cost each start some seconds.
     defaults: Config = field(default_factory=dict)
     ffn: ReadBlock = read_moe_or_mlp
+    transformers_type: str | None = None  # of its config class there, if that is not the family's name
 
 
 _COMMON = (
@@ -41,6 +43,12 @@ _QWEN_MOE = (*_MOE, "moe_intermediate_size", "norm_topk_prob", "decoder_sparse_s
 _GROUPED_MOE = (*_MOE, "moe_intermediate_size", "n_shared_experts", "n_group", "topk_group", "routed_scaling_factor")
 _DEEPSEEK_MOE = (*_GROUPED_MOE, "first_k_dense_replace")
 _MULTIPLIERS = ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
+
+_HYBRID = (
+    *_GQA, "attention_bias", "partial_rotary_factor", "layer_types", "full_attention_interval", "output_gate_type",
+    "linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim",
+    "linear_conv_kernel_dim",
+)  # fmt: skip
 
 _DEEPSEEK_NAMES = MoeNames(router_class="MoEGate")
 _MIXTRAL_NAMES = MoeNames(
@@ -58,6 +66,10 @@ _DEEPSEEK_V3 = Family(
     defaults={"norm_topk_prob": True, "rope_interleave": True},
 )
 
+_QWEN_SHARED_EXPERT = {"gated_shared_expert": True, "moe_names": MoeNames(shared="mlp.shared_expert")}
+_QWEN_HYBRID = {"use_qk_norm": True, "attn_output_gate": True, "norms_add_one": True}
+_HYBRID_DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25}
+
 FAMILIES = {
     "deepseek_v2": Family(
         LatentAttention.read,
@@ -65,7 +77,7 @@ FAMILIES = {
         fixed={"rope_interleave": True, "moe_names": _DEEPSEEK_NAMES},
     ),
     "deepseek_v3": _DEEPSEEK_V3,
-    "kimi_k2": _DEEPSEEK_V3,
+    "kimi_k2": replace(_DEEPSEEK_V3, transformers_type="deepseek_v3"),
     "glm4_moe": Family(
         GroupedQueryAttention.read,
         keys=(*_GQA, *_DEEPSEEK_MOE, "norm_topk_prob", "attention_bias", "use_qk_norm", "partial_rotary_factor"),
@@ -96,7 +108,7 @@ FAMILIES = {
     "qwen2_moe": Family(
         GroupedQueryAttention.read,
         keys=(*_GQA, *_WINDOW, *_QWEN_MOE, "attention_bias", "shared_expert_intermediate_size"),
-        fixed={"gated_shared_expert": True, "biases_output": False, "moe_names": MoeNames(shared="mlp.shared_expert")},
+        fixed={**_QWEN_SHARED_EXPERT, "biases_output": False},
         defaults={"attention_bias": True},
     ),
     "qwen3": Family(
@@ -107,6 +119,26 @@ FAMILIES = {
     ),
     "qwen3_moe": Family(
         GroupedQueryAttention.read, keys=(*_GQA, *_WINDOW, *_QWEN_MOE, "attention_bias"), fixed={"use_qk_norm": True}
+    ),
+    "qwen3_next": Family(
+        read_delta_or_attention,
+        keys=(*_HYBRID, *_QWEN_MOE, "shared_expert_intermediate_size"),
+        fixed={**_QWEN_HYBRID, **_QWEN_SHARED_EXPERT, "groups_inputs_by_key_head": True},
+        defaults={**_HYBRID_DEFAULTS, "norm_topk_prob": True, "num_nextn_predict_layers": 1},  # no key tells of MTP
+    ),
+    "qwen3_5": Family(
+        read_delta_or_attention,
+        keys=_HYBRID,
+        fixed=_QWEN_HYBRID,
+        defaults=_HYBRID_DEFAULTS,
+        transformers_type="qwen3_5_text",
+    ),
+    "qwen3_5_moe": Family(
+        read_delta_or_attention,
+        keys=(*_HYBRID, *_MOE, "moe_intermediate_size", "shared_expert_intermediate_size"),
+        fixed={**_QWEN_HYBRID, **_QWEN_SHARED_EXPERT, "norm_topk_prob": True},
+        defaults=_HYBRID_DEFAULTS,
+        transformers_type="qwen3_5_moe_text",
     ),
     "llama": Family(
         GroupedQueryAttention.read, keys=(*_GQA, "attention_bias", "mlp_bias"), fixed={"gguf_interleaves_rope": True}
@@ -146,7 +178,14 @@ def build_spec(config: Config, origin: Path) -> ModelSpec:
         mtp_layer = layer(keys.num_hidden_layers) if keys.num_nextn_predict_layers else None
     except ValidationError as error:
         raise InputError(f"{origin}: {first_problem(error)}") from None
-    return ModelSpec(**dict(keys), layers=layers, mtp_layer=mtp_layer)
+    blocks = {block for each in layers for block in (each.mixer, each.ffn)}
+    return ModelSpec(
+        **dict(keys),
+        layers=layers,
+        mtp_layer=mtp_layer,
+        has_states=any(block.states() for block in blocks),
+        has_replicated_pages=all(layout.is_replicated for block in blocks for layout in block.caches()),
+    )
 
 
 def _without_nones(config: Config) -> dict[str, Any]:

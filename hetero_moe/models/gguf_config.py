@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from hetero_moe.errors import InputError
 from hetero_moe.models.families import FAMILIES, build_spec
 from hetero_moe.models.spec import ModelSpec
@@ -37,6 +39,11 @@ _KEYS = {
     "expert_group_used_count": "topk_group",
     "expert_weights_scale": "routed_scaling_factor",
     "expert_weights_norm": "norm_topk_prob",
+    "full_attention_interval": "full_attention_interval",
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
 }
 _ROPE_KEYS = {
     "rope.freq_base": "rope_theta",
@@ -169,6 +176,21 @@ def _qwen3_moe(keys: _Metadata, raw: dict[str, Any]) -> None:
     raw["norm_topk_prob"] = True
 
 
+def _qwen3_next(keys: _Metadata, raw: dict[str, Any]) -> None:
+    raw["norm_topk_prob"] = True
+    _partial_rotary(keys, raw)
+    if (values := keys.number("ssm.inner_size")) and raw["linear_num_value_heads"]:
+        raw["linear_value_head_dim"] = values / raw["linear_num_value_heads"]
+    if (is_linear := keys.get("attention.recurrent_layers")) is not None:
+        kinds = np.where(np.ravel(is_linear), "linear_attention", "full_attention")
+        raw["layer_types"] = kinds[: max(0, int(raw["num_hidden_layers"]))].tolist()
+
+
+def _qwen3_5(keys: _Metadata, raw: dict[str, Any]) -> None:
+    _qwen3_next(keys, raw)
+    raw["tiles_value_heads"] = True
+
+
 def _llama(keys: _Metadata, raw: dict[str, Any]) -> None:
     if raw["num_experts"]:
         raw["model_type"] = "mixtral"
@@ -183,6 +205,9 @@ _ARCHITECTURES: dict[str, tuple[str, Callable[[_Metadata, dict[str, Any]], None]
     "qwen2moe": ("qwen2_moe", _qwen2_moe),
     "qwen3": ("qwen3", None),
     "qwen3moe": ("qwen3_moe", _qwen3_moe),
+    "qwen3next": ("qwen3_next", _qwen3_next),
+    "qwen35": ("qwen3_5", _qwen3_5),
+    "qwen35moe": ("qwen3_5_moe", _qwen3_5),
     "llama": ("llama", _llama),
     "granitemoe": ("granitemoe", None),
 }

@@ -21,6 +21,7 @@ _SYNONYMS = {
     "qkv_bias": "attention_bias",
     "num_mtp_layers": "num_nextn_predict_layers",
     "num_mtp_modules": "num_nextn_predict_layers",
+    "mtp_num_hidden_layers": "num_nextn_predict_layers",
 }
 # Released configs state these, and each family has defaults of its own for them, which we ask transformers for.
 _SIZES = {
@@ -28,6 +29,8 @@ _SIZES = {
     "max_position_embeddings", "rms_norm_eps", "kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim",
     "v_head_dim", "num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size",
     "n_shared_experts", "first_k_dense_replace", "n_group", "topk_group", "routed_scaling_factor", "sliding_window",
+    "linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim",
+    "linear_conv_kernel_dim",
 }  # fmt: skip
 # Keys that change the arithmetic but no tensor's name or shape, so that nothing else would notice them. Each has the
 # value that asks for nothing, which holds unless a block of the model has read another.
@@ -73,6 +76,11 @@ def _language_model(raw: Mapping[str, Any]) -> Mapping[str, Any]:
     if raw.get("model_type") == "kimi_k25":
         text = raw.get("text_config")
         return {**(text if isinstance(text, Mapping) else {}), "model_type": "kimi_k2"}
+    if raw.get("model_type") in ("qwen3_5", "qwen3_5_moe") and isinstance(text := raw.get("text_config"), Mapping):
+        is_tied = raw.get("tie_word_embeddings") or text.get("tie_word_embeddings")
+        return {**text, "model_type": raw["model_type"], "tie_word_embeddings": is_tied}
+    if raw.get("model_type") in ("qwen3_5_text", "qwen3_5_moe_text"):
+        return {**raw, "model_type": raw["model_type"].removesuffix("_text")}
     # msModelSlim's export for MindIE labels V2 and V3 alike. Only V3 has this way to choose experts.
     if raw.get("model_type") in ("deepseekv2", "deepseek_v2"):
         return {**raw, "model_type": "deepseek_v3" if raw.get("topk_method") == "noaux_tc" else "deepseek_v2"}
@@ -100,9 +108,9 @@ def _missing_sizes(model_type: str, given: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     from transformers import CONFIG_MAPPING
 
-    config_class = CONFIG_MAPPING["deepseek_v3" if model_type == "kimi_k2" else model_type]
+    config_class = CONFIG_MAPPING[FAMILIES[model_type].transformers_type or model_type]
     defaults = {_SYNONYMS.get(key, key): each.default for key, each in config_class.__dataclass_fields__.items()}
-    return {key: defaults[key] for key in missing}
+    return {key: defaults.get(key) for key in missing}
 
 
 def _rope_block(given: Mapping[str, Any], origin: Path) -> dict[str, Any]:
@@ -146,7 +154,7 @@ def _unapplied(spec: ModelSpec, family: Family, given: Mapping[str, Any], rope: 
     unapplied |= {key: rope[key] for key, value in in_rope.items() if rope.get(key) not in (None, value)}
 
     kinds = ["full_attention", "attention", *(["sliding_attention"] if in_effect.get("use_sliding_window") else [])]
-    layer_types = given.get("layer_types") or []
+    layer_types = [] if "layer_types" in family.keys else given.get("layer_types") or []
     if not isinstance(layer_types, list) or any(each not in kinds for each in layer_types):
         unapplied["layer_types"] = layer_types
     return unapplied

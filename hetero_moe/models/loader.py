@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Generic, Self
 
-from hetero_moe.devices.ops import Collectives, Experts, KvCache, KvLayout, Norm, Ops, Step, T
+from hetero_moe.devices.ops import Collectives, Experts, KvCache, KvLayout, Norm, Ops, StateCache, StateLayout, Step, T
 from hetero_moe.models.rope import Rotary
 from hetero_moe.weights.weight import Weight
 
@@ -12,8 +12,9 @@ from hetero_moe.weights.weight import Weight
 class Batch(Generic[T]):
     """A step, and the values that its layers share."""
 
-    def __init__(self, step: Step[T]) -> None:
+    def __init__(self, step: Step[T], only_fills_caches: bool = False) -> None:
         self.step = step
+        self.only_fills_caches = only_fills_caches  # nobody reads the outputs, so a mixer may stop once it has stored
         self.angles: dict[Rotary, T] = {}
 
 
@@ -23,6 +24,7 @@ class Loader(Generic[T]):
     collectives: Collectives[T]
     weights: Mapping[str, Weight]  # this rank's, under their names in the model
     allocate_cache: Callable[[KvLayout], KvCache]
+    allocate_state: Callable[[StateLayout], StateCache]
     load_experts: Callable[[Weight, Weight, Weight], Experts[T]]  # from gate, up and down
     positions: int  # more than any token's position
     prefix: str = ""  # of the names in one layer

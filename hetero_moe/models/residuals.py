@@ -8,7 +8,8 @@ from hetero_moe.devices.ops import Norm, Ops, T
 from hetero_moe.models.keys import Factor, Keys, Width
 from hetero_moe.models.layers.block import BlockForward
 from hetero_moe.models.loader import Batch, Loader
-from hetero_moe.weights.params import Cut, Param, Role
+from hetero_moe.models.norms import norm_param
+from hetero_moe.weights.params import Param
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,14 @@ class PreNorm(Keys, frozen=True):
     hidden_size: Width
     rms_norm_eps: Factor = 1e-6
     residual_multiplier: Factor = 1
+    norms_add_one: bool = False
 
     def mixer_norm(self) -> Param:
-        return Param("attn_norm", Role.NORM, (self.hidden_size,), Cut.REPLICATED, "input_layernorm")
+        return norm_param("attn_norm", self.hidden_size, "input_layernorm", self.norms_add_one)
 
     def ffn_norm(self) -> Param:
-        shape, hf_name = (self.hidden_size,), "post_attention_layernorm"
-        return Param("ffn_norm", Role.NORM, shape, Cut.REPLICATED, hf_name, gguf_alias="post_attention_norm")
+        hf_name, alias = "post_attention_layernorm", "post_attention_norm"
+        return norm_param("ffn_norm", self.hidden_size, hf_name, self.norms_add_one, alias)
 
     def build(self, load: Loader[T], mixer: BlockForward[T], ffn: BlockForward[T]) -> LayerForward[T]:
         ops = load.ops
@@ -60,6 +62,8 @@ class PreNorm(Keys, frozen=True):
         def forward(stream: Stream[T], batch: Batch[T], wanted_rows: T | None) -> Stream[T]:
             x, residual = stream.normed(mixer_norm)
             x = mixer(x, residual, batch)
+            if batch.only_fills_caches:
+                return stream
             if wanted_rows is not None:
                 x = ops.take_rows(x, wanted_rows)
                 residual = ops.take_rows(residual, wanted_rows)

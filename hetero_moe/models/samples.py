@@ -18,4 +18,10 @@ SAMPLES: dict[str, dict[str, Any]] = {
         "qk_rope_head_dim": 64, "v_head_dim": 128, "num_experts": 256, "n_group": 8, "topk_group": 4,
         "n_shared_experts": 1, "first_k_dense_replace": 1, "routed_scaling_factor": 1,
     },
+    "Qwen3.5": {
+        **_COMMON, "model_type": "qwen3_5_moe", "head_dim": 256, "num_attention_heads": 4, "num_key_value_heads": 2,
+        "num_experts": 16, "shared_expert_intermediate_size": 256, "full_attention_interval": 2,
+        "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4,
+    },
 }  # fmt: skip

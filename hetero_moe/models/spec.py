@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from hetero_moe.devices.ops import KvLayout
+from hetero_moe.devices.ops import KvLayout, StateLayout
 from hetero_moe.errors import InputError
 from hetero_moe.models.keys import Count, CountOrZero, Factor, Keys, Size, Width
 from hetero_moe.models.layers.block import Block, RoutedParams
 from hetero_moe.models.layers.moe import expert_rotations
+from hetero_moe.models.norms import norm_param
 from hetero_moe.models.residuals import PreNorm
 from hetero_moe.placement.parallel import Parallel
 from hetero_moe.weights.params import Cut, Param, Role
@@ -65,6 +66,7 @@ class ModelKeys(Keys, frozen=True):
     tie_word_embeddings: bool = False
     embedding_multiplier: Factor = 1
     logits_scaling: Factor = 1
+    norms_add_one: bool = False
 
 
 class ModelSpec(ModelKeys, frozen=True):
@@ -72,6 +74,9 @@ class ModelSpec(ModelKeys, frozen=True):
 
     layers: tuple[Layer, ...]
     mtp_layer: Layer | None  # the first multi-token prediction layer, if the config has any
+    # These two are of the whole model even in a rank's share, since all ranks must agree on them.
+    has_states: bool
+    has_replicated_pages: bool
     runs_mtp: bool = False
     has_embedding: bool = True
     has_head: bool = True
@@ -87,6 +92,9 @@ class ModelSpec(ModelKeys, frozen=True):
     def caches(self) -> list[KvLayout]:
         return [layout for block in self.blocks().elements() for layout in block.caches()]
 
+    def states(self) -> list[StateLayout]:
+        return [layout for block in self.blocks().elements() for layout in block.states()]
+
     @property
     def max_model_len(self) -> int:
         return min(block.max_model_len for block in self.blocks())
@@ -96,7 +104,7 @@ class ModelSpec(ModelKeys, frozen=True):
         if self.has_embedding:
             yield Param("token_embd", Role.EMBEDDING, self.head_param().shape, Cut.FIRST_RANK, "model.embed_tokens")
         if self.has_head:
-            yield Param("output_norm", Role.NORM, (self.hidden_size,), Cut.REPLICATED, "model.norm")
+            yield norm_param("output_norm", self.hidden_size, "model.norm", self.norms_add_one)
         if self.has_head and not self.tie_word_embeddings:
             yield self.head_param()
         for layer in self.layers:
@@ -112,10 +120,10 @@ class ModelSpec(ModelKeys, frozen=True):
         hidden = self.hidden_size
         yield from layer.params()
         for param in (
-            Param("nextn.enorm", Role.NORM, (hidden,), Cut.REPLICATED, "enorm"),
-            Param("nextn.hnorm", Role.NORM, (hidden,), Cut.REPLICATED, "hnorm"),
+            norm_param("nextn.enorm", hidden, "enorm", self.norms_add_one),
+            norm_param("nextn.hnorm", hidden, "hnorm", self.norms_add_one),
             Param("nextn.eh_proj", Role.FLOAT_LINEAR, (hidden, 2 * hidden), Cut.REPLICATED, "eh_proj"),
-            Param("nextn.shared_head_norm", Role.NORM, (hidden,), Cut.REPLICATED, "shared_head.norm"),
+            norm_param("nextn.shared_head_norm", hidden, "shared_head.norm", self.norms_add_one),
         ):
             yield param.in_layer(layer.index)
 

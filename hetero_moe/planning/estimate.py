@@ -14,7 +14,7 @@ from hetero_moe.models.spec import ModelSpec
 from hetero_moe.weights.params import Param, Role
 from hetero_moe.weights.quantizers import to_w8a8
 from hetero_moe.weights.tensor import Tensor
-from hetero_moe.weights.weight import Weight
+from hetero_moe.weights.weight import Weight, named_tensors
 
 
 def _no_rows(start: int, stop: int) -> NoReturn:
@@ -30,10 +30,12 @@ def _weight(param: Param, expert_type: str | None) -> Weight:
     return Weight(param, tensors)
 
 
-def estimated(spec: ModelSpec, path: Path) -> Checkpoint:
+def estimated(spec: ModelSpec, path: Path, has_mtp: bool = True) -> Checkpoint:
+    """Unless `has_mtp` is False, the files are taken to have the MTP layer that the config tells of."""
     types = expert_types(spec)
     weights = {param.name: _weight(param, types.get(param.name)) for param in spec.params()}
-    return Checkpoint(Kind.MERGED, path, [], spec, weights, {})
+    mtp = [_weight(param, types.get(param.name)) for param in spec.mtp_params() if has_mtp]
+    return Checkpoint(Kind.MERGED, path, [], spec, weights, named_tensors(mtp))
 
 
 def open_or_estimate(model: str, quantizes: bool) -> Checkpoint:
@@ -44,4 +46,6 @@ def open_or_estimate(model: str, quantizes: bool) -> Checkpoint:
     if path.is_dir() and not any(path.glob("*.safetensors")) and not any(path.rglob("*.gguf")):
         return estimated(read_config(path), path)
     checkpoint = open_checkpoint(path)
-    return estimated(checkpoint.spec, path) if quantizes and checkpoint.kind.is_float else checkpoint
+    if quantizes and checkpoint.kind.is_float:
+        return estimated(checkpoint.spec, path, has_mtp=bool(checkpoint.mtp))
+    return checkpoint

@@ -1,13 +1,13 @@
 """The memory that a model takes on the host and on a card, worked out from its headers and its declarations."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.devices.card.traits import TRANSFER_BYTES, Card
-from hetero_moe.devices.ops import PAGE_SIZE
+from hetero_moe.devices.ops import MAX_DRAFTS, PAGE_SIZE
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.options import EngineOptions
 from hetero_moe.weights.params import Role
@@ -16,6 +16,7 @@ from hetero_moe.weights.weight import Weight
 _PROCESS_BYTES = 400 << 20  # both interpreters, the tokenizer, and the buffers of loading
 _LOGIT_ROWS = 256
 _CARD_WORKSPACE_BYTES = 2 << 30  # ops' workspaces, pieces of attention, the rotary table, and the allocator's slack
+_CARD_EXTRA_STATES = 2  # see devices/card/states.py
 
 
 class Offload(NamedTuple):
@@ -35,6 +36,8 @@ class Footprint:
     host_working: int  # at the peak of the largest step
     page_bytes: int
     max_model_len: int
+    state_bytes: int  # of one sequence, or one snapshot
+    log_bytes: int  # of one sequence's drafts
     card_weights: int = 0  # if there are any, the KV cache and attention are on the card too
     card_working: int = 0
     offload: Offload | None = None
@@ -48,8 +51,10 @@ def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptio
     """The memory that a placed checkpoint needs, or a rank's share of one."""
     spec, tokens, on_host = checkpoint.spec, options.max_num_batched_tokens, host_weights(checkpoint, card)
     host_working = _host_working_bytes(checkpoint, tokens, runs_blocks=card is None)
+    state_bytes = 4 * sum(layout.values for layout in spec.states())
+    log_bytes = 4 * MAX_DRAFTS * sum(layout.draft_values for layout in spec.states())
     if not card:
-        return Footprint(spec, on_host, host_working, page_bytes(spec), spec.max_model_len)
+        return Footprint(spec, on_host, host_working, page_bytes(spec), spec.max_model_len, state_bytes, log_bytes)
     on_card = [weight for weight in checkpoint.weights.values() if not weight.on_host]
     card_experts = [weight for weight in on_card if weight.param.role is Role.EXPERTS]
     # Activations have 16 bits. The card's experts hold a token's hidden state three times for each of its choices.
@@ -63,8 +68,10 @@ def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptio
         host_working=host_working + 3 * max((weight.nbytes for weight in card_experts), default=0),
         page_bytes=page_bytes(spec, card.min_head_dim),
         max_model_len=min(spec.max_model_len, card.max_model_len),
+        state_bytes=state_bytes,
+        log_bytes=log_bytes,
         card_weights=sum(card.held_bytes(weight, "matmul" not in options.plain_ops) for weight in on_card),
-        card_working=_CARD_WORKSPACE_BYTES + tokens * token_bytes,
+        card_working=_CARD_WORKSPACE_BYTES + tokens * token_bytes + _CARD_EXTRA_STATES * state_bytes,
         offload=_offload(card, on_host, token_bytes),
     )
 
@@ -80,13 +87,16 @@ def page_bytes(spec: ModelSpec, min_head_dim: int = 0) -> int:
 
 def on_one_host(ranks: list[Footprint]) -> Footprint:
     """Of ranks that share a host's memory and have a card each. A card's figures are the most that any needs."""
-    pages = [each.page_bytes for each in ranks]
+    # The caches are on the cards, if there are any.
+    together: Callable[[list[int]], int] = max if ranks[0].card_weights else sum
     offloads = [each.offload for each in ranks if each.offload]
     return replace(
         ranks[0],
         on_host=[weight for each in ranks for weight in each.on_host],
         host_working=sum(each.host_working for each in ranks),
-        page_bytes=max(pages) if ranks[0].card_weights else sum(pages),
+        page_bytes=max(1, together([each.page_bytes for each in ranks])),  # a stage may have no attention layer
+        state_bytes=together([each.state_bytes for each in ranks]),
+        log_bytes=together([each.log_bytes for each in ranks]),
         card_weights=max(each.card_weights for each in ranks),
         card_working=max(each.card_working for each in ranks),
         offload=Offload(*map(max, zip(*offloads, strict=True))) if offloads else None,

@@ -12,7 +12,7 @@ from hetero_moe.options import EngineOptions
 from hetero_moe.placement.parallel import Parallel
 from hetero_moe.planning.footprint import Footprint, Offload, footprint_of, on_one_host
 from hetero_moe.planning.machine import Machine
-from hetero_moe.planning.sizing import size_cache
+from hetero_moe.planning.sizing import count_snapshots, size_cache
 
 _HOST_CACHE_SHARE = 0.5  # of the spare bytes, when no flag sizes the cache; the rest is for whatever else runs here
 STREAMING = "for streamed prefill"
@@ -55,6 +55,7 @@ class Plan:
     nodes: list[Budget]
     hot_experts: int = 0  # of each layer
     streamed_tokens: int = 0  # the longest step that there is room to stream
+    snapshots: int = 0  # of recurrent states, for the prefix cache
     pages: int = 0
     max_model_len: int = 0
     refusal: str | None = None
@@ -86,6 +87,8 @@ def make_plan(
         host=_host_budget(footprint, machine, options),
         nodes=_node_budgets(footprint, machine),
     )
+    if checkpoint.spec.has_states:
+        plan = _with_states(plan, options)
     if plan.card and footprint.offload:
         plan = _with_offload(plan, plan.card, footprint.offload, options)
     if overdrawn := [budget for budget in plan.budgets if budget.spare < 0]:
@@ -120,6 +123,18 @@ def _node_budgets(footprint: Footprint, machine: Machine) -> list[Budget]:
         Budget(f"NUMA node {number}", {"for weights": int(node.share * weights)}, node.available, advice)
         for number, node in machine.nodes.items()
     ]
+
+
+def _with_states(plan: Plan, options: EngineOptions) -> Plan:
+    footprint = plan.footprint
+    running_bytes = options.max_num_seqs * footprint.state_bytes + options.draft_logs * footprint.log_bytes
+    budget = plan.cache_budget.plus("for recurrent states", running_bytes)
+    budget = replace(budget, advice="; ".join(filter(None, [budget.advice, "each of --max-num-seqs has a state"])))
+    spare = (1 if plan.card else _HOST_CACHE_SHARE) * budget.spare
+    snapshots = count_snapshots(options, footprint.state_bytes, int(spare))
+    budget = budget.plus("for snapshots", snapshots * footprint.state_bytes)
+    plan = replace(plan, snapshots=snapshots)
+    return replace(plan, card=budget) if plan.card else replace(plan, host=budget)
 
 
 def _with_offload(plan: Plan, card: Budget, offload: Offload, options: EngineOptions) -> Plan:

@@ -8,6 +8,18 @@ from hetero_moe.options import EngineOptions
 
 log = logging.getLogger(__name__)
 
+_SNAPSHOT_SHARE = 0.25  # of the memory for caches
+_SNAPSHOTS_A_REQUEST, _USUAL_SNAPSHOTS = 4, 64  # a conversation keeps about five
+
+
+def count_snapshots(options: EngineOptions, state_bytes: int, spare_bytes: int) -> int:
+    if not options.enable_prefix_caching:
+        return 0
+    if options.state_snapshots is not None:
+        return options.state_snapshots
+    wanted = max(_USUAL_SNAPSHOTS, _SNAPSHOTS_A_REQUEST * options.max_num_seqs)
+    return min(wanted, int(_SNAPSHOT_SHARE * max(0, spare_bytes)) // max(1, state_bytes))
+
 
 def size_cache(
     options: EngineOptions, model_len: int, page_bytes: int, spare_bytes: int, share: float

@@ -131,6 +131,7 @@ class Frontend:
             grammar=grammar,
             banned=self._spellings(settings.bad_words),
             allowed=None if settings.allowed_token_ids is None else tuple(settings.allowed_token_ids),
+            turn_tokens=endings,
             cache_salt=settings.cache_salt,
         )
         self.limits.check(prompt, sampling)

@@ -17,7 +17,7 @@ class Role(Enum):
     EMBEDDING = auto()
     HEAD = auto()
     NORM = auto()
-    VECTOR = auto()  # any other with one axis, such as a router's correction bias. It lives with the op that reads it.
+    VECTOR = auto()  # any other small float weight, such as a correction bias. It lives with the op that reads it.
     LINEAR = auto()
     FLOAT_LINEAR = auto()  # one that quantizers leave alone
     ROUTER = auto()  # left alone too, and float32 on a card, since its near ties are too fine for 16 bits
@@ -41,12 +41,18 @@ class Cut(Enum):
 
 
 class Fused(NamedTuple):
-    """A larger tensor of a file that has the parameter's rows from `first` on, among `total`. In a stack, that holds
-    for each matrix."""
+    """A larger tensor of a file, which has the parameter's rows among its `total`. In a stack, each matrix has."""
 
     name: str
-    first: int
+    rows: tuple[range, ...]
     total: int
+
+    @classmethod
+    def run(cls, name: str, first: int, count: int, total: int) -> "Fused":
+        return cls(name, (range(first, first + count),), total)
+
+    def renamed(self, prefix: str) -> "Fused":
+        return self._replace(name=prefix + self.name)
 
 
 @dataclass(frozen=True)
@@ -59,13 +65,16 @@ class Param:
     _: KW_ONLY
     needs_bias: bool = False
     row_groups: int | None = None  # for Cut.ROWS: so many runs of rows stay whole. With more ranks, they are repeated.
+    sections: tuple[int, ...] = ()  # the lengths of parts of the cut axis, of each of which a rank gets its share
     active_experts: int | None = None  # for experts: how many a token uses
     hf_fused: Fused | None = None
     hf_may_lack: bool = False  # exporters drop it, and `merge` then takes the GGUF's
+    from_hf: Callable[[Tensor], Tensor] | None = None  # turns a checkpoint's weight into the one that the op takes
     gguf_alias: str | None = None  # another name that it has in some GGUFs
-    gguf_fused: Fused | None = None
+    gguf_fused: tuple[Fused, ...] = ()  # converters differ in what they join
     gguf_parts: tuple["Param", ...] = ()  # what some GGUFs hold in its place
     from_gguf: Callable[[Tensor], Tensor] | None = None  # undoes what llama.cpp's converter has done to its tensors
+    is_negative: bool = False  # as a rate of decay is; random weights must be so too
     stays_on_card: bool = False  # it is part of an op whose data is there, so no placement rule can move it
     rule_class: str | None = None  # its class in placement rules, if the role does not say
     # `in_layer` sets these two.
@@ -92,9 +101,9 @@ class Param:
             self,
             name=ours + self.name,
             hf_name=self.hf_name and theirs + self.hf_name,
-            hf_fused=self.hf_fused and self.hf_fused._replace(name=theirs + self.hf_fused.name),
+            hf_fused=self.hf_fused and self.hf_fused.renamed(theirs),
             gguf_alias=self.gguf_alias and ours + self.gguf_alias,
-            gguf_fused=self.gguf_fused and self.gguf_fused._replace(name=ours + self.gguf_fused.name),
+            gguf_fused=tuple(each.renamed(ours) for each in self.gguf_fused),
             gguf_parts=tuple(part.in_layer(layer, block_class) for part in self.gguf_parts),
             layer=layer,
             block_class=block_class,

@@ -1,8 +1,9 @@
 """Lazy tensors. Rows are read only when asked for, so readers, converters and writers compose in bounded memory."""
 
+import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -149,6 +150,45 @@ def row_range(tensor: Tensor, first: int, count: int) -> Tensor:
     )
 
 
+def row_ranges(tensor: Tensor, ranges: Sequence[range]) -> Tensor:
+    """Those rows, one range after another."""
+    starts = list(itertools.accumulate(map(len, ranges), initial=0))
+
+    def read(start: int, stop: int) -> Bytes:
+        wanted = (rows[max(0, start - at) : max(0, stop - at)] for rows, at in zip(ranges, starts, strict=False))
+        return _joined([tensor.read(rows.start, rows.stop) for rows in wanted if rows])
+
+    return replace(tensor, shape=(starts[-1], tensor.cols), read=read)
+
+
+def column_ranges(tensor: Tensor, ranges: Sequence[range]) -> Tensor:
+    parts = [column_range(tensor, columns.start, len(columns)) for columns in ranges]
+
+    def read(start: int, stop: int) -> Bytes:
+        return np.concatenate([part.read(start, stop) for part in parts], axis=1)
+
+    return parts[0] if len(parts) == 1 else replace(tensor, shape=(tensor.rows, sum(map(len, ranges))), read=read)
+
+
+def leading_ranges(parts: Mapping[str, Tensor], ranges: Sequence[range]) -> Parts:
+    """Some ranges of the first axis of a module's weight, with the scales and biases that go with them."""
+    shape = parts["weight"].shape
+    count = sum(map(len, ranges))
+
+    def select(suffix: str, tensor: Tensor) -> Tensor:
+        if len(shape) == 1:
+            return replace(column_ranges(tensor, ranges), shape=(count,))
+        if suffix.startswith("input_") and len(shape) == 2:  # one value for the whole matrix
+            return tensor
+        if suffix != "weight" and tensor.rows % shape[0]:
+            tensor = as_column(tensor)
+        each = tensor.rows // shape[0]
+        part = row_ranges(tensor, [range(each * own.start, each * own.stop) for own in ranges])
+        return replace(part, shape=(count, *shape[1:])) if suffix == "weight" else part
+
+    return {suffix: select(suffix, tensor) for suffix, tensor in parts.items()}
+
+
 def as_column(small: Tensor) -> Tensor:
     count = small.rows * small.cols
     return replace(small, shape=(count, 1), read=lambda a, b: small.read(0, small.rows).reshape(count, -1)[a:b])
@@ -158,10 +198,6 @@ def rows_of_each(stack: Tensor, first: int, count: int) -> Tensor:
     """The same range of rows from each matrix of a stack."""
     matrices, rows, _ = stack.shape
     return stacked([row_range(stack, matrix * rows + first, count) for matrix in range(matrices)])
-
-
-def value_range(vector: Tensor, first: int, count: int) -> Tensor:
-    return replace(column_range(vector, first, count), shape=(count,))
 
 
 def column_range(tensor: Tensor, first: int, count: int) -> Tensor:
@@ -208,6 +244,13 @@ def mapped(tensor: Tensor, type: str, cols: int, convert: Callable[[Bytes], NDAr
         return _joined([convert(chunk).view(np.uint8) for _, chunk in tensor.chunks(start, stop)])
 
     return Tensor(type, (*tensor.shape[:-1], cols), tensor.origin, read)
+
+
+def elementwise(tensor: Tensor, function: Callable[[Floats], Floats]) -> Tensor:
+    """A float32 tensor of the function's values. One that is not of floats is left for its `Weight` to refuse."""
+    if tensor.type not in FLOAT_TYPES:
+        return tensor
+    return mapped(tensor, "F32", tensor.cols, lambda rows: function(decode(tensor.type, rows).astype(np.float32)))
 
 
 def _joined(pieces: list[Bytes]) -> Bytes:

@@ -149,6 +149,11 @@ class Weight:
         return scales
 
 
+def named_tensors(weights: Iterable[Weight]) -> dict[str, Tensor]:
+    """As a merged folder names them."""
+    return {f"{each.param.name}.{suffix}": tensor for each in weights for suffix, tensor in each.tensors.items()}
+
+
 def sizes_by_type(weights: Iterable[Weight]) -> str:
     sizes: Counter[str] = Counter()
     for weight in weights:

@@ -7,6 +7,7 @@
 #include "ops/attention.h"
 #include "ops/experts.h"
 #include "ops/linear.h"
+#include "ops/recurrent.h"
 #include "ops/route.h"
 #include "ops/rowwise.h"
 
@@ -16,6 +17,7 @@ namespace {
 using In = Array2<const float>;
 using Out = Array2<float>;
 using Indices = Array1<const int32_t>;
+using Table = Array2<const int32_t>;
 using Vector = Array1<const float>;
 using Bias = std::optional<Vector>;
 template <class T>
@@ -125,8 +127,8 @@ void bind_graph(nb::module_& module) {
         nb::arg("cache"), array("keys"), array("values"), array("slots"));
     def(
         "attention",
-        [](Context& c, const Shared<KvCache>& cache, const Indices& starts, const Indices& lengths,
-           const Array2<const int32_t>& pages, const In& queries, const float& scale, const Out& out) {
+        [](Context& c, const Shared<KvCache>& cache, const Indices& starts, const Indices& lengths, const Table& pages,
+           const In& queries, const float& scale, const Out& out) {
             const Sequences sequences{exactly(starts, pages.shape(0) + 1), exactly(lengths, pages.shape(0)),
                                       rows(pages)};
             attention(c, *cache, sequences, rows(queries), scale, rows(out));
@@ -134,9 +136,31 @@ void bind_graph(nb::module_& module) {
         nb::arg("cache"), array("query_starts"), array("lengths"), array("pages"), array("queries"), nb::arg("scale"),
         array("out"));
     def(
+        "gated_norm",
+        [](Context& c, const In& x, const In& gate, const Vector& weight, const float& epsilon, const Out& out) {
+            gated_norm(c, rows(x), rows(gate), weight.data(), weight.size(), epsilon, rows(out));
+        },
+        array("x"), array("gate"), array("weight"), nb::arg("epsilon"), array("out"));
+    def(
+        "causal_conv",
+        [](Context& c, const Out& slots, const Out& logs, const Table& segments, const In& weights, const In& x,
+           const Out& out) {
+            causal_conv(c, {rows(slots), rows(logs), rows(segments)}, rows(weights), rows(x), rows(out));
+        },
+        array("slots"), array("logs"), array("segments"), array("weights"), array("x"), array("out"));
+    def(
+        "delta_rule",
+        [](Context& c, const Out& slots, const Out& logs, const Table& segments, const DeltaHeads& heads,
+           const Vector& rates, const Vector& biases, const In& qkv, const In& b, const In& a, const Out& out) {
+            delta_rule(c, {rows(slots), rows(logs), rows(segments)}, heads, exactly(rates, heads.value_heads),
+                       exactly(biases, heads.value_heads), rows(qkv), rows(b), rows(a), rows(out));
+        },
+        array("slots"), array("logs"), array("segments"), nb::arg("heads"), array("rates"), array("biases"),
+        array("qkv"), array("b"), array("a"), array("out"));
+    def(
         "submit",
         [](Context&, const Shared<Mailbox>& mailbox, const Shared<ExpertLayer>& layer, const In& hidden,
-           const Array2<const int32_t>& ids, const In& weights,
+           const Table& ids, const In& weights,
            const Out& out) { mailbox->submit({layer.get(), rows(hidden), rows(ids), rows(weights), rows(out)}); },
         nb::arg("mailbox"), nb::arg("layer"), array("hidden"), array("ids"), array("weights"), array("out"));
     def("wait", [](Context& c, const Shared<Mailbox>& mailbox) { mailbox->wait(c); }, nb::arg("mailbox"));

@@ -8,6 +8,7 @@
 #include "ops/attention.h"
 #include "ops/ceilings.h"
 #include "ops/experts.h"
+#include "ops/recurrent.h"
 #include "ops/route.h"
 #include "ops/shared_file.h"
 
@@ -28,6 +29,7 @@ NB_MODULE(_kernels, module) {
     nb::set_leak_warnings(false);  // a traceback that outlives the interpreter's modules is not a leak
     module.attr("PAGE_SIZE") = kPageSize;
     module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+    module.attr("MAX_DRAFTS") = kMaxDrafts;
     module.attr("LAYOUT_VERSION") = kLayoutVersion;
     module.def("supported_isas", [] {
         std::vector<std::string> names;
@@ -170,6 +172,9 @@ NB_MODULE(_kernels, module) {
     nb::class_<RouteRule>(module, "RouteRule")
         .def(nb::init<bool, int, int, int, bool, float>(), nb::arg("sigmoid"), nb::arg("groups"),
              nb::arg("kept_groups"), nb::arg("group_votes"), nb::arg("normalize"), nb::arg("factor"));
+    nb::class_<DeltaHeads>(module, "DeltaHeads")
+        .def(nb::init<int, int, int, int, bool>(), nb::arg("key_heads"), nb::arg("value_heads"), nb::arg("key_dim"),
+             nb::arg("value_dim"), nb::arg("is_tiled"));
     bind_graph(module);
     bind_handoff(module);
 }

@@ -75,6 +75,34 @@ void compare(const Isa& isa, const std::string& kernel, Run run) {
                                      std::to_string(got[i]) + " where its scalar twin gave " + std::to_string(want[i]));
 }
 
+void check_recurrent(const Isa& isa, std::mt19937& random) {
+    constexpr int kCount = 48;
+    const Floats a = random_floats(random, kCount, 4), b = random_floats(random, kCount, 4);
+    const Floats matrix = random_floats(random, kCount * kStateColumns, 1);
+    const auto compare_output = [&](const char* kernel, size_t size, auto write) {
+        compare(isa, kernel, [&](const Isa& each) {
+            Floats out(size);
+            write(each, out.data());
+            return out;
+        });
+    };
+    compare_output("sigmoid_gate", kCount,
+                   [&](const Isa& each, float* out) { each.sigmoid_gate(a.data(), b.data(), out, kCount); });
+    compare_output("gated_norm", kCount, [&](const Isa& each, float* out) {
+        each.gated_norm(a.data(), b.data(), matrix.data(), 0.1f, out, kCount);
+    });
+    compare_output("convolve", kCount, [&](const Isa& each, float* out) {
+        const float* inputs[] = {a.data(), b.data(), a.data()};
+        each.convolve(inputs, 3, matrix.data(), 2 * kCount, out, kCount);
+    });
+    compare_output("read_state", 2 * kStateColumns, [&](const Isa& each, float* out) {
+        each.read_state(matrix.data(), kCount, a.data(), b.data(), out, out + kStateColumns);
+    });
+    compare_output("update_state", matrix.size(), [&](const Isa& each, float* out) {
+        each.update_state(matrix.data(), kCount, 0.7f, a.data(), b.data(), out);
+    });
+}
+
 }  // namespace
 
 void check_extremes(const Isa& isa, int tokens, uint8_t weights, float activations) {
@@ -134,6 +162,7 @@ void check_against_scalar(const Isa& isa, int cols, int tokens, unsigned seed) {
         std::transform(halves, halves + kPageSize, out.begin(), half_to_float);
         return out;
     });
+    check_recurrent(isa, random);
 }
 
 }  // namespace hm

@@ -13,6 +13,7 @@ namespace hm {
 
 constexpr int kMaxTileTokens = 64;
 constexpr int kPageSize = 128;
+constexpr int kStateColumns = 32;  // of a delta rule's state, in one block
 
 // out[t * out_stride + r] = row r of the tile . inputs[t], for 16 rows and up to kMaxTileTokens tokens.
 struct TileJob {
@@ -53,6 +54,18 @@ struct Isa {
     // For the KV cache. A value that does not fit becomes NaN, which fails its request; clipping would be a silent
     // error, and an infinite key could give a score that softmax ignores.
     void (*to_halves)(const float* x, int count, Half* out);
+
+    // out = sigmoid(gate) * x
+    void (*sigmoid_gate)(const float* gate, const float* x, float* out, int count);
+    // out = x / rms(x) * weight * silu(gate), for one head.
+    void (*gated_norm)(const float* x, const float* gate, const float* weight, float epsilon, float* out, int count);
+    // out[c] = silu(the sum over i of weights[i * stride + c] * inputs[i][c]), for `taps` inputs.
+    void (*convolve)(const float* const* inputs, int taps, const float* weights, int stride, float* out, int count);
+    // The two halves of the delta rule, on a block of [rows, kStateColumns]. The first multiplies a key and a query by
+    // it. The second sets to = from * decay + key^T update, and may work in place.
+    void (*read_state)(const float* state, int rows, const float* key, const float* query, float* by_key,
+                       float* by_query);
+    void (*update_state)(const float* from, int rows, float decay, const float* key, const float* update, float* to);
 
     // Ceilings for `bench`: read all of `bytes` through several streams; run the peak int8 loop and count its products.
     uint64_t (*read_streams)(const uint8_t* data, size_t bytes, int streams);

@@ -80,8 +80,10 @@ void multiply(const TileJob& job) {
     }
 }
 
+float silu(float x) { return x / (1 + std::exp(-x)); }
+
 void swiglu(const float* gate, const float* up, float* out) {
-    for (int i = 0; i < kTileRows; ++i) out[i] = gate[i] / (1 + std::exp(-gate[i])) * up[i];
+    for (int i = 0; i < kTileRows; ++i) out[i] = silu(gate[i]) * up[i];
 }
 
 ScoreStats exp_scores(float* scores, int visible, float scale) {
@@ -97,6 +99,41 @@ void blend(float* sum, float keep, const float* x, float weight, int count) {
 
 void to_halves(const float* x, int count, Half* out) {
     for (int i = 0; i < count; ++i) out[i] = float_to_half(std::fabs(x[i]) <= kHalfMax ? x[i] : NAN);
+}
+
+void sigmoid_gate(const float* gate, const float* x, float* out, int count) {
+    for (int i = 0; i < count; ++i) out[i] = x[i] / (1 + std::exp(-gate[i]));
+}
+
+void gated_norm(const float* x, const float* gate, const float* weight, float epsilon, float* out, int count) {
+    float squares = 0;
+    for (int i = 0; i < count; ++i) squares += x[i] * x[i];
+    const float factor = 1 / std::sqrt(squares / count + epsilon);
+    for (int i = 0; i < count; ++i) out[i] = x[i] * factor * weight[i] * silu(gate[i]);
+}
+
+void convolve(const float* const* inputs, int taps, const float* weights, int stride, float* out, int count) {
+    for (int c = 0; c < count; ++c) {
+        float sum = 0;
+        for (int i = 0; i < taps; ++i) sum += weights[i * stride + c] * inputs[i][c];
+        out[c] = silu(sum);
+    }
+}
+
+void read_state(const float* state, int rows, const float* key, const float* query, float* by_key, float* by_query) {
+    std::fill_n(by_key, kStateColumns, 0.f);
+    std::fill_n(by_query, kStateColumns, 0.f);
+    for (int row = 0; row < rows; ++row)
+        for (int c = 0; c < kStateColumns; ++c) {
+            by_key[c] += state[row * kStateColumns + c] * key[row];
+            by_query[c] += state[row * kStateColumns + c] * query[row];
+        }
+}
+
+void update_state(const float* from, int rows, float decay, const float* key, const float* update, float* to) {
+    for (int row = 0; row < rows; ++row)
+        for (int c = 0; c < kStateColumns; ++c)
+            to[row * kStateColumns + c] = from[row * kStateColumns + c] * decay + key[row] * update[c];
 }
 
 uint64_t read_streams(const uint8_t* data, size_t bytes, int streams) {
@@ -149,6 +186,11 @@ const Isa kScalar{
     exp_scores,
     blend,
     to_halves,
+    sigmoid_gate,
+    gated_norm,
+    convolve,
+    read_state,
+    update_state,
     read_streams,
     peak_int8_loop,
 };

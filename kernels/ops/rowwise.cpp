@@ -37,6 +37,16 @@ void rms_norm(Context& context, Rows<const float> x, const float* weight, const 
     });
 }
 
+void gated_norm(Context& context, Rows<const float> x, Rows<const float> gate, const float* weight, int width,
+                float epsilon, Rows<float> out) {
+    require(width > 0 && width % kTileRows == 0 && x.cols % width == 0, kMisfit);
+    require(gate.has_shape(x.rows, x.cols) && out.has_shape(x.rows, x.cols), kMisfit);
+    for_each_row(context, int64_t{x.rows} * (x.cols / width), width, [&](int64_t head) {
+        const int64_t at = head * width;
+        context.isa.gated_norm(x.data + at, gate.data + at, weight, epsilon, out.data + at, width);
+    });
+}
+
 void mean_square(Context& context, Rows<const float> x, Rows<float> out) {
     require(out.has_shape(x.rows, 1), kMisfit);
     for_each_row(context, x.rows, x.cols, [&](int64_t t) { out[t][0] = sum_of_squares(x[t], x.cols) / x.cols; });
@@ -85,8 +95,10 @@ void swiglu(Context& context, Rows<const float> gate, Rows<const float> up, Rows
 }
 
 void sigmoid_gate(Context& context, Rows<const float> x, Rows<const float> gate, Rows<float> out) {
-    require(gate.has_shape(x.rows, 1) && out.has_shape(x.rows, x.cols), kMisfit);
+    const bool is_elementwise = gate.cols == x.cols && x.cols % kTileRows == 0;
+    require(gate.rows == x.rows && (is_elementwise || gate.cols == 1) && out.has_shape(x.rows, x.cols), kMisfit);
     for_each_row(context, x.rows, x.cols, [&](int64_t t) {
+        if (is_elementwise) return context.isa.sigmoid_gate(gate[t], x[t], out[t], x.cols);
         const float factor = 1 / (1 + std::exp(-gate[t][0]));
         for (int i = 0; i < x.cols; ++i) out[t][i] = x[t][i] * factor;
     });

@@ -10,6 +10,10 @@ namespace hm {
 void rms_norm(Context& context, Rows<const float> x, const float* weight, const float* bias, int width, float epsilon,
               Rows<float> out);
 
+// out = x / rms(x) * weight * silu(gate), for each head of `width` values.
+void gated_norm(Context& context, Rows<const float> x, Rows<const float> gate, const float* weight, int width,
+                float epsilon, Rows<float> out);
+
 // The two halves of a norm whose row is cut across ranks. Between them, the ranks average their mean squares.
 void mean_square(Context& context, Rows<const float> x, Rows<float> out);
 void normalize(Context& context, Rows<const float> x, Rows<const float> mean_squares, const float* weight,
@@ -30,7 +34,7 @@ void copy_columns(Context& context, Rows<const float> x, int from, int to, int w
 // out = silu(gate) * up
 void swiglu(Context& context, Rows<const float> gate, Rows<const float> up, Rows<float> out);
 
-// out[t] = x[t] * sigmoid(gate[t][0])
+// out = x * sigmoid(gate). The gate has one value for each of x's, or one for each row.
 void sigmoid_gate(Context& context, Rows<const float> x, Rows<const float> gate, Rows<float> out);
 
 // angles[t] = the cosines, then the sines, of positions[t] * frequencies, all times `gain`.

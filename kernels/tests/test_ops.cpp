@@ -7,6 +7,7 @@
 #include "ops/attention.h"
 #include "ops/experts.h"
 #include "ops/linear.h"
+#include "ops/recurrent.h"
 #include "ops/route.h"
 #include "tests/expect.h"
 
@@ -63,7 +64,39 @@ std::vector<float> run_layer(const Isa& isa, bool latent, const std::vector<size
     return out;
 }
 
+// A prompt in two segments, a token with two drafts, and a token after one of those was accepted. The outputs must be
+// those of the same tokens in one segment.
+std::vector<float> run_recurrence(const Isa& isa, const std::vector<size_t>& threads, bool in_steps) {
+    Context context(some_nodes(threads), isa);
+    Pool::Lease lease(context.pool);
+    std::mt19937 random(1);
+    constexpr DeltaHeads kHeads{1, 2, 32, 64, false};
+    constexpr int kChannels = 2 * 32 + 2 * 64, kLogged = 2 * (32 + 64 + 1), kRows = 10;
+    Buffer x(kRows, kChannels), taps(4, kChannels), gates(kRows, 2), mixed(kRows, kChannels), out(kRows, 2 * 64);
+    for (Buffer* buffer : {&x, &taps, &gates})
+        for (float& value : *buffer) value = std::normal_distribution<float>(0, 1)(random);
+    Buffer inputs(2, 3 * kChannels), input_log(kMaxDrafts, kChannels), states(2, 2 * 32 * 64), log(kMaxDrafts, kLogged);
+    const float rates[] = {-0.1f, -0.01f}, biases[] = {0, 1};
+    const auto run = [&](std::vector<int32_t> table) {
+        const Rows<const int32_t> segments{table.data(), static_cast<int>(table.size() / 7), 7};
+        causal_conv(context, {inputs.view, input_log.view, segments}, taps.view, x.view, mixed.view);
+        delta_rule(context, {states.view, log.view, segments}, kHeads, rates, biases, mixed.view, gates.view,
+                   gates.view, out.view);
+    };
+    if (in_steps) {
+        run({0, 5, 0, -1, 1, 0, 0, 5, 2, 0, 1, 0, 0, 0});
+        run({7, 1, 2, 0, 0, 0, 0});
+        run({9, 1, 0, 0, 0, 0, 1});
+    } else {
+        run({0, kRows, 0, -1, 0, 0, 0});
+    }
+    EXPECT(throws([&] { run({0, 1, 0, 2, 0, 0, 0}); }));
+    return out;
+}
+
 int main() {
+    for (const Isa* isa : supported_isas())
+        EXPECT(run_recurrence(*isa, {1}, false) == run_recurrence(*isa, {2, 1}, true));
     for (const Isa* isa : supported_isas())
         for (bool latent : {false, true}) EXPECT(run_layer(*isa, latent, {1}) == run_layer(*isa, latent, {2, 1, 3}));
 }

@@ -13,8 +13,9 @@ from hetero_moe.placement.rules import read_rules
 from tests import builders, launched
 from tests.architectures import SETTINGS
 from tests.full_size import save_sparse
+from tests.gguf_builder import all_f32, save_gguf
 from tests.launched import on_ranks
-from tests.reference import assert_near
+from tests.reference import assert_near, assert_states_hold, row_errors
 from tests.running import other_process, run_merge
 from tests.standin import scenarios
 from tests.standin.build import WHEELS
@@ -97,7 +98,7 @@ def test_a_gguf_on_its_own(npu, small, family):
 @pytest.mark.parametrize(
     ("family", "changes", "named"),
     [
-        ("qwen3", {"head_dim": 256}, "4 heads of 256"),
+        ("qwen3", {"head_dim": 192}, "4 heads of 192"),
         ("deepseek_v3", {"kv_lora_rank": 128, "qk_rope_head_dim": 32}, "interleaved heads of 32"),
         ("deepseek_v3", {"rope_interleave": False, "n_group": 8, "topk_group": 4}, "for routing"),
     ],
@@ -128,10 +129,11 @@ def test_rules_move_experts_to_the_card_and_linears_to_the_cpu(npu, small, tmp_p
     assert "npu_grouped_matmul" in ops and "npu_moe_token_unpermute" in npu(scenarios.schemas_hold, path, rules=rules)
 
 
-def test_a_decode_step_is_one_replay_one_sync_and_the_length_updates(npu, small):
-    ops, counts = npu(scenarios.one_replay, small("deepseek_v3", "merged", True))
-    assert ops == ["npu_fused_infer_attention_score"] * 3
-    assert counts == {"syncs": 1, "replays": 1, "callbacks": 6}  # the embedding and two layers' experts
+@pytest.mark.parametrize(("family", "attention", "moe"), [("deepseek_v3", 3, 2), ("qwen3_5_moe", 1, 3)])
+def test_a_decode_step_is_one_replay_one_sync_and_the_length_updates(npu, small, family, attention, moe):
+    ops, counts = npu(scenarios.one_replay, small(family, "merged", True))
+    assert ops == ["npu_fused_infer_attention_score"] * attention
+    assert counts == {"syncs": 1, "replays": 1, "callbacks": 2 * (1 + moe)}  # the embedding, and the layers' experts
 
 
 def test_projections_of_one_input_are_one_matmul(npu, small):
@@ -178,7 +180,7 @@ def test_w4a8_experts_in_groups(npu, tmp_path):
 def test_two_cards_agree_with_the_cpu(standin_env, tmp_path, small, like_kimi):
     qwen = small("qwen3_moe", "merged", True)
     cases = [(like_kimi, (2, 1, True)), (qwen, (2, 1, False)), (qwen, (1, 2, True))]
-    cases.append((small("minimax_m2", "merged", True), (2, 1, False)))
+    cases += [(small(family, "merged", True), (2, 1, False)) for family in ("minimax_m2", "qwen3_5_moe")]
     calls = {case: (launched.steps, {"path": case[0], "sizes": case[1], "device": "npu"}) for case in cases}
     for (path, _), steps in on_ranks(2, calls, tmp_path, standin_env | {"STANDIN_CARDS": "2"})[0].items():
         assert_near(steps, path, 0.04)
@@ -196,9 +198,32 @@ def test_the_crossover_is_measured_at_start(npu, small):
     )
 
 
-def test_drafts_and_stored_pages(npu, with_mtp, tmp_path):
-    results = npu(scenarios.drafted_and_stored, with_mtp("some"), tmp_path, device="npu", dtype="float16")
-    scenarios.assert_drafted_and_stored(results, with_mtp("some"))
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_moe"])
+def test_drafts_and_stored_pages(npu, with_mtp, tmp_path, family):
+    results = npu(scenarios.drafted_and_stored, with_mtp("some", family), tmp_path, device="npu", dtype="float16")
+    scenarios.assert_drafted_and_stored(results, with_mtp("some", family))
+
+
+@pytest.mark.parametrize("form", ["float", "gguf"])
+def test_states_through_snapshots_and_drafts(npu, small, tmp_path, form):
+    path = small("qwen3_5", calm=True)
+    path = path if form == "float" else save_gguf(path, tmp_path / "tiled.gguf", all_f32)
+    assert_states_hold(npu(scenarios.with_drafts_and_snapshots, path, device="npu", dtype="float16"), path)
+
+
+def test_the_chunked_recurrence_does_not_drift_over_8000_tokens(npu):
+    (outputs, state), (want, want_state) = (
+        npu(scenarios.long_recurrence, "npu", 8000),
+        scenarios.long_recurrence("cpu", 8000),
+    )
+    want_state = want_state.reshape(2, 4, 128, 32).transpose(0, 2, 1, 3).ravel()  # the CPU holds it in blocks
+    assert row_errors(state, want_state) < 1e-4 and row_errors(outputs, want).max() < 0.004  # outputs are bfloat16
+
+
+def test_a_release_that_refuses_heads_of_256_gets_the_unfused_form(npu, small):
+    steps, slow_routes, _ = npu(scenarios.refusing_wide_heads, small("qwen3_5", calm=True))
+    assert_near(steps, small("qwen3_5", calm=True), 0.004)
+    assert slow_routes == ["unfused torch ops for attention (2 heads of 256 on 2 KV heads)"]
 
 
 def test_static_w8a8_fits_the_older_schemas(npu, like_r1):
@@ -215,7 +240,7 @@ def test_the_older_releases_have_the_functions_that_we_call(version):
 
 
 def test_an_op_with_no_model_is_an_error(npu):
-    with pytest.raises(AssertionError, match=r"no model of aten\.cumsum"):
+    with pytest.raises(AssertionError, match=r"no model of aten\.cumprod"):
         npu(scenarios.unmodelled)
 
 

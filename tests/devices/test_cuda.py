@@ -9,8 +9,8 @@ import pytest
 from hetero_moe.devices.cuda.traits import CUDA
 from hetero_moe.options import EngineOptions
 from tests import builders
-from tests.gguf_builder import save_gguf
-from tests.reference import assert_near
+from tests.gguf_builder import all_f32, save_gguf
+from tests.reference import assert_near, assert_states_hold
 from tests.running import assert_one_message, other_process, run_command
 from tests.standin import cuda, scenarios
 
@@ -72,6 +72,19 @@ def test_drafts_and_stored_pages(gpu, tmp_path):
     path = builders.save_with_mtp(tmp_path, "glm4_moe", "some", layers=1)
     results = gpu(scenarios.drafted_and_stored, path, tmp_path, device="cuda", dtype="float16", enforce_eager=True)
     scenarios.assert_drafted_and_stored(results, path)
+
+
+def test_states_through_snapshots_and_drafts(gpu, shallow, tmp_path):
+    source = shallow("qwen3_5", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+    for path in (source, save_gguf(source, tmp_path / "tiled.gguf", all_f32)):
+        options = {"device": "cuda", "dtype": "float16", "enforce_eager": True}
+        assert_states_hold(gpu(scenarios.with_drafts_and_snapshots, path, **options), path)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_moe"])
+def test_captured_hybrids(gpu, shallow, family):
+    path = shallow(family, num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+    assert_near(gpu(scenarios.on_card, path, device="cuda", dtype="float16"), path, 0.004)
 
 
 def test_the_hardware_check_runs(gpu):

@@ -17,14 +17,18 @@ from hetero_moe import LLM, SamplingParams
 from hetero_moe.engine.distributed.watchdog import Watchdog
 from hetero_moe.placement.rules import read_rules
 from tests import builders, launched
+from tests.gguf_builder import all_f32, save_gguf
 from tests.launched import free_port, on_ranks, torchrun
 from tests.reference import assert_near, assert_rounds_no_worse
 from tests.running import assert_one_message, engine_for, run_command, serving, wait_for
 from tests.standin.scenarios import assert_drafted_and_stored, steps_of
 
 MODES = {"tp": (2, 1, False), "tp+ep": (2, 1, True), "pp": (1, 2, False), "tp x pp": (2, 2, False)}
-FLOATS, QUANTIZED = ("deepseek", "qwen", "one kv head", "minimax", "minimax, one kv head"), ("kimi", "gguf", "mixed")
-MTP_FAMILIES = "deepseek_v3", "glm4_moe"  # whose caches are repeated and cut
+FLOATS, QUANTIZED = (
+    ("deepseek", "qwen", "one kv head", "minimax", "minimax, one kv head", "next", "tiled heads"),
+    ("kimi", "gguf", "mixed"),
+)
+MTP_FAMILIES = "deepseek_v3", "glm4_moe", "qwen3_5_moe"  # whose caches are repeated, cut, and partly states
 ASK = {"prompt": "the fox", "temperature": 0, "max_tokens": 8, "ignore_eos": True}
 
 
@@ -32,8 +36,10 @@ ASK = {"prompt": "the fox", "temperature": 0, "max_tokens": 8, "ignore_eos": Tru
 def paths(small, like_kimi, tmp_path_factory):
     folder = tmp_path_factory.mktemp("minimax")
     return {
+        "next": small("qwen3_next", calm=True),
+        "tiled heads": save_gguf(small("qwen3_5_moe", calm=True), folder / "tiled.gguf", all_f32),
         "minimax": small("minimax_m2", calm=True),
-        "minimax, one kv head": builders.save_model(folder, "minimax_m2", calm=True, num_key_value_heads=1),
+        "minimax, one kv head": builders.save_model(folder / "one", "minimax_m2", calm=True, num_key_value_heads=1),
         "deepseek": small("deepseek_v3", calm=True),
         "qwen": small("qwen2_moe", calm=True),
         "one kv head": small("qwen2", calm=True),

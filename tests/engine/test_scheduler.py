@@ -8,6 +8,7 @@ from hetero_moe.cache.paged import PagedGroup
 from hetero_moe.cache.sequence import Priority, Sequence
 from hetero_moe.devices.ops import PAGE_SIZE
 from hetero_moe.engine.scheduler import MAX_SCORED_TOKENS, Scheduler, StepLimits
+from tests.cache.fake_model import FakeModel
 
 
 def new_scheduler(pages, max_sequences, max_tokens, caches_prefixes=True, **limits):
@@ -20,48 +21,55 @@ def next_chunks(scheduler):
     return scheduler.schedule()
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_workloads_never_leak_a_page_or_share_one_wrongly(seed):
-    """A fake model writes a digest of the text so far into each slot, and must find its whole history there."""
+@pytest.mark.parametrize("seed", range(60))
+def test_random_workloads_never_leak_a_page_or_a_state_or_share_one_wrongly(seed):
     rng = random.Random(seed)
     pages, most, budget = rng.randint(5, 12), rng.randint(1, 6), rng.choice([6, 50, 512])
-    scheduler = new_scheduler(pages, most, budget, seed % 8 > 0, max_pages=pages if seed % 2 else 999, max_seconds=1)
-    slots, ends, digests, texts = [[None] * PAGE_SIZE for _ in range(pages)], {}, {}, [[]]
+    caches_prefixes = seed % 8 > 0
+    snapshots = rng.choice([0, 1, 3, 20]) * caches_prefixes if seed % 3 else None
+    disk = ({}, {}) if caches_prefixes and seed % 5 < 2 else None
+    limits = {"max_pages": pages if seed % 2 else 999, "max_seconds": 1}
+    model = FakeModel(pages, most, budget, snapshots, caches_prefixes, disk, lambda: rng.random() < 0.1, **limits)
+    scheduler, pool, ends, texts = model.scheduler, model.cache.paged.pool, {}, [[]]
+
+    def draft(chunk):
+        room = min(PAGE_SIZE * len(chunk.sequence.pages), ends[chunk.sequence]) - chunk.stop - 1
+        return rng.choices([0, 1], k=max(0, min(room, rng.choice([0, 1, 4]))))
+
     for step in range(50000):
         if len(texts) < 16 and (not ends or rng.random() < 0.05):
             earlier = rng.choice(texts)  # a next turn, a retry, or a branch from an earlier text
             tokens = earlier[: rng.choice([999, rng.randint(0, 400)])] + rng.choices([0, 1], k=rng.choice([0, 9, 200]))
-            scheduler.add(sequence := Sequence(step, tokens[:500] or [0], rng.random() < 0.2))
-            ends[sequence], digests[sequence] = len(sequence.tokens) + rng.randint(1, 130), []
+            message_ends = tuple(sorted(rng.sample(range(500), 3)))
+            scheduler.add(
+                sequence := Sequence(step, tokens[:500] or [0], rng.random() < 0.2, message_ends=message_ends)
+            )
+            ends[sequence] = len(sequence.tokens) + rng.randint(1, 130)
             texts.append(sequence.tokens)
         if rng.random() < 0.003:
-            scheduler.remove(sequence := rng.choice(list(ends)))
+            model.remove(sequence := rng.choice(list(ends)))
             del ends[sequence]
-        chunks = next_chunks(scheduler)
+        chunks = model.schedule()
         assert bool(chunks) == bool(ends) and len(chunks) <= most
         assert sum(chunk.stop - chunk.start for chunk in chunks) <= budget
         assert sum(chunk.logit_rows for chunk in chunks) <= MAX_SCORED_TOKENS + most
         assert sum(len(chunk.sequence.pages) for chunk in chunks) <= scheduler.limits.max_pages
         holders = Counter(page for each in ends for page in each.pages)
-        assert len(holders) + scheduler.cache.paged.pool.available == pages
+        assert len(holders) + pool.available == pages
         scheduler.record_time(chunks, rng.choice([0.1, 0.9, 9]))
-        for chunk in chunks:
-            sequence, digest = chunk.sequence, digests[chunk.sequence]
-            for token in sequence.tokens[len(digest) :]:
-                digest.append(hash((token, *digest[-1:])))
-            for at in range(chunk.start, chunk.stop):
-                page = sequence.pages[at // PAGE_SIZE]
-                assert holders[page] == 1
-                slots[page][at % PAGE_SIZE] = digest[at]
-            assert [each for page in sequence.pages for each in slots[page]][: chunk.stop] == digest[: chunk.stop]
-            scheduler.cache.commit(chunk.sequence, chunk.stop)
-            if not sequence.remaining:
-                sequence.tokens.append(rng.randint(0, 1))
-            if len(sequence.tokens) == ends[sequence]:
-                scheduler.remove(sequence)
-                del ends[sequence]
+        for chunk in model.run(chunks, draft) if chunks else ():
+            sequence, accepted = chunk.sequence, rng.randint(0, len(chunk.drafts))
+            assert disk or all(holders[sequence.pages[at // PAGE_SIZE]] == 1 for at in range(chunk.start, chunk.stop))
+            if chunk.stop == len(sequence.tokens):
+                sequence.tokens += [*chunk.drafts[:accepted], rng.randint(0, 1)]
+                sequence.wants_all_logits = False
+            model.cache.commit(sequence, chunk.stop + accepted)
+        model.cache.save()
+        for sequence in [each for each, end in ends.items() if len(each.tokens) == end]:
+            model.remove(sequence)
+            del ends[sequence]
         if len(texts) == 16 and not ends:
-            assert scheduler.cache.paged.pool.available == pages
+            assert pool.available == pages and (snapshots is None or model.cache.states.pool.available == snapshots)
             return
     pytest.fail("some sequence never finished")
 

@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 
 from hetero_moe import LLM, SamplingParams
 from hetero_moe.cache.sequence import Sequence
+from hetero_moe.cache.states import StateGroup
 from hetero_moe.checkpoints.sources import open_checkpoint
-from hetero_moe.convert.quantize import quantize_merged
+from hetero_moe.convert.quantize import quantize_merged, quantize_w8a8
 from hetero_moe.convert.writer import Destination
 from hetero_moe.engine.messages import Request, Sampling
 from hetero_moe.engine.scheduler import Chunk
@@ -21,9 +22,9 @@ from hetero_moe.engine.steps import Run
 from hetero_moe.errors import InputError
 from hetero_moe.host.threads import start_kernels
 from tests import builders
-from tests.gguf_builder import save_gguf
+from tests.gguf_builder import as_last_layer, save_gguf
 from tests.reference import row_errors
-from tests.running import drafting, engine_for, generate, logits_of, random_tokens, without_ids
+from tests.running import drafting, engine_for, generate, logits_of, random_tokens, run_merge, without_ids
 
 FEW = {5: 1e3, 6: 1e3, 7: 1e3}  # a bias that leaves three tokens, so that n-grams are often right and often wrong
 JOBS = [
@@ -39,7 +40,14 @@ JOBS = [
 
 @pytest.mark.parametrize(
     ("model", "speculation"),
-    [("granitemoe", "ngram"), ("deepseek_v3", "ngram"), ("deepseek_v3", "mtp"), ("glm4_moe", "auto")],
+    [
+        ("granitemoe", "ngram"),
+        ("deepseek_v3", "ngram"),
+        ("deepseek_v3", "mtp"),
+        ("glm4_moe", "auto"),
+        ("qwen3_5_moe", "ngram"),
+        ("qwen3_next", "auto"),
+    ],
 )
 def test_every_output_is_that_of_plain_decoding(small, with_mtp, model, speculation):
     """Alone, in a batch, from the prefix cache, and under preemption."""
@@ -52,6 +60,21 @@ def test_every_output_is_that_of_plain_decoding(small, with_mtp, model, speculat
     assert tight.scheduler.preemptions and roomy.cache.paged.hits["device"]
     for source, drafted in roomy.speculator.drafted.items():
         assert 10 < roomy.speculator.accepted[source] < drafted
+
+
+def test_keeping_a_rejected_draft_in_the_state_would_be_noticed(small, monkeypatch):
+    path, prepare = small("qwen3_5_moe", "gguf", True), StateGroup.prepare
+    expected = without_ids(generate(engine_for(path), JOBS[1:2])[0])
+    engine, drafted = drafting(engine_for(path, speculation="ngram")), [0]
+    run = engine.runner.run
+    engine.runner.run = lambda chunks: drafted.append(len(chunks[0].drafts)) or run(chunks)
+
+    def keeping_all(group, sequence, stop):
+        sequence.state.accepted_drafts = drafted[-1]
+        prepare(group, sequence, stop)
+
+    monkeypatch.setattr(StateGroup, "prepare", keeping_all)
+    assert without_ids(generate(engine, JOBS[1:2])[0]) != expected
 
 
 def test_sampling_keeps_the_models_distribution(gguf_file):
@@ -85,8 +108,9 @@ def test_stop_strings_and_grammars_end_within_a_draft(with_mtp):
     assert all(fast._local._engine.speculator.accepted.values())
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "glm4_moe_lite"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen3_5_moe", "qwen3_next"])
 def test_the_mtp_layer_agrees_with_one_made_of_transformers_parts(with_mtp, family):
+    """They are joined as in llama.cpp and vLLM: the embedding first, and the model's state after its final norm."""
     path, tokens = with_mtp("none", family), random_tokens(141)
     main, deeper = (
         transformers.AutoModel.from_pretrained(each, dtype=torch.float32).requires_grad_(False)
@@ -94,14 +118,17 @@ def test_the_mtp_layer_agrees_with_one_made_of_transformers_parts(with_mtp, fami
     )
     last = len(main.layers)
     own = {
-        name.removeprefix(f"model.layers.{last}."): t.float()
+        as_last_layer(name, last).removeprefix(f"model.layers.{last}."): t.float()
         for name, t in load_file(path / "model.safetensors").items()
     }
     deeper.layers, deeper.norm.weight.data = deeper.layers[last:], own["shared_head.norm.weight"]
+    if one := builders.adds_one(main.config, "norm"):
+        deeper.config.layer_types = ["full_attention"]
     ids = torch.tensor([tokens])
     parts = {"enorm": main.embed_tokens(ids[:, 1:]), "hnorm": main(ids[:, :-1]).last_hidden_state}
     normed = [
-        torch.rms_norm(x, x.shape[-1:], own[f"{name}.weight"], main.config.rms_norm_eps) for name, x in parts.items()
+        torch.rms_norm(x, x.shape[-1:], own[f"{name}.weight"] + one, main.config.rms_norm_eps)
+        for name, x in parts.items()
     ]
     want = deeper(inputs_embeds=torch.cat(normed, -1) @ own["eh_proj.weight"].T, use_cache=False).last_hidden_state[0]
 
@@ -116,16 +143,47 @@ def test_the_mtp_layer_agrees_with_one_made_of_transformers_parts(with_mtp, fami
     assert np.mean((want @ own["lm_head.weight"].T).argmax(1).numpy() == guesses) > 0.97
 
 
-@pytest.mark.parametrize("form", ["float", "merged", "gguf"])
-def test_a_predictable_model_has_every_mtp_draft_accepted(tmp_path, with_mtp, form):
-    path = with_mtp("perfect", "glm4_moe")
-    if form == "merged":
+@pytest.mark.parametrize("family", ["glm4_moe", "qwen3_5_moe"])
+@pytest.mark.parametrize("form", ["float", "quantized", "merged", "gguf"])
+def test_a_predictable_model_has_every_mtp_draft_accepted(tmp_path, with_mtp, family, form):
+    path = with_mtp("perfect", family)
+    if form == "quantized":
         quantize_merged(open_checkpoint(path), start_kernels(), Destination(path := tmp_path))
+    elif form == "merged":
+        quantize_w8a8(open_checkpoint(path), Destination(dense := tmp_path / "w8a8"))
+        path = run_merge(dense, save_gguf(path, tmp_path / "mtp.gguf"), tmp_path / "merged")
     elif form == "gguf":
         path = save_gguf(path, tmp_path / "mtp.gguf", lambda _: "F32")
     engine = drafting(engine_for(path, speculation="mtp"))
     generate(engine, [([5, 6], Sampling(max_tokens=100, temperature=0))])
     assert engine.speculator.accepted == engine.speculator.drafted and engine.meter.totals["decode"].steps < 30
+    if form in ("quantized", "merged"):
+        weights = engine.worker.plan.checkpoint.weights
+        assert [weights[f"blk.3.{name}"].main.type for name in ("attn_output", "ffn_up_exps")] == ["I8", "Q4_K"]
+
+
+def test_the_mtp_layer_only_stores_its_pages_in_steps_that_cannot_draft(with_mtp):
+    """First 16 requests fill the batch. When the one that is left can draft, it guesses as if it always could."""
+    path, job = with_mtp("some", "qwen3_5_moe"), (random_tokens(100), Sampling(max_tokens=90, temperature=0))
+    others = [([id + 2], Sampling(max_tokens=60, temperature=0)) for id in range(15)]
+
+    def record(jobs):
+        engine = engine_for(path, speculation="mtp", max_num_seqs=16, enable_prefix_caching=False)
+        engine.speculator.costs.estimates = lambda _, most: [9] * most  # so it guesses at each token, and never drafts
+        predict, fill, guesses, fills = engine.runner.predict, engine.runner.fill_mtp_cache, {}, []
+
+        def noting(runs, states):
+            tokens, new_states = predict(runs, states)
+            guesses[runs[0].start + len(runs[0].tokens)] = new_states[len(runs[0].tokens) - 1]
+            return tokens, new_states
+
+        engine.runner.predict, engine.runner.fill_mtp_cache = noting, lambda *given: fills.append(fill(*given))
+        generate(engine, jobs)
+        return guesses, len(fills)
+
+    (alone, _), (crowded, fills) = record([job]), record([job, *others])
+    assert min(alone) == 100 and min(crowded) == 159 and fills == 2
+    np.testing.assert_array_equal([alone[at] for at in crowded], list(crowded.values()))
 
 
 def test_deeper_drafts_are_what_the_layer_says_when_it_is_run_a_step_at_a_time(with_mtp):

@@ -19,7 +19,7 @@ from tests.reference import assert_agrees, typical_error
 from tests.running import TOKENS, engine_for, logits_of, run_merge
 from tests.weights.test_quantized_layers import convert, fp8
 
-RELEASED_IN_FP8 = ["glm4_moe_lite", "minimax_m2"]
+RELEASED_IN_FP8 = ["glm4_moe_lite", "minimax_m2", "qwen3_next", "qwen3_5_moe"]
 
 
 def test_every_family_is_tested():
@@ -34,7 +34,7 @@ def test_family_agrees_with_transformers_in_both_formats(tmp_path, small, family
 
 @pytest.mark.parametrize("family", RELEASED_IN_FP8)
 def test_family_from_fp8_and_merged_with_its_gguf(tmp_path, small, family):
-    stored, floats = convert(small(family, calm=True), tmp_path, fp8, layers=r"(_proj.*|\.w[123])\.weight$")
+    stored, floats = convert(small(family, calm=True), tmp_path, fp8, layers=r"(_proj(?!_[ab]+\.).*|\.w[123])\.weight$")
     assert_agrees(stored, floats)
     merged = run_merge(stored, small(family, "gguf", True), tmp_path / "merged")
     assert typical_error(merged, floats) < 0.1

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from hetero_moe.cache.sequence import Sequence
+from hetero_moe.cache.sequence import Sequence, StateSlots
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.convert.quantize import quantize_merged
 from hetero_moe.convert.writer import Destination
@@ -58,9 +58,9 @@ def test_static_w8a8_counts_its_bias_once(tmp_path, as_int64):
     assert typical_error(builders.edited_copy(source, tmp_path / "static", quantize), source) < 0.03
 
 
-@pytest.mark.parametrize("form", ["gguf_file", "merged_folder"])
-def test_logits_are_bit_identical_in_any_chunks_and_on_any_threads_and_nodes(request, monkeypatch, isa, form):
-    path = request.getfixturevalue(form)
+@pytest.mark.parametrize("model", [("granitemoe", "gguf"), ("granitemoe", "merged"), ("qwen3_5_moe", "gguf")], ids=str)
+def test_logits_are_bit_identical_in_any_chunks_and_on_any_threads_and_nodes(small, monkeypatch, isa, model):
+    path = small(*model)
     tokens, mixed = TOKENS[:140], [100, 27, 1, 1, 11]
     want = logits_of(engine_for(path, isa=isa, threads=1), tokens)
     cpus = sorted(os.sched_getaffinity(0))
@@ -72,11 +72,12 @@ def test_logits_are_bit_identical_in_any_chunks_and_on_any_threads_and_nodes(req
         np.testing.assert_array_equal(logits_of(engine, tokens, chunks), want)
 
 
-def test_logits_are_bit_identical_beside_any_batch_mates(merged_folder):
-    engine, rng = engine_for(merged_folder), np.random.default_rng(0)
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_next"])
+def test_logits_are_bit_identical_beside_any_batch_mates(small, family):
+    engine, rng = engine_for(small(family, "merged")), np.random.default_rng(0)
     prompts = [random_tokens(length, seed=length) for length in (200, 131, 256, 90)]
     wanted = [logits_of(engine, prompt) for prompt in prompts]
-    sequences = [Sequence(i, prompt, True, pages=[7 - i, i]) for i, prompt in enumerate(prompts)]
+    sequences = [Sequence(i, prompt, True, pages=[7 - i, i], state=StateSlots(i)) for i, prompt in enumerate(prompts)]
     while unfinished := [each for each in sequences if each.computed < len(each.tokens)]:
         most = rng.choice([1, 1, 1, 30])  # mostly captured decode steps, of changing sizes and orders
         batch = [unfinished[i] for i in rng.permutation(len(unfinished))[: rng.integers(1, 5)]]
@@ -98,6 +99,6 @@ def test_decode_runs_no_python_of_the_model_or_its_ops(merged_folder):
     assert ours == ["replay"]
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3", "qwen3_5"])
 def test_every_instruction_set_agrees_with_transformers(small, isa, family):
     assert_agrees(small(family), isa=isa)

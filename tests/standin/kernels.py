@@ -24,6 +24,7 @@ _PORTABLE = {
     "_softmax", "_to_copy", "abs", "add", "addmm", "arange", "bmm", "cat", "clone", "constant_pad_nd", "copy_", "div",
     "fill_", "gather", "ge", "gt", "index_add_", "index_select", "linear", "lt", "masked_fill", "matmul", "mean",
     "mm", "mul", "neg", "ones_like", "rsqrt", "scatter", "sigmoid", "silu", "sub", "sum", "topk", "zeros",
+    "clamp", "cumsum", "exp", "index_copy_", "le", "rsub", "softplus", "stack", "where",
 }  # fmt: skip
 _NZ_TENSORS = {"npu_quant_matmul": [1], "npu_grouped_matmul": [0, 1]}
 _queued, _numbers = {}, itertools.count(1)

@@ -148,7 +148,8 @@ def npu_fused_infer_attention_score(
         queries, ends = query, actual_seq_lengths
         assert ends[-1] == len(query) and len(ends) == len(lengths)
         widths = query.shape[2], *(each[0].numel() // kv_heads // (block_size or 1) for each in (key, value))
-        assert widths in [(128, 128, 128)] + [(192, 192, 128)] * (block_table is None), widths
+        # Heads of 256 are not documented. vllm-ascend runs Qwen3-Next with them.
+        assert widths in [(128, 128, 128), (256, 256, 256)] + [(192, 192, 128)] * (block_table is None), widths
 
     if block_table is None:
         assert lengths[-1] == len(key) and key.shape[1] == value.shape[1] == kv_heads

@@ -11,7 +11,8 @@ from unittest import mock
 
 import numpy as np
 
-from hetero_moe.cache.sequence import Sequence
+from hetero_moe.cache.memory import CacheSizes
+from hetero_moe.cache.sequence import Sequence, StateSlots
 from hetero_moe.checkpoints.sharding import shard
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.devices.select import open_device
@@ -25,7 +26,7 @@ from hetero_moe.placement.parallel import ALONE, Parallel
 from hetero_moe.planning.placement import place
 from hetero_moe.weights.params import Cut, Param, Role
 from hetero_moe.weights.quantizers import int8_rows
-from hetero_moe.weights.tensor import BLOCKS, Tensor, from_array
+from hetero_moe.weights.tensor import BLOCKS, Tensor, decode, from_array, to_bfloat16
 from hetero_moe.weights.weight import Weight
 from tests.running import drafting, engine_for, generate, random_tokens
 
@@ -41,7 +42,7 @@ def start(python_path):
 
 def mixed_steps():
     """Three sequences: prompts in chunks, decode beside prefill, then batches of changing size across a page's end."""
-    a, b, c = (Sequence(i, random_tokens(140, seed=i), True, pages=[5 - i, i]) for i in range(3))
+    a, b, c = (Sequence(i, random_tokens(140, seed=i), True, pages=[5 - i, i], state=StateSlots(i)) for i in range(3))
     plan = [{a: 100, b: 3}, {b: 1, a: 25, c: 9}, {a: 1}, {c: 1, a: 1, b: 1}, {b: 1, a: 1}, {a: 1, c: 1}, {a: 1}]
     for counts in [*plan, {c: 4, a: 1}, {a: 1, b: 1, c: 1}]:
         yield [Chunk(each, each.computed, each.computed + count) for each, count in counts.items()]
@@ -66,6 +67,11 @@ def run(path, **options):
     return steps_of(engine), engine.worker.device.slow_routes(), set(kernels.calls)
 
 
+def refusing_wide_heads(path):
+    with mock.patch("torch_npu.npu_fused_infer_attention_score", side_effect=RuntimeError("tiling failed")):
+        return run(path, dtype="float16")
+
+
 def drafted_and_stored(path, folder, **options):
     """A greedy reply with drafts, on each of two engines that share a cache on disk; and the second one's counts."""
     replies = []
@@ -86,6 +92,52 @@ def assert_drafted_and_stored(results, path):
     for reply in (cold, warm):
         assert [each.token for each in reply] == [each.token for each in plain]
         np.testing.assert_allclose(*([each.logprobs.chosen for each in x] for x in (reply, plain)), atol=0.02)
+
+
+def with_drafts_and_snapshots(path, **options):
+    """Three sequences whose steps take and resume from snapshots, and whose drafts are accepted in part. Returns the
+    logits of all tokens that stand."""
+    runner = engine_for(path, max_num_seqs=3, kv_cache_tokens=4096, speculation="ngram", **options).runner
+    texts, logits = [random_tokens(170, seed=i) for i in range(3)], []
+    sequences = [Sequence(i, [], pages=[5 - i, i], state=StateSlots(i)) for i in range(3)]
+    # For each sequence: its certain tokens, its drafts, and how many of those are right.
+    plan = [{0: (127, 0, 0), 1: (2, 0, 0)}, {0: (2, 0, 0), 1: (1, 0, 0), 2: (150, 0, 0)}, {0: (1, 5, 3), 1: (1, 1, 1)}]
+    plan += [
+        {2: (1, 2, 0), 0: (1, 2, 2)},
+        {2: (1, 0, 0)},
+        {1: (1, 15, 15)},
+        {0: (1, 0, 0), 1: (3, 0, 0)},
+        {0: (1, 0, 0)},
+    ]
+    for step in plan:
+        chunks = []
+        for id, (tokens, drafts, right) in step.items():
+            sequence, start = sequences[id], sequences[id].computed
+            sequence.tokens, sequence.wants_all_logits = texts[id][: start + tokens], tokens > 1
+            sequence.state.snapshots = {128: 3 + id} if start < 128 <= start + tokens else {}
+            guesses = [*texts[id][start + tokens :][:right], *[9] * (drafts - right)]
+            chunks.append(Chunk(sequence, start, start + tokens, tuple(guesses)))
+        rows = runner.run(chunks).logits.copy()
+        for chunk, (tokens, _, right) in zip(chunks, step.values(), strict=True):
+            logits.append(rows[: tokens + right])
+            chunk.sequence.computed, chunk.sequence.state.accepted_drafts = chunk.stop + right, right
+            rows = rows[chunk.size :]
+    return logits
+
+
+def long_recurrence(name, tokens):
+    """A delta rule's last outputs and its state, after so many tokens whose keys are much alike."""
+    from hetero_moe.devices.ops import DeltaHeads
+    from hetero_moe.engine.steps import Run, build_step
+
+    device, rng = open_device(DeviceOptions(device=name)), np.random.default_rng(0)
+    heads = DeltaHeads(1, 2, 128, 128)
+    cache, rates = device.new_state_cache(heads.layout, 1, 0), np.float32([-1e-4, -0.5])
+    rule = device.ops.load_delta_rule(cache, heads, rates, np.zeros(2, np.float32))
+    inputs = rng.normal(rng.normal(size=heads.channels + 4), 0.3, (tokens, heads.channels + 4)).astype(np.float32)
+    step = build_step([Run([0] * tokens, 0, [0] * 99, state=StateSlots())], decode("BF16", to_bfloat16(inputs)))
+    (outputs,) = device.run(lambda step: [rule(*device.ops.split(step.hidden, [heads.channels, 2, 2]), step)], step)
+    return outputs[-64:].copy(), device.read_state([cache], 0).view(np.float32).copy()
 
 
 def on_card(path, **options):
@@ -154,7 +206,7 @@ def one_of_sixteen(path):
     with OlderSchemas() as schemas:
         device = open_device(DeviceOptions(device="npu"), parallel)
         part = shard(place(open_checkpoint(path), EngineOptions(), parallel, device.card, device.context), parallel)
-        runner = Runner(load_model(experts_for(device), part, 1, 128, mock.Mock(tensor_size=16)), graphs=1)
+        runner = Runner(load_model(experts_for(device), part, CacheSizes(1), 128, mock.Mock(tensor_size=16)), graphs=1)
         for span in [(0, 3), (3, 4)]:
             runner.run([Chunk(Sequence(0, [5] * span[1], pages=[0]), *span)])
     return device.slow_routes(), schemas.seen
@@ -219,7 +271,7 @@ def unmodelled():
 
     from hetero_moe.devices.card.runtime import upload
 
-    torch.cumsum(upload(np.ones(4, np.float32)), 0)
+    torch.cumprod(upload(np.ones(4, np.float32)), 0)
 
 
 def start_up_report(path, **options):
@@ -289,10 +341,11 @@ def every_kernel():
 
     device = open_device(DeviceOptions(device="cuda"))
     context = device.context
-    for name, heads in [("DeepSeek", 16), ("Qwen", 8)]:
+    for name, heads in [("DeepSeek", 16), ("Qwen", 8), ("Qwen3.5", 16)]:
         checkpoint = small_model(name, context, num_experts=32, num_attention_heads=heads)
-        model = load_model(experts_for(device), place(checkpoint, EngineOptions(), ALONE, device.card, context), 2, 256)
-        Runner(model, graphs=0).run([Chunk(Sequence(0, [5] * 99, pages=[0]), 0, 99)])
+        placed = place(checkpoint, EngineOptions(), ALONE, device.card, context)
+        runner = Runner(load_model(experts_for(device), placed, CacheSizes(2), 256), graphs=0)
+        runner.run([Chunk(Sequence(0, [5] * 99, pages=[0]), 0, 99)])
     for type, tokens in [("Q4_K", 99), *((each, 1) for each in (*device.card.tile_types, "I8"))]:
         bank = device.new_bank(_kernels.ExpertLayer(*[_kernels.Matrix(context, type, 2, 256, 256)] * 3), 2)
         bank.run(torch.zeros(tokens, 256).bfloat16(), torch.zeros(tokens, 1).int(), torch.zeros(tokens, 1))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +13,11 @@ from torch.nn.functional import pad
 from hetero_moe.devices.ascend.steps import AscendSteps
 from hetero_moe.devices.ascend.traits import ASCEND
 from hetero_moe.devices.card.choices import OpChoices
-from hetero_moe.devices.card.runtime import upload
-from hetero_moe.devices.ops import PAGE_SIZE, KvCache, KvLayout, Step, pages_for
+from hetero_moe.devices.card.runtime import runtime, upload, zeros
+from hetero_moe.devices.ops import PAGE_SIZE, Attention, KvCache, KvLayout, Step, pages_for
 
 CAUSAL = 3  # the op's sparse mode in which the last query sees the last key
+_WIDE_HEAD_DIM = 256
 PIECE_BYTES = 256 << 20  # about the most that one call's expanded keys and values, or unfused scores, may take
 
 
@@ -64,47 +66,70 @@ def unfused_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: floa
     return torch.cat(pieces).to(queries.dtype)
 
 
-class GroupedAttention:
+def _takes_wide_heads(choices: OpChoices) -> bool:
+    """The op's documents list no heads of 256, but vllm-ascend runs Qwen3-Next on it. So the installed release is
+    asked, with one token."""
+    if "attention" in choices.avoided:
+        return True  # the op will not be used anyway, and must not be called
+    page = zeros(1, PAGE_SIZE, _WIDE_HEAD_DIM, dtype=choices.dtype)
+    queries, table = zeros(1, 2, _WIDE_HEAD_DIM, dtype=choices.dtype), zeros(1, 1, dtype=torch.int32)
+    try:
+        torch_npu.npu_fused_infer_attention_score(queries, page, page, **_paged_options(queries, 1, [1], [1], table))
+        runtime().stream.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _paged_options(
+    queries: Tensor, kv_heads: int, ends: list[int], lengths: list[int], pages: Tensor
+) -> dict[str, Any]:
+    return {
+        "atten_mask": causal_mask(),
+        "sparse_mode": CAUSAL,
+        "input_layout": "TND",
+        "actual_seq_lengths": ends,
+        "actual_seq_lengths_kv": lengths,
+        "block_table": pages,
+        "block_size": PAGE_SIZE,
+        "num_heads": queries.shape[1],
+        "num_key_value_heads": kv_heads,
+    }
+
+
+class GroupedAttention(Attention[Tensor]):
     """Heads narrower than the op's are padded with zeros, which changes no score."""
 
     def __init__(self, choices: OpChoices, steps: AscendSteps, cache: KvCache, heads: int, scale: float) -> None:
         kv_heads, head_dim, op_dim = cache.layout.heads, cache.layout.key_dim, ASCEND.min_head_dim
-        self._steps, self._head_dim, self._scale = steps, head_dim, scale
+        self._steps, self._kv_heads, self._head_dim, self._scale = steps, kv_heads, head_dim, scale
         self._keys, self._values = cache.memory
-        self._padded_dim, self._mask = max(head_dim, op_dim), causal_mask()
-        fits = head_dim <= op_dim and heads <= min(256, 64 * kv_heads)
+        self._padded_dim = max(head_dim, op_dim)
+        causal_mask()  # it is uploaded now, since nothing may be under capture
+        has_op_width = head_dim <= op_dim or (head_dim == _WIDE_HEAD_DIM and _takes_wide_heads(choices))
+        fits = has_op_width and heads <= min(256, 64 * kv_heads)
         self._is_fused = choices.uses_fused("attention", fits, f"{heads} heads of {head_dim} on {kv_heads} KV heads")
         choices.can_capture &= self._is_fused
         if head_dim < op_dim:
             choices.note_slow_route(f"attention heads padded from {head_dim} to {op_dim}, in the KV cache too")
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: Step[Tensor]) -> Tensor:
-        queries, keys, values = map(self._by_head, (queries, keys, values))
-        store(self._keys, step.slots, keys)
-        store(self._values, step.slots, values)
-        sums = self._fused(queries, keys.shape[1], step) if self._is_fused else self._unfused(queries, step)
+    def store(self, keys: Tensor, values: Tensor, step: Step[Tensor]) -> None:
+        store(self._keys, step.slots, self._by_head(keys))
+        store(self._values, step.slots, self._by_head(values))
+
+    def attend(self, queries: Tensor, step: Step[Tensor]) -> Tensor:
+        queries = self._by_head(queries)
+        sums = self._fused(queries, step) if self._is_fused else self._unfused(queries, step)
         return sums[..., : self._head_dim].contiguous().flatten(1)
 
     def _by_head(self, x: Tensor) -> Tensor:
         x = x.view(len(x), -1, self._head_dim)
         return pad(x, (0, self._padded_dim - self._head_dim)) if self._padded_dim > self._head_dim else x
 
-    def _fused(self, queries: Tensor, kv_heads: int, step: Step[Tensor]) -> Tensor:
-        return self._steps.attend(
-            queries,
-            self._keys,
-            self._values,
-            atten_mask=self._mask,
-            sparse_mode=CAUSAL,
-            input_layout="TND",
-            actual_seq_lengths=step.on_host.query_starts[1:].tolist(),
-            actual_seq_lengths_kv=step.on_host.lengths.tolist(),
-            block_table=step.pages,
-            block_size=PAGE_SIZE,
-            num_heads=queries.shape[1],
-            num_key_value_heads=kv_heads,
-            scale=self._scale,
-        )
+    def _fused(self, queries: Tensor, step: Step[Tensor]) -> Tensor:
+        ends, lengths = step.on_host.query_starts[1:].tolist(), step.on_host.lengths.tolist()
+        options = _paged_options(queries, self._kv_heads, ends, lengths, step.pages)
+        return self._steps.attend(queries, self._keys, self._values, **options, scale=self._scale)
 
     def _unfused(self, queries: Tensor, step: Step[Tensor]) -> Tensor:
         pieces = []
@@ -114,7 +139,7 @@ class GroupedAttention:
         return torch.cat(pieces)
 
 
-class UnfusedLatentAttention:
+class UnfusedLatentAttention(Attention[Tensor]):
     """Attention over a latent cache, for the sizes that latent.py does not take."""
 
     def __init__(self, choices: OpChoices, cache: KvCache, heads: int, scale: float) -> None:
@@ -122,10 +147,12 @@ class UnfusedLatentAttention:
         self._heads, self._scale = heads, scale
         self._latents, self._ropes = cache.memory
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: Step[Tensor]) -> Tensor:
+    def store(self, keys: Tensor, values: Tensor, step: Step[Tensor]) -> None:
         latent_dim = self._latents.shape[-1]
         store(self._latents, step.slots, keys[:, :latent_dim])
         store(self._ropes, step.slots, keys[:, latent_dim:])
+
+    def attend(self, queries: Tensor, step: Step[Tensor]) -> Tensor:
         queries, pieces = queries.view(len(queries), self._heads, -1), []
         for rows, (latents, ropes) in contexts(step, [self._latents, self._ropes]):
             cached_keys = torch.cat([latents, ropes], -1)

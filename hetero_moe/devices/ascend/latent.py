@@ -16,7 +16,7 @@ from hetero_moe.devices.ascend.steps import AscendSteps
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.linear import floats_of
 from hetero_moe.devices.card.runtime import upload, upload_bias
-from hetero_moe.devices.ops import PAGE_SIZE, KvCache, LatentWeights, Step
+from hetero_moe.devices.ops import PAGE_SIZE, KvCache, LatentCore, LatentWeights, Step
 
 # The sizes that the attention op takes.
 _LATENT_DIM, _ROPE_DIM, _MAX_HEADS = 512, 64, 128
@@ -30,7 +30,7 @@ def fits(choices: OpChoices, cache: KvCache, weights: LatentWeights) -> bool:
     return choices.uses_fused("attention", has_op_sizes, f"{heads} MLA heads on a latent of {latent_dim} + {rope_dim}")
 
 
-class FusedLatentAttention:
+class FusedLatentAttention(LatentCore[Tensor]):
     def __init__(
         self, choices: OpChoices, steps: AscendSteps, cache: KvCache, weights: LatentWeights, scale: float
     ) -> None:
@@ -45,9 +45,8 @@ class FusedLatentAttention:
         is_usual = weights.interleaved and self._norm.bias is None
         self._has_fused_store = choices.uses_fused("latent-cache", is_usual, "the latent's RoPE order or norm bias")
 
-    def __call__(self, queries: Tensor, compressed: Tensor, angles: Tensor, step: Step[Tensor]) -> Tensor:
+    def attend(self, queries: Tensor, angles: Tensor, step: Step[Tensor]) -> Tensor:
         heads, nope_dim, _ = self._key_up.shape
-        self._store(compressed, angles, step.slots)
         queries = queries.view(len(queries), heads, -1)
         query_nope = queries[..., :nope_dim]
         query_rope = rotate(self._choices, queries[..., nope_dim:], angles, self._interleaved)
@@ -60,7 +59,8 @@ class FusedLatentAttention:
         values = (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).contiguous().flatten(1)
         return values if self._value_bias is None else values + self._value_bias
 
-    def _store(self, compressed: Tensor, angles: Tensor, slots: Tensor) -> None:
+    def store(self, compressed: Tensor, angles: Tensor, step: Step[Tensor]) -> None:
+        slots = step.slots
         if not self._has_fused_store:
             key_rope = rotate(self._choices, compressed[:, None, _LATENT_DIM:], angles, self._interleaved)
             store(self._latents, slots, self._norm(compressed[:, :_LATENT_DIM]))

@@ -12,7 +12,7 @@ from hetero_moe.devices.ascend.steps import AscendSteps
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.handoff import Handoff
 from hetero_moe.devices.card.ops import CardOps
-from hetero_moe.devices.ops import Attend, KvCache, LatentAttend, LatentWeights, Norm, Routing
+from hetero_moe.devices.ops import Attention, KvCache, LatentCore, LatentWeights, Norm, Routing
 from hetero_moe.weights.weight import Weight
 
 
@@ -27,14 +27,14 @@ class AscendOps(CardOps):
     def load_routing(self, rule: Routing, bias: Weight | None) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
         return FusedRouter(self._choices, rule, bias)
 
-    def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attend[Tensor]:
+    def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attention[Tensor]:
         if cache.layout.is_latent:
             return UnfusedLatentAttention(self._choices, cache, heads, scale)
         return GroupedAttention(self._choices, self._steps, cache, heads, scale)
 
     def load_fused_latent_attention(
         self, cache: KvCache, weights: LatentWeights, scale: float
-    ) -> LatentAttend[Tensor] | None:
+    ) -> LatentCore[Tensor] | None:
         if not latent.fits(self._choices, cache, weights):
             return None
         return latent.FusedLatentAttention(self._choices, self._steps, cache, weights, scale)

@@ -11,10 +11,11 @@ from hetero_moe.devices.card.bank import Bank, Ring
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.handoff import Handoff
 from hetero_moe.devices.card.runtime import empty, runtime, upload, zeros
+from hetero_moe.devices.card.states import FIRST_SLOT, new_state_cache
 from hetero_moe.devices.card.steps import Steps
 from hetero_moe.devices.card.traits import Card
 from hetero_moe.devices.device import Device, ExpertTotals, Forward, Replay, TensorGroup
-from hetero_moe.devices.ops import PAGE_SIZE, Collectives, Experts, HostStep, KvCache, KvLayout
+from hetero_moe.devices.ops import PAGE_SIZE, Collectives, Experts, HostStep, KvCache, KvLayout, StateCache, StateLayout
 from hetero_moe.options import DeviceOptions
 from hetero_moe.weights.tensor import Bytes, Floats
 from hetero_moe.weights.weight import Weight
@@ -79,15 +80,19 @@ class CardDevice(Device[Tensor]):
         return KvCache(layout, tensors)
 
     def read_page(self, caches: Sequence[KvCache], page: int) -> Bytes:
-        runtime().enter()
-        return torch.cat(_page_views(caches, page)).cpu().view(torch.uint8).numpy()
+        return _download(_page_views(caches, page))
 
     def write_page(self, caches: Sequence[KvCache], page: int, data: Bytes) -> None:
-        runtime().enter()
-        targets = _page_views(caches, page)
-        parts = torch.split(upload(data).view(self.choices.dtype), [len(target) for target in targets])
-        for target, part in zip(targets, parts, strict=True):
-            target.copy_(part)
+        _upload_into(_page_views(caches, page), data)
+
+    def new_state_cache(self, layout: StateLayout, slots: int, logs: int) -> StateCache:
+        return new_state_cache(layout, slots, logs)
+
+    def read_state(self, caches: Sequence[StateCache], slot: int) -> Bytes:
+        return _download([cache.slots[FIRST_SLOT + slot] for cache in caches])
+
+    def write_state(self, caches: Sequence[StateCache], slot: int, data: Bytes) -> None:
+        _upload_into([cache.slots[FIRST_SLOT + slot] for cache in caches], data)
 
     def collectives(self, group: TensorGroup) -> Collectives[Tensor]:
         return _Collectives(group)
@@ -104,6 +109,18 @@ class CardDevice(Device[Tensor]):
 
 def _page_views(caches: Sequence[KvCache], page: int) -> list[Tensor]:
     return [tensor[page].flatten() for cache in caches for tensor in cache.memory]
+
+
+def _download(vectors: list[Tensor]) -> Bytes:
+    runtime().enter()
+    return torch.cat(vectors).cpu().view(torch.uint8).numpy()
+
+
+def _upload_into(vectors: list[Tensor], data: Bytes) -> None:
+    runtime().enter()
+    parts = torch.split(upload(data).view(vectors[0].dtype), [len(vector) for vector in vectors])
+    for vector, part in zip(vectors, parts, strict=True):
+        vector.copy_(part)
 
 
 class _Collectives(Collectives[Tensor]):

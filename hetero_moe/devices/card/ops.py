@@ -9,9 +9,11 @@ from torch import Tensor
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.handoff import Handoff
 from hetero_moe.devices.card.linear import Linear, Linears, floats_of
+from hetero_moe.devices.card.recurrent import CausalConv, DeltaRule
 from hetero_moe.devices.card.routing import Router
 from hetero_moe.devices.card.runtime import upload, upload_bias, zeros
-from hetero_moe.devices.ops import Ops, Routing, ShardedNorm
+from hetero_moe.devices.card.states import StepParts
+from hetero_moe.devices.ops import DeltaHeads, Ops, Routing, ShardedNorm, StateCache, Step
 from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Weight
 
@@ -21,6 +23,7 @@ class CardOps(Ops[Tensor]):
 
     def __init__(self, choices: OpChoices, handoff: Handoff, linears: Linears) -> None:
         self._choices, self._handoff, self._linears = choices, handoff, linears
+        self._step_parts = StepParts()
 
     def load_embedding(self, weight: Weight) -> Callable[[Tensor], Tensor]:
         if weight.on_host:
@@ -34,21 +37,31 @@ class CardOps(Ops[Tensor]):
         return self._linears.load([weight])
 
     def load_projections(self, weights: Sequence[Weight]) -> Callable[[Tensor], list[Tensor]]:
-        if len(weights) > 1 and (joined := self._load_joined(weights)):
-            widths = [weight.main.rows for weight in weights]
-            return lambda x: self.split(joined(x), widths)
-        linears = [self.load_linear(weight) for weight in weights]
-        return lambda x: [linear(x) for linear in linears]
+        groups: list[list[Weight]] = []  # neighbours that can be one matmul
+        for weight in weights:
+            if groups and self._can_join([*groups[-1], weight]):
+                groups[-1].append(weight)
+            else:
+                groups.append([weight])
+        matmuls = [self._load_group(group) for group in groups]
+        return lambda x: [output for matmul in matmuls for output in matmul(x)]
+
+    def _load_group(self, weights: list[Weight]) -> Callable[[Tensor], list[Tensor]]:
+        if len(weights) == 1:
+            linear = self.load_linear(weights[0])
+            return lambda x: [linear(x)]
+        joined, widths = self._linears.load(weights), [weight.main.rows for weight in weights]
+        return lambda x: self.split(joined(x), widths)
 
     def load_swiglu(self, gate: Weight, up: Weight) -> Callable[[Tensor], Tensor]:
-        if joined := self._load_joined([gate, up]):
+        if self._can_join([gate, up]):
+            joined = self._linears.load([gate, up])
             return lambda x: self._swiglu(joined(x))
         project = self.load_projections([gate, up])
         return lambda x: self._swiglu(self.concat(project(x)))
 
-    def _load_joined(self, weights: Sequence[Weight]) -> Linear | None:
-        can_join = not any(weight.on_host for weight in weights) and self._linears.can_join(weights)
-        return self._linears.load(weights) if can_join else None
+    def _can_join(self, weights: Sequence[Weight]) -> bool:
+        return not any(weight.on_host for weight in weights) and self._linears.can_join(weights)
 
     def _swiglu(self, both: Tensor) -> Tensor:
         return unfused_swiglu(both)
@@ -67,6 +80,18 @@ class CardOps(Ops[Tensor]):
     def load_routing(self, rule: Routing, bias: Weight | None) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
         return Router(rule, bias)
 
+    def load_causal_conv(self, cache: StateCache, taps: Floats) -> Callable[[Tensor, Step[Tensor]], Tensor]:
+        return CausalConv(self._step_parts, cache, taps)
+
+    def load_delta_rule(
+        self, cache: StateCache, heads: DeltaHeads, rates: Floats, biases: Floats
+    ) -> Callable[[Tensor, Tensor, Tensor, Step[Tensor]], Tensor]:
+        return DeltaRule(self._step_parts, cache, heads, rates, biases)
+
+    def load_gated_norm(self, weight: Weight, epsilon: float) -> Callable[[Tensor, Tensor], Tensor]:
+        norm = self.load_norm(weight, epsilon)
+        return lambda x, gate: norm(x) * torch.nn.functional.silu(gate)
+
     def split(self, x: Tensor, widths: Sequence[int], heads: int = 1) -> list[Tensor]:
         by_head = x if heads == 1 else x.view(len(x), heads, -1)
         return list(torch.split(by_head, list(widths), -1))
@@ -75,7 +100,7 @@ class CardOps(Ops[Tensor]):
         return torch.cat([part.view(len(part), heads, -1) for part in parts], -1).flatten(1)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
-        return x * gate.sigmoid()
+        return x * gate.sigmoid().flatten(1)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b

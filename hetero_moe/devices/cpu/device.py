@@ -8,9 +8,20 @@ import numpy as np
 
 from hetero_moe import _kernels
 from hetero_moe.devices.cpu.ops import CpuExperts, CpuOps
-from hetero_moe.devices.cpu.recorder import Buffer, Recorder
+from hetero_moe.devices.cpu.recorder import Buffer, Recorder, aligned_zeros
 from hetero_moe.devices.device import Device, ExpertTotals, Forward, Replay, TensorGroup
-from hetero_moe.devices.ops import Collectives, Experts, HostStep, KvCache, KvLayout, Ops, Step
+from hetero_moe.devices.ops import (
+    MAX_DRAFTS,
+    Collectives,
+    Experts,
+    HostStep,
+    KvCache,
+    KvLayout,
+    Ops,
+    StateCache,
+    StateLayout,
+    Step,
+)
 from hetero_moe.host.topology import Host
 from hetero_moe.weights.tensor import Bytes, Floats
 
@@ -64,9 +75,17 @@ class CpuDevice(Device[Buffer]):
         return np.concatenate([cache.memory.page(page) for cache in caches])
 
     def write_page(self, caches: Sequence[KvCache], page: int, data: Bytes) -> None:
-        for cache in caches:
-            target = cache.memory.page(page)
-            target[:], data = data[: len(target)], data[len(target) :]
+        _scatter(data, [cache.memory.page(page) for cache in caches])
+
+    def new_state_cache(self, layout: StateLayout, slots: int, logs: int) -> StateCache:
+        logged = aligned_zeros(max(1, logs * MAX_DRAFTS), layout.draft_values)
+        return StateCache(layout, aligned_zeros(slots, layout.values), logged)
+
+    def read_state(self, caches: Sequence[StateCache], slot: int) -> Bytes:
+        return np.concatenate([cache.slots[slot] for cache in caches]).view(np.uint8)
+
+    def write_state(self, caches: Sequence[StateCache], slot: int, data: Bytes) -> None:
+        _scatter(data, [cache.slots[slot].view(np.uint8) for cache in caches])
 
     def collectives(self, group: TensorGroup) -> Collectives[Buffer]:
         return _Collectives(self.recorder, self.ops, group)
@@ -76,6 +95,12 @@ class CpuDevice(Device[Buffer]):
 
     def expert_totals(self) -> ExpertTotals:
         return ExpertTotals(self._mailbox.seconds, self._mailbox.seconds, self._mailbox.bytes)
+
+
+def _scatter(data: Bytes, targets: list[Bytes]) -> None:
+    for target in targets:
+        target[:] = data[: len(target)]
+        data = data[len(target) :]
 
 
 class _Collectives(Collectives[Buffer]):

@@ -1,6 +1,7 @@
 """The CPU device's ops. They compute nothing themselves: each appends to the graph that is being recorded."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 
 import numpy as np
 
@@ -8,7 +9,18 @@ from hetero_moe import _kernels
 from hetero_moe._kernels import Graph
 from hetero_moe.devices.cpu.recorder import Buffer, Recorder
 from hetero_moe.devices.cpu.tiles import load_matrix
-from hetero_moe.devices.ops import Attend, Experts, KvCache, Norm, Ops, Routing, ShardedNorm, Step
+from hetero_moe.devices.ops import (
+    Attention,
+    DeltaHeads,
+    Experts,
+    KvCache,
+    Norm,
+    Ops,
+    Routing,
+    ShardedNorm,
+    StateCache,
+    Step,
+)
 from hetero_moe.weights.tensor import Floats, Tensor
 from hetero_moe.weights.weight import Weight
 
@@ -64,14 +76,29 @@ class CpuOps(Ops[Buffer]):
 
         return route
 
-    def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attend[Buffer]:
-        def attend(queries: Buffer, keys: Buffer, values: Buffer, step: Step[Buffer]) -> Buffer:
-            self._recorder.graph.write_kv(cache.memory, keys.array, values.array, step.slots.array)
-            shape = (queries.rows, heads * cache.layout.value_dim)
-            sequences = step.query_starts, step.lengths, step.pages
-            return self._add_op(Graph.attention, shape, cache.memory, *sequences, queries, scale)
+    def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attention[Buffer]:
+        return _Attention(self._recorder, cache, heads, scale)
 
-        return attend
+    def load_causal_conv(self, cache: StateCache, taps: Floats) -> Callable[[Buffer, Step[Buffer]], Buffer]:
+        def convolve(x: Buffer, step: Step[Buffer]) -> Buffer:
+            return self._add_op(Graph.causal_conv, x.array.shape, cache.slots, cache.logs, step.segments, taps, x)
+
+        return convolve
+
+    def load_delta_rule(
+        self, cache: StateCache, heads: DeltaHeads, rates: Floats, biases: Floats
+    ) -> Callable[[Buffer, Buffer, Buffer, Step[Buffer]], Buffer]:
+        constants = _kernels.DeltaHeads(*astuple(heads)), rates, biases
+
+        def delta_rule(qkv: Buffer, b: Buffer, a: Buffer, step: Step[Buffer]) -> Buffer:
+            shape = (qkv.rows, heads.value_heads * heads.value_dim)
+            return self._add_op(Graph.delta_rule, shape, cache.slots, cache.logs, step.segments, *constants, qkv, b, a)
+
+        return delta_rule
+
+    def load_gated_norm(self, weight: Weight, epsilon: float) -> Callable[[Buffer, Buffer], Buffer]:
+        gamma = weight.main.floats()
+        return lambda x, gate: self._add_op(Graph.gated_norm, x.array.shape, x, gate, gamma, epsilon)
 
     def rotate(self, x: Buffer, angles: Buffer, head_dim: int, interleaved: bool = False) -> Buffer:
         return self._add_op(Graph.rotate, x.array.shape, x, angles, head_dim, interleaved)
@@ -110,6 +137,19 @@ class CpuOps(Ops[Buffer]):
 def _by_head(x: Buffer, heads: int) -> Floats:
     """A view with one row for each head of each token."""
     return x.array.reshape(x.rows * heads, -1)
+
+
+class _Attention(Attention[Buffer]):
+    def __init__(self, recorder: Recorder, cache: KvCache, heads: int, scale: float) -> None:
+        self._recorder, self._memory, self._scale = recorder, cache.memory, scale
+        self._width = heads * cache.layout.value_dim
+
+    def store(self, keys: Buffer, values: Buffer, step: Step[Buffer]) -> None:
+        self._recorder.graph.write_kv(self._memory, keys.array, values.array, step.slots.array)
+
+    def attend(self, queries: Buffer, step: Step[Buffer]) -> Buffer:
+        shape, sequences = (queries.rows, self._width), (step.query_starts, step.lengths, step.pages)
+        return self._recorder.add_op(Graph.attention, shape, self._memory, *sequences, queries, self._scale)
 
 
 class _Norm(Norm[Buffer]):

@@ -8,12 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hetero_moe import _kernels
-from hetero_moe.weights.tensor import Bytes
+from hetero_moe.weights.tensor import Bytes, Floats
 
 R = TypeVar("R")
 Segment = _kernels.Graph | Callable[[], None]  # a native graph, or a call into Python between two
 
 _ALIGNMENT = 64
+
+
+def aligned_zeros(rows: int, cols: int) -> Floats:
+    """They start on a cache line, and take no memory until they are written."""
+    memory = np.zeros(4 * rows * cols + _ALIGNMENT, np.uint8)
+    return np.ndarray((rows, cols), np.float32, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
 class Buffer:

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hetero_moe.devices.card.runtime import empty
-from hetero_moe.devices.ops import PAGE_SIZE, KvCache, Step
+from hetero_moe.devices.ops import PAGE_SIZE, Attention, KvCache, Step
 
 _PROGRAMS = 256  # enough to fill a card; decode splits each context until it has about so many
 _MOST_SPLITS = 32
@@ -97,15 +97,17 @@ def _store(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
     cache.view(-1, cache.shape[-1]).index_copy_(0, slots.long(), rows)
 
 
-class PagedAttention:
+class PagedAttention(Attention[Tensor]):
     def __init__(self, cache: KvCache, heads: int, scale: float) -> None:
         self._heads, self._value_dim, self._scale = heads, cache.layout.value_dim, scale
         self._keys: Tensor = cache.memory[0]
         self._values: Tensor | None = None if cache.layout.is_latent else cache.memory[1]
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: Step[Tensor]) -> Tensor:
+    def store(self, keys: Tensor, values: Tensor, step: Step[Tensor]) -> None:
         _store(self._keys, step.slots, keys)
         if self._values is not None:
             _store(self._values, step.slots, values)
+
+    def attend(self, queries: Tensor, step: Step[Tensor]) -> Tensor:
         queries = queries.contiguous().view(len(queries), self._heads, -1)
         return _attention(step, queries, self._keys, self._values, self._value_dim, self._scale).flatten(1)

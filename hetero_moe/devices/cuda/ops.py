@@ -1,11 +1,15 @@
 """The ops that have a Triton kernel of their own."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from hetero_moe.devices.card.ops import CardOps
 from hetero_moe.devices.cuda import rowwise
 from hetero_moe.devices.cuda.attention import PagedAttention
-from hetero_moe.devices.ops import Attend, KvCache, Norm
+from hetero_moe.devices.cuda.recurrent import FusedCausalConv, FusedDeltaRule
+from hetero_moe.devices.ops import Attention, DeltaHeads, KvCache, Norm, StateCache, Step
+from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Weight
 
 
@@ -13,8 +17,16 @@ class CudaOps(CardOps):
     def load_norm(self, weight: Weight, epsilon: float) -> Norm[Tensor]:
         return rowwise.RmsNorm(weight, epsilon)
 
-    def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attend[Tensor]:
+    def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attention[Tensor]:
         return PagedAttention(cache, heads, scale)
+
+    def load_causal_conv(self, cache: StateCache, taps: Floats) -> Callable[[Tensor, Step[Tensor]], Tensor]:
+        return FusedCausalConv(self._step_parts, cache, taps)
+
+    def load_delta_rule(
+        self, cache: StateCache, heads: DeltaHeads, rates: Floats, biases: Floats
+    ) -> Callable[[Tensor, Tensor, Tensor, Step[Tensor]], Tensor]:
+        return FusedDeltaRule(self._step_parts, cache, heads, rates, biases)
 
     def rotate(self, x: Tensor, angles: Tensor, head_dim: int, interleaved: bool = False) -> Tensor:
         return rowwise.rotate(x.view(len(x), -1, head_dim), angles, interleaved).flatten(1)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from hetero_moe.cache.sequence import Sequence
-from hetero_moe.devices.ops import PAGE_SIZE
+from hetero_moe.devices.ops import MAX_DRAFTS, PAGE_SIZE
 from hetero_moe.engine.runner import Runner
 from hetero_moe.engine.scheduler import Chunk
 from hetero_moe.engine.speculation.estimates import AcceptanceRates, DraftCosts
@@ -62,8 +62,9 @@ class _Drafting:
 class Speculator:
     def __init__(self, speculation: Speculation, runner: Runner[Any], max_pages: int = sys.maxsize) -> None:
         self._uses_ngrams = speculation in ("auto", "ngram")
-        self._mtp = MtpDrafter(runner) if runner.runs_mtp else None
+        self._mtp = MtpDrafter(runner, max_pages) if runner.runs_mtp else None
         self._max_rows, self._max_pages = runner.graphs or VERIFIED_ROWS, max_pages
+        self._has_states = runner.has_states
         self._rates = AcceptanceRates()  # over all requests
         self.costs = DraftCosts()
         self._requests: dict[Sequence, _Drafting] = {}
@@ -78,20 +79,26 @@ class Speculator:
 
     def remove(self, sequence: Sequence) -> None:
         del self._requests[sequence]
+        if self._mtp:
+            self._mtp.forget(sequence)
 
     def add_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
         is_decode = all(chunk.is_decode for chunk in chunks)
-        self._batch = tuple(chunk.sequence.id for chunk in chunks) if is_decode else ()
-        if not self.sources or not is_decode or self.costs.needs_baseline(self._batch):
+        sequences = [chunk.sequence for chunk in chunks]
+        self._batch = tuple(sequence.id for sequence in sequences) if is_decode else ()
+        room = self._room(sequences) if self.sources and is_decode else 0
+        if self._mtp:
+            self._mtp.guess(sequences if room else [])
+        if not room or self.costs.needs_baseline(self._batch):
             return chunks
-        drafts = self._draft(self._choose_counts([chunk.sequence for chunk in chunks]))
+        drafts = self._draft(self._choose_counts(sequences, room))
         return [replace(chunk, drafts=tuple(drafts.get(chunk.sequence, ()))) for chunk in chunks]
 
     def observe(self, chunk: Chunk, depth: int) -> None:
         """Call it after each sampled token, of which `depth` came before it in this step.
 
-        A source's first guess costs nothing, so it is checked even when it was not drafted. A source that has fallen
-        out of use thus comes back when it would pay."""
+        A source's first guess has been made anyway, so it is checked even when it was not drafted. A source that
+        has fallen out of use thus comes back when it would pay."""
         request, token = self._requests[chunk.sequence], chunk.sequence.tokens[-1]
         if lookup := request.lookup:
             if lookup.length:
@@ -105,20 +112,21 @@ class Speculator:
             if depth > 0 and request.source == "mtp":
                 request.rates.record(_Kind("mtp", depth), is_accepted)
 
-    def catch_up(self, chunks: list[Chunk], states: Floats | None) -> None:
+    def note_states(self, chunks: list[Chunk], states: Floats | None) -> None:
         if self._mtp and states is not None:
-            self._mtp.catch_up(chunks, states)
+            self._mtp.note_states(chunks, states)
 
     def record_time(self, chunks: list[Chunk], seconds: float) -> None:
         if self._batch:
             self.costs.record(self._batch, len(chunks), sum(len(chunk.drafts) for chunk in chunks), seconds)
 
-    def _choose_counts(self, sequences: list[Sequence]) -> Counter[Sequence]:
-        """Takes the likeliest drafts of all sequences, as many as give the highest expected rate."""
+    def _room(self, sequences: list[Sequence]) -> int:
+        """For how many drafts in all."""
         pages = [len(sequence.pages) for sequence in sequences]
-        room = min(self._max_rows - len(sequences), (self._max_pages - sum(pages)) // max(pages))
-        if room <= 0:
-            return Counter()
+        return max(0, min(self._max_rows - len(sequences), (self._max_pages - sum(pages)) // max(pages)))
+
+    def _choose_counts(self, sequences: list[Sequence], room: int) -> Counter[Sequence]:
+        """Takes the likeliest drafts of all sequences, as many as give the highest expected rate."""
         offers = [(chance, sequence) for sequence in sequences for chance in self._chances(sequence, room)]
         offers = sorted(offers, key=lambda offer: -offer[0])[:room]
         best_count, best_rate = 0, _LEAST_GAIN * len(sequences)
@@ -133,6 +141,8 @@ class Speculator:
         """Chooses the sequence's better source, and returns the chances of its drafts."""
         request, length = self._requests[sequence], len(sequence.tokens)
         room = min(room, request.max_length - length - 1, PAGE_SIZE * len(sequence.pages) - length)
+        if self._has_states:  # a page's last token is never a draft, so that a snapshot can be taken after it
+            room = min(room, MAX_DRAFTS, PAGE_SIZE * len(sequence.pages) - length - 1)
         by_source: dict[str, list[float]] = {"": []}
         if request.lookup and (matched := request.lookup.length):
             lengths = range(matched, matched + room)

@@ -4,10 +4,10 @@ Readers, merge, quantize, sharding, `plan`, `inspect` and `selftest` work from t
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
-from hetero_moe.devices.ops import KvCache, KvLayout, T
+from hetero_moe.devices.ops import KvCache, KvLayout, StateCache, StateLayout, T
 from hetero_moe.errors import InputError
 from hetero_moe.models.keys import LONGEST_CONTEXT, Keys, Width
 from hetero_moe.models.loader import Batch, Loader
@@ -17,6 +17,13 @@ from hetero_moe.weights.params import Param
 # From the normed input and the residual that it is the norm of, to the block's output. All are [tokens, hidden size].
 # Under tensor parallelism the output is one rank's term of a sum.
 BlockForward = Callable[[T, T, Batch[T]], T]
+
+
+class Caches(NamedTuple):
+    """A block's own, in the order in which it has declared them."""
+
+    paged: Sequence[KvCache] = ()
+    states: Sequence[StateCache] = ()
 
 
 class Cost(NamedTuple):
@@ -59,7 +66,11 @@ class Block(Keys, ABC, frozen=True):
         return None
 
     def caches(self) -> list[KvLayout]:
-        """What it keeps of each token. `build` is given them in this order."""
+        """What it keeps of each token."""
+        return []
+
+    def states(self) -> list[StateLayout]:
+        """What it keeps of each sequence, whatever its length."""
         return []
 
     def cost(self, tokens: int, sequences: int, context: float) -> Cost:
@@ -84,7 +95,7 @@ class Block(Keys, ABC, frozen=True):
         """The block that each of so many ranks runs. Its parameters have the shapes that their cuts give."""
 
     @abstractmethod
-    def build(self, load: Loader[T], caches: list[KvCache]) -> BlockForward[T]:
+    def build(self, load: Loader[T], caches: Caches) -> BlockForward[T]:
         """Loads its weights, and returns its forward pass."""
 
     @abstractmethod

@@ -7,11 +7,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from pydantic import model_validator
 
-from hetero_moe.devices.ops import MAX_HEAD_DIM, KvCache, KvLayout, T
+from hetero_moe.devices.ops import MAX_HEAD_DIM, KvLayout, T
 from hetero_moe.errors import InputError
 from hetero_moe.models.keys import Count, Factor, Size
-from hetero_moe.models.layers.block import Block, BlockForward, Cost, attention_cost, heads_of_rank
+from hetero_moe.models.layers.block import Block, BlockForward, Caches, Cost, attention_cost, heads_of_rank
 from hetero_moe.models.loader import Batch, Loader
+from hetero_moe.models.norms import norm_param
 from hetero_moe.models.rope import RopeParameters, Rotary
 from hetero_moe.weights.params import Cut, Fused, Param, Role
 from hetero_moe.weights.tensor import Tensor, mapped, reordered
@@ -34,6 +35,8 @@ class GroupedQueryAttention(Block, frozen=True):
     use_sliding_window: bool = False
     sliding_window: int = 0
     # These are facts about a family, and no config has them.
+    attn_output_gate: bool = False  # each query head is followed by a gate on that head's output
+    norms_add_one: bool = False
     biases_output: bool = True  # attention_bias gives the output projection one too
     gguf_interleaves_rope: bool = False
     qk_norm_spans_heads: bool = False  # one norm over the whole projection, in place of one for each head
@@ -58,27 +61,31 @@ class GroupedQueryAttention(Block, frozen=True):
         return self
 
     def params(self) -> Iterator[Param]:
-        queries, keys = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
-        yield self._projection("q", self.num_attention_heads, first_fused_row=0)
+        queries, keys = self._query_rows, self.num_key_value_heads * self.head_dim
+        yield self._projection("q", self.num_attention_heads, queries, first_fused_row=0)
         yield from self._qk_norm("q", self.num_attention_heads)
-        yield self._projection("k", self.num_key_value_heads, first_fused_row=queries)
+        yield self._projection("k", self.num_key_value_heads, keys, first_fused_row=queries)
         yield from self._qk_norm("k", self.num_key_value_heads)
-        yield self._projection("v", self.num_key_value_heads, first_fused_row=queries + keys)
+        yield self._projection("v", self.num_key_value_heads, keys, first_fused_row=queries + keys)
         needs_bias = self.attention_bias and self.biases_output
-        shape = (self.hidden_size, queries)
+        shape = (self.hidden_size, self.num_attention_heads * self.head_dim)
         yield Param("attn_output", Role.LINEAR, shape, Cut.COLUMNS, "self_attn.o_proj", needs_bias=needs_bias)
 
-    def _projection(self, letter: str, heads: int, first_fused_row: int) -> Param:
-        fused_rows = (self.num_attention_heads + 2 * self.num_key_value_heads) * self.head_dim
+    @property
+    def _query_rows(self) -> int:
+        return self.num_attention_heads * self.head_dim * (2 if self.attn_output_gate else 1)
+
+    def _projection(self, letter: str, heads: int, rows: int, first_fused_row: int) -> Param:
+        fused_rows = self._query_rows + 2 * self.num_key_value_heads * self.head_dim
         return Param(
             f"attn_{letter}",
             Role.LINEAR,
-            (heads * self.head_dim, self.hidden_size),
+            (rows, self.hidden_size),
             Cut.ROWS,
             f"self_attn.{letter}_proj",
             needs_bias=self.attention_bias,
             row_groups=heads,
-            gguf_fused=Fused("attn_qkv", first_fused_row, fused_rows),
+            gguf_fused=(Fused.run("attn_qkv", first_fused_row, rows, fused_rows),),
             from_gguf=self._deinterleave if self.gguf_interleaves_rope and letter != "v" else None,
         )
 
@@ -87,7 +94,7 @@ class GroupedQueryAttention(Block, frozen=True):
         if self.qk_norm_spans_heads:
             yield Param(name, Role.NORM, (heads * self.head_dim,), Cut.ROWS, hf_name, row_groups=heads)
         elif self.use_qk_norm:
-            yield Param(name, Role.NORM, (self.head_dim,), Cut.REPLICATED, hf_name)
+            yield norm_param(name, self.head_dim, hf_name, self.norms_add_one)
 
     def _deinterleave(self, tensor: Tensor) -> Tensor:
         """llama.cpp's converter puts the two values of a RoPE pair side by side. This sets them half a head apart."""
@@ -104,7 +111,7 @@ class GroupedQueryAttention(Block, frozen=True):
 
     @property
     def working_values(self) -> int:
-        return 3 * (self.num_attention_heads + self.num_key_value_heads) * self.head_dim
+        return 3 * (self._query_rows + self.num_key_value_heads * self.head_dim)
 
     @property
     def rotary(self) -> Rotary:
@@ -130,22 +137,27 @@ class GroupedQueryAttention(Block, frozen=True):
             )
         return self.model_copy(update={"num_attention_heads": heads, "num_key_value_heads": max(1, kv_heads // ranks)})
 
-    def build(self, load: Loader[T], caches: list[KvCache]) -> BlockForward[T]:
+    def build(self, load: Loader[T], caches: Caches) -> BlockForward[T]:
         ops, head_dim = load.ops, self.head_dim
         project = load.projections("attn_q", "attn_k", "attn_v")
         normalize = self._build_qk_norm(load)
         angles_of = load.angles(self.rotary)
         scale = self.attention_multiplier or 1 / math.sqrt(head_dim)
-        attend = ops.load_attention(caches[0], self.num_attention_heads, scale)
+        attention = ops.load_attention(caches.paged[0], self.num_attention_heads, scale)
         project_output = load.linear("attn_output")
 
         def forward(x: T, residual: T, batch: Batch[T]) -> T:
             queries, keys, values = project(x)
+            gate = None
+            if self.attn_output_gate:
+                queries, gate = ops.split(queries, [head_dim, head_dim], self.num_attention_heads)
             queries, keys = normalize(queries, keys)
             angles = angles_of(batch)
-            queries = ops.rotate(queries, angles, head_dim)
-            keys = ops.rotate(keys, angles, head_dim)
-            return project_output(attend(queries, keys, values, batch.step))
+            attention.store(ops.rotate(keys, angles, head_dim), values, batch.step)
+            if batch.only_fills_caches:
+                return x
+            attended = attention.attend(ops.rotate(queries, angles, head_dim), batch.step)
+            return project_output(attended if gate is None else ops.sigmoid_gate(attended, gate))
 
         return forward
 

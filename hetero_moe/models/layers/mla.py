@@ -15,9 +15,9 @@ from typing import ClassVar, Self
 import numpy as np
 from pydantic import model_validator
 
-from hetero_moe.devices.ops import MAX_HEAD_DIM, KvCache, KvLayout, LatentAttend, LatentWeights, Ops, Step, T
+from hetero_moe.devices.ops import MAX_HEAD_DIM, KvCache, KvLayout, LatentCore, LatentWeights, Ops, Step, T
 from hetero_moe.models.keys import Count, Size, Width, WidthOrZero
-from hetero_moe.models.layers.block import Block, BlockForward, Cost, attention_cost, heads_of_rank
+from hetero_moe.models.layers.block import Block, BlockForward, Caches, Cost, attention_cost, heads_of_rank
 from hetero_moe.models.loader import Batch, Loader
 from hetero_moe.models.rope import RopeParameters, Rotary
 from hetero_moe.weights.params import Cut, Param, Role
@@ -118,7 +118,7 @@ class LatentAttention(Block, frozen=True):
     def shard(self, ranks: int) -> Self:
         return self.model_copy(update={"num_attention_heads": heads_of_rank(self.num_attention_heads, ranks)})
 
-    def build(self, load: Loader[T], caches: list[KvCache]) -> BlockForward[T]:
+    def build(self, load: Loader[T], caches: Caches) -> BlockForward[T]:
         project = load.projections("attn_q_a" if self.q_lora_rank else "attn_q", "attn_kv_a_mqa")
         query_norm = load.norm("attn_q_a_norm", _LATENT_EPSILON) if self.q_lora_rank else None
         query_up = load.linear("attn_q_b") if self.q_lora_rank else None
@@ -127,34 +127,22 @@ class LatentAttention(Block, frozen=True):
             (load["attn_k_b"], load["attn_v_b"]) if "attn_k_b" in load else self._split(load["attn_kv_b"])
         )
         weights = LatentWeights(load["attn_kv_a_norm"], _LATENT_EPSILON, key_up, value_up, self.rope_interleave)
-        fused = load.ops.load_fused_latent_attention(caches[0], weights, self.scale)
-        attend = fused or self._build_absorbed(load.ops, caches[0], weights)
+        (cache,) = caches.paged
+        fused = load.ops.load_fused_latent_attention(cache, weights, self.scale)
+        core = fused or _Absorbed(self, load.ops, cache, weights)
         project_output = load.linear("attn_output")
 
         def forward(x: T, residual: T, batch: Batch[T]) -> T:
             queries, compressed = project(x)
+            angles = angles_of(batch)
+            core.store(compressed, angles, batch.step)
+            if batch.only_fills_caches:
+                return x
             if query_norm and query_up:
                 queries = query_up(query_norm(queries))
-            return project_output(attend(queries, compressed, angles_of(batch), batch.step))
+            return project_output(core.attend(queries, angles, batch.step))
 
         return forward
-
-    def _build_absorbed(self, ops: Ops[T], cache: KvCache, weights: LatentWeights) -> LatentAttend[T]:
-        heads, rope_dim = self.num_attention_heads, self.qk_rope_head_dim
-        latent_norm = ops.load_norm(weights.norm, weights.epsilon)
-        key_up, value_up = ops.load_linear(weights.key_up), ops.load_linear(weights.value_up)
-        attend = ops.load_attention(cache, heads, self.scale)
-
-        def absorbed(queries: T, compressed: T, angles: T, step: Step[T]) -> T:
-            query_nope, query_rope = ops.split(queries, [self.qk_nope_head_dim, rope_dim], heads)
-            query_rope = ops.rotate(query_rope, angles, rope_dim, self.rope_interleave)
-            queries = ops.concat([key_up(query_nope), query_rope], heads)  # [tokens, heads x (latent + rope_dim)]
-            latent, key_rope = ops.split(compressed, [self.kv_lora_rank, rope_dim])
-            key_rope = ops.rotate(key_rope, angles, rope_dim, self.rope_interleave)
-            keys = ops.concat([latent_norm(latent), key_rope])  # [tokens, latent + rope_dim]
-            return value_up(attend(queries, keys, keys, step))
-
-        return absorbed
 
     def _split(self, both: Weight) -> tuple[Weight, Weight]:
         """Each head's rows of `attn_kv_b` are its keys' and then its values'. The keys' part is transposed."""
@@ -186,3 +174,25 @@ class LatentAttention(Block, frozen=True):
 
     def describe(self) -> str:
         return f"{self.num_attention_heads} heads, latent {self.kv_lora_rank}, rope {self.rope_parameters.rope_type}"
+
+
+class _Absorbed(LatentCore[T]):
+    def __init__(self, block: LatentAttention, ops: Ops[T], cache: KvCache, weights: LatentWeights) -> None:
+        self._block, self._ops = block, ops
+        self._latent_norm = ops.load_norm(weights.norm, weights.epsilon)
+        self._key_up, self._value_up = ops.load_linear(weights.key_up), ops.load_linear(weights.value_up)
+        self._attention = ops.load_attention(cache, block.num_attention_heads, block.scale)
+
+    def store(self, compressed: T, angles: T, step: Step[T]) -> None:
+        block, ops = self._block, self._ops
+        latent, key_rope = ops.split(compressed, [block.kv_lora_rank, block.qk_rope_head_dim])
+        key_rope = ops.rotate(key_rope, angles, block.qk_rope_head_dim, block.rope_interleave)
+        keys = ops.concat([self._latent_norm(latent), key_rope])  # [tokens, latent + RoPE part]
+        self._attention.store(keys, keys, step)
+
+    def attend(self, queries: T, angles: T, step: Step[T]) -> T:
+        block, ops, heads = self._block, self._ops, self._block.num_attention_heads
+        query_nope, query_rope = ops.split(queries, [block.qk_nope_head_dim, block.qk_rope_head_dim], heads)
+        query_rope = ops.rotate(query_rope, angles, block.qk_rope_head_dim, block.rope_interleave)
+        queries = ops.concat([self._key_up(query_nope), query_rope], heads)  # [tokens, heads x (latent + RoPE part)]
+        return self._value_up(self._attention.attend(queries, step))

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import ClassVar, Self
 
-from hetero_moe.devices.ops import KvCache, T
+from hetero_moe.devices.ops import T
 from hetero_moe.models.keys import Width
-from hetero_moe.models.layers.block import Block, BlockForward
+from hetero_moe.models.layers.block import Block, BlockForward, Caches
 from hetero_moe.models.loader import Loader
 from hetero_moe.weights.params import Cut, Param, Role
 
@@ -37,7 +37,7 @@ class Mlp(Block, frozen=True):
     def shard(self, ranks: int) -> Self:
         return self.model_copy(update={"intermediate_size": self.intermediate_size // ranks})
 
-    def build(self, load: Loader[T], caches: list[KvCache]) -> BlockForward[T]:
+    def build(self, load: Loader[T], caches: Caches) -> BlockForward[T]:
         gate, up, down = (load[param.name] for param in self.params())
         swiglu = load.ops.load_swiglu(gate, up)
         project_down = load.ops.load_linear(down)

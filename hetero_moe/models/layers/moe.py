@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from hetero_moe.devices.ops import KvCache, Routing, T
+from hetero_moe.devices.ops import Routing, T
 from hetero_moe.models.keys import Count, CountOrZero, Factor, Keys, WidthOrZero
-from hetero_moe.models.layers.block import Block, BlockForward, RoutedParams
+from hetero_moe.models.layers.block import Block, BlockForward, Caches, RoutedParams
 from hetero_moe.models.layers.mlp import Mlp
 from hetero_moe.models.loader import Batch, Loader
 from hetero_moe.weights.params import Cut, Fused, Param, Role
@@ -115,7 +115,7 @@ class Moe(Block, frozen=True):
             gguf_alias="exp_probs_b.bias",
         )
 
-        def stack(name: str, hf_name: str, shape: tuple[int, int], hf: Fused, gguf: Fused | None = None) -> Param:
+        def stack(name: str, hf_name: str, shape: tuple[int, int], hf: Fused, *gguf: Fused) -> Param:
             return Param(
                 f"ffn_{name}_exps",
                 Role.EXPERTS,
@@ -123,12 +123,12 @@ class Moe(Block, frozen=True):
                 Cut.EXPERTS,
                 f"{names.experts}.{{}}.{hf_name}",
                 active_experts=self.num_experts_per_tok,
-                hf_fused=hf._replace(name=f"{names.experts}.{hf.name}"),
+                hf_fused=hf.renamed(f"{names.experts}."),
                 gguf_fused=gguf,
             )
 
         def half(name: str, hf_name: str, first: int) -> Param:
-            hf, gguf = Fused(names.stacks[0], first, 2 * width), Fused("ffn_gate_up_exps", first, 2 * width)
+            hf, gguf = (Fused.run(each, first, width, 2 * width) for each in (names.stacks[0], "ffn_gate_up_exps"))
             return stack(name, hf_name, (width, hidden), hf, gguf)
 
         return RoutedParams(
@@ -136,7 +136,7 @@ class Moe(Block, frozen=True):
             bias=bias if self.topk_method == "noaux_tc" else None,
             gate=half("gate", names.projections[0], first=0),
             up=half("up", names.projections[1], first=width),
-            down=stack("down", names.projections[2], (hidden, width), Fused(names.stacks[1], 0, hidden)),
+            down=stack("down", names.projections[2], (hidden, width), Fused.run(names.stacks[1], 0, hidden, hidden)),
             own_norm=Param("ffn_exps_norm", Role.NORM, (hidden,), Cut.WITH_EXPERTS),
         )
 
@@ -152,10 +152,10 @@ class Moe(Block, frozen=True):
             return self
         return self.model_copy(update={"shared_expert_intermediate_size": shared.shard(ranks).intermediate_size})
 
-    def build(self, load: Loader[T], caches: list[KvCache]) -> BlockForward[T]:
+    def build(self, load: Loader[T], caches: Caches) -> BlockForward[T]:
         ops = load.ops
         submit = self._build_routed(load) if "ffn_up_exps" in load else None  # CPU experts are on one rank alone
-        shared = self.shared_expert.build(load, []) if self.shared_expert else None
+        shared = self.shared_expert.build(load, Caches()) if self.shared_expert else None
         shared_gate = load.linear("ffn_gate_inp_shexp") if "ffn_gate_inp_shexp" in load else None
 
         def forward(x: T, residual: T, batch: Batch[T]) -> T:

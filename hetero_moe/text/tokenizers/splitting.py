@@ -36,6 +36,9 @@ _GPT4O = Splitting(("|".join([*_words_by_case(), _DIGITS, r" ?[^\s\p{L}\p{N}]+[\
 _KIMI_WORDS = _words_by_case(but=r"&&[^\p{Han}]")
 KIMI = Splitting(("|".join([r"\p{Han}+", *_KIMI_WORDS, _DIGITS, _MARKS, _SPACES]),), whole_words=True)
 
+# Like Qwen2's, but a combining mark counts as a letter.
+_QWEN3_5 = "|".join([_SUFFIX, _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES])
+
 _DEEPSEEK_V3 = (
     _DIGITS,
     r"[\u4e00-\u9fa5\u3040-\u30ff]+",
@@ -61,6 +64,7 @@ BY_GGUF_NAME = {
     **dict.fromkeys(("llama3", "llama-v3", "llama-bpe"), Splitting(_gpt4(_DIGITS), whole_words=True, adds_bos=True)),
     **dict.fromkeys(("glm4", "glm5", "chatglm-bpe"), Splitting(_gpt4(_DIGITS), whole_words=True)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Splitting(_gpt4(r"\p{N}"), nfc=True)),
+    "qwen35": Splitting((_QWEN3_5,), nfc=True),
     "dbrx": Splitting(_gpt4(_DIGITS)),
     "deepseek-llm": Splitting(_DEEPSEEK_V2),
     # The converter names a tokenizer by a hash of some ids, and DeepSeek's without its BOS has the hash of JoyAI's.

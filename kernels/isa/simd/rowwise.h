@@ -26,11 +26,14 @@ HM_INLINE Floats exp(Floats x) {
     return series * Floats(Words(shifted) << 23);
 }
 
+HM_INLINE Floats silu(Floats x) { return x / (1 + exp(-x)); }
+
 void swiglu(const float* gate, const float* up, float* out) {
-    for (int i = 0; i < kTileRows; i += kLanes) {
-        const Floats x = load<Floats>(gate + i);
-        store(out + i, x / (1 + exp(-x)) * load<Floats>(up + i));
-    }
+    for (int i = 0; i < kTileRows; i += kLanes) store(out + i, silu(load<Floats>(gate + i)) * load<Floats>(up + i));
+}
+
+void sigmoid_gate(const float* gate, const float* x, float* out, int count) {
+    for (int i = 0; i < count; i += kLanes) store(out + i, load<Floats>(x + i) / (1 + exp(-load<Floats>(gate + i))));
 }
 
 ScoreStats exp_scores(float* scores, int visible, float scale) {

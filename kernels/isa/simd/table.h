@@ -5,6 +5,7 @@
 #include "isa/simd/blocks_32.h"
 #include "isa/simd/encode.h"
 #include "isa/simd/floats.h"
+#include "isa/simd/recurrent.h"
 #include "isa/simd/rowwise.h"
 
 namespace hm {
@@ -39,6 +40,11 @@ constexpr Isa vector_isa(const char* name) {
         exp_scores,
         blend,
         to_halves,
+        sigmoid_gate,
+        gated_norm,
+        convolve,
+        read_state,
+        update_state,
         read_streams,
         peak_int8_loop<Many>,
     };

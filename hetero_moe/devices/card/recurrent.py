@@ -1,0 +1,203 @@
+"""The causal convolution and the gated delta rule in plain torch, in float32. kernels/ops/recurrent.h defines them.
+
+Decode takes all of its rows at once, with shapes that depend only on their number. Prefill takes each segment in chunks
+of 64 tokens, within which the recurrence is a triangular system.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, silu, softplus
+
+from hetero_moe.devices.card.runtime import upload
+from hetero_moe.devices.card.states import Entries, StepParts, gathered, has_logs
+from hetero_moe.devices.ops import MAX_DRAFTS, DeltaHeads, StateCache, Step
+from hetero_moe.weights.tensor import Floats
+
+_CHUNK = 64
+_PIECE = 1024  # tokens whose chunks are prepared together; each takes about 5 kB a head
+_LENGTH_EPSILON = 1e-6
+_LEAST_LOG_DECAY = -30  # as good as 0, and it keeps the sums of log decays small enough to subtract exactly
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+
+
+class CausalConv:
+    def __init__(self, parts: StepParts, cache: StateCache, taps: Floats) -> None:
+        self._parts, self._cache, self._taps = parts, cache, upload(taps)
+
+    def __call__(self, x: Tensor, step: Step[Tensor]) -> Tensor:
+        decode, prefill = self._parts.of(step)
+        pieces = [self._decode(x[: len(decode)], decode)] if decode else []
+        pieces += [self._prefill(x[rows].float(), entry).to(x.dtype) for rows, entry in prefill]
+        return _joined(pieces)
+
+    def _inputs(self, x: Tensor, entries: Entries) -> Tensor:
+        """[rows, taps, channels]: each row of x, after those that came before it in its sequence."""
+        cache, (taps, channels) = self._cache, self._taps.shape
+        log_rows, places = entries.conv_indices(taps)
+        kept = cache.slots.index_select(0, entries.sources).view(len(x), taps - 1, channels)
+        logged = gathered(cache.logs, log_rows) if has_logs(cache) else kept
+        return gathered(torch.cat([torch.cat([kept, logged], 1).flatten(0, 1), x]), places)
+
+    def _decode(self, x: Tensor, entries: Entries) -> Tensor:
+        wide = x.float()
+        inputs = self._inputs(wide, entries)
+        self._cache.slots.index_copy_(0, entries.targets, inputs[:, 1:].flatten(1))
+        if has_logs(self._cache):
+            self._cache.logs.index_copy_(0, entries.own_log_rows, wide)
+        return silu((inputs * self._taps).sum(1)).to(x.dtype)
+
+    def _prefill(self, x: Tensor, entry: Entries) -> Tensor:
+        inputs = torch.cat([self._inputs(x[:1], entry)[0, :-1], x])
+        self._cache.slots.index_copy_(0, entry.targets, inputs[len(x) :].view(1, -1))
+        terms = (inputs[at : at + len(x)] * tap for at, tap in enumerate(self._taps))
+        return silu(functools.reduce(torch.add, terms))
+
+
+class _Tokens(NamedTuple):
+    """The rule's inputs. The last axis is a head's width, or 1."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    log_decays: Tensor
+    betas: Tensor
+
+
+class _Triangles:
+    """Masks for square matrices over a chunk's tokens. Smaller ones take their top left corners."""
+
+    def __init__(self) -> None:
+        rows, columns = np.indices((_CHUNK, _CHUNK))
+        self._above, self._identity = upload(columns > rows), upload(np.eye(_CHUNK, dtype=np.float32))
+        # Each level has the lower left quarter of every diagonal block of 2, 4, 8, ... tokens.
+        halves = [1 << level for level in range(_CHUNK.bit_length() - 1)]
+        quarters = [(rows // half % 2 == 1) & (columns // half == rows // half - 1) for half in halves]
+        self._levels = [upload(each.astype(np.float32)) for each in quarters]
+
+    def decays_between(self, totals: Tensor) -> Tensor:
+        """From running sums of log decays, [..., tokens, 1], to the decay from each token to each later one."""
+        size = totals.shape[-2]
+        return (totals - totals.transpose(-1, -2)).masked_fill(self._above[:size, :size], -1e4).exp()
+
+    def inverse(self, lower: Tensor) -> Tensor:
+        """Of the identity plus what lies below the diagonal of `lower`. It joins the inverses of ever larger diagonal
+        blocks. A power series would take as few steps, but cancels badly when keys are alike."""
+        size = lower.shape[-1]
+        inverse = self._identity[:size, :size] - lower * self._levels[0][:size, :size]
+        for level in self._levels[1 : (size - 1).bit_length()]:
+            inverse = inverse - inverse @ (lower * level[:size, :size]) @ inverse
+        return inverse
+
+
+@functools.cache
+def _triangles() -> _Triangles:
+    return _Triangles()
+
+
+class DeltaRule:
+    """A state is [heads, key, value]."""
+
+    def __init__(self, parts: StepParts, cache: StateCache, heads: DeltaHeads, rates: Floats, biases: Floats) -> None:
+        self._parts, self._cache, self._heads = parts, cache, heads
+        self._rates, self._biases, self._triangles = upload(rates), upload(biases), _triangles()
+        numbers, ratio = np.arange(heads.value_heads), heads.value_heads // heads.key_heads
+        own_keys = numbers % heads.key_heads if heads.is_tiled else numbers // ratio
+        self._queries_and_keys = upload(np.concatenate([own_keys, heads.key_heads + own_keys]))
+
+    def __call__(self, qkv: Tensor, b: Tensor, a: Tensor, step: Step[Tensor]) -> Tensor:
+        decode, prefill = self._parts.of(step)
+        pieces = [self._decode(qkv[: len(decode)], b[: len(decode)], a[: len(decode)], decode)] if decode else []
+        for rows, entry in prefill:
+            state = self._states(entry)[0]
+            for first in range(rows.start, rows.stop, _PIECE):
+                some = slice(first, min(first + _PIECE, rows.stop))
+                outputs, state = self._chunked(self._tokens(qkv[some], b[some], a[some]), state)
+                pieces.append(outputs.to(qkv.dtype))
+            self._cache.slots.index_copy_(0, entry.targets, state.view(1, -1))
+        return _joined(pieces)
+
+    def _tokens(self, qkv: Tensor, b: Tensor, a: Tensor) -> _Tokens:
+        """All are [tokens, value heads, width]."""
+        heads, wide = self._heads, qkv.float()
+        split = 2 * heads.key_heads * heads.key_dim
+        pairs = wide[:, :split].view(len(qkv), -1, heads.key_dim)
+        pairs = pairs * ((pairs * pairs).sum(-1, keepdim=True) + _LENGTH_EPSILON).rsqrt()
+        queries, keys = pairs.index_select(1, self._queries_and_keys).chunk(2, 1)
+        values = wide[:, split:].view(len(qkv), -1, heads.value_dim)
+        log_decays = (self._rates * softplus(a.float() + self._biases)).clamp(min=_LEAST_LOG_DECAY)
+        return _Tokens(
+            queries * heads.key_dim**-0.5, keys, values, log_decays[..., None], b.float().sigmoid()[..., None]
+        )
+
+    def _states(self, entries: Entries) -> Tensor:
+        """The state that each row's sequence starts from, with its accepted drafts replayed."""
+        cache, heads = self._cache, self._heads
+        slots: Tensor = cache.slots
+        states = slots.index_select(0, entries.sources).view(len(entries), -1, heads.key_dim, heads.value_dim)
+        if not has_logs(cache):
+            return states
+        log_rows, is_unused = entries.replayed
+        logged = gathered(cache.logs, log_rows).masked_fill(is_unused[..., None], 0)  # an unused row may hold NaN
+        by_head = logged.view(len(entries), MAX_DRAFTS, heads.value_heads, -1).transpose(1, 2)
+        keys, updates, log_decays = torch.split(by_head, [heads.key_dim, heads.value_dim, 1], -1)
+        totals = log_decays.cumsum(-2)
+        last = totals[..., -1:, :]
+        return states * last.exp() + (keys * (last - totals).exp()).transpose(-1, -2) @ updates
+
+    def _decode(self, qkv: Tensor, b: Tensor, a: Tensor, entries: Entries) -> Tensor:
+        tokens, states = self._tokens(qkv, b, a), self._states(entries)
+        by_key, by_query = (torch.stack([tokens.keys, tokens.queries], 2) @ states).unbind(2)
+        # These two are right for the certain tokens.
+        decays = tokens.log_decays.exp()
+        updates = tokens.betas * (tokens.values - decays * by_key)
+        states = states * decays[..., None] + tokens.keys[..., None] * updates[..., None, :]
+        self._cache.slots.index_copy_(0, entries.targets, states.flatten(1))
+        if has_logs(self._cache) and len(entries) > 1:
+            outputs = self._with_drafts(tokens, by_key, by_query, entries)
+        else:
+            outputs = decays * by_query + (tokens.queries * tokens.keys).sum(-1, keepdim=True) * updates
+        return outputs.flatten(1).to(qkv.dtype)
+
+    def _with_drafts(self, tokens: _Tokens, by_key: Tensor, by_query: Tensor, entries: Entries) -> Tensor:
+        """Each row is the last token of a small chunk, which holds its sequence's earlier rows."""
+        rows, is_padding = entries.windows
+        keys, values, log_decays, betas, by_key = (
+            gathered(each, rows).transpose(1, 2) for each in (*tokens[1:], by_key)
+        )
+        log_decays, betas = (each.masked_fill(is_padding[:, None, :, None], 0) for each in (log_decays, betas))
+        totals = log_decays.cumsum(-2)
+        between = self._triangles.decays_between(totals)
+        inverse = self._triangles.inverse(betas * (keys @ keys.transpose(-1, -2)) * between)
+        updates = inverse @ (betas * (values - totals.exp() * by_key))
+        logged = torch.cat([tokens.keys, updates[:, :, -1], tokens.log_decays], -1)
+        self._cache.logs.index_copy_(0, entries.own_log_rows, logged.flatten(1))
+        scores = (tokens.queries[:, :, None] @ keys.transpose(-1, -2)) * between[:, :, -1:]
+        return totals[:, :, -1].exp() * by_query + (scores @ updates)[:, :, 0]
+
+    def _chunked(self, tokens: _Tokens, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the outputs and the new state. Padding has a beta of 0 and no decay, and so changes nothing."""
+        count = len(tokens.keys)
+        padded = (pad(each, (0, 0, 0, 0, 0, -count % _CHUNK)) for each in tokens)
+        chunked = (each.view(-1, _CHUNK, *each.shape[1:]).transpose(1, 2) for each in padded)
+        queries, keys, values, log_decays, betas = chunked
+        totals = log_decays.cumsum(-2)  # all are now [chunks, heads, tokens, width]
+        between, from_start = self._triangles.decays_between(totals), totals.exp()
+        inverse = self._triangles.inverse(betas * (keys @ keys.transpose(-1, -2)) * between)
+        # A chunk's updates are `own - recall @ state`, where `state` is the one before the chunk.
+        own, recall = inverse @ (betas * values), inverse @ (betas * from_start * keys)
+        keys_at_end = (keys * between[:, :, -1, :, None]).transpose(-1, -2)
+        states, updates = [], []
+        for chunk in range(len(keys)):
+            states.append(state)
+            updates.append(own[chunk] - recall[chunk] @ state)
+            state = state * from_start[chunk, :, -1:] + keys_at_end[chunk] @ updates[-1]
+        scores = (queries @ keys.transpose(-1, -2)) * between
+        outputs = (queries * from_start) @ torch.stack(states) + scores @ torch.stack(updates)
+        return outputs.transpose(1, 2).flatten(0, 1)[:count].flatten(1), state

@@ -1,0 +1,102 @@
+"""A scheduler and a cache manager over a model that only hashes, and that checks all that it is given.
+
+Each KV slot and each recurrent state holds a digest of the text up to there. So a step must find its sequence's whole
+history in its pages, and exactly the text so far in its state.
+"""
+
+from dataclasses import replace
+
+from hetero_moe.cache.manager import CacheManager
+from hetero_moe.cache.paged import PagedGroup
+from hetero_moe.cache.states import StateGroup
+from hetero_moe.devices.ops import PAGE_SIZE, ZERO_STATE, Segment
+from hetero_moe.engine.scheduler import Scheduler, StepLimits
+from hetero_moe.engine.steps import Run, build_step
+
+
+def digest_after(digest, token):
+    return hash((digest, token))
+
+
+class FakeStore:
+    """It loses whatever `loses` says, as a damaged file would."""
+
+    def __init__(self, memory, entries, loses):
+        self._memory, self._entries, self._loses = memory, entries, loses
+
+    def has(self, key):
+        return key in self._entries
+
+    def keep(self, key, page):
+        self._entries.setdefault(key, list(self._memory[page]))
+
+    def restore(self, key, page):
+        if self._loses():
+            del self._entries[key]
+            return None
+        self._memory[page][:] = self._entries[key]
+        return "disk"
+
+
+class FakeModel:
+    def __init__(self, pages, sequences, tokens, snapshots=None, caches_prefixes=True, disk=None, loses=bool, **limits):
+        """With `snapshots`, it has recurrent states. `disk` is a pair of dicts that may outlive it."""
+        self.kv = [[None] * PAGE_SIZE for _ in range(pages)]
+        self.states = [[None] for _ in range(sequences + (snapshots or 0))]
+        self.logs = [[] for _ in range(sequences)]
+        stores = (
+            [FakeStore(*each, loses) for each in zip((self.kv, self.states), disk, strict=True)] if disk else [None] * 2
+        )
+        states = None if snapshots is None else StateGroup(sequences, snapshots, stores[1])
+        self.cache = CacheManager(PagedGroup(pages, caches_prefixes, stores[0]), states)
+        self.scheduler = Scheduler(self.cache, StepLimits(sequences, tokens, **limits))
+        self._digests = {}
+
+    def schedule(self):
+        self.scheduler.admit()
+        return self.scheduler.schedule(self.cache.restore(self.scheduler.running))
+
+    def run(self, chunks, draft=lambda chunk: ()):
+        """Returns the chunks with their drafts."""
+        if all(chunk.is_decode for chunk in chunks):
+            chunks = [replace(chunk, drafts=tuple(draft(chunk))) for chunk in chunks]
+        for chunk in chunks:
+            self.cache.prepare(chunk.sequence, chunk.stop)
+        step = build_step([Run.of(chunk, bool(self.cache.states)) for chunk in chunks])
+        wanted = [digest for chunk in chunks for digest in self._attend(chunk)]
+        if self.cache.states:
+            assert self._recur(step) == wanted
+        return chunks
+
+    def remove(self, sequence):
+        self.scheduler.remove(sequence)
+        self.cache.save()
+
+    def _attend(self, chunk):
+        """Returns the digest after each of the chunk's rows."""
+        sequence = chunk.sequence
+        history = self._digests.setdefault(sequence, [0])
+        for token in sequence.tokens[len(history) - 1 :]:
+            history.append(digest_after(history[-1], token))
+        digests = history[chunk.start + 1 : chunk.stop + 1]
+        for token in chunk.drafts:
+            digests.append(digest_after(digests[-1], token))
+        for at, digest in enumerate(digests, chunk.start):
+            self.kv[sequence.pages[at // PAGE_SIZE]][at % PAGE_SIZE] = digest
+        assert [each for page in sequence.pages for each in self.kv[page]][: chunk.stop] == history[1 : chunk.stop + 1]
+        return digests
+
+    def _recur(self, step):
+        tokens, digests = step.tokens.tolist(), []
+        segments = [segment for row in step.segments.tolist() if (segment := Segment(*row)).tokens]
+        assert len({each.target for each in segments}) == len(segments)
+        for segment in segments:
+            state = 0 if segment.source == ZERO_STATE else self.states[segment.source][0]
+            for token in self.logs[segment.log][: segment.replays]:
+                state = digest_after(state, token)
+            rows = tokens[segment.first_row :][: segment.tokens + segment.drafts]
+            for token in rows:
+                digests.append(state := digest_after(state, token))
+            self.states[segment.target][0] = digests[-1 - segment.drafts]
+            self.logs[segment.log] = rows[segment.tokens :]
+        return digests
