@@ -1,6 +1,6 @@
 """Many clients, disconnects and bad requests against one real server, for a long time.
 
-    python -m tools.soak [--minutes 20] [--clients 64] [MODEL]
+    python -m tools.soak [--minutes 20] [--clients 64] [--family deepseek_v3 | MODEL]
 
 Without a model it builds a small random one, which gets through the most requests. The pool is small, so that eviction
 and preemption never stop. It passes if every finished reply equals its solo run, every page is free at the end, memory
@@ -114,11 +114,13 @@ def watch(url: str, pids: list[int], seconds: float) -> tuple[list[float], list[
 def main(folder: Path) -> bool:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", nargs="?")
+    parser.add_argument("--family", default="deepseek_v3")
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--clients", type=int, default=64)
     options, flags = parser.parse_args(), ["--max-model-len", 4096, "--kv-cache-tokens", 5120]
+    flags += ["--state-snapshots", 24]
     if not options.model:
-        options.model = save_gguf(builders.save_model(folder / "float", "deepseek_v3"), folder / "small.gguf")
+        options.model = save_gguf(builders.save_model(folder / "float", options.family), folder / "small.gguf")
         (folder / "chat.jinja").write_text(LIKE_QWEN)
         flags += ["--chat-template", folder / "chat.jinja"]
     cases, seen, seconds = [make_case(random.Random(seed)) for seed in range(200)], Counter(), 60 * options.minutes
