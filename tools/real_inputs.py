@@ -113,7 +113,9 @@ class Tools:
     def converted(self, source: Path) -> Path:
         script, output = self.paths.llama_source / "convert_hf_to_gguf.py", Path(f"{source}.gguf")
         python = self.paths.msmodelslim.with_name("python")  # transformers 5 would force its own tokenizer on Qwen2
-        return self.run(output, python, script, source, "--outtype", "f32", "--outfile", output)
+        has_states = "linear_conv_kernel_dim" in (source / "config.json").read_text()
+        flags = ["--no-mtp"] if has_states else []  # the converter expects an MTP layer in those
+        return self.run(output, python, script, source, *flags, "--outtype", "f32", "--outfile", output)
 
     def quantized(self, source: Path) -> Path:
         output = Path(f"{source}-Q4_K_M.gguf")

@@ -127,7 +127,7 @@ def test_the_sixteen_card_line_parses_into_a_plan_that_fits(tmp_path, capsys, mo
 @pytest.mark.parametrize("sizes", [{"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}])
 def test_the_layers_that_plan_suggests_for_the_cards_fit(tmp_path, capsys, sizes):
     def planned(**more):
-        plan(str(tmp_path / "config.json"), hardware=ATLAS, max_model_len=32768, **sizes, **more)
+        plan(str(tmp_path / "config.json"), hardware=ATLAS, max_model_len=32768, speculation="ngram", **sizes, **more)
         return capsys.readouterr().out
 
     config = transformers.AutoConfig.for_model(**RELEASES["DeepSeek-V3"]).to_dict()

@@ -54,7 +54,8 @@ def test_a_step_is_long_only_for_enough_prompt_and_with_no_reply_under_way():
 
 def test_the_plan_shares_out_a_cards_spare_memory(tmp_path, capsys):
     def planned(**flags):
-        plan(str(tmp_path / "config.json"), **{"hardware": ATLAS, "max_model_len": 32768, "max_num_seqs": 4, **flags})
+        usual = {"hardware": ATLAS, "max_model_len": 32768, "max_num_seqs": 4, "speculation": "ngram"}
+        plan(str(tmp_path / "config.json"), **(usual | flags))
         return capsys.readouterr().out
 
     (tmp_path / "config.json").write_text(

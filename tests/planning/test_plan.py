@@ -38,7 +38,11 @@ def figure(text, label):
 
 def test_deepseek_lands_near_the_known_figures(r1, capsys):
     plan(r1, hardware=ATLAS)
+    with_mtp = capsys.readouterr().out
+    assert figure(with_mtp, "MTP layer") == 11.6 and f"{62 * 576 * 2:,} bytes a token" in with_mtp
+    plan(r1, hardware=ATLAS, speculation="ngram")
     text = capsys.readouterr().out
+    assert figure(with_mtp, "CPU experts") - figure(text, "CPU experts") == pytest.approx(7.3, abs=0.1)
     assert "671.0 B parameters; sizes estimated" in text and "70,272 bytes a token" in text
     assert figure(text, "CPU experts") == pytest.approx(380, rel=0.05) and 17 < figure(text, "card") < 20
     assert figure(text, "a token") == pytest.approx(12, rel=0.05)
