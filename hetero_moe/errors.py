@@ -17,6 +17,10 @@ class InputError(Exception):
     """A bad file, flag or request. The message names the cause, and is shown without a traceback."""
 
 
+class UnsupportedError(InputError):
+    """A file is sound, but its architecture or its types are not ones that we run."""
+
+
 class TooLongError(InputError):
     """A prompt does not fit the context. Agents answer this one by shortening their history."""
 

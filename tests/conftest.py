@@ -11,9 +11,9 @@ from hetero_moe.convert.writer import Destination
 from hetero_moe.host.threads import start_kernels
 from tests import builders
 from tests.gguf_builder import save_gguf
+from tests.packers import convert, w4a8
 from tests.running import run_merge
 from tests.standin import build as standin
-from tests.weights.test_quantized_layers import convert, w4a8
 
 # A shell's background job ignores Ctrl-C, and so would every process that the tests send one to.
 signal.signal(signal.SIGINT, signal.default_int_handler)

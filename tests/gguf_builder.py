@@ -71,9 +71,8 @@ def blocks_of(values, type):
     if type not in ("Q4_K", "Q6_K"):
         return gguf.quantize(values, kind)
     out = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
-    start_kernels().quantize(
-        type, np.ascontiguousarray(values).reshape(-1, values.shape[-1]), out.reshape(-1, out.shape[-1])
-    )
+    rows = np.ascontiguousarray(values).reshape(-1, values.shape[-1]).view(np.uint8)
+    start_kernels().quantize(type, "F32", rows, out.reshape(-1, out.shape[-1]))
     return out
 
 

@@ -1,6 +1,5 @@
 """Prefill and decode rates of a loaded engine, beside what this machine's memory and int8 units allow."""
 
-import math
 import random
 import statistics
 import time
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import Failure, Request, Sampling
 from hetero_moe.errors import InputError
-from hetero_moe.planning.ceilings import Ceilings
+from hetero_moe.planning.ceilings import CeilingMeter
 
 DECODE_PROMPT_TOKENS = 16
 
@@ -18,9 +17,10 @@ DECODE_PROMPT_TOKENS = 16
 @dataclass(frozen=True)
 class Result:
     case: str
-    tokens_per_s: float
-    ceiling_tokens_per_s: float
-    bound_by: str
+    tokens: int  # in a step
+    seconds: float
+    read_bytes: float
+    macs: float
 
 
 def _timed_steps(engine: Engine, rng: random.Random, requests: int, prompt: int, output: int) -> list[float]:
@@ -40,19 +40,27 @@ def _timed_steps(engine: Engine, rng: random.Random, requests: int, prompt: int,
 
 
 def run_cases(
-    engine: Engine, ceilings: Ceilings, prompts: list[int], output: int, batches: list[int], rounds: int
+    engine: Engine, meter: CeilingMeter, prompts: list[int], output: int, batches: list[int], rounds: int
 ) -> Iterator[Result]:
+    """The ceilings are measured again before each round."""
     rng = random.Random(0)
 
-    def result(case: str, rates: list[float], tokens: int, logit_rows: int, context: float) -> Result:
-        seconds, bound = ceilings.least(*engine.cost.of(tokens, logit_rows, context))
-        return Result(case, statistics.median(rates), tokens / seconds if seconds else math.inf, bound)
+    def median_seconds(requests: int, prompt: int, output: int) -> float:
+        times = []
+        for _ in range(rounds):
+            meter.measure()
+            prefill, *decode = _timed_steps(engine, rng, requests, prompt, output + 1)
+            times.append(statistics.mean(decode) if output else prefill)
+        return statistics.median(times)
+
+    def result(case: str, seconds: float, tokens: int, logit_rows: int, context: float) -> Result:
+        read, macs = engine.cost.of(tokens, logit_rows, context)
+        meter.note(read / seconds, macs / seconds)
+        return Result(case, tokens, seconds, read, macs)
 
     _timed_steps(engine, rng, 1, min(prompts), 1)  # touches the buffers
     for prompt in prompts:
-        rates = [prompt / _timed_steps(engine, rng, 1, prompt, 1)[0] for _ in range(rounds)]
-        yield result(f"prefill-{prompt}", rates, prompt, 1, prompt / 2)
+        yield result(f"prefill-{prompt}", median_seconds(1, prompt, 0), prompt, 1, prompt / 2)
     for size in batches:
-        runs = [_timed_steps(engine, rng, size, DECODE_PROMPT_TOKENS, output + 1)[1:] for _ in range(rounds)]
-        rates = [size / statistics.mean(run) for run in runs]
-        yield result(f"decode-{size}", rates, size, size, DECODE_PROMPT_TOKENS + output / 2)
+        seconds = median_seconds(size, DECODE_PROMPT_TOKENS, output)
+        yield result(f"decode-{size}", seconds, size, size, DECODE_PROMPT_TOKENS + output / 2)

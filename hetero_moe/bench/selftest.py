@@ -17,7 +17,7 @@ from hetero_moe.bench.synthetic import LinearForm, RandomWeights, small_model
 from hetero_moe.cache.memory import CacheMemory, CacheSizes
 from hetero_moe.cache.sequence import StateSlots
 from hetero_moe.devices.device import Device, Forward
-from hetero_moe.devices.ops import PAGE_SIZE, HostStep, Routing, Step
+from hetero_moe.devices.ops import PAGE_SIZE, HostStep, Routing, Step, Swiglu
 from hetero_moe.engine.loading import load_model, new_loader
 from hetero_moe.engine.steps import Run, build_step
 from hetero_moe.experts.select import experts_for
@@ -37,6 +37,7 @@ _SIZES = CacheSizes(_PAGES, state_slots=2, draft_logs=2)
 _PREFILL_STEPS = 2
 _SOFTMAX = Routing(k=8, sigmoid=False, groups=1, kept_groups=1, group_votes=1, normalize=True, factor=1)
 _GROUPED = Routing(k=8, sigmoid=True, groups=8, kept_groups=4, group_votes=2, normalize=True, factor=1)
+_CLAMPED = Swiglu(limit=1.5, sharpness=1.702, up_offset=1)
 
 Op = Callable[[Any, Step[Any]], Any]  # from an activation and its step
 
@@ -105,10 +106,12 @@ class _Parts:
         router = self.router(rule, experts)
         return lambda x, _: router(x)[1]
 
-    def experts(self, on_host: bool = True, hot: int = 0, streams: bool = False, calls: int = 1) -> Op:
+    def experts(
+        self, on_host: bool = True, hot: int = 0, streams: bool = False, calls: int = 1, is_plain: bool = True
+    ) -> Op:
         router, policy = self.router(_SOFTMAX, 16), experts_for(self.device, hot_experts=hot)
-        gate, up, down = (replace(self.weight(Role.EXPERTS, 16, _WIDTH, _WIDTH), on_host=on_host) for _ in range(3))
-        experts = policy.load(gate, up, down)
+        gate, up, down = (self._stack(on_host, has_bias=not is_plain) for _ in range(3))
+        experts = policy.load(gate, up, down, Swiglu() if is_plain else _CLAMPED)
         if streams:
             policy.stream_from(2)
 
@@ -119,6 +122,11 @@ class _Parts:
             return total
 
         return run
+
+    def _stack(self, on_host: bool, has_bias: bool) -> Weight:
+        stack = self.weight(Role.EXPERTS, 16, _WIDTH, _WIDTH)
+        bias = {"bias": self.weight(Role.EMBEDDING, 16, _WIDTH).main} if has_bias else {}
+        return replace(stack, tensors={**stack.tensors, **bias}, on_host=on_host)
 
     def block(self, block: Block) -> Op:
         """Its weights are floats, so that int8 rounding does not blunt the check."""
@@ -163,6 +171,7 @@ def checks() -> Iterator[Check]:
     yield _op_check("grouped routing", partial(_Parts.routing, rule=_GROUPED, experts=256), is_unordered=True)
     yield _op_check("experts on the CPU", _Parts.experts)
     yield _op_check("experts on the device", partial(_Parts.experts, on_host=False))
+    yield _op_check("clamped, biased experts", partial(_Parts.experts, on_host=False, is_plain=False))
     yield _op_check("hot experts", partial(_Parts.experts, hot=5), needs_card=True)
     yield _op_check("streamed experts", partial(_Parts.experts, streams=True), needs_card=True)
     for sample, config in SAMPLES.items():

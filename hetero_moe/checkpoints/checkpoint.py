@@ -19,7 +19,9 @@ class Kind(StrEnum):
     GGUF = "a GGUF"
     W8A8 = "a W8A8 checkpoint"
     W4A8 = "a W4A8 checkpoint"
-    INT4 = "a compressed-tensors INT4 checkpoint"
+    FP4 = "an MXFP4 or NVFP4 checkpoint"
+    COMPRESSED = "a compressed-tensors checkpoint"
+    GPTQ_AWQ = "a GPTQ or AWQ checkpoint"
     FP8 = "an FP8 checkpoint"
     FLOAT = "a float checkpoint"
 

@@ -9,6 +9,7 @@ from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
 from hetero_moe.checkpoints.inventory import Inventory
 from hetero_moe.models.gguf_config import spec_from_gguf
 from hetero_moe.weights.formats.gguf_file import read_gguf
+from hetero_moe.weights.formats.quantized import fp4
 from hetero_moe.weights.params import Param, Role
 from hetero_moe.weights.tensor import Parts, Tensor, stacked
 from hetero_moe.weights.weight import Weight
@@ -18,6 +19,7 @@ def open_gguf(path: Path) -> Checkpoint:
     gguf = read_gguf(path)
     spec = spec_from_gguf(gguf)
     inventory = Inventory(gguf.files[0].path, gguf.tensors)
+    inventory.modules = {name: fp4.from_gguf(parts) for name, parts in inventory.modules.items()}
     if any(block.rotary and block.rotary.rope.divisors for block in spec.blocks()):
         inventory.take("rope_freqs")  # the spec has read it
     weights = [weight for param in spec.params() for weight in find_gguf(inventory, param)]

@@ -7,10 +7,11 @@ from typing import Any
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
 from hetero_moe.checkpoints.inventory import Inventory
-from hetero_moe.errors import InputError, read_json_object
+from hetero_moe.errors import InputError, UnsupportedError, read_json_object
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.weights.files import SourceFile
-from hetero_moe.weights.formats import quantized_layers
+from hetero_moe.weights.formats.quantized import fp4, gptq_awq
+from hetero_moe.weights.formats.quantized.layers import Clues, normalize
 from hetero_moe.weights.params import Param, Role
 from hetero_moe.weights.tensor import Parts, Tensor, stacked
 from hetero_moe.weights.weight import Weight
@@ -25,6 +26,10 @@ _MTP_NAMES = {
     "pre_fc_norm_hidden": "hnorm",
     "norm": "shared_head.norm",
 }
+# gpt-oss has the tensors of a stack of experts side by side, and not inside a module.
+_STACK_PART = re.compile(r"(?<=_proj)_(blocks|scales|bias)$")
+_STACK_SUFFIXES = {"blocks": ".weight_packed", "scales": ".weight_scale", "bias": ".bias"}
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)[0-9]+(?=\.)")
 # Vision towers; tables that we compute; scales for an 8-bit KV cache, where ours has 16; msModelSlim's duplicates.
 _UNNEEDED = re.compile(
     r"""
@@ -43,8 +48,21 @@ def read_description(folder: Path) -> dict[str, Any]:
     return {key: value for file in files for key, value in read_json_object(file).items()}
 
 
+def _quantization_config(path: Path) -> dict[str, Any]:
+    config = read_json_object(path)
+    nested = config.get("text_config")
+    found = config.get("quantization_config") or (
+        nested.get("quantization_config") if isinstance(nested, dict) else None
+    )
+    if isinstance(found, dict) and found.get("transform_config"):
+        raise UnsupportedError(
+            f"{path}: quantization_config.transform_config rotates the weights, which is not supported"
+        )
+    return found if isinstance(found, dict) else {}
+
+
 def _usual_name(name: str, layers: int) -> str:
-    name = _NESTING.sub("", name)
+    name = _STACK_PART.sub(lambda part: _STACK_SUFFIXES[part[1]], _NESTING.sub("", name))
     if not (match := _MTP.match(name)):
         return name
     module = f"{_MTP_NAMES.get(match[2], match[2])}." if match[2] else ""
@@ -57,16 +75,25 @@ def take_inventory(folder: Path, tensors: Mapping[str, Tensor], spec: ModelSpec)
     description = {_usual_name(name, layers): type for name, type in read_description(folder).items()}
     needed = {_usual_name(name, layers): each for name, each in tensors.items() if not _UNNEEDED.search(name)}
     inventory = Inventory(folder, needed)
-    for name, parts in inventory.modules.items():
-        declared_type = description.get(name if name in inventory.unsuffixed else f"{name}.weight")
-        inventory.modules[name] = quantized_layers.normalize(parts, declared_type)
+    config_path = folder / "config.json"
+    quantization, is_gptq_awq = _quantization_config(config_path), any(name.endswith(".qweight") for name in tensors)
+    settings = gptq_awq.read_settings(quantization, config_path) if is_gptq_awq else None
+    params = [*spec.untied().params(), *spec.mtp_params()]
+    cols = {name: each.shape[-1] for each in params for name in (each.hf_name, each.hf_fused and each.hf_fused.name)}
     types = {tensor.type for tensor in tensors.values()}
     clues = {
         Kind.W4A8: "W4A8_DYNAMIC" in description.values(),
-        Kind.INT4: any(name.endswith(".weight_packed") for name in tensors),
+        Kind.FP4: any(map(fp4.is_fp4, inventory.modules.values())),
+        Kind.GPTQ_AWQ: is_gptq_awq,
+        Kind.COMPRESSED: any(name.endswith(".weight_packed") for name in tensors),
         Kind.W8A8: "I8" in types,
         Kind.FP8: "F8_E4M3" in types,
     }
+    for name, parts in inventory.modules.items():
+        declared_type = description.get(name if name in inventory.unsuffixed else f"{name}.weight")
+        inventory.modules[name] = normalize(
+            parts, Clues(cols.get(_EXPERT_NUMBER.sub("{}", name)), declared_type, settings)
+        )
     return next((kind for kind, seen in clues.items() if seen), Kind.FLOAT), inventory
 
 
@@ -92,7 +119,11 @@ def _refuse_undeclared_biases(weights: list[Weight]) -> None:
     if any(weight.param.role is Role.NORM and "bias" in weight.tensors for weight in weights):
         return
     for weight in weights:
-        if weight.param.role is Role.LINEAR and "bias" in weight.tensors and not weight.param.needs_bias:
+        if (
+            weight.param.role in (Role.LINEAR, Role.EXPERTS)
+            and "bias" in weight.tensors
+            and not weight.param.needs_bias
+        ):
             origin = weight.tensors["bias"].origin
             raise InputError(f"{origin} is not part of the model by its config; see attention_bias and mlp_bias")
 

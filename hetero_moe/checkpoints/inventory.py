@@ -15,7 +15,15 @@ from hetero_moe.weights.tensor import Parts, Tensor, leading_ranges, rows_of_eac
 from hetero_moe.weights.weight import Weight
 
 _LAYER = re.compile(r"(?:blk|model\.layers)\.([0-9]{1,6})\.")
-_SUFFIX = re.compile(r"weight(_\w+)?|bias|input_(scale|offset)|deq_scale|(quant|scale)_bias|ggml_type")
+_SUFFIX = re.compile(
+    r"""
+    weight(_\w+)? | bias | scale | input_(scale|offset|zero_point|global_scale)
+    | deq_scale | (quant|scale)_bias  # msModelSlim's
+    | qweight | qzeros | scales | g_idx  # GPTQ's and AWQ's
+    | ggml_type  # KTransformers'
+    """,
+    re.VERBOSE,
+)
 
 
 def layer_of(name: str) -> int | None:

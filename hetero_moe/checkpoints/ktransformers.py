@@ -9,7 +9,7 @@ from hetero_moe.checkpoints.inventory import Inventory
 from hetero_moe.errors import InputError
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.weights.files import SourceFile
-from hetero_moe.weights.formats.gguf_file import TYPE_NAMES
+from hetero_moe.weights.formats.ggml_types import TYPE_NAMES
 from hetero_moe.weights.params import Param, Role
 from hetero_moe.weights.tensor import Parts, Tensor, reinterpreted
 from hetero_moe.weights.weight import Weight

@@ -109,6 +109,7 @@ def _columns(weight: Weight, ranges: list[range]) -> Weight:
             return weight.dequantized(start, stop).astype(np.float16).view(np.uint8)
 
         main = Tensor("F16", main.shape, main.origin, halves)
+        tensors.pop("weight_scale", None)  # NVFP4's, which the halves include
     tensors["weight"] = column_ranges(main, ranges)
     if ranges[0].start > 0:
         for suffix in tensors.keys() & {"bias", "quant_bias"}:

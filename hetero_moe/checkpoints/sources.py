@@ -15,22 +15,27 @@ from hetero_moe.weights.files import SideFiles, SourceFile
 from hetero_moe.weights.formats import safetensors_file
 
 
+def names_gguf(path: Path) -> bool:
+    if path.is_file():
+        return path.suffix not in (".safetensors", ".json")
+    return not any(path.glob("*.safetensors")) and any(path.rglob("*.gguf"))
+
+
 def open_checkpoint(path: Path, to_merge: bool = False) -> Checkpoint:
     """Reads and checks headers only."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
-    if path.is_file() and path.suffix not in (".safetensors", ".json"):
+    if path.is_file() and names_gguf(path):
         return open_gguf(path)
     folder = path if path.is_dir() else path.parent
     side_files = SideFiles.pin(folder)
     refuse_unfinished(folder)
     if (folder / MANIFEST).exists():
         return replace(open_merged(folder), side_files=side_files)
-    if not any(folder.glob("*.safetensors")):
-        if any(folder.rglob("*.gguf")):
-            return open_gguf(folder)
-        if not side_files.config:
-            raise InputError(f"{folder} holds no model: no GGUF, no .safetensors and no config.json")
+    if names_gguf(folder):
+        return open_gguf(folder)
+    if not side_files.config and not any(folder.glob("*.safetensors")):
+        raise InputError(f"{folder} holds no model: no GGUF, no .safetensors and no config.json")
     return replace(_open_safetensors(folder, to_merge), side_files=side_files)
 
 

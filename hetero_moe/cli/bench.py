@@ -1,5 +1,6 @@
 """`hetero-moe bench`"""
 
+import math
 from typing import Annotated
 
 from typer import Option
@@ -18,25 +19,25 @@ from hetero_moe.engine.worker import start_worker
 from hetero_moe.errors import InputError
 from hetero_moe.host.threads import start_kernels
 from hetero_moe.options import DeviceOptions, EngineOptions, ServeOptions
-from hetero_moe.planning.ceilings import Ceilings, measure_ceilings
+from hetero_moe.planning.ceilings import CeilingMeter, Ceilings
 from hetero_moe.serving.monitor import Monitor
 
 
-def _ceilings(context: _kernels.Context) -> Ceilings:
-    ceilings = measure_ceilings(context)
+def _print_ceilings(ceilings: Ceilings) -> None:
     read, macs = ceilings.read_bytes_per_s / 1e9, ceilings.int8_macs_per_s / 1e9
-    print(f"Machine: reads {read:.1f} GB/s, {macs:.0f} int8 GMAC/s")
-    return ceilings
+    print(f"Machine: reads {read:.1f} GB/s, {macs:.0f} int8 GMAC/s, at its best during this run")
 
 
 def _expert_layer(context: _kernels.Context, rounds: int) -> None:
-    ceilings = _ceilings(context)
-    print(f"One layer's routed experts in Q4_K, 8 a token of 64; {context.isa}, {context.threads} threads\n")
-    print(f"{'shape':12} {'tokens':>6} {'ms':>8} {'GB/s':>7} {'reached':>8} {'GMAC/s':>7} {'reached':>8}")
-    for each in layer_rates(context, rounds):
+    print(f"One layer's routed experts in Q4_K, 8 a token; {context.isa}, {context.threads} threads", flush=True)
+    meter = CeilingMeter(context)
+    rates = list(layer_rates(context, meter, rounds))
+    _print_ceilings(ceilings := meter.best)
+    print(f"\n{'shape':12} {'tokens':>6} {'ms':>8} {'GB/s':>7} {'reached':>8} {'GMAC/s':>7} {'reached':>8}")
+    for each in rates:
         read = f"{each.bytes_per_s / 1e9:7.1f} {each.bytes_per_s / ceilings.read_bytes_per_s:8.0%}"
         macs = f"{each.macs_per_s / 1e9:7.0f} {each.macs_per_s / ceilings.int8_macs_per_s:8.0%}"
-        print(f"{each.model:12} {each.tokens:6} {1e3 * each.seconds:8.2f} {read} {macs}", flush=True)
+        print(f"{each.model:12} {each.tokens:6} {1e3 * each.seconds:8.2f} {read} {macs}")
 
 
 @with_flags
@@ -78,16 +79,21 @@ def _whole_model(
 ) -> None:
     """The cases decide the context and the batch. Drafts are off, since the prompts are random tokens."""
     served = servable(name, options)
-    ceilings = _ceilings(_start_pool(options))
     length = max(*prompts, DECODE_PROMPT_TOKENS + output_tokens) + 1
     options = options.model_copy(update={"max_model_len": length, "max_num_seqs": max(batches), "speculation": "off"})
     engine = Engine(start_worker(EngineConfig(served, options, options.first_rank())))
     read, macs = engine.cost.of(1, 1, 0)
-    print(f"A decoded token: {read / 1e6:,.0f} MB of weights, {macs / 1e6:,.0f} M multiply-adds\n")
-    print(f"{'case':14} {'tokens/s':>9} {'ceiling':>9} {'reached':>8}  bound by")
-    monitor = Monitor(engine, ceilings)
-    for each in run_cases(engine, ceilings, prompts, output_tokens, batches, rounds):
-        rate, ceiling = each.tokens_per_s, each.ceiling_tokens_per_s
-        print(f"{each.case:14} {rate:9.1f} {ceiling:9.1f} {rate / ceiling:8.0%}  {each.bound_by}", flush=True)
+    print(f"A decoded token: {read / 1e6:,.0f} MB of weights, {macs / 1e6:,.0f} M multiply-adds", flush=True)
+    meter = CeilingMeter(engine.worker.device.context, engine.worker.host.available_bytes() // 2)
+    meter.measure()
+    monitor = Monitor(engine, meter.best)
+    results = list(run_cases(engine, meter, prompts, output_tokens, batches, rounds))
+    _print_ceilings(meter.best)
+    print(f"\n{'case':14} {'tokens/s':>9} {'ceiling':>9} {'reached':>8}  bound by")
+    for each in results:
+        least, bound = meter.best.least(each.read_bytes, each.macs)
+        rate, ceiling = each.tokens / each.seconds, each.tokens / least if least else math.inf
+        print(f"{each.case:14} {rate:9.1f} {ceiling:9.1f} {rate / ceiling:8.0%}  {bound}")
     print("\nCeilings are for the CPU's part, and for a batch whose tokens choose experts independently.")
+    monitor.ceilings = meter.best
     print(f"Over all cases, {monitor.report().diagnosis}.")

@@ -7,16 +7,29 @@ from typing import Annotated
 from typer import Argument
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
+from hetero_moe.checkpoints.outline import Outline, outline
 from hetero_moe.checkpoints.sources import open_checkpoint
+from hetero_moe.errors import UnsupportedError, printable
 from hetero_moe.weights.params import Role
 from hetero_moe.weights.weight import sizes_by_type
 
 
-def inspect(path: Annotated[Path, Argument(help="A GGUF, or a folder of any kind that `serve` takes.")]) -> None:
+def inspect(path: Annotated[Path, Argument(help="A GGUF, or a folder of safetensors.")]) -> None:
     """Say what a checkpoint is, from its headers."""
-    checkpoint = open_checkpoint(path, to_merge=True)
-    for label, text in [*_rows(checkpoint), *(("note", note) for note in _notes(checkpoint))]:
-        print(f"{label + ':':16}{text}")
+    try:
+        checkpoint = open_checkpoint(path, to_merge=True)
+        rows = [*_rows(checkpoint), *(("note", note) for note in _notes(checkpoint))]
+    except UnsupportedError as error:
+        rows = [*_outline_rows(outline(path)), ("cannot run", str(error))]
+    for label, text in rows:
+        print(f"{label + ':':16}{printable(text)}")
+
+
+def _outline_rows(outline: Outline) -> Iterator[tuple[str, str]]:
+    yield "format", f"{outline.format}, {len(outline.files)} file(s)"
+    yield "architecture", str(outline.architecture)
+    yield "stored values", ", ".join(f"{type} {count / 1e6:,.1f} M" for type, count in outline.values.most_common())
+    yield "in all", f"{sum(file.stamp.size for file in outline.files) / 1e9:.2f} GB"
 
 
 def _rows(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:

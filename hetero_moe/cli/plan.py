@@ -90,7 +90,7 @@ def _plan_here(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Plan, Ca
     threads = plan_threads(host, options.threads, options.numa_nodes, device.card is not None, parallel)
     machine = this_machine(host, threads, device.card_memory(), cached_bytes)
     result = make_plan(placed, options, parallel, device.card, machine)
-    return result, device.card, measure_ceilings(device.context, 2, host.available_bytes() // 4)
+    return result, device.card, measure_ceilings(device.context, host.available_bytes() // 4)
 
 
 def _model_rows(checkpoint: Checkpoint, options: EngineOptions, hardware: Path | None) -> Iterator[Row]:

@@ -9,8 +9,9 @@ from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.cli import common
 from hetero_moe.cli.flags import with_flags
 from hetero_moe.convert.hubs import locate
-from hetero_moe.convert.quantize import quantize_merged, quantize_w8a8
+from hetero_moe.convert.quantize import ExpertType, quantize_merged, quantize_w8a8
 from hetero_moe.convert.writer import Destination
+from hetero_moe.errors import InputError
 from hetero_moe.host.threads import start_kernels
 from hetero_moe.options import ThreadOptions
 from hetero_moe.progress import progress
@@ -18,20 +19,26 @@ from hetero_moe.progress import progress
 
 @with_flags
 def quantize(
-    model: Annotated[str, Argument(help="A float, FP8, INT4 or W4A8 checkpoint: a folder or a hub id.")],
+    model: Annotated[str, Argument(help="A float, FP8 or 4-bit checkpoint: a folder or a hub id.")],
     output: Annotated[Path, Option(help="A new or empty folder, or an unfinished one to resume.")],
     options: ThreadOptions,
     format: Annotated[
         Literal["merged", "w8a8"], Option(help="merged: 4-bit experts, ready to serve. w8a8: msModelSlim's layout.")
     ] = "merged",
+    expert_type: Annotated[
+        ExpertType | None,
+        Option(case_sensitive=False, help="Of the routed experts. Default: Q4_K_M, a mix of Q4_K and Q6_K."),
+    ] = None,
     overwrite: common.Overwrite = False,
 ) -> None:
     """Quantize a float checkpoint."""
-    source = open_checkpoint(locate(model))
+    if expert_type and format == "w8a8":
+        raise InputError("--expert-type is for --format merged; in w8a8 the experts are int8")
+    source, context = open_checkpoint(locate(model)), start_kernels(options.threads)
     with progress("quantizing") as report:
         destination = Destination(output, report, overwrite)
         if format == "w8a8":
-            quantize_w8a8(source, destination)
+            quantize_w8a8(source, destination, context.threads)
         else:
-            quantize_merged(source, start_kernels(options.threads), destination)
+            quantize_merged(source, context, destination, expert_type)
     print(f"Quantized. Serve it with: hetero-moe serve --model {output}")

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
@@ -24,13 +25,16 @@ log = logging.getLogger(__name__)
 
 # Raise its number when the same checkpoint would quantize to other bytes. Unfinished work then starts again, and the
 # copies that `serve` keeps are replaced.
-RECIPE = "quantize 2"
+RECIPE = "quantize 3"
+ExpertType = Literal["Q4_K_M", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0"]
+# For rows that are not a multiple of 256, unless four bits will do.
+_IN_BLOCKS_OF_32 = {"Q5_K": "Q5_0", "Q6_K": "Q8_0", "Q8_0": "Q8_0"}
 _NUMBER = re.compile(r"\.(\d+|\{\})\.")  # of a layer or an expert, within a name
 
 
-def expert_types(spec: ModelSpec) -> dict[str, str]:
-    """The Q4_K_M mix, so that a model takes the memory that people plan for: six bits for about half of the down
-    projections (the first and last eighth of the layers, and every third between), and four for the rest."""
+def expert_types(spec: ModelSpec, wanted: ExpertType = "Q4_K_M") -> dict[str, str]:
+    """Q4_K_M is llama.cpp's mix, so that a model takes the memory that people plan for: six bits for about half of the
+    down projections (the first and last eighth of the layers, and every third between), and four for the rest."""
     types, count = {}, spec.num_hidden_layers
     for layer in spec.with_mtp().running_layers:
         if not (routed := layer.routed_params()):
@@ -38,8 +42,12 @@ def expert_types(spec: ModelSpec) -> dict[str, str]:
         depth = layer.index - count // 8
         is_sensitive = depth < 0 or layer.index >= 7 * count // 8 or depth % 3 == 2
         for param in (routed.gate, routed.up, routed.down):
-            k_quant = "Q6_K" if is_sensitive and param is routed.down else "Q4_K"
-            types[param.name] = "Q8_0" if param.shape[-1] % 256 else k_quant
+            if param.shape[-1] % 256:
+                types[param.name] = _IN_BLOCKS_OF_32.get(wanted, "IQ4_NL")
+            elif wanted == "Q4_K_M":
+                types[param.name] = "Q6_K" if is_sensitive and param is routed.down else "Q4_K"
+            else:
+                types[param.name] = wanted
     return types
 
 
@@ -58,13 +66,15 @@ def _quantized(weight: Weight, expert_types: Mapping[str, str], context: _kernel
     return weight
 
 
-def quantized_mtp(source: Checkpoint, context: _kernels.Context) -> Mapping[str, Tensor]:
+def quantized_mtp(
+    source: Checkpoint, context: _kernels.Context, expert_type: ExpertType = "Q4_K_M"
+) -> Mapping[str, Tensor]:
     """The MTP layer in the types of any other. One that cannot run is kept as it is, and `serve` will say why."""
     try:
         weights = mtp_weights(source)
     except InputError:
         return source.mtp
-    types = expert_types(source.spec)
+    types = expert_types(source.spec, expert_type)
     return named_tensors(_quantized(_with_float_experts(weight), types, context) for weight in weights)
 
 
@@ -79,15 +89,22 @@ def _with_float_experts(weight: Weight) -> Weight:
     return Weight(weight.param, {"weight": replace(weight.main, type="F32", read=read), **bias})
 
 
-def quantize_merged(source: Checkpoint, context: _kernels.Context, destination: Destination) -> None:
+def quantize_merged(
+    source: Checkpoint, context: _kernels.Context, destination: Destination, expert_type: ExpertType | None = None
+) -> None:
     """Float experts become K-quants and other float projections W8A8. What is quantized already stays as it is."""
-    if not source.kind.is_float and source.kind not in (Kind.INT4, Kind.W4A8):
-        raise InputError(f"{source.path} is {source.kind}; quantize takes a float, FP8, INT4 or W4A8 checkpoint")
-    types = expert_types(source.spec)
+    if not source.kind.has_hf_names or source.kind is Kind.W8A8:
+        raise InputError(f"{source.path} is {source.kind}; quantize takes a float, FP8 or 4-bit checkpoint")
+    if expert_type and not any(weight.main.type in FLOAT_TYPES for weight in source.experts):
+        raise InputError(f"--expert-type needs float or FP8 experts, and {source.path} has none")
+    wanted = expert_type or "Q4_K_M"
+    types = expert_types(source.spec, wanted)
     weights = {name: _quantized(weight, types, context) for name, weight in source.weights.items()}
-    if wide := sum(weight.main.type == "Q8_0" for weight in weights.values()):
-        log.warning("%d expert tensors have rows that are not a multiple of 256, so they become Q8_0", wide)
-    write_merged(replace(source, weights=weights, mtp=quantized_mtp(source, context)), [source], RECIPE, destination)
+    changed = [weights[each.param.name].main for each in source.experts if each.main.type in FLOAT_TYPES]
+    if odd := [each.type for each in changed if each.cols % 256 and each.type not in FLOAT_TYPES]:
+        log.info("%d expert tensors have rows that are not a multiple of 256, so they become %s", len(odd), odd[0])
+    result = replace(source, weights=weights, mtp=quantized_mtp(source, context, wanted))
+    write_merged(result, [source], RECIPE, destination, context.threads)
 
 
 def _projection_names(spec: ModelSpec) -> set[str]:
@@ -97,7 +114,7 @@ def _projection_names(spec: ModelSpec) -> set[str]:
     return {_NUMBER.sub(".", name) for name in names}
 
 
-def quantize_w8a8(source: Checkpoint, destination: Destination) -> None:
+def quantize_w8a8(source: Checkpoint, destination: Destination, threads: int = 1) -> None:
     """Every projection, the experts' too, in msModelSlim's layout and under Hugging Face's names."""
     if not source.kind.is_float:
         raise InputError(f"{source.path} is {source.kind}; --format w8a8 takes a float or FP8 checkpoint")
@@ -112,4 +129,4 @@ def quantize_w8a8(source: Checkpoint, destination: Destination) -> None:
             tensors[name], description[name] = tensor, "W8A8_DYNAMIC" if suffix in quantized else "FLOAT"
     shards, small_files = lay_out("quant_model_weights", tensors, source.side_files)
     small_files["quant_model_description.json"] = as_json(description)
-    write_folder(Contents("hetero-moe-w8a8", shards, small_files, [source], RECIPE), destination)
+    write_folder(Contents("hetero-moe-w8a8", shards, small_files, [source], RECIPE, threads), destination)

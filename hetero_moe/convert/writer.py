@@ -36,6 +36,7 @@ from hetero_moe.weights.weight import named_tensors
 
 Piece = bytes | memoryview
 Shards = dict[str, dict[str, Tensor]]  # each file's tensors, by its name
+_MOST_READERS = 64  # each holds about 40 MB
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Contents:
     small_files: dict[str, bytes]
     sources: Sequence[Checkpoint]
     recipe: str  # names whatever else decides the shards' bytes
+    threads: int = 1  # that read and convert rows
 
     @property
     def names(self) -> list[str]:
@@ -95,11 +97,13 @@ def lay_out(stem: str, tensors: Mapping[str, Tensor], side_files: SideFiles) -> 
     return shards, small_files | {file.path.name: file.read_bytes() for file in side_files.text}
 
 
-def write_merged(model: Checkpoint, sources: list[Checkpoint], recipe: str, destination: Destination) -> None:
+def write_merged(
+    model: Checkpoint, sources: list[Checkpoint], recipe: str, destination: Destination, threads: int = 1
+) -> None:
     find_tokenizer(model.path)
     tensors = named_tensors(model.weights.values())
     shards, small_files = lay_out("model", {**tensors, **model.mtp}, model.side_files)
-    write_folder(Contents("hetero-moe-merged", shards, small_files, sources, recipe), destination)
+    write_folder(Contents("hetero-moe-merged", shards, small_files, sources, recipe, threads), destination)
 
 
 def write_folder(contents: Contents, destination: Destination) -> None:
@@ -217,11 +221,12 @@ def _write_files(work: Path, journal: Journal, contents: Contents, progress: Pro
             yield piece
             count(len(piece))
 
+    readers = min(contents.threads, _MOST_READERS)
     if kept:
         count(sum(sizes[name] for name in kept))
     for name, shard in contents.shards.items():
         if name not in kept:
-            journal.record(name, _write(work / name, counted(_read_ahead(safetensors_file.serialize(shard)))))
+            journal.record(name, _write(work / name, counted(_read_ahead(safetensors_file.serialize(shard, readers)))))
     for source in contents.sources:
         source.confirm()
     records = {name: journal.shards[name] for name in contents.shards}

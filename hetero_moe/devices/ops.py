@@ -135,6 +135,16 @@ class DeltaHeads:
 
 
 @dataclass(frozen=True)
+class Swiglu:
+    """An expert's activation: gate * sigmoid(sharpness * gate) * (up + up_offset), with the gate capped at `limit` and
+    up held within ±limit. DeepSeek-V4's is (10, 1, 0), and gpt-oss's (7, 1.702, 1)."""
+
+    limit: float = float("inf")
+    sharpness: float = 1
+    up_offset: float = 0
+
+
+@dataclass(frozen=True)
 class Routing:
     """How a router's logits choose experts."""
 

@@ -1,20 +1,14 @@
 """The routed experts in host memory."""
 
+from collections.abc import Sequence
 from typing import Generic
 
 from hetero_moe import _kernels
-from hetero_moe.devices.cpu.tiles import load_matrix
+from hetero_moe.devices.cpu.tiles import expert_layer, load_matrix
 from hetero_moe.devices.device import Device
-from hetero_moe.devices.ops import Experts, T
-from hetero_moe.errors import InputError
+from hetero_moe.devices.ops import Experts, Swiglu, T
 from hetero_moe.experts.cache import ExpertCache
 from hetero_moe.weights.weight import Weight
-
-
-def refuse_biases(*experts: Weight) -> None:
-    for weight in experts:
-        if (bias := weight.tensors.get("bias")) and bias.floats().any():
-            raise InputError(f"{bias.origin}: routed experts with biases cannot run; merge this checkpoint with a GGUF")
 
 
 class HostExperts(Generic[T]):
@@ -24,16 +18,13 @@ class HostExperts(Generic[T]):
         self.device, self.cache = device, cache
         self.layers: list[_kernels.ExpertLayer] = []
 
-    def load(self, gate: Weight, up: Weight, down: Weight) -> Experts[T]:
-        return self.device.host_experts(self.load_layer(gate, up, down))
+    def load(self, gate: Weight, up: Weight, down: Weight, activation: Swiglu) -> Experts[T]:
+        return self.device.host_experts(self.load_layer([gate, up, down], activation))
 
-    def load_layer(self, gate: Weight, up: Weight, down: Weight) -> _kernels.ExpertLayer:
-        refuse_biases(gate, up, down)
-        if self.cache:
-            gates, ups, downs = self.cache.load([gate, up, down])
-        else:
-            gates, ups, downs = (load_matrix(self.device.context, each) for each in (gate, up, down))
-        self.layers.append(_kernels.ExpertLayer(gates, ups, downs, gate.param.first_expert, gate.param.all_experts))
+    def load_layer(self, weights: Sequence[Weight], activation: Swiglu) -> _kernels.ExpertLayer:
+        context = self.device.context
+        matrices = self.cache.load(weights) if self.cache else [load_matrix(context, each) for each in weights]
+        self.layers.append(expert_layer(matrices, weights, activation))
         return self.layers[-1]
 
     def between_steps(self) -> None:

@@ -10,9 +10,9 @@ from hetero_moe import _kernels
 from hetero_moe.devices.card.bank import BankedExperts
 from hetero_moe.devices.card.device import CardDevice
 from hetero_moe.devices.card.runtime import runtime
-from hetero_moe.devices.ops import Experts
+from hetero_moe.devices.ops import Experts, Swiglu
 from hetero_moe.experts.cache import ExpertCache
-from hetero_moe.experts.host import HostExperts, refuse_biases
+from hetero_moe.experts.host import HostExperts
 from hetero_moe.experts.hot_set import HotSet
 from hetero_moe.experts.streaming import Streamer, measure_crossover
 from hetero_moe.weights.weight import Weight
@@ -48,11 +48,10 @@ class OffloadedExperts(HostExperts[Tensor]):
         self._hot_experts = hot_experts
         self._host_layers: list[HostLayer] = []
 
-    def load(self, gate: Weight, up: Weight, down: Weight) -> Experts[Tensor]:
+    def load(self, gate: Weight, up: Weight, down: Weight, activation: Swiglu) -> Experts[Tensor]:
         if not gate.on_host:
-            refuse_biases(gate, up, down)
-            return self.device.load_experts(gate, up, down)
-        layer, hot = self.load_layer(gate, up, down), None
+            return self.device.load_experts(gate, up, down, activation)
+        layer, hot = self.load_layer([gate, up, down], activation), None
         if self._hot_experts:
             first = list(range(self._hot_experts))  # any will do until tokens come
             hot = BankedExperts(self.device.new_bank(layer, len(first)), gate.main.shape[0], first)

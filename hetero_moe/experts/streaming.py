@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hetero_moe import _kernels
-from hetero_moe.devices.card.bank import Bank, expert_bytes
+from hetero_moe.devices.card.bank import Bank, activation_of, expert_bytes
 from hetero_moe.devices.card.device import CardDevice
 from hetero_moe.devices.card.runtime import runtime, upload, zeros
 from hetero_moe.devices.card.traits import TRANSFER_BYTES
@@ -55,7 +55,8 @@ class Streamer:
         return total.to(x.dtype)
 
     def _bank(self, layer: _kernels.ExpertLayer) -> Bank:
-        key = tuple((each.type, each.count, each.rows, each.cols) for each in layer.matrices)
+        shapes = ((each.type, each.count, each.rows, each.cols) for each in layer.matrices)
+        key = (activation_of(layer), *shapes, *(len(layer.biases(stack)) for stack in range(3)))
         if key not in self._banks:
             slots = min(layer.matrices[0].count, TRANSFER_BYTES // expert_bytes(self.device.card, layer))
             self._banks[key] = self.device.new_bank(layer, max(1, slots))
@@ -86,7 +87,10 @@ def _seconds(work: Callable[[], object]) -> float:
 def measure_crossover(streamer: Streamer, like: _kernels.ExpertLayer, k: int, usual: int, most: int) -> int | None:
     """On one real layer, under even routing of k experts a token. The CPU takes steps of `usual` tokens."""
     gate, up, down = like.matrices
-    layer = _kernels.ExpertLayer(gate, up, down)  # the same weights, with counts of its own
+    layer = _kernels.ExpertLayer(gate, up, down, activation=like.activation)  # the same, with counts of its own
+    for stack in range(3):
+        if len(biases := like.biases(stack)):
+            layer.set_biases(stack, biases)
     rng = np.random.default_rng(0)
 
     def batch(tokens: int) -> list[NDArray[Any]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hetero_moe.errors import InputError
+from hetero_moe.errors import InputError, UnsupportedError
 from hetero_moe.models.families import FAMILIES, build_spec
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.weights.formats.gguf_file import Gguf
@@ -72,7 +72,9 @@ class _Metadata:
         architecture = gguf.metadata.get("general.architecture")
         if not isinstance(architecture, str) or architecture not in _ARCHITECTURES:
             supported = ", ".join(_ARCHITECTURES)
-            raise InputError(f"{self.origin}: the architecture {architecture!r} is not supported ({supported} are)")
+            raise UnsupportedError(
+                f"{self.origin}: the architecture {architecture!r} is not supported ({supported} are)"
+            )
         self.architecture = architecture
 
     def get(self, key: str) -> Any:
@@ -85,7 +87,7 @@ class _Metadata:
 
     def require(self, key: str, *allowed: object) -> None:
         if (value := self.get(key)) not in (None, *allowed):
-            raise InputError(f"{self.origin}: {self.architecture}.{key} is {value!r}, which is not supported")
+            raise UnsupportedError(f"{self.origin}: {self.architecture}.{key} is {value!r}, which is not supported")
 
 
 def spec_from_gguf(gguf: Gguf) -> ModelSpec:
@@ -94,7 +96,7 @@ def spec_from_gguf(gguf: Gguf) -> ModelSpec:
     for key, neutral in _NEUTRAL.items():
         keys.require(key, neutral)
     if folded := [key for key in gguf.metadata if key.startswith("prism.hadamard")]:
-        raise InputError(f"{keys.origin}: {folded[0]} says that the weights are rotated, which is not supported")
+        raise UnsupportedError(f"{keys.origin}: {folded[0]} says that the weights are rotated, which is not supported")
     model_type, adjust = _ARCHITECTURES[keys.architecture]
     raw = {name: keys.number(key) for key, name in _KEYS.items()}
     raw |= {

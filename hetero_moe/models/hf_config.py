@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hetero_moe.errors import InputError, read_json_object
+from hetero_moe.errors import InputError, UnsupportedError, read_json_object
 from hetero_moe.models.families import FAMILIES, Family, build_spec
 from hetero_moe.models.spec import ModelSpec
 
@@ -56,7 +56,7 @@ def parse_config(raw: Mapping[str, Any], origin: Path, strict: bool = True) -> M
     model_type = raw.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         supported = ", ".join([*FAMILIES, "kimi_k25"])
-        raise InputError(f"{origin}: the architecture {model_type!r} is not supported ({supported} are)")
+        raise UnsupportedError(f"{origin}: the architecture {model_type!r} is not supported ({supported} are)")
     family = FAMILIES[model_type]
     given = {**family.defaults, **_under_our_names(raw, origin)}
     given = _missing_sizes(model_type, given) | given

@@ -4,7 +4,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Generic, Self
 
-from hetero_moe.devices.ops import Collectives, Experts, KvCache, KvLayout, Norm, Ops, StateCache, StateLayout, Step, T
+from hetero_moe.devices.ops import (
+    Collectives,
+    Experts,
+    KvCache,
+    KvLayout,
+    Norm,
+    Ops,
+    StateCache,
+    StateLayout,
+    Step,
+    Swiglu,
+    T,
+)
 from hetero_moe.models.rope import Rotary
 from hetero_moe.weights.weight import Weight
 
@@ -25,7 +37,7 @@ class Loader(Generic[T]):
     weights: Mapping[str, Weight]  # this rank's, under their names in the model
     allocate_cache: Callable[[KvLayout], KvCache]
     allocate_state: Callable[[StateLayout], StateCache]
-    load_experts: Callable[[Weight, Weight, Weight], Experts[T]]  # from gate, up and down
+    load_experts: Callable[[Weight, Weight, Weight, Swiglu], Experts[T]]  # from gate, up and down
     positions: int  # more than any token's position
     prefix: str = ""  # of the names in one layer
     _rotaries: dict[Rotary, Callable[[T], T]] = field(default_factory=dict)

@@ -74,7 +74,7 @@ def _serve(link: _Link) -> None:
     engine = Engine(worker, lambda: compiler)
     # Only now, when the server has stopped competing for the cores; and in no more memory than the plan leaves.
     buffer_bytes = max(1 << 25, min(worker.plan.footprint.host_weights, worker.plan.host.spare // 2))
-    monitor = Monitor(engine, measure_ceilings(worker.device.context, 2, buffer_bytes))
+    monitor = Monitor(engine, measure_ceilings(worker.device.context, buffer_bytes))
     gc.freeze()  # or each full collection would walk all that has been loaded
     threading.Thread(target=_report, args=(monitor, link), daemon=True).start()
     while True:

@@ -62,7 +62,7 @@ class _Logged(NamedTuple):
 
 class Monitor:
     def __init__(self, engine: Engine, ceilings: Ceilings) -> None:
-        self._engine, self._ceilings = engine, ceilings
+        self._engine, self.ceilings = engine, ceilings
         self._worker = worker = engine.worker
         context = worker.device.context
         self._standing_causes = list(
@@ -82,6 +82,7 @@ class Monitor:
         for phase, window in self._windows.items():
             if totals[phase] != window[-1].work:
                 window.append(_Sample(totals[phase], now))
+                self._raise_ceilings(totals[phase].since(window[0].work))
         progress = worker.device.context.tasks + int(sum(each.steps for each in totals.values()))
         if worker.ranks:
             progress += worker.ranks.watchdog.progress
@@ -99,7 +100,7 @@ class Monitor:
             accepted=dict(engine.speculator.accepted),
             totals=totals,
             usage=now,
-            ceilings=self._ceilings,
+            ceilings=self.ceilings,
             weights_bytes=self._weights_bytes,
             expert_uses=[layer.uses() for layer in shown_layers],
             numa_binding=self._numa_binding,
@@ -117,6 +118,13 @@ class Monitor:
             log.log(logging.WARNING if diagnosis.is_low else logging.INFO, "%s", diagnosis)
             self._logged = _Logged(diagnosis.is_low, time.monotonic(), steps)
 
+    def _raise_ceilings(self, work: Work) -> None:
+        """They were measured once, at start, perhaps in a bad moment. No share of them may pass 100%."""
+        if work.seconds:
+            self.ceilings = self.ceilings.at_least(work.read_bytes / work.seconds, work.macs / work.seconds)
+        if work.expert_seconds:
+            self.ceilings = self.ceilings.at_least(work.expert_bytes / work.expert_seconds, 0)
+
     def _usage(self) -> Usage:
         return usage(self._worker.host, self._worker.threads.cpus)
 
@@ -124,7 +132,7 @@ class Monitor:
         first, last = self._windows["prefill"][0], self._windows["prefill"][-1]
         if not (work := last.work.since(first.work)).steps:
             return None
-        least_seconds, _ = self._ceilings.least(work.read_bytes, work.macs)
+        least_seconds, _ = self.ceilings.least(work.read_bytes, work.macs)
         return Rate(work.tokens / work.seconds, work.tokens / least_seconds if least_seconds else None)
 
     def _diagnosis(self) -> Diagnosis | None:
@@ -132,4 +140,4 @@ class Monitor:
         if not (work := last.work.since(first.work)).steps:
             return None
         causes = [*passing_causes(first.usage, last.usage, work.steps), *self._standing_causes]
-        return diagnose(work, self._ceilings, causes)
+        return diagnose(work, self.ceilings, causes)

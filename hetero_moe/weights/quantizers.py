@@ -16,7 +16,7 @@ def to_blocks(context: _kernels.Context, tensor: Tensor, type: str) -> Tensor:
     def convert(rows: Bytes) -> Bytes:
         out = np.empty((len(rows), row_bytes(type, tensor.cols)), np.uint8)
         try:
-            context.quantize(type, _floats(tensor, rows), out)
+            context.quantize(type, tensor.type, np.ascontiguousarray(rows), out)
         except ValueError as error:
             raise InputError(f"{tensor.origin}: {error}") from None
         return out

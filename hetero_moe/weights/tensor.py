@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES
-from ml_dtypes import bfloat16, float8_e4m3fn
+from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 from numpy.typing import DTypeLike, NDArray
 
 from hetero_moe.errors import InputError
@@ -23,14 +23,17 @@ CHUNK_BYTES = 8 << 20
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # Types with one value an element, under their safetensors names.
 DTYPES: dict[str, DTypeLike] = {
-    "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": bfloat16, "F8_E4M3": float8_e4m3fn,
+    "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": bfloat16, "F8_E4M3": float8_e4m3fn, "F8_E8M0": float8_e8m0fnu,
     "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U8": "u1", "BOOL": "?",
 }  # fmt: skip
 # The number of weights and of bytes in one block, for the types above and for GGML's.
 BLOCKS = {type.name: sizes for type, sizes in GGML_QUANT_SIZES.items()} | {
     name: (1, np.dtype(dtype).itemsize) for name, dtype in DTYPES.items()
 }
-BLOCKS |= {"I4_32_BF16": (32, 18), "I4_32": (32, 20), "I4_256": (256, 132)}  # ours: see formats/quantized_layers.py
+BLOCKS |= {"Q2_0": (64, 18)}  # it is newer than the `gguf` package
+# Ours: see kernels/formats/blocks.h.
+BLOCKS |= {"I4_32_BF16": (32, 18), "I4_32": (32, 20), "I4_256": (256, 132)}
+BLOCKS |= {"Z4_32": (32, 20), "Z4_128": (128, 68), "Z8_32": (32, 36), "Z8_128": (128, 132)}
 
 
 def row_bytes(type: str, cols: int) -> int:
@@ -72,8 +75,9 @@ class Tensor:
         return ((first, self.read(first, last)) for first, last in self.spans(start, stop))
 
     def chunks_ahead(self, readers: int) -> Iterator[tuple[int, Bytes]]:
-        """Like `chunks`, with so many reads always under way. One at a time would leave a disk mostly idle."""
-        if self.nbytes <= CHUNK_BYTES:
+        """Like `chunks`, with so many reads always under way. One at a time would leave a disk mostly idle, and convert
+        on one core."""
+        if self.nbytes <= CHUNK_BYTES or readers == 1:
             yield from self.chunks()
             return
         with ThreadPoolExecutor(readers) as pool:
@@ -201,11 +205,11 @@ def rows_of_each(stack: Tensor, first: int, count: int) -> Tensor:
 
 
 def column_range(tensor: Tensor, first: int, count: int) -> Tensor:
-    """Some columns of a matrix, in whole blocks. Only those columns are read from a file."""
+    """Some columns of a matrix, in whole blocks. Of a narrow range, only those columns are read from a file."""
     source, skipped, size = tensor.read, row_bytes(tensor.type, first), row_bytes(tensor.type, count)
 
     def read(start: int, stop: int) -> Bytes:
-        if isinstance(source, _FileRows):
+        if isinstance(source, _FileRows) and 2 * size < tensor.row_bytes:
             return source.parts(start, stop, skipped, size)
         return np.ascontiguousarray(source(start, stop)[:, skipped : skipped + size])
 

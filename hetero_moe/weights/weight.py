@@ -9,14 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hetero_moe import _kernels
-from hetero_moe.errors import InputError
+from hetero_moe.errors import InputError, UnsupportedError
 from hetero_moe.weights.params import Param, Role
 from hetero_moe.weights.tensor import FLOAT_TYPES, Floats, Tensor, decode, row_range
 
 BLOCK_TYPES = (
     "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS",
-    "I4_32_BF16", "I4_32", "I4_256",
+    "MXFP4", "NVFP4", "Q2_0", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S",
+    "I4_32_BF16", "I4_32", "I4_256", "Z4_32", "Z4_128", "Z8_32", "Z8_128",
 )  # fmt: skip
+ROW_SCALED_TYPES = ("I8", "NVFP4")  # they have a weight_scale for each row
 _STATIC = ("input_scale", "input_offset", "deq_scale", "quant_bias")
 # What msModelSlim may store beside an int8 weight.
 _W8A8_TYPES = {
@@ -71,7 +73,7 @@ class Weight:
         main, tensor, role = self.main, self.tensors[suffix], self.param.role
         if suffix == "bias" and role is not Role.EMBEDDING:
             _check_type(tensor, FLOAT_TYPES)
-        elif suffix in _W8A8_TYPES and main.type == "I8":
+        elif (suffix in _W8A8_TYPES and main.type == "I8") or (suffix, main.type) == ("weight_scale", "NVFP4"):
             _check_type(tensor, _W8A8_TYPES[suffix])
         else:
             raise InputError(f"{tensor.origin} has no meaning beside a {main.type} weight")
@@ -84,7 +86,7 @@ class Weight:
     def _needed_extras(self) -> list[str]:
         if self.is_static:
             return list(_STATIC)
-        scale = ["weight_scale"] if self.main.type == "I8" else []
+        scale = ["weight_scale"] if self.main.type in ROW_SCALED_TYPES else []
         return [*scale, "bias"] if self.param.needs_bias else scale
 
     @property
@@ -108,6 +110,10 @@ class Weight:
         """The bias that is still to be added. A static W8A8 layer has its own inside `quant_bias`."""
         return _vector(self.tensors["bias"]) if "bias" in self.tensors and not self.is_static else None
 
+    def expert_bias(self) -> Floats | None:
+        """For each row of a stack of experts, which never run as static W8A8. None if it is all zeros."""
+        return bias if "bias" in self.tensors and (bias := _vector(self.tensors["bias"])).any() else None
+
     def float_bias(self) -> Floats | None:
         """The bias that goes with `dequantized` rows."""
         if not self.is_static:
@@ -129,12 +135,12 @@ class Weight:
         main, rows = self.main, self.main.read(start, stop)
         if main.type in BLOCK_TYPES:
             _kernels.dequantize(main.type, rows, values := np.empty((stop - start, main.cols), np.float32))
-            return values
-        values = decode(main.type, rows).astype(np.float32)
-        return values * self._row_scales(start, stop)[:, None] if main.type == "I8" else values
+        else:
+            values = decode(main.type, rows).astype(np.float32)
+        return values * self._row_scales(start, stop)[:, None] if main.type in ROW_SCALED_TYPES else values
 
     def _row_scales(self, start: int, stop: int) -> Floats:
-        """What one step of an int8 weight is worth."""
+        """What one step of a stored weight is worth."""
         if self.is_static:
             matrices = np.arange(start, stop) // self.main.shape[-2]
             return _vector(self.tensors["deq_scale"], start, stop) / self._input_scales()[matrices]
@@ -176,4 +182,6 @@ def _vector(tensor: Tensor, start: int = 0, stop: int | None = None) -> Floats:
 
 def _check_type(tensor: Tensor, types: tuple[str, ...]) -> None:
     if tensor.type not in types:
-        raise InputError(f"{tensor.origin} has the unsupported type {tensor.type} (supported: {', '.join(types)})")
+        raise UnsupportedError(
+            f"{tensor.origin} has the unsupported type {tensor.type} (supported: {', '.join(types)})"
+        )

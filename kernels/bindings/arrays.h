@@ -40,6 +40,7 @@ T* exactly(const std::optional<Array1<T>>& values, size_t count) {
     return values ? exactly(*values, count) : nullptr;
 }
 
+void bind_conversions(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_handoff(nb::module_& module);
 

@@ -38,12 +38,6 @@ NB_MODULE(_kernels, module) {
     });
 
     module.def("binding_error", binding_error, nb::arg("node"));
-    module.def(
-        "dequantize",
-        [](const std::string& type, Array2<const uint8_t> blocks, Array2<float> out) {
-            dequantize_rows(format_named(type), rows(blocks), rows(out));
-        },
-        nb::arg("type"), array("blocks"), array("out"));
 
     nb::class_<Context>(module, "Context")
         .def(
@@ -68,20 +62,27 @@ NB_MODULE(_kernels, module) {
         .def_prop_ro("threads", [](const Context& self) { return self.pool.threads(); })
         .def(
             "quantize",
-            [](Context& self, const std::string& type, Array2<const float> source, Array2<uint8_t> out) {
-                leased(self, [&] { quantize_rows(self, format_named(type), rows(source), rows(out)); });
+            [](Context& self, const std::string& type, const std::string& floats, Array2<const uint8_t> source,
+               Array2<uint8_t> out) {
+                leased(self,
+                       [&] { quantize_rows(self, format_named(type), format_named(floats), rows(source), rows(out)); });
             },
-            nb::arg("type"), array("source"), array("out"))
+            nb::arg("type"), nb::arg("source_type"), array("source"), array("out"))
+        .def("int8_rate", [](Context& self) { return leased(self, [&] { return int8_rate(self); }); });
+
+    nb::class_<BandwidthProbe>(module, "BandwidthProbe")
         .def(
-            "read_bandwidth",
-            [](Context& self, size_t bytes, int rounds) {
-                return leased(self, [&] { return read_bandwidth(self, bytes, rounds); });
+            "__init__",
+            [](BandwidthProbe* self, Context& context, size_t bytes) {
+                leased(context, [&] { new (self) BandwidthProbe(context, bytes); });
             },
-            nb::arg("buffer_bytes"), nb::arg("rounds"))
+            nb::arg("context"), nb::arg("buffer_bytes"))
         .def(
-            "int8_rate",
-            [](Context& self, int rounds) { return leased(self, [&] { return int8_rate(self, rounds); }); },
-            nb::arg("rounds"));
+            "measure",
+            [](const BandwidthProbe& self, Context& context) {
+                return leased(context, [&] { return self.measure(context); });
+            },
+            nb::arg("context"));
 
     nb::class_<SharedFile>(module, "SharedFile")
         .def(nb::init<const Context&, int, const std::vector<size_t>&, size_t, bool>(), nb::arg("context"),
@@ -141,10 +142,29 @@ NB_MODULE(_kernels, module) {
             },
             array("scales"), array("biases"), nb::arg("input_scale"), nb::arg("input_offset"));
 
+    nb::class_<Swiglu>(module, "Swiglu")
+        .def(nb::init<float, float, float>(), nb::arg("limit"), nb::arg("sharpness"), nb::arg("up_offset"))
+        .def_ro("limit", &Swiglu::limit)
+        .def_ro("sharpness", &Swiglu::sharpness)
+        .def_ro("up_offset", &Swiglu::up_offset);
     using Stack = std::shared_ptr<Matrix>;
     nb::class_<ExpertLayer>(module, "ExpertLayer")
-        .def(nb::init<Stack, Stack, Stack, int, std::optional<int>>(), nb::arg("gate"), nb::arg("up"), nb::arg("down"),
-             nb::arg("first") = 0, nb::arg("total") = nb::none())
+        .def(nb::init<Stack, Stack, Stack, int, std::optional<int>, Swiglu>(), nb::arg("gate"), nb::arg("up"),
+             nb::arg("down"), nb::arg("first") = 0, nb::arg("total") = nb::none(), nb::arg("activation") = Swiglu{})
+        .def_ro("activation", &ExpertLayer::activation)
+        .def(
+            "set_biases",
+            [](ExpertLayer& self, int stack, Array1<const float> values) {
+                self.set_biases(stack, values.data(), values.size());
+            },
+            nb::arg("stack"), array("values"))
+        .def(
+            "biases",
+            [](const ExpertLayer& self, int stack) {
+                require(0 <= stack && stack < 3, "there is no such stack");
+                return Array1<const float>(self.biases[stack].data(), {self.biases[stack].size()});
+            },
+            nb::arg("stack"), nb::rv_policy::reference_internal)
         .def_prop_ro("matrices",
                      [](const ExpertLayer& self) { return std::vector<Stack>{self.gate, self.up, self.down}; })
         .def("leave_out", &ExpertLayer::leave_out, nb::arg("experts"))
@@ -175,6 +195,7 @@ NB_MODULE(_kernels, module) {
     nb::class_<DeltaHeads>(module, "DeltaHeads")
         .def(nb::init<int, int, int, int, bool>(), nb::arg("key_heads"), nb::arg("value_heads"), nb::arg("key_dim"),
              nb::arg("value_dim"), nb::arg("is_tiled"));
+    bind_conversions(module);
     bind_graph(module);
     bind_handoff(module);
 }

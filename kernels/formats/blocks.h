@@ -10,10 +10,12 @@ enum class Type {
     F32, F16, BF16, I8,
     Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, IQ4_XS,
     Q2_K, Q3_K, Q4_K, Q5_K, Q6_K,
-    I4_32_BF16, I4_32, I4_256,
+    I4_32_BF16, I4_32, I4_256, Z4_32, Z4_128, Z8_32, Z8_128,
+    MXFP4, NVFP4, Q2_0,
+    IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S,
 };
 // clang-format on
-constexpr int kTypeCount = static_cast<int>(Type::I4_256) + 1;
+constexpr int kTypeCount = static_cast<int>(Type::IQ3_S) + 1;
 
 using Half = uint16_t;  // IEEE binary16 bits
 
@@ -67,6 +69,35 @@ struct BlockI4_256 {
     uint8_t q[8][16];
 };
 
+// Ours, for checkpoints with zero points, or with 8 bits: weight = d * (q - zero). `header` is the float32 d, with the
+// signed byte `zero` in place of its lowest byte, which a float16 or bfloat16 scale does not need. Four-bit weights are
+// unsigned, in runs laid out like the blocks of 32. Eight-bit ones are signed.
+template <int Bits, int Weights>
+struct BlockZeroPoint {
+    uint32_t header;
+    uint8_t q[Weights / 32][4 * Bits];
+};
+
+// Twice the values of a 4-bit float (E2M1).
+constexpr int8_t kFp4Values[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
+// weight = 2^(exponent - 128) * kFp4Values[q]
+struct BlockMXFP4 {
+    uint8_t exponent, q[16];
+};
+
+// Four groups of 16, each under an unsigned 8-bit float (E4M3): weight = scale / 2 * kFp4Values[q]. Byte i of a group
+// holds weights i and i + 8. The matrix has a further scale, which a tile keeps in its header.
+struct BlockNVFP4 {
+    uint8_t scales[4], q[4][8];
+};
+
+// weight = d * (q - 1), for 64 weights. Weight i is bit pair i % 4 of q[i / 4].
+struct BlockQ2_0 {
+    Half d;
+    uint8_t q[16];
+};
+
 // Sixteen groups of 16: weight = d * scale * q - dmin * min. Weight 128 h + 32 r + i is bit pair r of q[32 h + i].
 struct BlockQ2_K {
     uint8_t scales[16];  // the scale below the min
@@ -110,8 +141,8 @@ struct BlockQ6_K {
 // to one output row, no kernel needs a horizontal sum, and a tile is exactly as large as its rows were.
 constexpr int kTileRows = 16;
 
-// Leads each I8 (W8A8) tile: output = (dot + bias) * scale * the token's scale.
-struct TileHeaderI8 {
+// Leads each tile of a type with a scale for each row: output = (dot + bias) * scale. Only I8 (W8A8) has biases.
+struct TileHeader {
     float scale[kTileRows];
     int32_t bias[kTileRows];
 };

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <string_view>
+#include <vector>
 
 #include "formats/blocks.h"
 
@@ -37,13 +39,17 @@ struct Format {
 const Format& format_of(Type type);
 const Format& format_named(std::string_view name);
 
+// Gives a type's codewords, one value after another. It is told how many values those are, and which can occur.
+using CodebookSource = std::function<std::vector<int>(const char* type, size_t count, const std::vector<int>& levels)>;
+void fill_codebooks(const CodebookSource& source);
+
 // Copies one row, as files store it, into its place in a tile.
 void put_row(const Format& format, const uint8_t* source, int cols, int row, uint8_t* tile);
 
 // The same for all of a tile's rows, which lie one after another. Several times faster.
 void put_rows(const Format& format, const uint8_t* source, int cols, uint8_t* tile);
 
-// Block number `block` of one row of a tile. An I8 tile's scales are left out.
+// Block number `block` of one row of a tile. The scales in a tile's header are left out.
 void get_block(const Format& format, const uint8_t* tile, int row, int block, UnpackedBlock& out);
 
 }  // namespace hm

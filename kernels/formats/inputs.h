@@ -16,9 +16,10 @@ struct alignas(64) Input256 {
     float scale;
 };
 
-// For blocks of 32 weights.
-struct Input32 {
-    int8_t q[32];
+// For runs of 16 or 32 weights under a float scale.
+template <int Count>
+struct InputRun {
+    int8_t q[Count];
     float scale, sum;  // the sum of q
 };
 

@@ -5,8 +5,14 @@
 
 namespace hm {
 
-void quantize_q8_0(const float* weights, uint8_t* out);
+void quantize_q2_k(const float* weights, uint8_t* out);
+void quantize_q3_k(const float* weights, uint8_t* out);
 void quantize_q4_k(const float* weights, uint8_t* out);
+void quantize_q5_k(const float* weights, uint8_t* out);
 void quantize_q6_k(const float* weights, uint8_t* out);
+
+void quantize_iq4_nl(const float* weights, uint8_t* out);
+void quantize_q5_0(const float* weights, uint8_t* out);
+void quantize_q8_0(const float* weights, uint8_t* out);
 
 }  // namespace hm

@@ -63,6 +63,35 @@ inline void unpack_iq4_xs(const BlockIQ4_XS& b, UnpackedBlock& out) {
     }
 }
 
+template <int Bits, int Weights>
+void unpack_zero_point(const BlockZeroPoint<Bits, Weights>& b, UnpackedBlock& out) {
+    const float d = bit_cast<float>(b.header & ~255u), min = d * static_cast<int8_t>(b.header);
+    for (int run = 0; run < Weights / 32; ++run)
+        set_32(out, run, d, min, [&](int i) {
+            if constexpr (Bits == 4) return nibble(b.q[run], i);
+            return int{static_cast<int8_t>(b.q[run][i])};
+        });
+}
+
+inline void unpack_mxfp4(const BlockMXFP4& b, UnpackedBlock& out) {
+    const uint32_t scale = b.exponent < 2 ? 0x200000u << b.exponent : (b.exponent - 1u) << 23;  // subnormal below 2
+    set_32(out, 0, bit_cast<float>(scale), 0, [&](int i) { return kFp4Values[nibble(b.q, i)]; });
+}
+
+inline void unpack_nvfp4(const BlockNVFP4& b, UnpackedBlock& out) {
+    for (int g = 0; g < 4; ++g) {
+        // As a float16, these bits are 1 / 256 of their value. 127 is E4M3's NaN, which llama.cpp reads as 0.
+        out.scale[g] = b.scales[g] == 127 ? 0 : half_to_float((b.scales[g] & 127) << 7) * 128;
+        out.min[g] = 0;
+        for (int i = 0; i < 16; ++i) out.q[16 * g + i] = kFp4Values[b.q[g][i % 8] >> (i / 8 * 4) & 15];
+    }
+}
+
+inline void unpack_q2_0(const BlockQ2_0& b, UnpackedBlock& out) {
+    for (int run = 0; run < 2; ++run)
+        set_32(out, run, half_to_float(b.d), 0, [&](int i) { return (b.q[8 * run + i / 4] >> (i % 4 * 2) & 3) - 1; });
+}
+
 inline int two_bits(const uint8_t (&q)[64], int i) { return q[i / 128 * 32 + i % 32] >> (i / 32 % 4 * 2) & 3; }
 
 inline void unpack_q2_k(const BlockQ2_K& b, UnpackedBlock& out) {

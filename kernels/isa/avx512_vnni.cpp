@@ -46,6 +46,7 @@ HM_INLINE Ints look_up(Ints table, Ints indices) { return Ints(_mm512_shuffle_ep
 HM_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
 // With a full mask, because gcc 12 warns about the undefined vector inside its own unmasked forms.
+HM_INLINE Ints widen_bytes(const void* at) { return Ints(_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(at))); }
 HM_INLINE Ints widen_shorts(const void* at) { return Ints(_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(at))); }
 HM_INLINE Floats from_halves(const void* at) { return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(at)); }
 HM_INLINE void store_halves(void* at, Floats x) { store(at, _mm512_maskz_cvtps_ph(0xffff, x, 0)); }

@@ -38,19 +38,20 @@ std::vector<uint8_t> random_tile(std::mt19937& random, const Format& format, int
         }
         put_row(format, row.data(), cols, r, tile.data());
     }
-    if (format.type == Type::I8) {
-        TileHeaderI8 header;
+    if (format.header_bytes) {
+        TileHeader header;
         for (int r = 0; r < kTileRows; ++r) {
             header.scale[r] = 1 + r;
-            header.bias[r] = random() % 10000;
+            header.bias[r] = format.type == Type::I8 ? random() % 10000 : 0;
         }
         std::memcpy(tile.data(), &header, sizeof header);
     }
     return tile;
 }
 
-Floats multiply(const Matmul& matmul, const uint8_t* tile, const Floats& x, int cols, InputRange range) {
-    const int tokens = x.size() / cols;
+Floats multiply(const Matmul& matmul, const std::vector<uint8_t>& tiles, int count, const Floats& x, int cols,
+                InputRange range) {
+    const int tokens = x.size() / cols, rows = count * kTileRows;
     const size_t stride = matmul.encoder ? matmul.encoder->bytes(cols) : 0;
     Scratch scratch;
     uint8_t* encoded = scratch.get<uint8_t>(stride * tokens);
@@ -59,9 +60,34 @@ Floats multiply(const Matmul& matmul, const uint8_t* tile, const Floats& x, int 
         if (matmul.encoder) matmul.encoder->encode(&x[t * cols], cols, range, encoded + t * stride);
         inputs.push_back(matmul.encoder ? static_cast<const void*>(encoded + t * stride) : &x[t * cols]);
     }
-    Floats out(tokens * kTileRows);
-    matmul.multiply({tile, tile, cols, inputs.data(), tokens, out.data(), kTileRows});
+    Floats out(tokens * rows);
+    matmul.multiply(
+        {tiles.data(), tiles.data(), cols, inputs.data(), tokens, out.data(), rows, count, tiles.size() / count});
     return out;
+}
+
+// The bytes of a block that hold its floats' exponents.
+std::vector<int> exponent_bytes(const Format& format) {
+    switch (format.type) {
+        case Type::I8:
+        case Type::NVFP4:
+            return {};
+        case Type::MXFP4:
+            return {0};
+        case Type::Q2_K:
+            return {81, 83};
+        case Type::Q3_K:
+        case Type::Q6_K:
+        case Type::IQ1_M:
+            return {format.block_bytes - 1};
+        case Type::Q4_1:
+        case Type::Q5_1:
+        case Type::Q4_K:
+        case Type::Q5_K:
+            return {1, 3};
+        default:
+            return {format.runs[0].bytes == 2 || format.type == Type::IQ4_XS ? 1 : 3};
+    }
 }
 
 template <class Run>
@@ -111,18 +137,13 @@ void check_extremes(const Isa& isa, int tokens, uint8_t weights, float activatio
     for (int type = static_cast<int>(Type::I8); type < kTypeCount; ++type) {
         const Format& format = format_of(static_cast<Type>(type));
         std::vector<uint8_t> block(format.block_bytes, weights), row, tile(format.tile_bytes(kCols));
-        // Each block's floats lie at one of its ends, and need a moderate value in any of the three formats.
-        const Type kind = format.type;
-        const int floats = kind == Type::Q2_K ? 80 : kind == Type::Q3_K || kind == Type::Q6_K ? block.size() - 2 : 0;
-        const bool has_four = kind == Type::Q4_1 || kind == Type::Q5_1 || kind == Type::Q2_K || kind == Type::Q4_K ||
-                              kind == Type::Q5_K || kind == Type::I4_32 || kind == Type::I4_256;
-        if (kind != Type::I8) std::memcpy(&block[floats], "\x00\x3c\x00\x38", has_four ? 4 : 2);
+        for (int at : exponent_bytes(format)) block[at] = 0x3c;  // moderate, in any float format
         while (row.size() < format.row_bytes(kCols)) row.insert(row.end(), block.begin(), block.end());
         for (int r = 0; r < kTileRows; ++r) put_row(format, row.data(), kCols, r, tile.data());
-        if (format.type == Type::I8) std::fill_n(reinterpret_cast<TileHeaderI8*>(tile.data())->scale, kTileRows, 1.f);
+        if (format.header_bytes) std::fill_n(reinterpret_cast<TileHeader*>(tile.data())->scale, kTileRows, 1.f);
         for (InputRange range : {InputRange{}, InputRange{1, 0}})  // a static range reaches -128
             compare(isa, format.name,
-                    [&](const Isa& each) { return multiply(each.matmuls[type], tile.data(), x, kCols, range); });
+                    [&](const Isa& each) { return multiply(each.matmuls[type], tile, 1, x, kCols, range); });
     }
 }
 
@@ -131,19 +152,23 @@ void check_against_scalar(const Isa& isa, int cols, int tokens, unsigned seed) {
     const Floats x = random_floats(random, size_t{1} * tokens * cols, 3);
     for (int type = 0; type < kTypeCount; ++type) {
         const Format& format = format_of(static_cast<Type>(type));
-        const std::vector<uint8_t> tile = random_tile(random, format, cols);
+        const int count = 1 + seed % 2;
+        std::vector<uint8_t> tiles;
+        for (int i = 0; i < count; ++i)
+            for (uint8_t byte : random_tile(random, format, cols)) tiles.push_back(byte);
         for (InputRange range : {InputRange{}, InputRange{0.04f, -9}})
             compare(isa, format.name,
-                    [&](const Isa& each) { return multiply(each.matmuls[type], tile.data(), x, cols, range); });
+                    [&](const Isa& each) { return multiply(each.matmuls[type], tiles, count, x, cols, range); });
     }
 
     const Floats a = random_floats(random, kPageSize, 4), b = random_floats(random, kPageSize, 4);
     const int visible = 1 + random() % kPageSize;
-    compare(isa, "swiglu", [&](const Isa& each) {
-        Floats out(kTileRows);
-        each.swiglu(a.data(), b.data(), out.data());
-        return out;
-    });
+    for (const Swiglu& form : {Swiglu{}, Swiglu{3, 1.702f, 1}})
+        compare(isa, "swiglu", [&](const Isa& each) {
+            Floats out(kPageSize);
+            each.swiglu(form, a.data(), b.data(), out.data(), kPageSize);
+            return out;
+        });
     compare(isa, "exp_scores", [&](const Isa& each) {
         Floats out = a;
         const auto [max, sum] = each.exp_scores(out.data(), visible, 0.5f);

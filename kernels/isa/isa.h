@@ -12,18 +12,21 @@
 namespace hm {
 
 constexpr int kMaxTileTokens = 64;
+constexpr int kMaxJobTiles = 4, kMaxJobRows = kMaxJobTiles * kTileRows;
 constexpr int kPageSize = 128;
 constexpr int kStateColumns = 32;  // of a delta rule's state, in one block
 
-// out[t * out_stride + r] = row r of the tile . inputs[t], for 16 rows and up to kMaxTileTokens tokens.
+// out[t * out_stride + r] = row r . inputs[t], for up to kMaxJobTiles tiles in a row and up to kMaxTileTokens tokens.
 struct TileJob {
     const uint8_t* tile;
-    const uint8_t* next;  // the tile that this thread multiplies next; prefetched, never read
+    const uint8_t* next;  // the first tile of this thread's next job; prefetched, never read
     int cols;
     const void* const* inputs;  // encoded rows
     int tokens;
     float* out;
     int out_stride;
+    int tiles = 1;
+    size_t tile_bytes = 0;
 };
 
 // Turns a row of floats into what a matmul kernel reads.
@@ -37,6 +40,11 @@ struct Matmul {
     void (*multiply)(const TileJob& job);
 };
 
+// gate * sigmoid(sharpness * gate) * (up + up_offset), with the gate capped at `limit` and up held within ±limit.
+struct Swiglu {
+    float limit = __builtin_inff(), sharpness = 1, up_offset = 0;
+};
+
 struct ScoreStats {
     float max, sum;
 };
@@ -45,11 +53,11 @@ struct Isa {
     const char* name;
     Matmul matmuls[kTypeCount];  // in the order of Type
 
-    // out = silu(gate) * up, for one tile's 16 values.
-    void (*swiglu)(const float* gate, const float* up, float* out);
+    // `count` is a multiple of 16, here and below.
+    void (*swiglu)(const Swiglu& form, const float* gate, const float* up, float* out, int count);
     // Replaces the first `visible` of a page's scores by exp(scale * score - max), and the rest by 0.
     ScoreStats (*exp_scores)(float* scores, int visible, float scale);
-    // sum = sum * keep + x * weight. `count` is a multiple of 16, here and below.
+    // sum = sum * keep + x * weight.
     void (*blend)(float* sum, float keep, const float* x, float weight, int count);
     // For the KV cache. A value that does not fit becomes NaN, which fails its request; clipping would be a silent
     // error, and an infinite key could give a score that softmax ignores.

@@ -38,6 +38,9 @@ HM_INLINE Ints add_pairs(Ints total, Ints pairs, const int16_t* two) {
 
 HM_INLINE Ints look_up(Ints table, Ints indices) { return Ints(vqtbl1q_s8(int8x16_t(table), uint8x16_t(indices))); }
 HM_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+HM_INLINE Ints widen_bytes(const void* at) {
+    return Ints(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(at))))));
+}
 HM_INLINE Ints widen_shorts(const void* at) { return Ints(vmovl_u16(load<uint16x4_t>(at))); }
 HM_INLINE Floats from_halves(const void* at) { return vcvt_f32_f16(load<float16x4_t>(at)); }
 HM_INLINE void store_halves(void* at, Floats x) { store(at, vcvt_f16_f32(x)); }

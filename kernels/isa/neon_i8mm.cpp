@@ -29,15 +29,14 @@ struct ByPairs {
     }
 
     template <int Tokens, int StepsPerSum, class Scales>
-    static __attribute__((noinline)) void add(const Ints (&weights)[kSteps][kParts], const Scales& scales, int index,
-                                              const TileJob& job, int first) {
+    static __attribute__((noinline)) void add(const Ints (&weights)[kSteps][kParts], const Scales& scales,
+                                              const BlockJob& job, int first) {
         // Vector 2 p + h holds tokens 2 p and 2 p + 1, each with rows 2 h and 2 h + 1 of a part. An odd token is
         // doubled.
         constexpr int kEven = (Tokens + 1) / 2 * 2;
         const Input256* x[kEven];
         HM_UNROLL
-        for (int t = 0; t < kEven; ++t)
-            x[t] = static_cast<const Input256*>(job.inputs[first + t - (t == Tokens)]) + index;
+        for (int t = 0; t < kEven; ++t) x[t] = job.input(first + t - (t == Tokens));
         Ints totals[kEven][kParts] = {};
         HM_LOOP
         for (int start = 0; start < kSteps; start += StepsPerSum) {

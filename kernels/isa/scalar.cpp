@@ -55,11 +55,12 @@ template <Type kType>
 void multiply(const TileJob& job) {
     const Format& format = format_of(kType);
     const int groups = format.block_weights / 16;
-    for (int row = 0; row < kTileRows; ++row) {
+    for (int row = 0; row < job.tiles * kTileRows; ++row) {
+        const uint8_t* tile = job.tile + row / kTileRows * job.tile_bytes;
         double sums[kMaxTileTokens] = {};  // exact for W8A8's integers
         for (int b = 0; b < job.cols / format.block_weights; ++b) {
             UnpackedBlock block;
-            get_block(format, job.tile, row, b, block);
+            get_block(format, tile, row % kTileRows, b, block);
             for (int t = 0; t < job.tokens; ++t) {
                 if (groups == 0) sums[t] += block[0] * static_cast<const float*>(job.inputs[t])[b];
                 for (int g = 0; g < groups; ++g) {
@@ -70,11 +71,11 @@ void multiply(const TileJob& job) {
             }
         }
         for (int t = 0; t < job.tokens; ++t) {
-            if constexpr (kType == Type::I8) {
-                const auto* header = reinterpret_cast<const TileHeaderI8*>(job.tile);
-                sums[t] = (sums[t] + header->bias[row]) * header->scale[row];
-                sums[t] *= static_cast<const Input16*>(job.inputs[t])->scale;
+            if (format.header_bytes) {
+                const auto* header = reinterpret_cast<const TileHeader*>(tile);
+                sums[t] = (sums[t] + header->bias[row % kTileRows]) * header->scale[row % kTileRows];
             }
+            if (kType == Type::I8) sums[t] *= static_cast<const Input16*>(job.inputs[t])->scale;
             job.out[t * job.out_stride + row] = sums[t];
         }
     }
@@ -82,8 +83,11 @@ void multiply(const TileJob& job) {
 
 float silu(float x) { return x / (1 + std::exp(-x)); }
 
-void swiglu(const float* gate, const float* up, float* out) {
-    for (int i = 0; i < kTileRows; ++i) out[i] = silu(gate[i]) * up[i];
+void swiglu(const Swiglu& form, const float* gates, const float* ups, float* out, int count) {
+    for (int i = 0; i < count; ++i) {
+        const float gate = std::min(gates[i], form.limit), up = std::clamp(ups[i], -form.limit, form.limit);
+        out[i] = gate / (1 + std::exp(-form.sharpness * gate)) * (up + form.up_offset);
+    }
 }
 
 ScoreStats exp_scores(float* scores, int visible, float scale) {
@@ -181,6 +185,20 @@ const Isa kScalar{
         {&kEncoder<32>, multiply<Type::I4_32_BF16>},
         {&kEncoder<32>, multiply<Type::I4_32>},
         {&kEncoder<256>, multiply<Type::I4_256>},
+        {&kEncoder<32>, multiply<Type::Z4_32>},
+        {&kEncoder<32>, multiply<Type::Z4_128>},
+        {&kEncoder<32>, multiply<Type::Z8_32>},
+        {&kEncoder<32>, multiply<Type::Z8_128>},
+        {&kEncoder<32>, multiply<Type::MXFP4>},
+        {&kEncoder<16>, multiply<Type::NVFP4>},
+        {&kEncoder<32>, multiply<Type::Q2_0>},
+        {&kEncoder<256>, multiply<Type::IQ1_S>},
+        {&kEncoder<256>, multiply<Type::IQ1_M>},
+        {&kEncoder<256>, multiply<Type::IQ2_XXS>},
+        {&kEncoder<256>, multiply<Type::IQ2_XS>},
+        {&kEncoder<256>, multiply<Type::IQ2_S>},
+        {&kEncoder<256>, multiply<Type::IQ3_XXS>},
+        {&kEncoder<256>, multiply<Type::IQ3_S>},
     },
     swiglu,
     exp_scores,

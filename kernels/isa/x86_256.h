@@ -25,6 +25,7 @@ HM_INLINE Ints as_pairs(Shorts x) { return Ints(x); }
 HM_INLINE Ints add_pairs(Ints total, Ints pairs, const int16_t* two) { return total + madd(pairs, broadcast(two)); }
 HM_INLINE Ints look_up(Ints table, Ints indices) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(indices))); }
 HM_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+HM_INLINE Ints widen_bytes(const void* at) { return Ints(_mm256_cvtepu8_epi32(__m128i{load<long long>(at)})); }
 HM_INLINE Ints widen_shorts(const void* at) { return Ints(_mm256_cvtepu16_epi32(load<__m128i>(at))); }
 HM_INLINE Floats from_halves(const void* at) { return _mm256_cvtph_ps(load<__m128i>(at)); }
 HM_INLINE void store_halves(void* at, Floats x) { store(at, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }

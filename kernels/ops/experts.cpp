@@ -47,12 +47,38 @@ struct Routing {
     }
 };
 
-// middle[pair] = silu(gate x) * (up x). A task is a run of tiles for one group.
+using Sums = float[kMaxTileTokens][kMaxJobRows];
+
+// One of a layer's three stacks, with its kernel and its biases.
+class StackJobs {
+public:
+    StackJobs(const Context& context, const Matrix& matrix, const std::vector<float>& biases)
+        : isa_(context.isa), multiply_(matmul_for(context, matrix).multiply), matrix_(matrix), biases_(biases) {}
+
+    // Multiplies `tiles` tiles of the group's expert, from number `tile` on.
+    void run(int node, const Group& group, const void* const* inputs, int tile, int tiles, const uint8_t* next,
+             Sums& sums) const {
+        const uint8_t* own = matrix_.tile(node, group.expert, tile);
+        multiply_({own, next, matrix_.cols, inputs, group.count, sums[0], kMaxJobRows, tiles, matrix_.tile_bytes});
+        if (biases_.empty()) return;
+        const float* bias = &biases_[size_t{1} * group.expert * matrix_.rows + tile * kTileRows];
+        for (int t = 0; t < group.count; ++t) isa_.blend(sums[t], 1, bias, 1, tiles * kTileRows);
+    }
+
+private:
+    const Isa& isa_;
+    const decltype(Matmul::multiply) multiply_;
+    const Matrix& matrix_;
+    const std::vector<float>& biases_;
+};
+
+// middle[pair] = the activation of gate x and up x. A task is a run of tiles for one group.
 void gate_and_up(Context& context, const ExpertRequest& request, const Routing& routing, Rows<float> middle) {
-    const Matrix &gate = *request.layer->gate, &up = *request.layer->up;
-    const Matmul &gate_kernel = matmul_for(context, gate), &up_kernel = matmul_for(context, up);
+    const ExpertLayer& layer = *request.layer;
+    const Matrix &gate = *layer.gate, &up = *layer.up;
+    const StackJobs gate_jobs(context, gate, layer.biases[0]), up_jobs(context, up, layer.biases[1]);
     const Encoded for_gate = encode_for(context, gate, request.hidden, context.encoded[0]);
-    const Encoded for_up = up_kernel.encoder == gate_kernel.encoder
+    const Encoded for_up = matmul_for(context, up).encoder == matmul_for(context, gate).encoder
                                ? for_gate
                                : encode_for(context, up, request.hidden, context.encoded[1]);
     const Runs runs(context, gate, routing.groups.size(), 16);
@@ -60,23 +86,25 @@ void gate_and_up(Context& context, const ExpertRequest& request, const Routing& 
         [&](int node) { return runs.tasks(node); },
         [&](int node, int64_t task) {
             const int64_t parts = runs.count(node), after = runs.after(node, task);
-            const auto [expert, first, count] = routing.groups[task / parts];
+            const Group& group = routing.groups[task / parts];
+            const auto [expert, first, count] = group;
             const Range run = runs.run(node, task % parts);
             const void *gate_inputs[kMaxTileTokens], *up_inputs[kMaxTileTokens];
             for (int t = 0; t < count; ++t) {
                 gate_inputs[t] = for_gate[routing.token[first + t]];
                 up_inputs[t] = for_up[routing.token[first + t]];
             }
-            alignas(64) float gate_sums[kMaxTileTokens][kTileRows], up_sums[kMaxTileTokens][kTileRows];
-            for (int tile = run.begin; tile < run.end; ++tile) {
-                const uint8_t *gate_tile = gate.tile(node, expert, tile), *up_tile = up.tile(node, expert, tile);
-                const uint8_t* next = tile + 1 < run.end ? gate_tile + gate.tile_bytes
-                                                         : gate.tile(node, routing.groups[after / parts].expert,
-                                                                     runs.run(node, after % parts).begin);
-                gate_kernel.multiply({gate_tile, up_tile, gate.cols, gate_inputs, count, gate_sums[0], kTileRows});
-                up_kernel.multiply({up_tile, next, up.cols, up_inputs, count, up_sums[0], kTileRows});
+            alignas(64) Sums gate_sums, up_sums;
+            for (int tile = run.begin; tile < run.end; tile += kMaxJobTiles) {
+                const int tiles = job_tiles(tile, run);
+                const uint8_t* next = tile + tiles < run.end ? gate.tile(node, expert, tile + tiles)
+                                                             : gate.tile(node, routing.groups[after / parts].expert,
+                                                                         runs.run(node, after % parts).begin);
+                gate_jobs.run(node, group, gate_inputs, tile, tiles, up.tile(node, expert, tile), gate_sums);
+                up_jobs.run(node, group, up_inputs, tile, tiles, next, up_sums);
                 for (int t = 0; t < count; ++t)
-                    context.isa.swiglu(gate_sums[t], up_sums[t], middle[first + t] + tile * kTileRows);
+                    context.isa.swiglu(layer.activation, gate_sums[t], up_sums[t], middle[first + t] + tile * kTileRows,
+                                       tiles * kTileRows);
             }
         });
 }
@@ -85,7 +113,7 @@ void gate_and_up(Context& context, const ExpertRequest& request, const Routing& 
 // terms are added in the same order in any batch.
 void down_and_sum(Context& context, const ExpertRequest& request, const Routing& routing, Rows<const float> middle) {
     const Matrix& down = *request.layer->down;
-    const auto multiply = matmul_for(context, down).multiply;
+    const StackJobs jobs(context, down, request.layer->biases[2]);
     const Encoded encoded = encode_for(context, down, middle, context.encoded[0]);
     const Runs runs(context, down, 1, 8);
     const int tokens = request.out.rows;
@@ -99,7 +127,7 @@ void down_and_sum(Context& context, const ExpertRequest& request, const Routing&
             const Rows<float> totals{scratch.get<float>(size_t{1} * tokens * width), tokens, width};
             std::fill(totals[0], totals[tokens], 0.f);
             const void* inputs[kMaxTileTokens];
-            alignas(64) float sums[kMaxTileTokens][kTileRows];
+            alignas(64) Sums sums;
             for (size_t g = 0; g < routing.groups.size(); ++g) {
                 const auto [expert, first, count] = routing.groups[g];
                 const uint8_t* after =
@@ -107,13 +135,13 @@ void down_and_sum(Context& context, const ExpertRequest& request, const Routing&
                         ? down.tile(node, routing.groups[g + 1].expert, begin)
                         : down.tile(node, routing.groups[0].expert, runs.run(node, runs.after(node, task)).begin);
                 for (int t = 0; t < count; ++t) inputs[t] = encoded[first + t];
-                for (int tile = begin; tile < end; ++tile) {
-                    const uint8_t* own = down.tile(node, expert, tile);
-                    multiply({own, tile + 1 < end ? own + down.tile_bytes : after, down.cols, inputs, count, sums[0],
-                              kTileRows});
+                for (int tile = begin; tile < end; tile += kMaxJobTiles) {
+                    const int tiles = job_tiles(tile, {begin, end});
+                    const uint8_t* next = tile + tiles < end ? down.tile(node, expert, tile + tiles) : after;
+                    jobs.run(node, routing.groups[g], inputs, tile, tiles, next, sums);
                     for (int t = 0; t < count; ++t)
                         context.isa.blend(totals[routing.token[first + t]] + (tile - begin) * kTileRows, 1, sums[t],
-                                          routing.weight[first + t], kTileRows);
+                                          routing.weight[first + t], tiles * kTileRows);
                 }
             }
             for (int t = 0; t < tokens; ++t) std::copy_n(totals[t], width, request.out[t] + begin * kTileRows);
@@ -123,8 +151,9 @@ void down_and_sum(Context& context, const ExpertRequest& request, const Routing&
 }  // namespace
 
 ExpertLayer::ExpertLayer(std::shared_ptr<Matrix> gates, std::shared_ptr<Matrix> ups, std::shared_ptr<Matrix> downs,
-                         int first_expert, std::optional<int> total)
+                         int first_expert, std::optional<int> total, Swiglu form)
     : first(first_expert),
+      activation(form),
       gate(std::move(gates)),
       up(std::move(ups)),
       down(std::move(downs)),
@@ -137,6 +166,12 @@ ExpertLayer::ExpertLayer(std::shared_ptr<Matrix> gates, std::shared_ptr<Matrix> 
             "gate, up and down do not fit together");
     require(gate->rows % kTileRows == 0 && gate->cols % kTileRows == 0, "an expert's sizes must be multiples of 16");
     require(gate->input_range.scale == 0 && up->input_range.scale == 0, "experts take dynamic W8A8 only");
+}
+
+void ExpertLayer::set_biases(int stack, const float* values, size_t count) {
+    require(0 <= stack && stack < 3 && count == size_t{1} * gate->count * (stack < 2 ? gate : down)->rows,
+            "the biases do not fit the stack");
+    biases[stack].assign(values, values + count);
 }
 
 void ExpertLayer::leave_out(const std::vector<int>& experts) {

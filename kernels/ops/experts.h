@@ -10,13 +10,18 @@ namespace hm {
 struct ExpertLayer {
     // The stacks may be one rank's share: the experts from `first` on, of `total`.
     ExpertLayer(std::shared_ptr<Matrix> gate, std::shared_ptr<Matrix> up, std::shared_ptr<Matrix> down, int first = 0,
-                std::optional<int> total = {});
+                std::optional<int> total = {}, Swiglu activation = {});
     ExpertLayer(const ExpertLayer&) = delete;
 
     // From now on the given experts, and no others of the stacks, are computed elsewhere. Call it between steps.
     void leave_out(const std::vector<int>& experts);
 
+    // For one stack, in the order gate, up, down: a bias for each of its rows.
+    void set_biases(int stack, const float* values, size_t count);
+
     const int first;
+    const Swiglu activation;
+    std::vector<float> biases[3];                    // empty where there are none
     std::shared_ptr<Matrix> gate, up, down;          // stacks of [I, H], [I, H] and [H, I]
     mutable std::vector<std::atomic<int64_t>> uses;  // tokens so far, by expert; any thread may read them
     std::vector<int> slots;  // each expert's index in the stacks; -1 if it is computed elsewhere

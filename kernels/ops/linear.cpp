@@ -18,6 +18,7 @@ Encoded encode_for(Context& context, const Matrix& matrix, Rows<const float> x, 
 Runs::Runs(const Context& context, const Matrix& matrix, int64_t repeats, int longest)
     : pool_(context.pool), matrix_(matrix), repeats_(std::max<int64_t>(repeats, 1)), longest_(longest) {
     require(matrix.nodes() == pool_.nodes(), "the matrix belongs to another pool");
+    while (unit_ > 1 && repeats_ * matrix.tiles() / unit_ < kFewestTasksPerThread * pool_.threads()) unit_ /= 2;
 }
 
 namespace {
@@ -41,17 +42,19 @@ public:
         const int tokens = tokens_.end(task % tokens_.parts) - first_token;
         const void* inputs[kMaxTileTokens];
         for (int t = 0; t < tokens; ++t) inputs[t] = encoded[int64_t{first_token + t} * matrix_.count + head];
-        alignas(64) float sums[kMaxTileTokens][kTileRows];
-        for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-            const uint8_t* next = tile + 1 < tiles.end ? matrix_.tile(node, head, tile + 1)
-                                                       : matrix_.tile(node, next_head, next_tiles.begin);
-            multiply_({matrix_.tile(node, head, tile), next, matrix_.cols, inputs, tokens, sums[0], kTileRows});
+        alignas(64) float sums[kMaxTileTokens][kMaxJobRows];
+        for (int tile = tiles.begin; tile < tiles.end; tile += kMaxJobTiles) {
+            const int count = job_tiles(tile, tiles);
+            const uint8_t* next = tile + count < tiles.end ? matrix_.tile(node, head, tile + count)
+                                                           : matrix_.tile(node, next_head, next_tiles.begin);
+            multiply_({matrix_.tile(node, head, tile), next, matrix_.cols, inputs, tokens, sums[0], kMaxJobRows, count,
+                       matrix_.tile_bytes});
             const int row = head * matrix_.rows + tile * kTileRows;
-            const int rows = std::min(kTileRows, matrix_.rows - tile * kTileRows);
+            const int rows = std::min(count * kTileRows, matrix_.rows - tile * kTileRows);
             const float* bias = projection_.bias;
             for (int t = 0; t < tokens; ++t) {
                 float* __restrict y = projection_.out[first_token + t] + row;
-                if (!bias && rows == kTileRows)
+                if (!bias && rows == kMaxJobRows)
                     std::memcpy(y, sums[t], sizeof sums[t]);  // a fixed size, so a few vector moves
                 else
                     for (int r = 0; r < rows; ++r) y[r] = bias ? sums[t][r] + bias[row + r] : sums[t][r];

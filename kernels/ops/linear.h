@@ -38,25 +38,30 @@ public:
     int64_t tasks(int node) const { return repeats_ * count(node); }
     int count(int node) const {
         const int64_t tiles = matrix_.tiles_on(node).size();
-        return std::min(
-            tiles, std::max(ceil_div(kTasksPerThread * pool_.threads_on(node), repeats_), ceil_div(tiles, longest_)));
+        const int64_t wanted = ceil_div(kTasksPerThread * pool_.threads_on(node), repeats_);
+        return std::min(ceil_div(tiles, unit_), std::max(wanted, ceil_div(tiles, longest_)));
     }
     Range run(int node, int64_t number) const {
         const Range tiles = matrix_.tiles_on(node);
-        const Split split{static_cast<int>(tiles.size()), count(node)};
-        return {tiles.begin + split.begin(number), tiles.begin + split.end(number)};
+        const Split units{static_cast<int>(ceil_div(tiles.size(), unit_)), count(node)};
+        return {tiles.begin + unit_ * units.begin(number),
+                std::min(tiles.end, tiles.begin + unit_ * units.end(number))};
     }
     // What a worker will do after this task, unless it is stolen.
     int64_t after(int node, int64_t task) const { return std::min(task + 1, tasks(node) - 1); }
 
 private:
-    static constexpr int kTasksPerThread = 16;
+    static constexpr int kTasksPerThread = 16, kFewestTasksPerThread = 4;
 
     const Pool& pool_;
     const Matrix& matrix_;
     const int64_t repeats_;
     const int longest_;
+    int unit_ = kMaxJobTiles;  // runs are whole jobs, unless that would leave the threads too few tasks
 };
+
+// A run's tiles from `first` on, as many as one job takes.
+inline int job_tiles(int first, Range run) { return std::min<int64_t>(kMaxJobTiles, run.end - first); }
 
 // out = x matrix^T + bias. With a stack, x and out hold one head for each matrix.
 struct Projection {

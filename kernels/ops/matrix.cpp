@@ -7,14 +7,26 @@
 namespace hm {
 namespace {
 
+// An I8 row is read as its levels.
 void read_row(const Format& format, const uint8_t* tile, int row, int cols, float* out) {
+    const float scale = format.type == Type::NVFP4 ? reinterpret_cast<const TileHeader*>(tile)->scale[row] : 1;
     for (int b = 0; b < cols / format.block_weights; ++b) {
         UnpackedBlock block;
         get_block(format, tile, row, b, block);
         for (int first = 0; first < format.block_weights; first += 16)
             for (int i = first; i < std::min(first + 16, format.block_weights); ++i)
-                *out++ = block.scale[first / 16] * block.q[i] - block.min[first / 16];
+                *out++ = (block.scale[first / 16] * block.q[i] - block.min[first / 16]) * scale;
     }
+}
+
+void widen(Type type, const uint8_t* source, int count, float* out) {
+    const auto* bits = reinterpret_cast<const uint16_t*>(source);
+    if (type == Type::F32)
+        std::memcpy(out, source, count * sizeof(float));
+    else if (type == Type::F16)
+        std::transform(bits, bits + count, out, [](Half half) { return half_to_float(half); });
+    else
+        std::transform(bits, bits + count, out, [](uint16_t bfloat) { return bfloat_to_float(bfloat); });
 }
 
 // Rounds a row to int8 levels, and returns what one level is worth.
@@ -87,11 +99,11 @@ void Matrix::load_rows(Context& context, int64_t first, Rows<const uint8_t> sour
 }
 
 void Matrix::set_scales(const float* scales, const int32_t* biases, InputRange range) {
-    require(format.type == Type::I8, "only I8 matrices have separate scales");
+    require(format.header_bytes, "this type has no separate scales");
     input_range = range;
     for (int index = 0; index < count; ++index)
         for (int row = 0; row < rows; ++row) {
-            auto* header = reinterpret_cast<TileHeaderI8*>(tile_of(index, row));
+            auto* header = reinterpret_cast<TileHeader*>(tile_of(index, row));
             header->scale[row % kTileRows] = *scales++;
             header->bias[row % kTileRows] = *biases++;
         }
@@ -125,7 +137,7 @@ void Matrix::to_int8(Context& context, int index, int8_t* levels, float* scales)
             read_row(format, own, row, cols, values);
             float& scale = scales[number * kTileRows + row];
             if (format.type == Type::I8) {
-                scale = reinterpret_cast<const TileHeaderI8*>(own)->scale[row];
+                scale = reinterpret_cast<const TileHeader*>(own)->scale[row];
                 std::copy_n(values, cols, rounded[row]);
             } else {
                 scale = round_to_int8(values, cols, rounded[row]);
@@ -149,16 +161,21 @@ void dequantize_rows(const Format& format, Rows<const uint8_t> blocks, Rows<floa
     }
 }
 
-void quantize_rows(Context& context, const Format& format, Rows<const float> source, Rows<uint8_t> out) {
-    require(format.quantize, "there is no quantizer for this type");
-    require(source.cols % format.block_weights == 0, "a row must be a whole number of blocks");
-    require(out.has_shape(source.rows, format.row_bytes(source.cols)), "the output has the wrong shape");
-    for_each_row(context, source.rows, source.cols, [&](int64_t row) {
-        int unfit = 0;
-        for (int i = 0; i < source.cols; ++i) unfit |= !(std::fabs(source[row][i]) <= kHalfMax);
-        require(!unfit, "a weight is NaN, infinite or beyond the range of float16");
-        for (int b = 0; b < source.cols / format.block_weights; ++b)
-            format.quantize(source[row] + b * format.block_weights, out[row] + b * format.block_bytes);
+void quantize_rows(Context& context, const Format& format, const Format& floats, Rows<const uint8_t> source,
+                   Rows<uint8_t> out) {
+    require(format.quantize && floats.block_weights == 1, "there is no quantizer for these types");
+    const int cols = source.cols / floats.block_bytes, size = format.block_weights;
+    require(cols % size == 0, "a row must be a whole number of blocks");
+    require(out.has_shape(source.rows, format.row_bytes(cols)), "the output has the wrong shape");
+    for_each_row(context, source.rows, cols, [&](int64_t row) {
+        for (int b = 0; b < cols / size; ++b) {
+            float values[256];
+            widen(floats.type, source[row] + b * size * floats.block_bytes, size, values);
+            int unfit = 0;
+            for (int i = 0; i < size; ++i) unfit |= !(std::fabs(values[i]) <= kHalfMax);
+            require(!unfit, "a weight is NaN, infinite or beyond the range of float16");
+            format.quantize(values, out[row] + b * format.block_bytes);
+        }
     });
 }
 

@@ -26,7 +26,7 @@ public:
 
     // Re-tiles rows as files store them. `first` counts rows through the whole stack.
     void load_rows(Context& context, int64_t first, Rows<const uint8_t> source);
-    // For I8: a scale and an integer bias for each row of the stack, and how activations are quantized.
+    // For I8 and NVFP4: a scale for each row of the stack. I8 also has integer biases, and a range for activations.
     void set_scales(const float* scales, const int32_t* biases, InputRange range);
 
     void dequantize_row(int index, int row, float* out) const;
@@ -65,7 +65,8 @@ private:
 // The values of rows of blocks as files store them. On one thread: it is for small tensors and samples.
 void dequantize_rows(const Format& format, Rows<const uint8_t> blocks, Rows<float> out);
 
-// Quantizes rows of floats into rows of standard blocks.
-void quantize_rows(Context& context, const Format& format, Rows<const float> source, Rows<uint8_t> out);
+// Quantizes rows of floats, of any of the three types, into rows of standard blocks.
+void quantize_rows(Context& context, const Format& format, const Format& floats, Rows<const uint8_t> source,
+                   Rows<uint8_t> out);
 
 }  // namespace hm

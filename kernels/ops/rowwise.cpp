@@ -89,9 +89,8 @@ void copy_columns(Context& context, Rows<const float> x, int from, int to, int w
 void swiglu(Context& context, Rows<const float> gate, Rows<const float> up, Rows<float> out) {
     require(gate.cols % kTileRows == 0 && up.has_shape(gate.rows, gate.cols) && out.has_shape(gate.rows, gate.cols),
             kMisfit);
-    for_each_row(context, gate.rows, gate.cols, [&](int64_t t) {
-        for (int i = 0; i < gate.cols; i += kTileRows) context.isa.swiglu(gate[t] + i, up[t] + i, out[t] + i);
-    });
+    for_each_row(context, gate.rows, gate.cols,
+                 [&](int64_t t) { context.isa.swiglu({}, gate[t], up[t], out[t], gate.cols); });
 }
 
 void sigmoid_gate(Context& context, Rows<const float> x, Rows<const float> gate, Rows<float> out) {

@@ -19,11 +19,13 @@ static Out lane_by_lane(In in, Convert convert) {
 
 #define HM_SIXTEEN(T) T __attribute__((vector_size(16 * sizeof(T))))
 typedef HM_SIXTEEN(int8_t) SixteenBytes;
+typedef HM_SIXTEEN(uint8_t) SixteenUnsignedBytes;
 typedef HM_SIXTEEN(uint16_t) SixteenShorts;
 typedef HM_SIXTEEN(int32_t) SixteenInts;
 typedef HM_SIXTEEN(float) SixteenFloats;
 
 #undef _mm512_maskz_cvtps_ph
+#define _mm512_maskz_cvtepu8_epi32(all, x) __builtin_convertvector(SixteenUnsignedBytes(x), SixteenInts)
 #define _mm512_maskz_cvtepu16_epi32(all, x) __builtin_convertvector(SixteenShorts(x), SixteenInts)
 #define _mm512_maskz_cvtepi32_epi8(all, x) __builtin_convertvector(SixteenInts(x), SixteenBytes)
 #define _mm512_maskz_cvtph_ps(all, x) \

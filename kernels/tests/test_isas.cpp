@@ -1,4 +1,7 @@
 // Instruction sets against the scalar twins, over all token-group sizes and at the values most likely to overflow.
+#include <random>
+
+#include "formats/format.h"
 #include "isa/select.h"
 #include "tests/expect.h"
 
@@ -6,6 +9,13 @@ using namespace hm;
 
 // With no argument, shows that the check can fail. With an instruction set's name, runs it or skips.
 int main(int count, char** arguments) {
+    // The real codebooks come from Python. These are random, but for the largest values in their last codewords.
+    std::mt19937 random;
+    fill_codebooks([&](const char*, size_t size, const std::vector<int>& levels) {
+        std::vector<int> values(size, levels.back());
+        for (size_t i = 0; i < size - 8; ++i) values[i] = levels[random() % levels.size()];
+        return values;
+    });
     if (count == 1) {
         Isa broken = kScalar;
         broken.matmuls[static_cast<int>(Type::Q6_K)].multiply = [](const TileJob& job) {

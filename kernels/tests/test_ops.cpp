@@ -32,7 +32,8 @@ std::vector<float> run_layer(const Isa& isa, bool latent, const std::vector<size
         fill(weights);
         std::vector<uint8_t> bytes(count * rows * format.row_bytes(cols));
         const Rows<uint8_t> blocks{bytes.data(), count * rows, static_cast<int>(format.row_bytes(cols))};
-        quantize_rows(context, format, weights.view, blocks);
+        const Rows<const uint8_t> floats{reinterpret_cast<uint8_t*>(weights.view.data), count * rows, 4 * cols};
+        quantize_rows(context, format, format_of(Type::F32), floats, blocks);
         auto tiled = std::make_shared<Matrix>(context, format, count, rows, cols);
         tiled->load_rows(context, 0, blocks);
         return tiled;

@@ -16,6 +16,7 @@ from hetero_moe.host.process import Usage, usage
 from hetero_moe.host.threads import plan_threads
 from hetero_moe.planning.ceilings import Ceilings
 from hetero_moe.serving.diagnosis import diagnose, passing_causes, standing_causes
+from hetero_moe.serving.monitor import Monitor
 from hetero_moe.text.tokenizers.tokenizer import load_tokenizer
 from hetero_moe.weights.params import Role
 from tests import builders
@@ -36,6 +37,16 @@ def test_expert_reads_are_counted(merged_folder):
     )
     assert decode.steps == 7 and decode.expert_bytes == 7 * experts * config.num_experts_per_tok / config.num_experts
     assert sum(engine.runner.model.experts.layers[0].uses()) == 17 * config.num_experts_per_tok
+
+
+def test_no_share_of_a_ceiling_passes_100_percent(merged_folder):
+    engine = engine_for(merged_folder)
+    monitor = Monitor(engine, Ceilings(1, 1))
+    generate(engine, [([5] * 10, Sampling(max_tokens=8))])
+    report = monitor.report()
+    for rate in (report.prefill, report.diagnosis):
+        assert 0 < rate.tokens_per_s <= rate.ceiling_tokens_per_s * (1 + 1e-9)
+    assert report.diagnosis.expert_bytes_per_s <= report.ceilings.read_bytes_per_s
 
 
 def test_a_rate_is_judged_against_the_ceiling():

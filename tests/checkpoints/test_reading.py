@@ -2,12 +2,15 @@
 
 import json
 import random
+import re
 import shutil
+import struct
 
 import pytest
 import torch
 
 from hetero_moe.checkpoints.sources import open_checkpoint
+from hetero_moe.cli.inspect import inspect
 from hetero_moe.errors import InputError
 from tests import builders
 from tests.gguf_builder import save_gguf
@@ -90,6 +93,27 @@ def test_gguf_faults(tmp_path, float_folder, gguf_file):
 def test_a_type_without_a_kernel_is_refused_by_name(tmp_path, float_folder):
     path = save_gguf(float_folder, tmp_path / "a.gguf", lambda name: "TQ2_0" if "1.attn_k" in name else "F32")
     assert "blk.1.attn_k.weight has the unsupported type TQ2_0" in refusal(path)
+
+
+@pytest.mark.parametrize(("code", "name"), [(144, "IQ4_KS (ik_llama"), (212, "Q4_K_R4 (ik_llama"), (99, "type 99")])
+def test_another_engines_type_is_named_and_its_file_described(tmp_path, gguf_file, capsys, code, name):
+    data = bytearray(gguf_file.read_bytes())
+    tensor = b"blk.1.attn_k.weight"
+    struct.pack_into("<I", data, data.index(tensor) + len(tensor) + 4 + 2 * 8, code)  # after its rank and its shape
+    (path := tmp_path / "a.gguf").write_bytes(data)
+    assert name in refusal(path) and "blk.1.attn_k" in refusal(path)
+    inspect(path)
+    rows = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines())
+    assert "granitemoe" in rows["architecture"] and name in rows["stored values"] and name in rows["cannot run"]
+
+
+def test_inspect_describes_an_unknown_architecture(tmp_path, float_folder, capsys):
+    shutil.copytree(float_folder, folder := tmp_path / "new")
+    builders.edit_json(folder / "config.json", model_type="from_next_year")
+    inspect(folder)
+    assert re.search(
+        r"architecture: +from_next_year\nstored values: +BF16 .*\n.*\ncannot run:", capsys.readouterr().out
+    )
 
 
 def test_paths_that_hold_no_model(tmp_path, float_folder):

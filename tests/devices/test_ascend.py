@@ -12,15 +12,16 @@ from hetero_moe.options import FUSED_OPS
 from hetero_moe.placement.rules import read_rules
 from tests import builders, launched
 from tests.architectures import SETTINGS
+from tests.blocks import QUANTIZED
 from tests.full_size import save_sparse
 from tests.gguf_builder import all_f32, save_gguf
 from tests.launched import on_ranks
+from tests.packers import convert, w4a8
 from tests.reference import assert_near, assert_states_hold, row_errors
 from tests.running import other_process, run_merge
 from tests.standin import scenarios
 from tests.standin.build import WHEELS
 from tests.standin.schemas import OLDER
-from tests.weights.test_quantized_layers import convert, w4a8
 
 FUSED = {"npu_rms_norm", "npu_add_rms_norm", "npu_quant_matmul", "npu_fused_infer_attention_score"}
 SLOW_ROUTES = {
@@ -37,6 +38,12 @@ def npu_process(env):
 def npu(standin_env):
     with npu_process(standin_env) as call:
         yield call
+
+
+def test_hot_and_streamed_experts_may_be_of_any_type(npu):
+    """In float16, some activations round to the next int8."""
+    errors = {type: npu(scenarios.bank_error, type, "npu", type != "MXFP4") for type in QUANTIZED}
+    assert not {type: error for type, error in errors.items() if not error < 0.05}
 
 
 @pytest.mark.parametrize("family", SETTINGS)

@@ -75,7 +75,7 @@ def test_selftest_names_the_op_that_differs(tmp_path, standin_env):
 
 def test_selftest_on_the_cpu():
     result = run_command("selftest", "--device", "cpu")
-    assert result.returncode == 0 and result.stdout.count(" ok") == 23
+    assert result.returncode == 0 and result.stdout.count(" ok") == 24
 
 
 def test_asking_for_an_npu_never_yields_the_cpu(standin_env, merged_folder):

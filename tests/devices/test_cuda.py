@@ -68,6 +68,10 @@ def test_a_bank_computes_each_type_as_its_dequantized_weights_do(gpu, type):
     assert gpu(scenarios.bank_error, type, "cuda") < 0.004
 
 
+def test_a_bank_with_biases_and_a_clamped_activation(gpu):
+    assert gpu(scenarios.bank_error, "MXFP4", "cuda", False) < 0.004
+
+
 def test_drafts_and_stored_pages(gpu, tmp_path):
     path = builders.save_with_mtp(tmp_path, "glm4_moe", "some", layers=1)
     results = gpu(scenarios.drafted_and_stored, path, tmp_path, device="cuda", dtype="float16", enforce_eager=True)

@@ -1,44 +1,26 @@
 """The native ops, on every instruction set, against `gguf`, NumPy and torch."""
 
-import gguf
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from hetero_moe import _kernels
 from hetero_moe.devices.ops import PAGE_SIZE
+from hetero_moe.weights.tensor import BLOCKS
+from tests.blocks import QUANTIZED, random_rows
 
-# Where each block type keeps its float16 scales, which must stay finite; every other byte may be anything.
-HALVES = {
-    **{type: [0] for type in ("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS")},
-    **{type: [0, 2] for type in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")},
-    "Q2_K": [80, 82],
-    "Q3_K": [108],
-    "Q6_K": [208],
-}
-TYPES = ["F32", "F16", "BF16", *HALVES]
-
-
-def random_rows(rng, type, rows, cols, fill=None):
-    """Rows as a file stores them, and their values according to `gguf`."""
-    kind = gguf.GGMLQuantizationType[type]
-    if type in HALVES:
-        weights, size = gguf.GGML_QUANT_SIZES[kind]
-        data = rng.integers(0, 256, (rows * cols // weights, size), np.uint8)
-        if fill is not None:
-            data[:] = fill
-        for at in HALVES[type]:
-            data[:, at : at + 2] = rng.normal(0, 1e-3, (len(data), 1)).astype(np.float16).view(np.uint8)
-        data = data.reshape(rows, -1)
-    else:
-        data = gguf.quantize(rng.normal(0, 0.1, (rows, cols)).astype(np.float32), kind).view(np.uint8)
-    return data, gguf.dequantize(data, kind).astype(np.float64)
+TYPES = ["F32", "F16", "BF16", *QUANTIZED]
 
 
 def tiled(context, type, data, cols, count=1):
     matrix = _kernels.Matrix(context, type, count, len(data) // count, cols)
     matrix.load_rows(context, 0, data[:5])  # pieces need not be whole tiles
     matrix.load_rows(context, 5, data[5:])
+    if type == "NVFP4":
+        matrix.set_scales(np.ones(len(data), np.float32), np.zeros(len(data), np.int32), 0, 0)
     return matrix
 
 
@@ -63,7 +45,7 @@ def linear(context, matrix, x):
 def exact_activations(rng, tokens, cols):
     """Values that int8 holds exactly under any grouping, so that a comparison sees the kernel and not the rounding."""
     levels = rng.integers(-127, 128, (tokens, cols))
-    levels[:, ::32] = 127
+    levels[:, ::16] = 127
     return (levels * 2.0 ** rng.integers(-8, 0, (tokens, 1))).astype(np.float32)
 
 
@@ -82,7 +64,7 @@ def test_tiles_hold_what_gguf_dequantizes(context, type):
     ids = np.arange(37, dtype=np.int32)[::-1].copy()
     got = run(context, "embed", (37, 512), tiled(context, type, data, 512), ids)
     np.testing.assert_array_equal(got, values[ids])
-    if type in HALVES:
+    if type in QUANTIZED:
         _kernels.dequantize(type, data, got)
         np.testing.assert_array_equal(got, values)
 
@@ -90,13 +72,23 @@ def test_tiles_hold_what_gguf_dequantizes(context, type):
 @pytest.mark.parametrize("type", TYPES)
 def test_matmul_agrees_with_gguf_and_not_with_its_batch(context, type):
     rng = np.random.default_rng(1)
-    cols = 768 if gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]][0] == 256 else 736
+    cols = 768 if BLOCKS[type][0] == 256 else 768 - max(32, BLOCKS[type][0])
     data, values = random_rows(rng, type, 37, cols)
     matrix, x = tiled(context, type, data, cols), exact_activations(rng, 70, cols)
     whole = linear(context, matrix, x)
     assert_product(whole, x, values)
     for tokens in range(1, 15):
         np.testing.assert_array_equal(linear(context, matrix, x[-tokens:]), whole[-tokens:])
+
+
+@pytest.mark.parametrize("type", ["BF16", "Q4_K", "IQ2_S", "NVFP4"])
+def test_jobs_of_several_tiles(context, type):
+    rng = np.random.default_rng(1)
+    rows = 64 * 4 * context.threads + 37  # enough for whole jobs, and then a short one
+    data, values = random_rows(rng, type, rows, 512)
+    for tokens in (1, 9):
+        x = exact_activations(rng, tokens, 512)
+        assert_product(linear(context, tiled(context, type, data, 512), x), x, values)
 
 
 @pytest.mark.parametrize("types", [("Q4_K", "Q4_K", "Q6_K"), ("Q8_0", "Q4_K", "Q8_0"), ("BF16", "F32", "Q6_K")])
@@ -110,7 +102,7 @@ def test_projections_of_one_input_give_what_each_gives_alone(context, types, tok
         np.testing.assert_array_equal(got, linear(context, matrix, x))
 
 
-@pytest.mark.parametrize("type", HALVES)
+@pytest.mark.parametrize("type", QUANTIZED)
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
 @pytest.mark.parametrize("tokens", [2, 12])
 def test_extreme_values_do_not_overflow(context, type, fill, tokens):
@@ -147,7 +139,8 @@ def test_w8a8_follows_the_vendors_arithmetic(context, static):
 
 
 @pytest.mark.parametrize("types", [("F32", "BF16", "F16"), ("Q4_K", "Q4_K", "Q6_K"), ("Q6_K", "Q8_0", "Q4_K")])
-def test_expert_layer(context, types):
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_expert_layer(context, types, is_plain):
     rng = np.random.default_rng(5)
     experts, hidden, inner, tokens = 4, 512, 256, 150  # over 64 tokens an expert, which is several kernel calls
     stacks, values = [], []
@@ -160,16 +153,26 @@ def test_expert_layer(context, types):
     weights = rng.random((tokens, 2), np.float32)
 
     graph, mailbox, out = _kernels.Graph(context), _kernels.Mailbox(), np.zeros((tokens, hidden), np.float32)
-    graph.submit(mailbox, _kernels.ExpertLayer(*stacks), x, ids, weights, out)
+    activation = _kernels.Swiglu(np.inf, 1, 0) if is_plain else _kernels.Swiglu(0.3, 1.702, 1)
+    layer = _kernels.ExpertLayer(*stacks, activation=activation)
+    biases = [rng.normal(0, 0.1, each.shape[:2]).astype(np.float32) * (not is_plain) for each in values]
+    for stack in range(0 if is_plain else 3):
+        layer.set_biases(stack, biases[stack].ravel())
+    graph.submit(mailbox, layer, x, ids, weights, out)
     graph.wait(mailbox)
     graph.replay()
 
     gate, up = (torch.einsum("th,eih->tei", torch.tensor(x).double(), each) for each in values[:2])
-    middle = torch.nn.functional.silu(gate) * up
+    gate, up = gate + torch.tensor(biases[0]), up + torch.tensor(biases[1])
+    if is_plain:
+        middle = torch.nn.functional.silu(gate) * up
+    else:  # by transformers' own code for gpt-oss, which has gate and up interleaved
+        settings = SimpleNamespace(limit=0.3, alpha=1.702)
+        middle = GptOssExperts._apply_gate(settings, torch.stack([gate, up], -1).flatten(-2))
     if types[2].startswith("Q"):
         step = middle.abs().amax(-1, keepdim=True) / 127
         middle = (middle / step).round() * step
-    each = torch.einsum("tei,ehi->teh", middle, values[2]).numpy()
+    each = torch.einsum("tei,ehi->teh", middle, values[2]).numpy() + biases[2]
     want = (np.take_along_axis(each, ids[:, :, None], 1) * weights[:, :, None]).sum(1)
     errors = np.linalg.norm(out - want, axis=1) / np.linalg.norm(want, axis=1)
     assert np.median(errors) < 1e-5 and errors.max() < 1e-2  # now and then an activation rounds the other way
@@ -215,38 +218,3 @@ def test_paged_attention_agrees_with_torch(context, heads, kv_heads, dim):
 def test_an_array_of_the_wrong_type_is_refused_not_copied(context):
     with pytest.raises(TypeError):
         _kernels.Graph(context).scale(np.ones((2, 4), np.float32), 2, np.ones((2, 8), np.float32)[:, ::2])
-
-
-def round_trip(context, type, values):
-    kind = gguf.GGMLQuantizationType[type]
-    blocks = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
-    context.quantize(type, values, blocks)
-    return gguf.dequantize(blocks, kind)
-
-
-# The bounds are llama.cpp's own errors on such weights, from `ggml_quantize_chunk`.
-@pytest.mark.parametrize(("type", "bound"), [("Q4_K", 0.0714), ("Q6_K", 0.0178), ("Q8_0", 0.0054)])
-def test_quantizers_lose_no_more_than_llama_cpp(context, type, bound):
-    values = np.random.default_rng(7).normal(0, 0.02, (256, 1024)).astype(np.float32)
-    assert np.linalg.norm(round_trip(context, type, values) - values) <= bound * np.linalg.norm(values)
-
-
-@pytest.mark.parametrize("type", ["Q4_K", "Q6_K", "Q8_0"])
-def test_quantizers_on_awkward_rows(context, type):
-    normal = np.random.default_rng(8).normal(0, 1, 256)
-    rows = [
-        0 * normal,
-        0 * normal + 3,
-        0 * normal - 3,
-        np.abs(normal) + 1,
-        -np.abs(normal),
-        1e-5 * normal,
-        1e4 * normal,
-    ]
-    values = np.float32([*rows, np.where(np.arange(256) == 9, 50, 0)])
-    errors = np.linalg.norm(round_trip(context, type, values) - values, axis=1)
-    assert np.all(errors <= 0.1 * np.linalg.norm(values, axis=1))
-    for bad in (np.nan, np.inf):
-        values[3, 100] = bad
-        with pytest.raises(ValueError, match="NaN, infinite"):
-            round_trip(context, type, values)

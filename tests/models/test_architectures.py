@@ -15,9 +15,9 @@ from hetero_moe.models.layers.moe import Moe
 from tests import builders
 from tests.architectures import SETTINGS
 from tests.gguf_builder import all_f32, save_gguf
+from tests.packers import convert, fp8
 from tests.reference import assert_agrees, typical_error
 from tests.running import TOKENS, engine_for, logits_of, run_merge
-from tests.weights.test_quantized_layers import convert, fp8
 
 RELEASED_IN_FP8 = ["glm4_moe_lite", "minimax_m2", "qwen3_next", "qwen3_5_moe"]
 

@@ -11,10 +11,12 @@ from unittest import mock
 
 import numpy as np
 
+from hetero_moe import _kernels
 from hetero_moe.cache.memory import CacheSizes
 from hetero_moe.cache.sequence import Sequence, StateSlots
 from hetero_moe.checkpoints.sharding import shard
 from hetero_moe.checkpoints.sources import open_checkpoint
+from hetero_moe.devices.ops import Swiglu
 from hetero_moe.devices.select import open_device
 from hetero_moe.engine.loading import load_model
 from hetero_moe.engine.messages import Sampling
@@ -28,6 +30,7 @@ from hetero_moe.weights.params import Cut, Param, Role
 from hetero_moe.weights.quantizers import int8_rows
 from hetero_moe.weights.tensor import BLOCKS, Tensor, decode, from_array, to_bfloat16
 from hetero_moe.weights.weight import Weight
+from tests.blocks import QUANTIZED, random_rows
 from tests.running import drafting, engine_for, generate, random_tokens
 
 DRAFTING = {"max_model_len": 256, "max_num_seqs": 1, "kv_cache_tokens": 768, "speculation": "mtp"}
@@ -256,7 +259,9 @@ def stuck(path):
     """The pool is busy for far longer than the timeout."""
     engine = on_npu(path, watchdog_timeout=0.3)
     context, done = engine.worker.device.context, threading.Event()
-    hog = threading.Thread(target=lambda: [context.read_bandwidth(2 << 30, 5) for _ in iter(done.is_set, True)])
+    hog = threading.Thread(
+        target=lambda: [_kernels.BandwidthProbe(context, 2 << 30).measure(context) for _ in iter(done.is_set, True)]
+    )
     hog.start()
     try:
         for _ in range(100):
@@ -281,44 +286,50 @@ def start_up_report(path, **options):
     return "\n".join(call.args[0].getMessage() for call in handle.call_args_list)
 
 
-def bank_error(type, name):
+def bank_error(type, name, is_plain=True):
     """Of a bank that holds three of four experts, some with many tokens and some with few, against NumPy."""
     import torch
 
     from hetero_moe.devices.card.runtime import upload
-    from tests.devices.test_kernels import HALVES, random_rows
 
-    rng, device, values, weights = (
-        np.random.default_rng(0),
-        open_device(DeviceOptions(device=name, dtype="float16")),
-        [],
-        [],
-    )
+    rng, device = np.random.default_rng(0), open_device(DeviceOptions(device=name, dtype="float16"))
+    values, biases, weights = [], [], []
     for rows, cols in [(256, 512), (256, 512), (512, 256)]:
         shape, tensors = (4, rows, cols), {}
-        if type in (*HALVES, "BF16"):
+        if type in (*QUANTIZED, "BF16"):
             data = random_rows(rng, type, 4 * rows, cols)[0]
         else:
             data = rng.integers(256, size=(4 * rows * cols // BLOCKS[type][0], BLOCKS[type][1]), dtype=np.uint8)
             scales = rng.normal(0, 1e-2, (len(data), 1)).astype(np.float32).view(np.uint8)
             head = BLOCKS[type][1] - BLOCKS[type][0] // 2 if type != "I8" else 0
             data[:, :head] = scales[:, 4 - head :]
-        if type == "I8":
+        if type in ("I8", "NVFP4"):
             tensors["weight_scale"] = from_array(rng.random((4 * rows, 1), np.float32) / 1000, "")
+        biases.append(rng.normal(0, 0.3, shape[:2]).astype(np.float32) * (not is_plain))
+        tensors["bias"] = from_array(biases[-1], "")
         data = data.reshape(4 * rows, -1)
         tensors["weight"] = Tensor(type, shape, "", lambda a, b, data=data: data[a:b])
         weights.append(Weight(Param("", Role.EXPERTS, shape, Cut.EXPERTS), tensors))
         floats = weights[-1].dequantized(0, 4 * rows)
         floats = floats if type in ("I8", *device.card.tile_types) else np.multiply(*int8_rows(floats, ""))
         values.append(floats.reshape(shape))
-    layer = experts_for(device).load_layer(*weights)
+    layer = experts_for(device).load_layer(weights, Swiglu() if is_plain else Swiglu(0.4, 1.702, 1))
     device.ring.send(layer, [2, 0, 3], bank := device.new_bank(layer, 3))
+
+    def as_the_card_rounds(x):
+        rows = np.float32(x).reshape(-1, x.shape[-1])
+        return (np.multiply(*int8_rows(rows, "")) if name == "npu" else rows).reshape(x.shape)
+
     errors, size = [], 0.2 / np.abs(values[0]).mean() / 512**0.5
     for tokens in (1, 90):
         x, shares = rng.normal(0, size, (tokens, 512)).astype(np.float16), rng.random((tokens, 2), np.float32)
         ids = np.array([rng.choice(4, 2, False, [0.6, 0.1, 0.27, 0.03]) for _ in range(tokens)])
-        gate, up = (np.einsum("eic,tc->tei", each, x.astype(np.float32)) for each in values[:2])
-        terms = np.einsum("eci,tei->tec", values[2], gate / (1 + np.exp(-gate)) * up)
+        gate, up = (np.einsum("eic,tc->tei", each, as_the_card_rounds(x)) for each in values[:2])
+        gate, up, sharpness = gate + biases[0], up + biases[1], 1
+        if not is_plain:
+            gate, up, sharpness = np.minimum(gate, 0.4), np.clip(up, -0.4, 0.4) + 1, 1.702
+        middle = as_the_card_rounds(gate / (1 + np.exp(-sharpness * gate)) * up)
+        terms = np.einsum("eci,tei->tec", values[2], middle) + biases[2]
         want = (np.take_along_axis(terms, ids[..., None], 1) * (shares * (ids != 1))[..., None]).sum(1)
         got = bank.run(upload(x), upload(np.int32([1, 3, 0, 2])[ids]), upload(shares)).to(torch.float32).cpu().numpy()
         errors += list(np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1))
@@ -336,7 +347,6 @@ def every_kernel():
     """Each form of each CUDA kernel, with the released models' heads. The results mean nothing."""
     import torch
 
-    from hetero_moe import _kernels
     from hetero_moe.bench.synthetic import small_model
 
     device = open_device(DeviceOptions(device="cuda"))
@@ -347,7 +357,10 @@ def every_kernel():
         runner = Runner(load_model(experts_for(device), placed, CacheSizes(2), 256), graphs=0)
         runner.run([Chunk(Sequence(0, [5] * 99, pages=[0]), 0, 99)])
     for type, tokens in [("Q4_K", 99), *((each, 1) for each in (*device.card.tile_types, "I8"))]:
-        bank = device.new_bank(_kernels.ExpertLayer(*[_kernels.Matrix(context, type, 2, 256, 256)] * 3), 2)
+        layer = _kernels.ExpertLayer(*[_kernels.Matrix(context, type, 2, 256, 256)] * 3)
+        if type == "MXFP4":
+            layer.set_biases(2, np.ones(2 * 256, np.float32))
+        bank = device.new_bank(layer, 2)
         bank.run(torch.zeros(tokens, 256).bfloat16(), torch.zeros(tokens, 1).int(), torch.zeros(tokens, 1))
 
 

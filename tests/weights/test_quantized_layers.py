@@ -1,6 +1,5 @@
-"""Other tools' quantized layers, packed here in torch from their published layouts."""
+"""Other tools' quantized layers."""
 
-import json
 import re
 import shutil
 
@@ -8,91 +7,38 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from ml_dtypes import bfloat16
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from hetero_moe import _kernels
 from hetero_moe.checkpoints.checkpoint import Kind
+from hetero_moe.checkpoints.sharding import shard
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.convert.quantize import quantize_merged
 from hetero_moe.convert.writer import Destination
 from hetero_moe.errors import InputError
 from hetero_moe.host.threads import start_kernels
+from hetero_moe.placement.parallel import Parallel
 from tests import builders
-from tests.reference import assert_agrees, typical_error
+from tests.blocks import random_rows
+from tests.gguf_builder import save_gguf
+from tests.packers import (
+    awq,
+    compressed,
+    convert,
+    fp8,
+    fp8_with_exponents,
+    fp8_with_weight_scale,
+    gptq,
+    mxfp4,
+    nvfp4,
+    packed_int4,
+    static_w8a8,
+    w4a8,
+)
+from tests.reference import assert_agrees, row_errors, typical_error
 from tests.running import TOKENS, engine_for, logits_of
-
-# Each of these returns the tensors to store, and the floats that they stand for.
-
-
-def fp8(weight):
-    rows = len(weight)  # the last block may be short
-    blocks = torch.nn.functional.pad(weight.float(), (0, 0, 0, -rows % 128)).unflatten(0, (-1, 128))
-    blocks = blocks.unflatten(2, (-1, 128))
-    scale = blocks.abs().amax((1, 3), keepdim=True) / 448
-    stored = (blocks / scale).to(torch.float8_e4m3fn)
-    parts = {"weight": stored.flatten(2).flatten(0, 1)[:rows], "weight_scale_inv": scale[:, 0, :, 0]}
-    return parts, (stored.float() * scale).flatten(2).flatten(0, 1)[:rows].bfloat16().float()
-
-
-def fp8_with_weight_scale(axis):
-    """As compressed-tensors stores it: a scale for each row (axis 1), for the tensor (None), or for each block."""
-
-    def convert(weight):
-        if axis == "blocks":
-            parts, floats = fp8(weight)
-            return {"weight": parts["weight"], "weight_scale": parts["weight_scale_inv"]}, floats
-        scale = (weight.float().abs().amax(axis, keepdim=True) if axis else weight.float().abs().max()) / 448
-        stored = (weight.float() / scale).to(torch.float8_e4m3fn)
-        parts = {"weight": stored, "weight_scale": scale, "input_scale": torch.ones(1)}
-        return parts, (stored.float() * scale).bfloat16().float()
-
-    return convert
-
-
-def four_bits(weight, group, dtype=torch.float32):
-    groups = weight.float().unflatten(1, (-1, group))
-    scale = (groups.abs().amax(2, keepdim=True) / 7.9).to(dtype)
-    levels = (groups / scale).round().clamp(-8, 7)
-    return levels.flatten(1).to(torch.int8), scale[..., 0], (levels * scale).flatten(1)
-
-
-def packed_int4(weight):
-    levels, scale, floats = four_bits(weight, 32, torch.bfloat16)
-    words = ((levels.long() + 8).unflatten(1, (-1, 8)) << torch.arange(0, 32, 4)).sum(2).to(torch.int32)
-    return {"weight_packed": words, "weight_scale": scale, "weight_shape": torch.tensor(weight.shape).int()}, floats
-
-
-def w4a8(packed, group=256):
-    def convert(weight):
-        levels, scale, floats = four_bits(weight, group)
-        parts = {"weight": levels, "weight_scale": scale, "weight_offset": torch.zeros(len(weight), 1)}
-        if group < weight.shape[1]:
-            parts["weight_scale"] = first = 2.0 ** -torch.randint(3, 9, (len(weight), 1))
-            parts |= {"weight_scale_second": scale / first, "weight_offset_second": torch.zeros_like(scale)}
-        if packed:
-            parts |= {"weight": levels[0::2] & 15 | levels[1::2] << 4, "scale_bias": 8 * floats.sum(1, keepdim=True)}
-        return parts, floats
-
-    return convert
-
-
-def static_w8a8(weight):
-    parts = builders.static_w8a8(weight, input_scale=2**-5)
-    return parts, parts["weight"] * parts["deq_scale"][:, None] * 2**5
-
-
-def convert(source, folder, dialect, declared=None, layers=r"\.experts\."):
-    """Returns the checkpoint with its experts in this dialect, and a float one with the values that they stand for."""
-    floats = {}
-
-    def edit(tensors):
-        for name in [name for name in tensors if re.search(layers, name)]:
-            parts, floats[name] = dialect(tensors.pop(name))
-            tensors |= {name.removesuffix("weight") + suffix: tensor for suffix, tensor in parts.items()}
-
-    stored = builders.edited_copy(source, folder / "stored", edit)
-    if declared:
-        (stored / "quant_model_description.json").write_text(json.dumps(dict.fromkeys(floats, declared)))
-    return stored, builders.edited_copy(source, folder / "meant", lambda tensors: tensors.update(floats))
 
 
 def expert_values(path):
@@ -100,35 +46,108 @@ def expert_values(path):
     return np.stack([weight.dequantized(1, weight.main.rows) for weight in weights])  # from the middle of a byte
 
 
-@pytest.mark.parametrize(
-    ("dialect", "kind"),
-    [
-        (fp8, Kind.FP8),
-        (fp8_with_weight_scale(1), Kind.FP8),
-        (fp8_with_weight_scale(None), Kind.FP8),
-        (fp8_with_weight_scale("blocks"), Kind.FP8),
-        (packed_int4, Kind.INT4),
-        (w4a8(packed=True), Kind.W4A8),
-        (w4a8(packed=False), Kind.W4A8),
-        (w4a8(packed=True, group=64), Kind.W4A8),
-        (w4a8(packed=False, group=128), Kind.W4A8),
-        (static_w8a8, Kind.W8A8),
-    ],
-    ids=[
-        "fp8", "fp8 rows", "fp8 tensor", "fp8 blocks", "int4", "w4a8", "w4a8 unpacked", "w4a8 groups",
-        "w4a8 unpacked groups", "static",
-    ],
-)  # fmt: skip
-def test_experts_are_read_exactly_and_run(tmp_path, small, dialect, kind):
-    stored, meant = convert(small("qwen3_moe"), tmp_path, dialect, "W4A8_DYNAMIC" if kind is Kind.W4A8 else None)
-    assert open_checkpoint(stored).kind is kind
+# Each dialect, with the kind of its checkpoint and the type that it becomes.
+DIALECTS = {
+    "fp8": (fp8, Kind.FP8, "BF16"),
+    "fp8 rows": (fp8_with_weight_scale(1), Kind.FP8, "BF16"),
+    "fp8 tensor": (fp8_with_weight_scale(None), Kind.FP8, "BF16"),
+    "fp8 blocks": (fp8_with_weight_scale("blocks"), Kind.FP8, "BF16"),
+    "fp8 exponents": (fp8_with_exponents, Kind.FP8, "BF16"),
+    "int4": (packed_int4, Kind.COMPRESSED, "I4_32_BF16"),
+    "int4 asymmetric": (compressed(4, 128), Kind.COMPRESSED, "Z4_128"),
+    "int4 asymmetric, small groups": (compressed(4, 64), Kind.COMPRESSED, "Z4_32"),
+    "int8": (compressed(8, 256, is_symmetric=True), Kind.COMPRESSED, "Z8_128"),
+    "int8 asymmetric": (compressed(8, 32), Kind.COMPRESSED, "Z8_32"),
+    "int8 unpacked": (compressed(8, 256, is_symmetric=True, is_packed=False), Kind.W8A8, "I8"),
+    "int8 unpacked, asymmetric": (compressed(8, 128, is_packed=False), Kind.W8A8, "Z8_128"),
+    "gptq": (gptq(4, 128), Kind.GPTQ_AWQ, "Z4_128"),
+    "gptq v2": (gptq(4, 32, less=0), Kind.GPTQ_AWQ, "Z4_32"),
+    "gptq int8": (gptq(8, 128), Kind.GPTQ_AWQ, "Z8_128"),
+    "awq": (awq, Kind.GPTQ_AWQ, "Z4_128"),
+    "mxfp4 by deepseek": (mxfp4(), Kind.FP4, "MXFP4"),
+    "mxfp4 compressed": (mxfp4(("weight_packed", "weight_scale"), (torch.uint8, torch.uint8)), Kind.FP4, "MXFP4"),
+    "nvfp4 by modelopt": (nvfp4(by_modelopt=True), Kind.FP4, "NVFP4"),
+    "nvfp4 compressed": (nvfp4(by_modelopt=False), Kind.FP4, "NVFP4"),
+    "w4a8": (w4a8(packed=True), Kind.W4A8, "I4_256"),
+    "w4a8 unpacked": (w4a8(packed=False), Kind.W4A8, "I4_256"),
+    "w4a8 groups": (w4a8(packed=True, group=64), Kind.W4A8, "I4_32"),
+    "w4a8 unpacked groups": (w4a8(packed=False, group=128), Kind.W4A8, "I4_32"),
+    "static": (static_w8a8, Kind.W8A8, "I8"),
+}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    sizes = {"num_hidden_layers": 1, "num_experts": 4, "num_experts_per_tok": 2, "vocab_size": 336}
+    return builders.save_model(tmp_path_factory.mktemp("source"), "qwen3_moe", **sizes)
+
+
+@pytest.mark.parametrize(("dialect", "kind", "type"), DIALECTS.values(), ids=DIALECTS)
+def test_experts_are_read_exactly_and_run(tmp_path, source, dialect, kind, type):
+    stored, meant = convert(source, tmp_path, dialect, "W4A8_DYNAMIC" if kind is Kind.W4A8 else None)
+    checkpoint = open_checkpoint(stored)
+    assert checkpoint.kind is kind and {each.main.type for each in checkpoint.experts} == {type}
     np.testing.assert_array_equal(expert_values(stored), expert_values(meant))
     assert typical_error(stored, meant) < 0.03
-    if kind in (Kind.INT4, Kind.W4A8):
-        quantize_merged(open_checkpoint(stored), start_kernels(), Destination(tmp_path / "merged"))
+    if kind not in (Kind.FP8, Kind.W8A8):
+        quantize_merged(checkpoint, start_kernels(), Destination(tmp_path / "merged"))
         np.testing.assert_array_equal(expert_values(tmp_path / "merged"), expert_values(meant))
-        weight = open_checkpoint(tmp_path / "merged").weights["blk.0.ffn_up_exps"]
-        assert 8 * weight.nbytes / (weight.main.rows * weight.main.cols) <= 5
+
+
+@pytest.mark.parametrize("name", ["gptq", "awq", "int8", "nvfp4 by modelopt"])
+def test_attention_and_the_head_may_be_quantized_too(tmp_path, source, name):
+    stored, meant = convert(source, tmp_path, DIALECTS[name][0], layers="_proj|lm_head")
+    assert open_checkpoint(stored).head.main.type == DIALECTS[name][2]
+    assert typical_error(stored, meant) < 0.03
+    for rank in range(2):  # whose cuts fall inside rows, and inside the words of a transposed layer
+        ours, theirs = (shard(open_checkpoint(each), Parallel(tensor=2, rank=rank)).weights for each in (stored, meant))
+        for each in ("blk.0.attn_q", "blk.0.attn_output"):
+            rows = ours[each].main.rows
+            np.testing.assert_array_equal(ours[each].dequantized(3, rows), theirs[each].dequantized(3, rows))
+
+
+def test_gpt_osss_stacks_are_what_transformers_makes_of_them(tmp_path, source):
+    torch.manual_seed(0)
+    stem = "model.layers.0.mlp.experts.down_proj"
+    blocks, scales = torch.randint(256, (4, 256, 8, 16)).byte(), torch.randint(118, 124, (4, 256, 8)).byte()
+
+    def edit(tensors):
+        for name in [name for name in tensors if "down_proj" in name]:
+            del tensors[name]
+        tensors |= {f"{stem}_blocks": blocks, f"{stem}_scales": scales, f"{stem}_bias": torch.ones(4, 256)}
+
+    down = open_checkpoint(builders.edited_copy(source, tmp_path / "oss", edit)).weights["blk.0.ffn_down_exps"]
+    wanted = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT
+    np.testing.assert_array_equal(down.dequantized(0, 4 * 256), wanted.flatten(0, 1))
+    assert down.main.type == "MXFP4" and down.expert_bias().sum() == 4 * 256
+
+
+def test_a_ggufs_nvfp4_is_scaled_by_the_tensor_beside_it(tmp_path, source):
+    """The embedding has no such tensor."""
+    rng, stored = np.random.default_rng(0), {}
+
+    def as_nvfp4(writer, tensors):
+        for name in [name for name in tensors if re.search("_exps|attn_v|token_embd", name)]:
+            shape = tensors.pop(name).shape
+            data, values = random_rows(rng, "NVFP4", shape[:-1].numel(), shape[-1])
+            scales = np.float32(rng.uniform(1, 3, shape[:-2] or 1) / 4000 if "blk" in name else [1])
+            stored[name] = torch.tensor(np.float32(values).reshape(len(scales), -1) * scales[:, None]).view(shape)
+            writer.add_tensor(name, data.reshape(*shape[:-1], -1), raw_dtype=gguf.GGMLQuantizationType.NVFP4)
+            for suffix in ("scale", "input_scale") if "blk" in name else ():
+                writer.add_tensor(name.replace("weight", suffix), scales)
+
+    ours = save_gguf(source, tmp_path / "nvfp4.gguf", lambda _: "F32", edit=as_nvfp4)
+    meant = save_gguf(source, tmp_path / "f32.gguf", lambda _: "F32", edit=lambda _, tensors: tensors.update(stored))
+    np.testing.assert_array_equal(expert_values(ours), expert_values(meant))
+    got, wanted = (logits_of(engine_for(each), TOKENS) for each in (ours, meant))
+    assert np.median(row_errors(got, wanted)) < 0.01
+
+
+def test_every_fp8_value_is_widened_as_torch_does():
+    codes, scales = np.arange(256, dtype=np.uint8)[None].repeat(3, 0), np.float32([[1], [1 / 3], [1e36]])
+    _kernels.widen_fp8(codes, scales, 256, got := np.empty(codes.shape, np.uint16))
+    wanted = (torch.tensor(codes).view(torch.float8_e4m3fn).float() * torch.tensor(scales)).bfloat16()
+    np.testing.assert_array_equal(got.view(bfloat16).astype(np.float32), wanted.float())
 
 
 def test_deepseeks_own_fp8_release_quantizes_and_runs(tmp_path, small):
@@ -165,11 +184,12 @@ def test_scales_for_an_8_bit_kv_cache_are_skipped(tmp_path, small):
     assert_agrees(builders.edited_copy(small("qwen3"), tmp_path / "a", lambda t: t.update(scales)), small("qwen3"))
 
 
-def changed(dialect, **changes):
+def changed(dialect, config=None, **changes):
     def convert(weight):
         parts, floats = dialect(weight)
         return {suffix: each.clone() for suffix, each in (parts | changes).items() if each is not None}, floats
 
+    convert.config = getattr(dialect, "config", {}) | (config or {})
     return convert
 
 
@@ -178,16 +198,27 @@ def changed(dialect, **changes):
     [
         (changed(fp8, weight_scale_inv=None), None, "without its weight_scale_inv"),
         (changed(fp8, weight_scale_inv=torch.ones(4, 4)), None, "does not fit"),
-        (changed(packed_int4, weight_zero_point=torch.ones(32, 8)), None, "weight_zero_point has no meaning"),
+        (changed(packed_int4, weight_zero_point=torch.ones(3, 8).int()), None, "weight_zero_point .* does not fit"),
+        (changed(packed_int4, weight_packed=torch.ones(256, 24).int()), None, "has 3 bits a weight"),
+        (changed(packed_int4, weight_g_idx=torch.ones(256).int()), None, "activation order"),
+        (changed(packed_int4, {"transform_config": {"config_groups": {}}}), None, "transform_config rotates"),
+        (changed(gptq(4, 128), {"desc_act": True}), None, "desc_act"),
+        (changed(gptq(4, 128), g_idx=torch.arange(256).int() % 2), None, "desc_act"),
+        (changed(gptq(4, 128), {"checkpoint_format": "marlin"}), None, "checkpoint_format"),
+        (changed(gptq(4, 128), {"quant_method": "auto-round"}), None, "quant_method"),
+        (changed(awq, {"version": "gemv"}), None, "version"),
+        (changed(nvfp4(True), weight_scale_2=None), None, "without its weight_scale"),
+        (changed(nvfp4(False), weight_global_scale=torch.zeros(1)), None, "NaN or infinity"),
+        (changed(mxfp4(), scale=torch.full((256, 8), 255).byte()), None, "holds NaN"),
         (changed(w4a8(True), weight_offset=torch.ones(256, 1)), "W4A8_DYNAMIC", "must be symmetric"),
         (changed(w4a8(False), weight=torch.full((256, 256), 9).char()), "W4A8_DYNAMIC", "beyond four bits"),
         (w4a8(True), None, "has the shape"),  # the description was left behind
         (w4a8(True), "W4A16", "is W4A16, which is not supported"),
     ],
 )
-def test_what_would_be_misread_is_refused(tmp_path, small, dialect, declared, message):
+def test_what_would_be_misread_is_refused(tmp_path, source, dialect, declared, message):
     with pytest.raises(InputError, match=message):
-        engine_for(convert(small("qwen3_moe"), tmp_path, dialect, declared)[0])
+        engine_for(convert(source, tmp_path, dialect, declared)[0])
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe"])
@@ -196,8 +227,8 @@ def test_a_folder_merged_by_ktransformers_loads_as_it_is(tmp_path, small, family
     shutil.copy(ours / "config.json", tmp_path)
     shutil.copy(next(small(family, "w8a8").glob("*.index.json")), tmp_path)  # people copy every .json across
     experts = {each.name: each for each in gguf.GGUFReader(small(family, "gguf")).tensors if "_exps" in each.name}
-    for number, shard in enumerate(sorted(ours.glob("*.safetensors"))):
-        tensors = {name.replace("probs_b.weight", "probs_b.bias"): each for name, each in load_file(shard).items()}
+    for number, file in enumerate(sorted(ours.glob("*.safetensors"))):
+        tensors = {name.replace("probs_b.weight", "probs_b.bias"): each for name, each in load_file(file).items()}
         for name in tensors.keys() & experts.keys():
             tensors[name] = torch.tensor(experts[name].data).flatten()
             tensors[name.replace(".weight", ".ggml_type")] = torch.tensor(int(experts[name].tensor_type))

@@ -13,7 +13,7 @@ from hetero_moe.devices.ascend.traits import ASCEND
 from hetero_moe.devices.card.bank import Bank
 from hetero_moe.devices.card.device import CardDevice
 from hetero_moe.devices.card.runtime import start_runtime
-from hetero_moe.devices.ops import Experts, KvLayout
+from hetero_moe.devices.ops import Experts, KvLayout, Swiglu
 from hetero_moe.options import DeviceOptions
 from hetero_moe.weights.weight import Weight
 
@@ -38,5 +38,5 @@ class AscendDevice(CardDevice):
     def new_bank(self, like: _kernels.ExpertLayer, slots: int) -> Bank:
         return AscendBank(self.choices, like, slots)
 
-    def load_experts(self, gate: Weight, up: Weight, down: Weight) -> Experts[Tensor]:
-        return CardExperts(self.choices, gate, up, down)
+    def load_experts(self, gate: Weight, up: Weight, down: Weight, activation: Swiglu) -> Experts[Tensor]:
+        return CardExperts(self.choices, gate, up, down, activation)

@@ -1,7 +1,7 @@
 """Routed experts on the card, on the grouped matmul: W4A8 as it is stored, and any other type as W8A8."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,16 +11,21 @@ from torch import Tensor
 from hetero_moe.devices.ascend.rowwise import swiglu
 from hetero_moe.devices.ascend.runtime import upload_nz
 from hetero_moe.devices.ascend.traits import ASCEND
+from hetero_moe.devices.card.activation import activate
 from hetero_moe.devices.card.bank import Bank
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.linear import joined_int8
 from hetero_moe.devices.card.runtime import upload
 from hetero_moe.devices.card.traits import held_as_int4, held_as_int8
-from hetero_moe.devices.ops import Experts
+from hetero_moe.devices.ops import Experts, Swiglu
 from hetero_moe.errors import InputError
 from hetero_moe.weights.weight import Weight
 
-_Stack = tuple[Tensor, dict[str, Any]]  # the op's weight, and its arguments that go with it
+
+class _Stack(NamedTuple):
+    weight: Tensor
+    arguments: dict[str, Any]  # of the op, that go with the weight
+    biases: Tensor | None  # [experts, rows]
 
 
 def _int4_of(weight: Weight) -> tuple[Tensor, Tensor, Tensor]:
@@ -47,28 +52,33 @@ def _scale_type(output: torch.dtype) -> torch.dtype:
 
 def _load(dtype: torch.dtype, *weights: Weight) -> _Stack:
     """Uploads the projections as one stack, each expert's rows of the first above its rows of the second."""
+    by_expert = [(weight.expert_bias(), weight.main.shape[:2]) for weight in weights]
+    own_biases = None
+    if any(bias is not None for bias, _ in by_expert):
+        joined = [np.zeros(shape, np.float32) if bias is None else bias.reshape(shape) for bias, shape in by_expert]
+        own_biases = upload(np.concatenate(joined, 1))
     if not all(map(held_as_int4, weights)):
         levels, scales = joined_int8(weights)
-        return upload_nz(levels), {"scale": [upload(scales, _scale_type(dtype))]}
+        return _Stack(upload_nz(levels), {"scale": [upload(scales, _scale_type(dtype))]}, own_biases)
     levels, scales, biases = (torch.cat(parts, 1) for parts in zip(*map(_int4_of, weights), strict=True))
     if (scales == scales[..., :1]).all():  # one for each channel
         scales = scales[..., :1]
     bits = scales.transpose(1, 2).contiguous().view(torch.int32).long() & 0xFFFFFFFF
-    return upload_nz(levels).view(torch.int32), {"scale": [upload(bits)], "bias": [upload(biases)]}
+    return _Stack(upload_nz(levels).view(torch.int32), {"scale": [upload(bits)], "bias": [upload(biases)]}, own_biases)
 
 
 class CardExperts(Experts[Tensor]):
-    def __init__(self, choices: OpChoices, gate: Weight, up: Weight, down: Weight) -> None:
+    def __init__(self, choices: OpChoices, gate: Weight, up: Weight, down: Weight, activation: Swiglu) -> None:
         count, first = gate.main.shape[0], gate.param.first_expert
         if not 2 <= count <= 1024 or not held_as_int8(gate):
             limits = "the card's grouped matmul takes 2 to 1,024 experts with sides of up to 65,535"
             raise InputError(f"{gate.main.origin}: {limits}, not {gate.main.shape}; leave them on the CPU")
-        self._choices, self._all = choices, gate.param.expert_count
+        self._choices, self._all, self._activation = choices, gate.param.expert_count, activation
         self._own = range(first, first + count)
         self._stacks = [_load(choices.dtype, gate, up), _load(choices.dtype, down)]
 
     def submit(self, x: Tensor, ids: Tensor, weights: Tensor) -> Callable[[], Tensor]:
-        total = _run(self._choices, self._stacks, self._own, self._all, x, ids, weights)
+        total = _run(self._choices, self._stacks, self._activation, self._own, self._all, x, ids, weights)
         return lambda: total
 
 
@@ -79,12 +89,19 @@ class AscendBank(Bank):
 
     def run(self, x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
         kind, count = _scale_type(x.dtype), len(self.stacks[0].data)
-        stacks: list[_Stack] = [(each.data, {"scale": [each.tensors[1].to(kind)]}) for each in self.stacks]
-        return _run(self.choices, stacks, range(count), count + 1, x, slots, weights)
+        stacks = [_Stack(each.data, {"scale": [each.tensors[1].to(kind)]}, each.biases) for each in self.stacks]
+        return _run(self.choices, stacks, self.activation, range(count), count + 1, x, slots, weights)
 
 
 def _run(
-    choices: OpChoices, stacks: list[_Stack], own: range, experts: int, x: Tensor, ids: Tensor, weights: Tensor
+    choices: OpChoices,
+    stacks: list[_Stack],
+    activation: Swiglu,
+    own: range,
+    experts: int,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
 ) -> Tensor:
     """The stacks hold the `own` ones of so many experts: gate and up, together or apart, and then down."""
     rows, places, counts, scales = torch_npu.npu_moe_init_routing_v2(
@@ -99,7 +116,8 @@ def _run(
         row_idx_type=0,
     )
     halves = [_multiply(stack, x.dtype, counts, rows, scales) for stack in stacks[:-1]]
-    middle = swiglu(choices, torch.cat(halves, -1) if len(halves) > 1 else halves[0])
+    both = torch.cat(halves, -1) if len(halves) > 1 else halves[0]
+    middle = swiglu(choices, both) if activation == Swiglu() else activate(activation, *both.chunk(2, -1))
     rows = _multiply(stacks[-1], x.dtype, counts, *torch_npu.npu_dynamic_quant(middle))
     if len(own) < experts:
         # Experts that are not here have the place -1. The rows after ours are undefined, and a weight of 0 would not
@@ -115,8 +133,8 @@ def _run(
 def _multiply(stack: _Stack, dtype: torch.dtype, counts: Tensor, rows: Tensor, scales: Tensor) -> Tensor:
     products: list[Tensor] = torch_npu.npu_grouped_matmul(
         [rows],
-        [stack[0]],
-        **stack[1],
+        [stack.weight],
+        **stack.arguments,
         per_token_scale=[scales],
         group_list=counts,
         split_item=2,
@@ -124,4 +142,9 @@ def _multiply(stack: _Stack, dtype: torch.dtype, counts: Tensor, rows: Tensor, s
         group_list_type=1,
         output_dtype=dtype,
     )
-    return products[0]
+    if stack.biases is None:
+        return products[0]
+    # The rows are sorted by expert, so a row's expert is the number of experts that end at or before it.
+    ends = counts.cumsum(0)[:-1]
+    experts = (torch.arange(len(rows), device="npu")[:, None] >= ends).sum(1)
+    return (products[0] + stack.biases.index_select(0, experts)).to(dtype)

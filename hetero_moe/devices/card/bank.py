@@ -15,7 +15,7 @@ from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.handoff import pinned_near_card
 from hetero_moe.devices.card.runtime import empty, runtime, upload, zeros
 from hetero_moe.devices.card.traits import TRANSFER_BYTES, Card
-from hetero_moe.devices.ops import Experts
+from hetero_moe.devices.ops import Experts, Swiglu
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,22 @@ class Stack:
     rows: int
     cols: int
     data: Tensor  # for I8, [slots, cols, rows]
-    scales: Tensor | None = None  # for I8, [slots, rows]
+    scales: Tensor | None  # for I8, [slots, rows]
+    biases: Tensor | None  # [slots, rows]
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [self.data] if self.scales is None else [self.data, self.scales]
+        return [each for each in (self.data, self.scales, self.biases) if each is not None]
+
+
+def activation_of(layer: _kernels.ExpertLayer) -> Swiglu:
+    return Swiglu(layer.activation.limit, layer.activation.sharpness, layer.activation.up_offset)
 
 
 def expert_bytes(card: Card, layer: _kernels.ExpertLayer) -> int:
     """Of one expert on the card: its tiles as they are, or else int8 rows with a float32 scale each."""
-    return sum(
+    biases = sum(layer.biases(stack).nbytes // matrix.count for stack, matrix in enumerate(layer.matrices))
+    return biases + sum(
         matrix.nbytes // matrix.count if matrix.type in card.tile_types else matrix.rows * (matrix.cols + 4)
         for matrix in layer.matrices
     )
@@ -49,15 +55,18 @@ class Bank(ABC):
     def __init__(self, choices: OpChoices, like: _kernels.ExpertLayer, slots: int) -> None:
         self.choices, self.slots, self.expert_bytes = choices, slots, expert_bytes(self.card, like)
         # Ascend's op takes no fewer than two. A spare one is zeros, and so adds nothing.
-        self.stacks = [self._stack(each, max(2, slots)) for each in like.matrices]
+        self.stacks = [self._stack(like, number, max(2, slots)) for number in range(3)]
+        self.activation = activation_of(like)
 
-    def _stack(self, matrix: _kernels.Matrix, slots: int) -> Stack:
+    def _stack(self, like: _kernels.ExpertLayer, number: int, slots: int) -> Stack:
+        matrix = like.matrices[number]
         rows, cols = matrix.rows, matrix.cols
+        biases = zeros(slots, rows, dtype=torch.float32) if len(like.biases(number)) else None
         if matrix.type in self.card.tile_types:
-            return Stack(matrix.type, rows, cols, zeros(slots, matrix.nbytes // matrix.count, dtype=torch.uint8))
-        return Stack(
-            "I8", rows, cols, zeros(slots, cols, rows, dtype=torch.int8), zeros(slots, rows, dtype=torch.float32)
-        )
+            tiles = zeros(slots, matrix.nbytes // matrix.count, dtype=torch.uint8)
+            return Stack(matrix.type, rows, cols, tiles, None, biases)
+        levels = zeros(slots, cols, rows, dtype=torch.int8)
+        return Stack("I8", rows, cols, levels, zeros(slots, rows, dtype=torch.float32), biases)
 
     @abstractmethod
     def run(self, x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
@@ -105,13 +114,15 @@ class Ring:
         if len(buffer) < (size := len(experts) * bank.expert_bytes):
             buffer = pinned_near_card(size)
         used = 0
-        for matrix, stack in zip(layer.matrices, bank.stacks, strict=True):
+        for number, (matrix, stack) in enumerate(zip(layer.matrices, bank.stacks, strict=True)):
             targets = [each[slot : slot + len(experts)] for each in stack.tensors]
             staged = []  # a part of the buffer in the shape of each target
             for target in targets:
                 staged.append(buffer[used : used + target.nbytes].view(target.dtype).view(target.shape))
                 used += target.nbytes
             for expert, *arrays in zip(experts, *(each.numpy() for each in staged), strict=True):
+                if stack.biases is not None:
+                    arrays.pop()[:] = layer.biases(number).reshape(matrix.count, -1)[expert]
                 if stack.scales is None:
                     matrix.copy_tiles(self._context, expert, *arrays)
                 else:

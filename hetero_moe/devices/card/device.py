@@ -15,7 +15,17 @@ from hetero_moe.devices.card.states import FIRST_SLOT, new_state_cache
 from hetero_moe.devices.card.steps import Steps
 from hetero_moe.devices.card.traits import Card
 from hetero_moe.devices.device import Device, ExpertTotals, Forward, Replay, TensorGroup
-from hetero_moe.devices.ops import PAGE_SIZE, Collectives, Experts, HostStep, KvCache, KvLayout, StateCache, StateLayout
+from hetero_moe.devices.ops import (
+    PAGE_SIZE,
+    Collectives,
+    Experts,
+    HostStep,
+    KvCache,
+    KvLayout,
+    StateCache,
+    StateLayout,
+    Swiglu,
+)
 from hetero_moe.options import DeviceOptions
 from hetero_moe.weights.tensor import Bytes, Floats
 from hetero_moe.weights.weight import Weight
@@ -43,7 +53,7 @@ class CardDevice(Device[Tensor]):
         """A cache is one [pages, PAGE_SIZE, width] tensor for each of these."""
 
     @abstractmethod
-    def load_experts(self, gate: Weight, up: Weight, down: Weight) -> Experts[Tensor]:
+    def load_experts(self, gate: Weight, up: Weight, down: Weight, activation: Swiglu) -> Experts[Tensor]:
         """Puts them on the card for good. Given a rank's share of them, the sum leaves out the others."""
 
     @abstractmethod

@@ -1,7 +1,11 @@
 """Loading weights into the native kernels' tiles."""
 
+from collections.abc import Sequence
+from dataclasses import astuple
+
 from hetero_moe import _kernels
-from hetero_moe.weights.weight import Weight
+from hetero_moe.devices.ops import Swiglu
+from hetero_moe.weights.weight import ROW_SCALED_TYPES, Weight
 
 _MOST_READERS = 16
 
@@ -16,7 +20,21 @@ def load_matrix(context: _kernels.Context, weight: Weight, file: _kernels.Shared
     matrix = _kernels.Matrix(context, *matrix_shape(weight), file)
     for first, rows in weight.main.chunks_ahead(min(_MOST_READERS, 2 * context.threads)):
         matrix.load_rows(context, first, rows)
-    if weight.main.type == "I8":
+    if weight.main.type in ROW_SCALED_TYPES:
         int8 = weight.int8_scales()
         matrix.set_scales(int8.scales, int8.biases, int8.input_scale, int8.input_offset)
     return matrix
+
+
+def expert_layer(
+    matrices: Sequence[_kernels.Matrix], weights: Sequence[Weight], activation: Swiglu
+) -> _kernels.ExpertLayer:
+    """From the loaded stacks of gate, up and down, and the weights that they were loaded from."""
+    (gate, up, down), param = matrices, weights[0].param
+    layer = _kernels.ExpertLayer(
+        gate, up, down, param.first_expert, param.all_experts, _kernels.Swiglu(*astuple(activation))
+    )
+    for stack, weight in enumerate(weights):
+        if (bias := weight.expert_bias()) is not None:
+            layer.set_biases(stack, bias)
+    return layer

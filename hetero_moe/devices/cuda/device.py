@@ -8,13 +8,13 @@ from hetero_moe import _kernels
 from hetero_moe.devices.card.bank import Bank, BankedExperts
 from hetero_moe.devices.card.device import CardDevice
 from hetero_moe.devices.card.runtime import start_runtime
-from hetero_moe.devices.cpu.tiles import load_matrix
+from hetero_moe.devices.cpu.tiles import expert_layer, load_matrix
 from hetero_moe.devices.cuda.experts import CudaBank
 from hetero_moe.devices.cuda.linear import CudaLinears
 from hetero_moe.devices.cuda.ops import CudaOps
 from hetero_moe.devices.cuda.runtime import CudaRuntime, CudaSteps
 from hetero_moe.devices.cuda.traits import CUDA
-from hetero_moe.devices.ops import Experts, KvLayout
+from hetero_moe.devices.ops import Experts, KvLayout, Swiglu
 from hetero_moe.options import DeviceOptions
 from hetero_moe.weights.weight import Weight
 
@@ -39,11 +39,11 @@ class CudaDevice(CardDevice):
     def new_bank(self, like: _kernels.ExpertLayer, slots: int) -> Bank:
         return CudaBank(self.choices, like, slots)
 
-    def load_experts(self, gate: Weight, up: Weight, down: Weight) -> Experts[Tensor]:
+    def load_experts(self, gate: Weight, up: Weight, down: Weight, activation: Swiglu) -> Experts[Tensor]:
         """The card reads the CPU's tiles, so the experts pass through host memory."""
         count, first = gate.main.shape[0], gate.param.first_expert
-        gates, ups, downs = (load_matrix(self.context, each) for each in (gate, up, down))
-        layer = _kernels.ExpertLayer(gates, ups, downs)
+        weights = gate, up, down
+        layer = expert_layer([load_matrix(self.context, each) for each in weights], weights, activation)
         bank = self.new_bank(layer, count)
         self.ring.send(layer, range(count), bank)
         return BankedExperts(bank, gate.param.expert_count, range(first, first + count))

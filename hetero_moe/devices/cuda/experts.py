@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hetero_moe.devices.card.activation import activate
 from hetero_moe.devices.card.bank import Bank, Stack
 from hetero_moe.devices.card.runtime import zeros
 from hetero_moe.devices.cuda.tiles import read_tiles
@@ -15,9 +16,9 @@ _ROWS = 64  # of a matrix, for one program
 
 @triton.jit
 def _grouped(
-    x: tl.tensor, data: tl.tensor, scales: tl.tensor, order: tl.tensor, starts: tl.tensor, out: tl.tensor,
-    slots: tl.tensor, SHARING: tl.constexpr, TYPE: tl.constexpr, SLOT_BYTES: tl.constexpr, ROWS: tl.constexpr,
-    COLS: tl.constexpr, SLOTS: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    x: tl.tensor, data: tl.tensor, scales: tl.tensor, biases: tl.tensor, order: tl.tensor, starts: tl.tensor,
+    out: tl.tensor, slots: tl.tensor, SHARING: tl.constexpr, TYPE: tl.constexpr, SLOT_BYTES: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, SLOTS: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[pair] = its slot's matrix times x[pair // SHARING]. `order` lists the (token, choice) pairs by slot, and
     slot s has those from starts[s] to starts[s + 1]. A program finds its slot by counting blocks of M pairs."""
@@ -40,6 +41,8 @@ def _grouped(
             sums = tl.dot(a, b.to(a.dtype), sums)
         if TYPE == "I8":
             sums *= tl.load(scales + slot * ROWS + row)
+        if biases is not None:
+            sums += tl.load(biases + slot * ROWS + row)
         tl.store(out + pair * ROWS + wanted, sums, live & (wanted < ROWS))
 
 
@@ -59,10 +62,10 @@ class CudaBank(Bank):
         def multiply(stack: Stack, rows: Tensor, sharing: int) -> Tensor:
             out = zeros(tokens * k, stack.rows, dtype=x.dtype)  # the rows of absent experts stay zero
             sizes = stack.data[0].nbytes, stack.rows, stack.cols, triton.next_power_of_2(self.slots + 1), m, _ROWS
-            operands = rows.contiguous(), stack.data, stack.scales, order, starts, out, self.slots
+            operands = rows.contiguous(), stack.data, stack.scales, stack.biases, order, starts, out, self.slots
             _grouped[blocks, triton.cdiv(stack.rows, _ROWS)](*operands, sharing, stack.type, *sizes)
             return out
 
-        middle = torch.nn.functional.silu(multiply(gate, x, k)) * multiply(up, x, k)
+        middle = activate(self.activation, multiply(gate, x, k), multiply(up, x, k))
         terms = multiply(down, middle, 1)
         return torch.bmm(weights.to(x.dtype)[:, None], terms.view(tokens, k, -1))[:, 0]

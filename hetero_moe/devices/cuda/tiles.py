@@ -50,12 +50,24 @@ def _nibbles(
 
 
 @triton.jit
+def _mxfp4(tile: tl.tensor, row: tl.tensor, k: tl.tensor, i: tl.tensor) -> tl.tensor:
+    block = k // 32 * 17
+    q = _bytes(tile, row, block + 1, i % 16) >> (i // 16 * 4) & 15
+    code = q & 7
+    size = tl.where(code == 7, 12, tl.maximum(code, 2 * code - 4))  # 0, 1, 2, 3, 4, 6, 8, 12
+    exponent = tl.maximum(tl.load(tile + 16 * block + row).to(tl.int32) - 1, 0)
+    return (exponent << 23).to(tl.float32, bitcast=True) * tl.where(q > 7, -size, size)
+
+
+@triton.jit
 def read_tiles(tile: tl.tensor, row: tl.tensor, k: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     i = tl.arange(0, 32)[:, None]
     if TYPE == "Q4_K":
         weights = _q4_k(tile, row, k, i)
     elif TYPE == "Q6_K":
         weights = _q6_k(tile, row, k, i)
+    elif TYPE == "MXFP4":
+        weights = _mxfp4(tile, row, k, i)
     elif TYPE == "Q4_0":
         weights = _nibbles(tile, row, k, i, 32, tl.float16)
     elif TYPE == "I4_32_BF16":

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from hetero_moe.devices.ops import Routing, T
+from hetero_moe.devices.ops import Routing, Swiglu, T
 from hetero_moe.models.keys import Count, CountOrZero, Factor, Keys, WidthOrZero
 from hetero_moe.models.layers.block import Block, BlockForward, Caches, RoutedParams
 from hetero_moe.models.layers.mlp import Mlp
@@ -48,6 +48,7 @@ class Moe(Block, frozen=True):
     # These are facts about a family, and no config has them.
     gated_shared_expert: bool = False
     moe_names: MoeNames = MoeNames()
+    expert_activation: Swiglu = Swiglu()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -173,7 +174,8 @@ class Moe(Block, frozen=True):
         """Returns what hands a step's tokens to the experts. That in turn returns what waits for their sum."""
         router = load.linear("ffn_gate_inp")
         route = load.ops.load_routing(self.routing, load.get("exp_probs_b"))
-        experts = load.load_experts(load["ffn_gate_exps"], load["ffn_up_exps"], load["ffn_down_exps"])
+        gate, up, down = (load[f"ffn_{name}_exps"] for name in ("gate", "up", "down"))
+        experts = load.load_experts(gate, up, down, self.expert_activation)
         # Only a folder merged from a smoothed or rotated checkpoint has these: see convert/pairing.py.
         own_norm = load.norm("ffn_exps_norm", self.rms_norm_eps) if "ffn_exps_norm" in load else None
         rotate_in, rotate_out = (

@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType
 
-from hetero_moe.errors import InputError
+from hetero_moe.errors import InputError, UnsupportedError
 from hetero_moe.weights.files import SourceFile
+from hetero_moe.weights.formats.ggml_types import TYPE_NAMES, foreign_type_name
 from hetero_moe.weights.tensor import BLOCKS, Tensor, in_file, row_bytes
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-TYPE_NAMES = {type.value: type.name for type in GGMLQuantizationType}
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 # Far beyond any real header; they bound the time and memory that a damaged one can take.
 _MAX_HEADER_BYTES = 256 << 20
@@ -28,6 +27,7 @@ class Gguf:
     files: list[SourceFile]
     metadata: dict[str, Any]
     tensors: dict[str, Tensor]
+    unreadable: dict[str, tuple[str, tuple[int, ...]]]  # the type and shape of each tensor whose layout we do not know
 
 
 class _Header:
@@ -75,7 +75,7 @@ class _Header:
         shape = tuple(reversed([self.number("Q") for _ in range(rank)]))
         code, offset = self.number("I"), self.number("Q")
         if code not in TYPE_NAMES:
-            raise InputError(f"{self.path}: tensor {name[:80]!r} has the unknown GGML type {code}")
+            return name, foreign_type_name(code), shape, offset
         type = TYPE_NAMES[code]
         if shape[-1] % BLOCKS[type][0] or not row_bytes(type, shape[-1]) or 0 in shape:
             raise InputError(f"{self.path}: tensor {name[:80]!r} cannot be {type} with the shape {shape}")
@@ -104,14 +104,17 @@ def _read_file(path: Path) -> Gguf:
     if not isinstance(alignment, int) or alignment < 1:
         raise InputError(f"{path}: general.alignment is not a positive number")
     start = -(-header.at // alignment) * alignment
-    tensors = {}
+    tensors, unreadable = {}, {}
     for name, type, shape, offset in entries:
         if name in tensors:
             raise InputError(f"{path}: tensor {name} appears twice")
+        if type not in TYPE_NAMES.values():
+            unreadable[name] = type, shape
+            continue
         tensors[name] = in_file(source, name, type, shape, start + offset)
         if (end := start + offset + tensors[name].nbytes) > size:
             raise InputError(f"{path}: the file is cut short: it has {size} bytes, and tensor {name} ends at {end}")
-    return Gguf([source], metadata, tensors)
+    return Gguf([source], metadata, tensors, unreadable)
 
 
 def _shards(path: Path) -> tuple[Path, ...]:
@@ -123,6 +126,14 @@ def _shards(path: Path) -> tuple[Path, ...]:
 
 def read_gguf(path: Path) -> Gguf:
     """Opens a file, any shard of a split set, or a folder that holds one model."""
+    gguf = read_headers(path)
+    for name, (type, _) in gguf.unreadable.items():
+        raise UnsupportedError(f"{gguf.files[0].path}: tensor {name[:80]!r} is of a type that is not supported: {type}")
+    return gguf
+
+
+def read_headers(path: Path) -> Gguf:
+    """The same, whatever its types."""
     if path.is_dir():
         sets = sorted({_shards(file) for file in path.rglob("*.gguf") if not file.name.startswith((".", "mmproj"))})
         if len(sets) != 1:
@@ -138,4 +149,5 @@ def read_gguf(path: Path) -> Gguf:
     if (count := parts[0].metadata.get("split.count") or 1) != len(files):
         raise InputError(f"{path} is one of {count} shards, which must keep their names: NAME-00001-of-0000N.gguf")
     tensors = {name: each for part in parts for name, each in part.tensors.items()}
-    return Gguf([part.files[0] for part in parts], parts[0].metadata, tensors)
+    unreadable = {name: each for part in parts for name, each in part.unreadable.items()}
+    return Gguf([part.files[0] for part in parts], parts[0].metadata, tensors, unreadable)

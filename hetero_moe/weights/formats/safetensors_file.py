@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
-from hetero_moe.errors import InputError, first_problem, parse_json_object, read_json_object
+from hetero_moe.errors import InputError, UnsupportedError, first_problem, parse_json_object, read_json_object
 from hetero_moe.weights.files import SourceFile
 from hetero_moe.weights.tensor import DTYPES, Tensor, in_file
 
@@ -22,7 +22,8 @@ class _Entry(BaseModel, strict=True):
 _ENTRIES = TypeAdapter(dict[str, _Entry])
 
 
-def read_file(source: SourceFile) -> dict[str, Tensor]:
+def read_header(source: SourceFile) -> tuple[dict[str, _Entry], int]:
+    """Its entries, and where its data begins."""
     path, size = source.path, source.stamp.size
     with source.open() as file:
         length = int.from_bytes(lead := file.read(8), "little")
@@ -33,16 +34,21 @@ def read_file(source: SourceFile) -> dict[str, Tensor]:
         header = parse_json_object(file.read(length), path)
     header.pop("__metadata__", None)
     try:
-        entries = _ENTRIES.validate_python(header)
+        return _ENTRIES.validate_python(header), 8 + length
     except ValidationError as error:
         raise InputError(f"{path}: the header is damaged ({first_problem(error)})") from None
+
+
+def read_file(source: SourceFile) -> dict[str, Tensor]:
+    path, size = source.path, source.stamp.size
+    entries, data_start = read_header(source)
     tensors = {}
     for name, entry in entries.items():
         if entry.dtype not in DTYPES:
-            raise InputError(f"{path}: tensor {name} has the unsupported type {entry.dtype}")
+            raise UnsupportedError(f"{path}: tensor {name} has the unsupported type {entry.dtype}")
         if len(entry.data_offsets) != 2 or len(entry.shape) > 8:
             raise InputError(f"{path}: the header is damaged (tensor {name})")
-        start, end = (8 + length + offset for offset in entry.data_offsets)
+        start, end = (data_start + offset for offset in entry.data_offsets)
         tensors[name] = in_file(source, name, entry.dtype, tuple(entry.shape), start)
         if end - start != tensors[name].nbytes:
             raise InputError(f"{path}: the header is damaged (the size of tensor {name} does not match its shape)")
@@ -76,7 +82,7 @@ def read_files(files: list[SourceFile]) -> dict[str, Tensor]:
     return tensors
 
 
-def serialize(tensors: Mapping[str, Tensor]) -> Iterator[memoryview]:
+def serialize(tensors: Mapping[str, Tensor], readers: int = 1) -> Iterator[memoryview]:
     """The bytes of one file, piece by piece. Block types are stored as U8, with a row's bytes as the last axis."""
     entries, at = {}, 0
     # Widest elements first, so that every tensor is aligned with no padding, which the format forbids.
@@ -94,7 +100,7 @@ def serialize(tensors: Mapping[str, Tensor]) -> Iterator[memoryview]:
     header += b" " * (-len(header) % 8)
     yield memoryview(len(header).to_bytes(8, "little") + header)
     for name in order:
-        for _, chunk in tensors[name].chunks():
+        for _, chunk in tensors[name].chunks_ahead(readers):
             yield chunk.reshape(-1).data
 
 

@@ -13,6 +13,9 @@ HM_INLINE Ints load_step(const uint8_t* data, int step, int part) {
 // Into L2, which has several times as many misses in flight as L1.
 HM_INLINE void prefetch(const uint8_t* at) { __builtin_prefetch(at, 0, 2); }
 
+// Cores that have only AVX2 drop prefetches that come in a burst, so there they are spread through the arithmetic.
+constexpr bool kSpreadsPrefetches = kNarrowSums;
+
 // A rolled loop, so that the core's own stride prefetcher learns it and runs ahead: up to a fifth faster on Zen 4 than
 // the same prefetches spread through the arithmetic.
 HM_INLINE void prefetch(const uint8_t* start, int bytes) {
@@ -42,6 +45,22 @@ HM_INLINE Ints lane_numbers() {
     return load(kNumbers);
 }
 
+// Sixteen values, each with `centre` added, for look_up.
+HM_INLINE Ints as_table(const int8_t (&values)[16], int centre) {
+    Bytes table;
+    HM_UNROLL
+    for (size_t i = 0; i < sizeof table; ++i) table[i] = values[i % 16] + centre;
+    return Ints(table);
+}
+
+// Nibble number `nibble` of each lane, with each of its four bits as a byte of all ones or all zeros.
+HM_INLINE Ints bits_as_masks(Ints bits, int nibble) {
+    // Copy the byte that holds the nibble across its lane, and let each copy test its own bit.
+    const Ints copies = look_up(bits, (lane_numbers() & 3) * 0x04040404 | each_byte(nibble / 2));
+    const Ints own = Ints(Words{} + (0x08040201u << (nibble % 2 * 4)));
+    return Ints(Bytes(copies & own) == Bytes(own));
+}
+
 // Combines all lanes, in a fixed order.
 template <class Vector, class Combine>
 HM_INLINE auto reduce(Vector x, Combine combine) {
@@ -57,6 +76,15 @@ HM_INLINE Floats load_numbers(const uint8_t* data, int part) {
     if (kType == Type::F32) return load<Floats>(data + sizeof(Floats) * part);
     if (kType == Type::F16) return from_halves(data + sizeof(Floats) / 2 * part);
     return Floats(Words(widen_shorts(data + sizeof(Floats) / 2 * part)) << 16);
+}
+
+// With vector stores. For `= {}` the compiler may use a string instruction, which takes dozens of cycles to start.
+template <int Tokens, class Total>
+HM_INLINE void clear(Total (&totals)[Tokens][kParts]) {
+    Ints zero{};
+    const auto hidden = Total(opaque(zero));
+    HM_UNROLL
+    for (int i = 0; i < Tokens * kParts; ++i) totals[i / kParts][i % kParts] = hidden;
 }
 
 // Running totals that do not fit in the registers beside the sums are better kept in memory on purpose, with one load
@@ -96,6 +124,16 @@ HM_INLINE void store_sums(const Floats (&sums)[Tokens][kParts], const TileJob& j
     HM_UNROLL
     for (int i = 0; i < Tokens * kParts; ++i)
         store(job.out + (first + i / kParts) * job.out_stride + i % kParts * kLanes, sums[i / kParts][i % kParts]);
+}
+
+// For kernels that take one tile at a time.
+template <class Multiply>
+HM_INLINE void for_each_tile(const TileJob& job, const Multiply& multiply) {
+    TileJob one = job;
+    for (int tile = 0; tile < job.tiles; ++tile, one.tile += job.tile_bytes, one.out += kTileRows) {
+        one.next = tile + 1 < job.tiles ? one.tile + job.tile_bytes : job.next;
+        multiply(one);
+    }
 }
 
 template <int N>

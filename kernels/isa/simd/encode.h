@@ -48,10 +48,11 @@ void encode_256(const float* x, int cols, InputRange, void* out) {
     }
 }
 
-void encode_32(const float* x, int cols, InputRange, void* out) {
-    for (auto* block = static_cast<Input32*>(out); cols > 0; cols -= 32, x += 32, ++block) {
-        block->scale = scale_for(x, 32);
-        block->sum = total(to_int8(x, 32, {block->scale, 0}, block->q));
+template <int Count>
+void encode_runs(const float* x, int cols, InputRange, void* out) {
+    for (auto* run = static_cast<InputRun<Count>*>(out); cols > 0; cols -= Count, x += Count, ++run) {
+        run->scale = scale_for(x, Count);
+        run->sum = total(to_int8(x, Count, {run->scale, 0}, run->q));
     }
 }
 
@@ -66,7 +67,8 @@ void encode_row(const float* x, int cols, InputRange range, void* out) {
 }
 
 constexpr Encoder kEncoder256{[](int cols) { return cols / 256 * sizeof(Input256); }, encode_256};
-constexpr Encoder kEncoder32{[](int cols) { return cols / 32 * sizeof(Input32); }, encode_32};
+template <int Count>
+constexpr Encoder kEncoderRuns{[](int cols) { return cols / Count * sizeof(InputRun<Count>); }, encode_runs<Count>};
 constexpr Encoder kEncoderRow{[](int cols) { return sizeof(InputRow) + cols; }, encode_row};
 
 }  // namespace

@@ -33,8 +33,10 @@ void float_rows(const TileJob& job, int first) {
 
 template <Type kType>
 void multiply_floats(const TileJob& job) {
-    for_token_groups<kFloatTokens>(job.tokens,
-                                   [&](auto count, int first) { float_rows<kType, count.value>(job, first); });
+    for_each_tile(job, [](const TileJob& one) {
+        for_token_groups<kFloatTokens>(one.tokens,
+                                       [&](auto count, int first) { float_rows<kType, count.value>(one, first); });
+    });
 }
 
 }  // namespace

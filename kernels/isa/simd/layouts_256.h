@@ -4,7 +4,8 @@
 //   kSpanSteps     after how many steps its shifts and masks repeat, so that the loop over spans need not be unrolled
 //   kStepsPerSum   how many steps are summed before they are scaled: a group, or as many of it as fit in 16 bits
 //   kCentre        what to subtract from each weight, or 0 if it has mins
-//   kUnits         the byte of an untiled block at which d lies, followed by dmin
+//   kPackedTokens  up to how many tokens it is multiplied as it is; for more, it is first unpacked into L1
+//   unit(block, part), and with mins, min_unit(...)   the floats d and dmin
 #pragma once
 
 #include "isa/simd/common.h"
@@ -19,8 +20,17 @@ template <class Block, int Groups, int SpanSteps, int NarrowSteps, int Centre>
 struct Sizes256 {
     static constexpr int kBytes = kTileRows * sizeof(Block), kGroups = Groups, kSpanSteps = SpanSteps;
     static constexpr int kStepsPerSum = kNarrowSums ? NarrowSteps : 64 / Groups;
-    static constexpr int kCentre = Centre, kUnits = offsetof(Block, d);
-    static constexpr Type kUnitType = sizeof(Block::d) == 4 ? Type::F32 : Type::F16;
+    static constexpr int kCentre = Centre;
+    // Plain nibbles are so cheap to unpack that AVX2, whose stores are slow, gains by doing it for a whole group.
+    static constexpr int kPackedTokens = kNarrowSums && NarrowSteps == 8 ? kGroupTokens : 2;
+
+    static HM_INLINE Floats unit(const uint8_t* block, int part) {
+        return load_numbers<sizeof(Block::d) == 4 ? Type::F32 : Type::F16>(block + kTileRows * offsetof(Block, d),
+                                                                           part);
+    }
+    static HM_INLINE Floats min_unit(const uint8_t* block, int part) {
+        return load_numbers<Type::F16>(block + kTileRows * offsetof(Block, dmin), part);
+    }
 };
 
 template <>

@@ -28,8 +28,13 @@ HM_INLINE Floats exp(Floats x) {
 
 HM_INLINE Floats silu(Floats x) { return x / (1 + exp(-x)); }
 
-void swiglu(const float* gate, const float* up, float* out) {
-    for (int i = 0; i < kTileRows; i += kLanes) store(out + i, silu(load<Floats>(gate + i)) * load<Floats>(up + i));
+void swiglu(const Swiglu& form, const float* gates, const float* ups, float* out, int count) {
+    const auto [limit, sharpness, up_offset] = form;
+    for (int i = 0; i < count; i += kLanes) {
+        Floats gate = load<Floats>(gates + i);
+        gate = all(limit) < gate ? all(limit) : gate;
+        store(out + i, gate / (1 + exp(-sharpness * gate)) * (clamp(load<Floats>(ups + i), limit) + up_offset));
+    }
 }
 
 void sigmoid_gate(const float* gate, const float* x, float* out, int count) {

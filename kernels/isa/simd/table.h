@@ -20,21 +20,35 @@ constexpr Isa vector_isa(const char* name) {
             {nullptr, multiply_floats<Type::F16>},
             {nullptr, multiply_floats<Type::BF16>},
             {&kEncoderRow, multiply_w8a8},
-            {&kEncoder32, multiply_32<Nibbles<Type::F16, 4, false>>},  // Q4_0
-            {&kEncoder32, multiply_32<Nibbles<Type::F16, 4, true>>},   // Q4_1
-            {&kEncoder32, multiply_32<Nibbles<Type::F16, 5, false>>},  // Q5_0
-            {&kEncoder32, multiply_32<Nibbles<Type::F16, 5, true>>},   // Q5_1
-            {&kEncoder32, multiply_32<Q8_0>},
-            {&kEncoder32, multiply_32<IQ4_NL>},
-            {&kEncoder32, multiply_32<IQ4_XS>},
+            {&kEncoderRuns<32>, multiply_32<Nibbles<Type::F16, 4, false>>},  // Q4_0
+            {&kEncoderRuns<32>, multiply_32<Nibbles<Type::F16, 4, true>>},   // Q4_1
+            {&kEncoderRuns<32>, multiply_32<Nibbles<Type::F16, 5, false>>},  // Q5_0
+            {&kEncoderRuns<32>, multiply_32<Nibbles<Type::F16, 5, true>>},   // Q5_1
+            {&kEncoderRuns<32>, multiply_32<Q8_0>},
+            {&kEncoderRuns<32>, multiply_32<IQ4_NL>},
+            {&kEncoderRuns<32>, multiply_32<IQ4_XS>},
             {&kEncoder256, multiply_256<Type::Q2_K, Many>},
             {&kEncoder256, multiply_256<Type::Q3_K, Many>},
             {&kEncoder256, multiply_256<Type::Q4_K, Many>},
             {&kEncoder256, multiply_256<Type::Q5_K, Many>},
             {&kEncoder256, multiply_256<Type::Q6_K, Many>},
-            {&kEncoder32, multiply_32<Nibbles<Type::BF16, 4, false>>},  // I4_32_BF16
-            {&kEncoder32, multiply_32<Nibbles<Type::F32, 4, false>>},   // I4_32
+            {&kEncoderRuns<32>, multiply_32<Nibbles<Type::BF16, 4, false>>},  // I4_32_BF16
+            {&kEncoderRuns<32>, multiply_32<Nibbles<Type::F32, 4, false>>},   // I4_32
             {&kEncoder256, multiply_256<Type::I4_256, Many>},
+            {&kEncoderRuns<32>, multiply_32<ZeroPoint<4, 32>>},
+            {&kEncoderRuns<32>, multiply_32<ZeroPoint<4, 128>>},
+            {&kEncoderRuns<32>, multiply_32<ZeroPoint<8, 32>>},
+            {&kEncoderRuns<32>, multiply_32<ZeroPoint<8, 128>>},
+            {&kEncoderRuns<32>, multiply_32<MXFP4>},
+            {&kEncoderRuns<16>, multiply_32<NVFP4>},
+            {&kEncoderRuns<32>, multiply_32<Q2_0>},
+            {&kEncoder256, multiply_256<Type::IQ1_S, Many>},
+            {&kEncoder256, multiply_256<Type::IQ1_M, Many>},
+            {&kEncoder256, multiply_256<Type::IQ2_XXS, Many>},
+            {&kEncoder256, multiply_256<Type::IQ2_XS, Many>},
+            {&kEncoder256, multiply_256<Type::IQ2_S, Many>},
+            {&kEncoder256, multiply_256<Type::IQ3_XXS, Many>},
+            {&kEncoder256, multiply_256<Type::IQ3_S, Many>},
         },
         swiglu,
         exp_scores,

@@ -9,7 +9,7 @@
 //   as_scale(bytes, index), add_scaled(total, sum, scale)   total + sum * each lane's signed byte, in 32 bits
 //   as_pairs(shorts), add_pairs(total, pairs, two)      total + each lane's two shorts . two[0], two[1]
 //   look_up(table, indices)   bytes, within each 16
-//   fma, widen_shorts, from_halves, store_halves, store_bytes
+//   fma, widen_bytes, widen_shorts, from_halves, store_halves, store_bytes
 //
 // Everything has internal linkage, and no header with inline code of its own may be included: the linker could keep
 // this file's copy of such a function for callers on any CPU.
