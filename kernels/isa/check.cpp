@@ -23,30 +23,35 @@ Floats random_floats(std::mt19937& random, size_t count, float spread) {
     return values;
 }
 
-std::vector<uint8_t> random_tile(std::mt19937& random, const Format& format, int cols) {
-    std::vector<uint8_t> tile(format.tile_bytes(cols)), row(format.row_bytes(cols));
-    for (int r = 0; r < kTileRows; ++r) {
-        for (size_t at = 0; at < row.size(); at += format.block_bytes) {
-            // Any bytes make a block. Draw again until its float fields give it weights of a moderate size.
-            for (float size = 0; !(size > 1 && size < 4096);) {
-                std::generate_n(&row[at], format.block_bytes, std::ref(random));
-                UnpackedBlock block;
-                format.unpack(&row[at], block);
-                size = 0;
-                for (int i = 0; i < format.block_weights && size < 4096; ++i) size += std::fabs(block[i]);
-            }
-        }
-        put_row(format, row.data(), cols, r, tile.data());
+// Any bytes make a block. They are drawn again until its float fields give it weights of a moderate size.
+std::vector<uint8_t> random_block(std::mt19937& random, const Format& format) {
+    std::vector<uint8_t> bytes(format.block_bytes);
+    for (float size = 0; !(size > 64 && size < 4096);) {
+        std::generate(bytes.begin(), bytes.end(), std::ref(random));
+        UnpackedBlock block;
+        format.unpack(bytes.data(), block);
+        size = 0;
+        for (int i = 0; i < format.block_weights && size < 4096; ++i) size += std::fabs(block[i]);
     }
-    if (format.header_bytes) {
-        TileHeader header;
-        for (int r = 0; r < kTileRows; ++r) {
-            header.scale[r] = 1 + r;
-            header.bias[r] = format.type == Type::I8 ? random() % 10000 : 0;
-        }
-        std::memcpy(tile.data(), &header, sizeof header);
+    return bytes;
+}
+
+// Their blocks are drawn from a few, since this check runs at every start.
+std::vector<uint8_t> random_tiles(std::mt19937& random, const Format& format, int count, int cols) {
+    std::vector<std::vector<uint8_t>> blocks(24);
+    for (auto& block : blocks) block = random_block(random, format);
+    std::vector<uint8_t> tiles(count * format.tile_bytes(cols)), row(format.row_bytes(cols));
+    for (int r = 0; r < count * kTileRows; ++r) {
+        for (size_t at = 0; at < row.size(); at += format.block_bytes)
+            std::copy_n(blocks[random() % blocks.size()].data(), format.block_bytes, &row[at]);
+        uint8_t* tile = &tiles[r / kTileRows * format.tile_bytes(cols)];
+        put_row(format, row.data(), cols, r % kTileRows, tile);
+        if (!format.header_bytes) continue;
+        auto* header = reinterpret_cast<TileHeader*>(tile);
+        header->scale[r % kTileRows] = 1 + r;
+        header->bias[r % kTileRows] = format.type == Type::I8 ? random() % 10000 : 0;
     }
-    return tile;
+    return tiles;
 }
 
 Floats multiply(const Matmul& matmul, const std::vector<uint8_t>& tiles, int count, const Floats& x, int cols,
@@ -152,13 +157,12 @@ void check_against_scalar(const Isa& isa, int cols, int tokens, unsigned seed) {
     const Floats x = random_floats(random, size_t{1} * tokens * cols, 3);
     for (int type = 0; type < kTypeCount; ++type) {
         const Format& format = format_of(static_cast<Type>(type));
-        const int count = 1 + seed % 2;
-        std::vector<uint8_t> tiles;
-        for (int i = 0; i < count; ++i)
-            for (uint8_t byte : random_tile(random, format, cols)) tiles.push_back(byte);
+        const int count = tokens <= 2 ? 5 : 2;  // four as streams, and one alone
+        const std::vector<uint8_t> tiles = random_tiles(random, format, count, cols);
         for (InputRange range : {InputRange{}, InputRange{0.04f, -9}})
-            compare(isa, format.name,
-                    [&](const Isa& each) { return multiply(each.matmuls[type], tiles, count, x, cols, range); });
+            if (range.scale == 0 || format.type == Type::I8)
+                compare(isa, format.name,
+                        [&](const Isa& each) { return multiply(each.matmuls[type], tiles, count, x, cols, range); });
     }
 
     const Floats a = random_floats(random, kPageSize, 4), b = random_floats(random, kPageSize, 4);

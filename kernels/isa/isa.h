@@ -12,11 +12,10 @@
 namespace hm {
 
 constexpr int kMaxTileTokens = 64;
-constexpr int kMaxJobTiles = 4, kMaxJobRows = kMaxJobTiles * kTileRows;
 constexpr int kPageSize = 128;
 constexpr int kStateColumns = 32;  // of a delta rule's state, in one block
 
-// out[t * out_stride + r] = row r . inputs[t], for up to kMaxJobTiles tiles in a row and up to kMaxTileTokens tokens.
+// out[t * out_stride + r] = row r . inputs[t], for some tiles in a row and up to kMaxTileTokens tokens.
 struct TileJob {
     const uint8_t* tile;
     const uint8_t* next;  // the first tile of this thread's next job; prefetched, never read

@@ -29,14 +29,14 @@ struct ByPairs {
     }
 
     template <int Tokens, int StepsPerSum, class Scales>
-    static __attribute__((noinline)) void add(const Ints (&weights)[kSteps][kParts], const Scales& scales,
-                                              const BlockJob& job, int first) {
+    static __attribute__((noinline)) void add(const Tiles<1>& unpacked, const Scales& scales, int index, int first) {
+        const auto* weights = reinterpret_cast<const Ints(*)[kParts]>(unpacked.first);
         // Vector 2 p + h holds tokens 2 p and 2 p + 1, each with rows 2 h and 2 h + 1 of a part. An odd token is
         // doubled.
         constexpr int kEven = (Tokens + 1) / 2 * 2;
         const Input256* x[kEven];
         HM_UNROLL
-        for (int t = 0; t < kEven; ++t) x[t] = job.input(first + t - (t == Tokens));
+        for (int t = 0; t < kEven; ++t) x[t] = input_of(unpacked, first + t - (t == Tokens), index);
         Ints totals[kEven][kParts] = {};
         HM_LOOP
         for (int start = 0; start < kSteps; start += StepsPerSum) {
@@ -66,8 +66,7 @@ struct ByPairs {
         for (int i = 0; i < Tokens * kParts; ++i) {
             const int t = i / kParts, part = i % kParts;
             const Ints early = totals[t / 2 * 2][part], late = totals[t / 2 * 2 + 1][part];
-            scales.add(t % 2 ? highs(early, late) : lows(early, late), *x[t], part,
-                       job.out + (first + t) * job.out_stride);
+            scales.add(t % 2 ? highs(early, late) : lows(early, late), *x[t], part, unpacked.out_of(first + t, part));
         }
     }
 };

@@ -19,6 +19,8 @@ struct Routing {
     std::vector<float> weight;
     std::vector<Group> groups;
 
+    int usual_count() const { return token.size() / groups.size(); }
+
     explicit Routing(const ExpertRequest& request) {
         const ExpertLayer& layer = *request.layer;
         const int experts = layer.gate->count, pairs = request.ids.rows * request.ids.cols;
@@ -47,8 +49,6 @@ struct Routing {
     }
 };
 
-using Sums = float[kMaxTileTokens][kMaxJobRows];
-
 // One of a layer's three stacks, with its kernel and its biases.
 class StackJobs {
 public:
@@ -57,9 +57,9 @@ public:
 
     // Multiplies `tiles` tiles of the group's expert, from number `tile` on.
     void run(int node, const Group& group, const void* const* inputs, int tile, int tiles, const uint8_t* next,
-             Sums& sums) const {
+             JobSums& sums) const {
         const uint8_t* own = matrix_.tile(node, group.expert, tile);
-        multiply_({own, next, matrix_.cols, inputs, group.count, sums[0], kMaxJobRows, tiles, matrix_.tile_bytes});
+        multiply_({own, next, matrix_.cols, inputs, group.count, sums[0], sums.stride, tiles, matrix_.tile_bytes});
         if (biases_.empty()) return;
         const float* bias = &biases_[size_t{1} * group.expert * matrix_.rows + tile * kTileRows];
         for (int t = 0; t < group.count; ++t) isa_.blend(sums[t], 1, bias, 1, tiles * kTileRows);
@@ -81,7 +81,7 @@ void gate_and_up(Context& context, const ExpertRequest& request, const Routing& 
     const Encoded for_up = matmul_for(context, up).encoder == matmul_for(context, gate).encoder
                                ? for_gate
                                : encode_for(context, up, request.hidden, context.encoded[1]);
-    const Runs runs(context, gate, routing.groups.size(), 16);
+    const Runs runs(context, gate, routing.groups.size(), routing.usual_count(), 16);
     context.pool.for_each_on_nodes(
         [&](int node) { return runs.tasks(node); },
         [&](int node, int64_t task) {
@@ -94,9 +94,9 @@ void gate_and_up(Context& context, const ExpertRequest& request, const Routing& 
                 gate_inputs[t] = for_gate[routing.token[first + t]];
                 up_inputs[t] = for_up[routing.token[first + t]];
             }
-            alignas(64) Sums gate_sums, up_sums;
-            for (int tile = run.begin; tile < run.end; tile += kMaxJobTiles) {
-                const int tiles = job_tiles(tile, run);
+            JobSums gate_sums(count), up_sums(count);
+            for (int tile = run.begin, tiles; tile < run.end; tile += tiles) {
+                tiles = gate_sums.tiles(tile, run);
                 const uint8_t* next = tile + tiles < run.end ? gate.tile(node, expert, tile + tiles)
                                                              : gate.tile(node, routing.groups[after / parts].expert,
                                                                          runs.run(node, after % parts).begin);
@@ -115,7 +115,7 @@ void down_and_sum(Context& context, const ExpertRequest& request, const Routing&
     const Matrix& down = *request.layer->down;
     const StackJobs jobs(context, down, request.layer->biases[2]);
     const Encoded encoded = encode_for(context, down, middle, context.encoded[0]);
-    const Runs runs(context, down, 1, 8);
+    const Runs runs(context, down, 1, routing.usual_count(), 8);
     const int tokens = request.out.rows;
     context.pool.for_each_on_nodes(
         [&](int node) { return runs.tasks(node); },
@@ -127,7 +127,6 @@ void down_and_sum(Context& context, const ExpertRequest& request, const Routing&
             const Rows<float> totals{scratch.get<float>(size_t{1} * tokens * width), tokens, width};
             std::fill(totals[0], totals[tokens], 0.f);
             const void* inputs[kMaxTileTokens];
-            alignas(64) Sums sums;
             for (size_t g = 0; g < routing.groups.size(); ++g) {
                 const auto [expert, first, count] = routing.groups[g];
                 const uint8_t* after =
@@ -135,8 +134,9 @@ void down_and_sum(Context& context, const ExpertRequest& request, const Routing&
                         ? down.tile(node, routing.groups[g + 1].expert, begin)
                         : down.tile(node, routing.groups[0].expert, runs.run(node, runs.after(node, task)).begin);
                 for (int t = 0; t < count; ++t) inputs[t] = encoded[first + t];
-                for (int tile = begin; tile < end; tile += kMaxJobTiles) {
-                    const int tiles = job_tiles(tile, {begin, end});
+                JobSums sums(count);
+                for (int tile = begin, tiles; tile < end; tile += tiles) {
+                    tiles = sums.tiles(tile, {begin, end});
                     const uint8_t* next = tile + tiles < end ? down.tile(node, expert, tile + tiles) : after;
                     jobs.run(node, routing.groups[g], inputs, tile, tiles, next, sums);
                     for (int t = 0; t < count; ++t)

@@ -1,24 +1,30 @@
 #include "ops/linear.h"
 
-#include <cstring>
-
 namespace hm {
 
 Encoded encode_for(Context& context, const Matrix& matrix, Rows<const float> x, Scratch& scratch) {
     require(x.cols == matrix.cols, "the input is not as wide as the matrix");
     const Encoder* encoder = matmul_for(context, matrix).encoder;
     if (!encoder) return {reinterpret_cast<const uint8_t*>(x.data), x.cols * sizeof(float)};
-    const size_t stride = encoder->bytes(x.cols);
+    // An odd number of cache lines, so that the same block of many rows spreads over all of L1's sets.
+    const size_t stride = (ceil_div(encoder->bytes(x.cols), 64) | 1) * 64;
     uint8_t* data = scratch.get<uint8_t>(stride * x.rows);
     for_each_row(context, x.rows, x.cols,
                  [&](int64_t row) { encoder->encode(x[row], x.cols, matrix.input_range, data + row * stride); });
     return {data, stride};
 }
 
-Runs::Runs(const Context& context, const Matrix& matrix, int64_t repeats, int longest)
-    : pool_(context.pool), matrix_(matrix), repeats_(std::max<int64_t>(repeats, 1)), longest_(longest) {
+Runs::Runs(const Context& context, const Matrix& matrix, int64_t repeats, int tokens, int longest)
+    : pool_(context.pool),
+      matrix_(matrix),
+      repeats_(std::max<int64_t>(repeats, 1)),
+      longest_(longest),
+      unit_(JobSums::tiles_for(tokens)) {
     require(matrix.nodes() == pool_.nodes(), "the matrix belongs to another pool");
-    while (unit_ > 1 && repeats_ * matrix.tiles() / unit_ < kFewestTasksPerThread * pool_.threads()) unit_ /= 2;
+    // Few cores are limited by how fast each can read, and finish together. Many share the memory's limit, and need
+    // more tasks each to finish together.
+    const int64_t threads = pool_.threads(), fewest_tasks = threads * std::min<int64_t>(threads, kTasksPerThread);
+    while (unit_ > 1 && repeats_ * matrix.tiles() / unit_ < fewest_tasks) unit_ /= 2;
 }
 
 namespace {
@@ -31,7 +37,7 @@ public:
           matrix_(*projection.matrix),
           multiply_(matmul_for(context, matrix_).multiply),
           tokens_(split_tokens(tokens)),
-          runs_(context, matrix_, matrix_.count * tokens_.parts, kLongestRun) {}
+          runs_(context, matrix_, matrix_.count * tokens_.parts, tokens, kLongestRun) {}
 
     int64_t count(int node) const { return runs_.tasks(node); }
 
@@ -42,22 +48,22 @@ public:
         const int tokens = tokens_.end(task % tokens_.parts) - first_token;
         const void* inputs[kMaxTileTokens];
         for (int t = 0; t < tokens; ++t) inputs[t] = encoded[int64_t{first_token + t} * matrix_.count + head];
-        alignas(64) float sums[kMaxTileTokens][kMaxJobRows];
-        for (int tile = tiles.begin; tile < tiles.end; tile += kMaxJobTiles) {
-            const int count = job_tiles(tile, tiles);
+        JobSums sums(tokens);
+        for (int tile = tiles.begin, count; tile < tiles.end; tile += count) {
+            count = sums.tiles(tile, tiles);
             const uint8_t* next = tile + count < tiles.end ? matrix_.tile(node, head, tile + count)
                                                            : matrix_.tile(node, next_head, next_tiles.begin);
-            multiply_({matrix_.tile(node, head, tile), next, matrix_.cols, inputs, tokens, sums[0], kMaxJobRows, count,
+            multiply_({matrix_.tile(node, head, tile), next, matrix_.cols, inputs, tokens, sums[0], sums.stride, count,
                        matrix_.tile_bytes});
             const int row = head * matrix_.rows + tile * kTileRows;
             const int rows = std::min(count * kTileRows, matrix_.rows - tile * kTileRows);
             const float* bias = projection_.bias;
             for (int t = 0; t < tokens; ++t) {
-                float* __restrict y = projection_.out[first_token + t] + row;
-                if (!bias && rows == kMaxJobRows)
-                    std::memcpy(y, sums[t], sizeof sums[t]);  // a fixed size, so a few vector moves
+                float* y = projection_.out[first_token + t] + row;
+                if (bias)
+                    std::transform(sums[t], sums[t] + rows, bias + row, y, std::plus{});
                 else
-                    for (int r = 0; r < rows; ++r) y[r] = bias ? sums[t][r] + bias[row + r] : sums[t][r];
+                    std::copy_n(sums[t], rows, y);
             }
         }
     }

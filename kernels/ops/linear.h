@@ -29,11 +29,31 @@ struct Split {
 
 inline Split split_tokens(int tokens) { return {tokens, static_cast<int>(ceil_div(tokens, kMaxTileTokens))}; }
 
+// One job's outputs. With many tokens it has few tiles, so that its sums stay in L1. With few tokens it has many, so
+// that it is read as long streams.
+class JobSums {
+public:
+    static constexpr int kFewestTiles = 4, kMostTiles = 32;
+
+    static int tiles_for(int tokens) { return tokens <= 2 ? kMostTiles : kFewestTiles; }
+
+    explicit JobSums(int tokens) : stride(tiles_for(tokens) * kTileRows) {}
+
+    // A run's tiles from `first` on, as many as one job takes.
+    int tiles(int first, Range run) const { return std::min<int64_t>(stride / kTileRows, run.end - first); }
+    float* operator[](int token) { return values_ + token * stride; }
+
+    const int stride;
+
+private:
+    alignas(64) float values_[kMaxTileTokens * kFewestTiles * kTileRows];
+};
+
 // Cuts each node's tiles of a matrix into runs, and gives every run `repeats` tasks. Long runs keep the activations in
 // cache; many tasks a thread even out the finish.
 class Runs {
 public:
-    Runs(const Context& context, const Matrix& matrix, int64_t repeats, int longest);
+    Runs(const Context& context, const Matrix& matrix, int64_t repeats, int tokens, int longest);
 
     int64_t tasks(int node) const { return repeats_ * count(node); }
     int count(int node) const {
@@ -51,17 +71,14 @@ public:
     int64_t after(int node, int64_t task) const { return std::min(task + 1, tasks(node) - 1); }
 
 private:
-    static constexpr int kTasksPerThread = 16, kFewestTasksPerThread = 4;
+    static constexpr int kTasksPerThread = 16;
 
     const Pool& pool_;
     const Matrix& matrix_;
     const int64_t repeats_;
     const int longest_;
-    int unit_ = kMaxJobTiles;  // runs are whole jobs, unless that would leave the threads too few tasks
+    int unit_;  // runs are whole jobs, unless that would leave the threads too few tasks
 };
-
-// A run's tiles from `first` on, as many as one job takes.
-inline int job_tiles(int first, Range run) { return std::min<int64_t>(kMaxJobTiles, run.end - first); }
 
 // out = x matrix^T + bias. With a stack, x and out hold one head for each matrix.
 struct Projection {

@@ -29,7 +29,7 @@ int main(int count, char** arguments) {
     const Isa& isa = isa_named(arguments[1]);
     for (int tokens = 1; tokens <= kMaxTileTokens; tokens += tokens < 10 ? 1 : 27)
         check_against_scalar(isa, 256 * (1 + tokens % 3), tokens, tokens);
-    for (int tokens : {1, 2, 7})
+    for (int tokens : {1, 2, 4, 7, 13})
         for (int weights : {0xff, 0x80, 0x7f})
             for (float activations : {-1e3f, 1e3f}) check_extremes(isa, tokens, weights, activations);
 }

@@ -78,61 +78,71 @@ HM_INLINE Floats load_numbers(const uint8_t* data, int part) {
     return Floats(Words(widen_shorts(data + sizeof(Floats) / 2 * part)) << 16);
 }
 
-// With vector stores. For `= {}` the compiler may use a string instruction, which takes dozens of cycles to start.
-template <int Tokens, class Total>
-HM_INLINE void clear(Total (&totals)[Tokens][kParts]) {
-    Ints zero{};
-    const auto hidden = Total(opaque(zero));
-    HM_UNROLL
-    for (int i = 0; i < Tokens * kParts; ++i) totals[i / kParts][i % kParts] = hidden;
-}
+// Where sums have 16 bits, four steps of 6-bit weights overflow them. They fit if the weights' centre is taken off
+// first, and wrapping on the way does no harm. So each 16 activations come with a start for the two sums in a lane.
+constexpr int kWrappingCentre = 32;
+
+struct InputWithStarts : Input256 {
+    alignas(64) int32_t starts[16];  // two sums of eight activations each, times -kWrappingCentre
+};
+
+template <bool HasStarts>
+struct BlockInputs {
+    using Type = Input256;
+};
+template <>
+struct BlockInputs<true> {
+    using Type = InputWithStarts;
+};
+using BlockInput = BlockInputs<kNarrowSums>::Type;
 
 // Running totals that do not fit in the registers beside the sums are better kept in memory on purpose, with one load
-// and store a group, than spilled wherever the compiler likes. This also has packed bytes loaded again for their other
-// bits, which is cheaper than holding them.
-template <int Tokens, class Total>
-HM_INLINE void end_group(Total (&totals)[Tokens][kParts]) {
-    if constexpr ((2 * Tokens + 1) * kParts + 4 > kRegisters)
+// and store a group, than spilled wherever the compiler likes.
+constexpr bool stay_in_memory(int tokens, int parts) { return 2 * tokens * parts + kParts + 4 > kRegisters; }
+
+// With vector stores. For `= {}` the compiler may use a string instruction, which takes dozens of cycles to start.
+template <int Tokens, int Parts, class Total>
+HM_INLINE void clear(Total (&totals)[Tokens][Parts], bool are_running = true) {
+    Ints zero{};
+    const auto hidden = Total(are_running && stay_in_memory(Tokens, Parts) ? opaque(zero) : zero);
+    HM_UNROLL
+    for (int i = 0; i < Tokens * Parts; ++i) totals[i / Parts][i % Parts] = hidden;
+}
+
+// This also has packed bytes loaded again for their other bits, which is cheaper than holding them.
+template <int Tokens, int Parts, class Total>
+HM_INLINE void end_group(Total (&totals)[Tokens][Parts]) {
+    if constexpr (stay_in_memory(Tokens, Parts))
         asm volatile("" : : "r"(totals) : "memory");
     else
         asm volatile("" ::: "memory");
 }
 
 // totals += scale(part) * the dot products of `Steps` steps of weights(step, part) with each token's bytes from `at`.
-template <int Steps, int Tokens, class Weights, class Scale>
+// If it Centres, the bytes are a BlockInput's.
+template <int Steps, bool Centres = false, int Tokens, int Parts, class Weights, class Scale>
 HM_INLINE void add_steps(const Weights& weights, const int8_t* const (&x)[Tokens], size_t at, const Scale& scale,
-                         Ints (&totals)[Tokens][kParts]) {
-    Ints sums[Tokens][kParts] = {};
+                         Ints (&totals)[Tokens][Parts]) {
+    Ints sums[Tokens][Parts] = {};
+    if constexpr (Centres) {
+        HM_UNROLL
+        for (int i = 0; i < Tokens * Parts; ++i)
+            sums[i / Parts][i % Parts] = Ints{} + load<int32_t>(x[i / Parts] + sizeof(Input256) + at / 4);
+    }
     HM_UNROLL
     for (int step = 0; step < Steps; ++step) {
         HM_UNROLL
-        for (int part = 0; part < kParts; ++part) {
+        for (int part = 0; part < Parts; ++part) {
             const Ints four = weights(step, part);
             HM_UNROLL
-            for (int t = 0; t < Tokens; ++t) sums[t][part] = mac(sums[t][part], four, x[t] + at, step, step == 0);
+            for (int t = 0; t < Tokens; ++t)
+                sums[t][part] = mac(sums[t][part], four, x[t] + at, step, step == 0 && !Centres);
         }
     }
     HM_UNROLL
-    for (int part = 0; part < kParts; ++part) {
+    for (int part = 0; part < Parts; ++part) {
         HM_UNROLL
         for (int t = 0; t < Tokens; ++t) totals[t][part] = add_scaled(totals[t][part], sums[t][part], scale(part));
-    }
-}
-
-template <int Tokens>
-HM_INLINE void store_sums(const Floats (&sums)[Tokens][kParts], const TileJob& job, int first) {
-    HM_UNROLL
-    for (int i = 0; i < Tokens * kParts; ++i)
-        store(job.out + (first + i / kParts) * job.out_stride + i % kParts * kLanes, sums[i / kParts][i % kParts]);
-}
-
-// For kernels that take one tile at a time.
-template <class Multiply>
-HM_INLINE void for_each_tile(const TileJob& job, const Multiply& multiply) {
-    TileJob one = job;
-    for (int tile = 0; tile < job.tiles; ++tile, one.tile += job.tile_bytes, one.out += kTileRows) {
-        one.next = tile + 1 < job.tiles ? one.tile + job.tile_bytes : job.next;
-        multiply(one);
     }
 }
 
@@ -156,6 +166,92 @@ HM_INLINE void for_token_groups(int tokens, const Run& run) {
         count = left <= Most ? left : left < 2 * Most ? (left + 1) / 2 : Most;
         with_count<Most>(count, first, run);
     }
+}
+
+// The tiles that a kernel multiplies side by side. Their parts are numbered one after another.
+template <int Count>
+struct Tiles {
+    static constexpr int kCount = Count, kAllParts = Count * kParts;
+
+    const uint8_t* first;
+    const uint8_t* next;  // what to prefetch, if the tile is alone
+    size_t bytes_apart;
+    int cols;
+    const void* const* inputs;
+    float* out;
+    int out_stride, rows_apart;
+
+    // The tile of that part, which has the number `part % kParts` there.
+    HM_INLINE const uint8_t* of(int part) const { return first + part / kParts * bytes_apart; }
+    // The same, with its weights taken from a copy.
+    HM_INLINE Tiles reading(const void* copy) const {
+        Tiles changed = *this;
+        changed.first = static_cast<const uint8_t*>(copy);
+        return changed;
+    }
+    HM_INLINE void prefetch_next(size_t at) const {
+        if (Count == 1) prefetch(next + at);
+    }
+    // Where the outputs of a part's whole tile go.
+    HM_INLINE float* out_of(int token, int part) const { return out + token * out_stride + part / kParts * rows_apart; }
+
+    template <int Tokens>
+    HM_INLINE void store_sums(const Floats (&sums)[Tokens][kAllParts], int first_token) const {
+        HM_UNROLL
+        for (int i = 0; i < Tokens * kAllParts; ++i) {
+            const int t = i / kAllParts, part = i % kAllParts;
+            store(out_of(first_token + t, part) + part % kParts * kLanes, sums[t][part]);
+        }
+    }
+};
+
+// The job's tiles from number `from` on, one at a time.
+template <class Multiply>
+HM_INLINE void for_each_tile(const TileJob& job, int from, const Multiply& multiply) {
+    for (int tile = from; tile < job.tiles; ++tile) {
+        const uint8_t* own = job.tile + tile * job.tile_bytes;
+        const uint8_t* next = tile + 1 < job.tiles ? own + job.tile_bytes : job.next;
+        multiply(Tiles<1>{own, next, 0, job.cols, job.inputs, job.out + tile * kTileRows, job.out_stride, 0});
+    }
+}
+
+// A core reads memory fastest as several long streams, which its own prefetcher follows: on Zen 3, up to a quarter
+// faster than one stream with our prefetches. So where the registers allow, the four quarters of a job go side by side.
+constexpr int kStreams = 4, kStreamTokens = 2 / kParts;
+
+// Calls multiply(Count<tokens>, Tiles<kStreams>) if the job has few enough tokens. Returns how many tiles that took.
+template <class Multiply>
+HM_INLINE int multiply_as_streams(const TileJob& job, const Multiply& multiply) {
+    constexpr int kHeadLines = 8;  // of each of the next job's streams, which the core cannot foresee
+    const int length = job.tokens <= kStreamTokens ? job.tiles / kStreams : 0;
+    const size_t apart = length * job.tile_bytes;
+    for (int tile = 0; tile < length; ++tile) {
+        if (tile + 1 == length)
+            for (int line = 0; line < kHeadLines * kStreams; ++line)
+                prefetch(job.next + line % kStreams * apart + line / kStreams * kStepBytes);
+        const Tiles<kStreams> tiles{job.tile + tile * job.tile_bytes,
+                                    nullptr,
+                                    apart,
+                                    job.cols,
+                                    job.inputs,
+                                    job.out + tile * kTileRows,
+                                    job.out_stride,
+                                    length * kTileRows};
+        with_count<kStreamTokens>(job.tokens, 0, [&](auto count, int) { multiply(count, tiles); });
+    }
+    return length * kStreams;
+}
+
+// Calls multiply(Count<tokens>, tiles, first token) so as to cover the job.
+// The core's prefetcher loses track of a kernel that does not read its tile in order.
+template <int MostTokens, bool ReadsInOrder = true, class Multiply>
+HM_INLINE void cover(const TileJob& job, const Multiply& multiply) {
+    int done = 0;
+    if constexpr (ReadsInOrder && kStreamTokens > 0)
+        done = multiply_as_streams(job, [&](auto count, const auto& tiles) { multiply(count, tiles, 0); });
+    for_each_tile(job, done, [&](const Tiles<1>& tile) {
+        for_token_groups<MostTokens>(job.tokens, [&](auto count, int first) { multiply(count, tile, first); });
+    });
 }
 
 }  // namespace

@@ -33,8 +33,19 @@ HM_INLINE int total(Ints x) {
     return reduce(x, [](Ints a, Ints b) HM_LAMBDA { return a + b; });
 }
 
+HM_INLINE void add_starts(Input256&) {}
+
+HM_INLINE void add_starts(InputWithStarts& block) {
+    for (int i = 0; i < 256; i += sizeof(Ints)) {
+        Shorts sums = Shorts(mac_vectors(Ints{}, each_byte(kWrappingCentre), load(block.q + i)));
+        for (int distance = 1; distance < 4; distance *= 2)
+            sums += Shorts(__builtin_shuffle(Ints(sums), lane_numbers() ^ distance));
+        for (int lane = 0; lane < kLanes; lane += 4) block.starts[i / 16 + lane / 4] = Ints(-sums)[lane];
+    }
+}
+
 void encode_256(const float* x, int cols, InputRange, void* out) {
-    for (auto* block = static_cast<Input256*>(out); cols > 0; cols -= 256, x += 256, ++block) {
+    for (auto* block = static_cast<BlockInput*>(out); cols > 0; cols -= 256, x += 256, ++block) {
         const InputRange range{block->scale = scale_for(x, 256), 0};
         for (int group = 0; group < 8; ++group) {
             const Ints low = to_int8(x + 32 * group, 16, range, block->q + 32 * group);
@@ -45,6 +56,7 @@ void encode_256(const float* x, int cols, InputRange, void* out) {
             block->sums16[group / 2 * 4 + group % 2 + 2] = second;
             block->sums32[group / 4 * 4 + group % 2 * 2 + group / 2 % 2] = first + second;
         }
+        add_starts(*block);
     }
 }
 
@@ -66,7 +78,7 @@ void encode_row(const float* x, int cols, InputRange range, void* out) {
     header->sum = total(to_int8(x, cols, range, reinterpret_cast<int8_t*>(header + 1)));
 }
 
-constexpr Encoder kEncoder256{[](int cols) { return cols / 256 * sizeof(Input256); }, encode_256};
+constexpr Encoder kEncoder256{[](int cols) { return cols / 256 * sizeof(BlockInput); }, encode_256};
 template <int Count>
 constexpr Encoder kEncoderRuns{[](int cols) { return cols / Count * sizeof(InputRun<Count>); }, encode_runs<Count>};
 constexpr Encoder kEncoderRow{[](int cols) { return sizeof(InputRow) + cols; }, encode_row};

@@ -4,6 +4,8 @@
 //   kSpanSteps     after how many steps its shifts and masks repeat, so that the loop over spans need not be unrolled
 //   kStepsPerSum   how many steps are summed before they are scaled: a group, or as many of it as fit in 16 bits
 //   kCentre        what to subtract from each weight, or 0 if it has mins
+//   kWraps         whether its sums start with the centre taken off: see BlockInput
+//   kIsInOrder     whether a block is read from its start to its end
 //   kPackedTokens  up to how many tokens it is multiplied as it is; for more, it is first unpacked into L1
 //   unit(block, part), and with mins, min_unit(...)   the floats d and dmin
 #pragma once
@@ -21,8 +23,10 @@ struct Sizes256 {
     static constexpr int kBytes = kTileRows * sizeof(Block), kGroups = Groups, kSpanSteps = SpanSteps;
     static constexpr int kStepsPerSum = kNarrowSums ? NarrowSteps : 64 / Groups;
     static constexpr int kCentre = Centre;
-    // Plain nibbles are so cheap to unpack that AVX2, whose stores are slow, gains by doing it for a whole group.
-    static constexpr int kPackedTokens = kNarrowSums && NarrowSteps == 8 ? kGroupTokens : 2;
+    static constexpr bool kWraps = kNarrowSums && Centre == kWrappingCentre;
+    static constexpr bool kIsInOrder = false, kHasCodebook = false;
+    // AVX2's small groups gain less from a trip through L1, and least where unpacking is just a shift and a mask.
+    static constexpr int kPackedTokens = !kNarrowSums ? 2 : NarrowSteps == 8 ? 12 : 4;
 
     static HM_INLINE Floats unit(const uint8_t* block, int part) {
         return load_numbers<sizeof(Block::d) == 4 ? Type::F32 : Type::F16>(block + kTileRows * offsetof(Block, d),
@@ -72,6 +76,8 @@ struct SixBitScales {
 
 template <>
 struct Layout256<Type::Q4_K> : Sizes256<BlockQ4_K, 8, 16, 8, 0>, SixBitScales {
+    static constexpr bool kIsInOrder = true;
+
     static HM_INLINE Ints weights(const uint8_t* block, int span, int step, int part) {
         return nibbles(load_step(block, 4 + 8 * span + step % 8, part), step / 8);
     }
@@ -86,7 +92,7 @@ struct Layout256<Type::Q5_K> : Sizes256<BlockQ5_K, 8, 16, 4, 0>, SixBitScales {
 };
 
 template <>
-struct Layout256<Type::Q6_K> : Sizes256<BlockQ6_K, 16, 32, 2, 32> {
+struct Layout256<Type::Q6_K> : Sizes256<BlockQ6_K, 16, 32, 4, 32> {
     static HM_INLINE Ints weights(const uint8_t* block, int span, int step, int part) {
         return nibbles(load_step(block, 16 * span + step % 16, part), step / 16) |
                move_bits(load_step(block, 32 + 8 * span + step % 8, part), step / 8 * 2, 4, 2);
@@ -96,6 +102,8 @@ struct Layout256<Type::Q6_K> : Sizes256<BlockQ6_K, 16, 32, 2, 32> {
 
 template <>
 struct Layout256<Type::I4_256> : Sizes256<BlockI4_256, 8, 8, 8, 8> {
+    static constexpr bool kIsInOrder = true;
+
     static HM_INLINE Ints weights(const uint8_t* block, int span, int step, int part) {
         return nibbles(load_step(block, 1 + 4 * span + step % 4, part), step / 4);
     }

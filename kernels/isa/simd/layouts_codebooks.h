@@ -1,6 +1,6 @@
-// The codebook types, as layouts of 256. They are always unpacked into L1 first, and then multiplied as K-quants are.
+// The codebook types, as layouts of 256. Once looked up, their weights are multiplied as a K-quant's are.
 // In place of `weights`, a layout gives for each group of 32 weights:
-//   index(block, group, i, part)  that of the group's codeword number i, in each lane's row
+//   indices(block, group, i, part)  the index of the group's codeword i; or, if kIndexBits is 8, those from 4 i on
 //   signs(block, group, part)     a sign bit for each of the group's weights
 //   step(codeword, half, masks)   four unsigned weights, from a codeword and from their signs as byte masks
 #pragma once
@@ -36,7 +36,8 @@ HM_INLINE Ints with_eighth_signs(Ints bytes) {
 
 template <class Block, int Groups, int CodewordWeights, int NarrowSteps, int Centre>
 struct Codewords : Sizes256<Block, Groups, 8, NarrowSteps, Centre> {
-    static constexpr int kPackedTokens = 0, kCodewords = 32 / CodewordWeights;  // in a group of 32
+    static constexpr bool kHasCodebook = true;
+    static constexpr int kPackedTokens = 2, kIndexBits = 16, kCodewords = 32 / CodewordWeights;  // in a group of 32
 
     static HM_INLINE Floats unit(const uint8_t* block, int part) {
         return load_numbers<Type::F16>(block, part) * (1.f / Block::kDivisor);
@@ -72,9 +73,10 @@ struct NibbleScales {
 template <>
 struct Layout256<Type::IQ2_XXS> : Codewords<BlockIQ2_XXS, 8, 8, 1, 43>, SignsAndScale<1, 2> {
     static constexpr const uint32_t* kCodebook = codebooks.iq2_xxs;
+    static constexpr int kIndexBits = 8;
 
-    static HM_INLINE Ints index(const uint8_t* block, int group, int i, int part) {
-        return field(word(block, 2 * group, part), 8 * i, 8);
+    static HM_INLINE Ints indices(const uint8_t* block, int group, int, int part) {
+        return word(block, 2 * group, part);
     }
 };
 
@@ -82,7 +84,7 @@ template <>
 struct Layout256<Type::IQ2_XS> : Codewords<BlockIQ2_XS, 16, 8, 1, 43>, NibbleScales<16> {
     static constexpr const uint32_t* kCodebook = codebooks.iq2_xs;
 
-    static HM_INLINE Ints index(const uint8_t* block, int group, int i, int part) {
+    static HM_INLINE Ints indices(const uint8_t* block, int group, int i, int part) {
         return field(word(block, 2 * group + i / 2, part), i % 2 * 16, 9);
     }
     static HM_INLINE Ints signs(const uint8_t* block, int group, int part) {
@@ -97,7 +99,7 @@ template <>
 struct Layout256<Type::IQ2_S> : Codewords<BlockIQ2_S, 16, 8, 1, 43>, NibbleScales<18> {
     static constexpr const uint32_t* kCodebook = codebooks.iq2_s;
 
-    static HM_INLINE Ints index(const uint8_t* block, int group, int i, int part) {
+    static HM_INLINE Ints indices(const uint8_t* block, int group, int i, int part) {
         return field(word(block, group, part), 8 * i, 8) |
                field(word(block, 16 + group / 4, part), group % 4 * 8 + 2 * i, 2) << 8;
     }
@@ -105,11 +107,12 @@ struct Layout256<Type::IQ2_S> : Codewords<BlockIQ2_S, 16, 8, 1, 43>, NibbleScale
 };
 
 template <>
-struct Layout256<Type::IQ3_XXS> : Codewords<BlockIQ3_XXS, 8, 4, 2, 31>, SignsAndScale<16, 1> {
+struct Layout256<Type::IQ3_XXS> : Codewords<BlockIQ3_XXS, 8, 4, 4, kWrappingCentre>, SignsAndScale<16, 1> {
     static constexpr const uint32_t* kCodebook = codebooks.iq3_xxs;
+    static constexpr int kIndexBits = 8;
 
-    static HM_INLINE Ints index(const uint8_t* block, int group, int i, int part) {
-        return field(word(block, 2 * group + i / 4, part), i % 4 * 8, 8);
+    static HM_INLINE Ints indices(const uint8_t* block, int group, int i, int part) {
+        return word(block, 2 * group + i, part);
     }
 };
 
@@ -117,7 +120,7 @@ template <>
 struct Layout256<Type::IQ3_S> : Codewords<BlockIQ3_S, 8, 4, 4, 15>, NibbleScales<26> {
     static constexpr const uint32_t* kCodebook = codebooks.iq3_s;
 
-    static HM_INLINE Ints index(const uint8_t* block, int group, int i, int part) {
+    static HM_INLINE Ints indices(const uint8_t* block, int group, int i, int part) {
         return field(word(block, 2 * group + i / 4, part), i % 4 * 8, 8) |
                field(word(block, 16 + group / 4, part), group % 4 * 8 + i, 1) << 8;
     }
@@ -140,7 +143,7 @@ struct Layout256<Type::IQ1_S> : ShiftedLevels<BlockIQ1_S, 8> {
     static HM_INLINE Ints high(const uint8_t* block, int group, int first, int bits, int part) {
         return field(word(block, 8 + group / 2, part), group % 2 * 16 + first, bits);
     }
-    static HM_INLINE Ints index(const uint8_t* block, int group, int i, int part) {
+    static HM_INLINE Ints indices(const uint8_t* block, int group, int i, int part) {
         return field(word(block, group, part), 8 * i, 8) | high(block, group, 3 * i, 3, part) << 8;
     }
     static HM_INLINE Ints signs(const uint8_t* block, int group, int part) { return -high(block, group, 15, 1, part); }
@@ -155,7 +158,7 @@ struct Layout256<Type::IQ1_S> : ShiftedLevels<BlockIQ1_S, 8> {
 // No float16 leads this block, so its words are its steps.
 template <>
 struct Layout256<Type::IQ1_M> : ShiftedLevels<BlockIQ1_M, 16> {
-    static HM_INLINE Ints index(const uint8_t* block, int group, int i, int part) {
+    static HM_INLINE Ints indices(const uint8_t* block, int group, int i, int part) {
         return field(load_step(block, group, part), 8 * i, 8) |
                field(load_step(block, 8 + group / 2, part), group % 2 * 16 + 4 * i, 3) << 8;
     }
@@ -174,41 +177,48 @@ struct Layout256<Type::IQ1_M> : ShiftedLevels<BlockIQ1_M, 16> {
     }
 };
 
-// Plain loads, one for each lane. The gather instructions are no faster on AMD's cores, and on Intel's older ones a
-// fix in the microcode has made them several times slower.
-HM_INLINE Ints codewords_at(const uint32_t* codebook, const uint32_t* indices) {
-    Words codewords;
-    HM_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) codewords[lane] = codebook[indices[lane]];
-    return Ints(codewords);
-}
-
+// A block's indices and signs, taken apart in L1, since the indices must pass through scalar registers.
 template <class Layout>
-HM_INLINE void unpack_codewords(const uint8_t* block, Ints (&weights)[64][kParts]) {
-    constexpr int kCodewords = Layout::kCodewords, kStepsEach = 8 / kCodewords;
-    alignas(64) uint32_t indices[8][kCodewords][kTileRows];
-    HM_LOOP
-    for (int group = 0; group < 8; ++group) {
-        HM_UNROLL
-        for (int i = 0; i < kCodewords * kParts; ++i)
-            store(indices[group][i / kParts] + i % kParts * kLanes,
-                  Layout::index(block, group, i / kParts, i % kParts));
-    }
-    HM_LOOP
-    for (int run = 0; run < 8 * kParts; ++run) {
-        const int group = run / kParts, part = run % kParts;
-        const Ints signs = Layout::signs(block, group, part);
-        HM_UNROLL
-        for (int i = 0; i < kCodewords; ++i) {
-            const Ints codeword = codewords_at(Layout::kCodebook, indices[group][i] + part * kLanes);
+struct alignas(64) StagedCodewords {
+    static constexpr int kSpanSteps = 8, kStepsPerSum = Layout::kStepsPerSum, kCodewords = Layout::kCodewords;
+    static constexpr bool kHasByteIndices = Layout::kIndexBits == 8;
+
+    Ints signs[8][kParts];
+    // A 32-bit index for each codeword and row. Byte indices stay four to a word: one codeword's, of four rows.
+    uint32_t indices[8][kHasByteIndices ? kCodewords / 4 : kCodewords][kTileRows];
+
+    HM_INLINE explicit StagedCodewords(const uint8_t* block) {
+        const Ints transposing = 0x0c080400 + (lane_numbers() & 3) * 0x01010101;
+        HM_LOOP
+        for (int group = 0; group < 8; ++group) {
             HM_UNROLL
-            for (int half = 0; half < kStepsEach; ++half) {
-                const int step = i * kStepsEach + half;
-                weights[8 * group + step][part] = Layout::step(codeword, half, bits_as_masks(signs, step));
+            for (int part = 0; part < kParts; ++part) {
+                signs[group][part] = Layout::signs(block, group, part);
+                HM_UNROLL
+                for (int i = 0; i < (kHasByteIndices ? kCodewords / 4 : kCodewords); ++i) {
+                    const Ints own = Layout::indices(block, group, i, part);
+                    store(indices[group][i] + part * kLanes, kHasByteIndices ? look_up(own, transposing) : own);
+                }
             }
         }
     }
-}
+
+    HM_INLINE size_t index(int group, int i, int row) const {
+        if (!kHasByteIndices) return indices[group][i][row];
+        return indices[group][i / 4][row / 4 * 4 + i % 4] >> (row % 4 * 8) & 255;
+    }
+
+    // A plain load for each lane. On Zen 3 the gather instruction takes twice as long, and on Intel's older cores a fix
+    // in the microcode has made it slower still.
+    static HM_INLINE Ints weights(const uint8_t* bytes, int group, int step, int part) {
+        const auto& staged = *reinterpret_cast<const StagedCodewords*>(bytes);
+        Words codewords{};
+        HM_UNROLL
+        for (int lane = 0; lane < kLanes; ++lane)
+            codewords[lane] = Layout::kCodebook[staged.index(group, step * kCodewords / 8, part * kLanes + lane)];
+        return Layout::step(Ints(codewords), step % 2, bits_as_masks(staged.signs[group][part], step));
+    }
+};
 
 }  // namespace
 }  // namespace hm
