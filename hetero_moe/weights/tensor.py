@@ -209,7 +209,7 @@ def column_range(tensor: Tensor, first: int, count: int) -> Tensor:
     source, skipped, size = tensor.read, row_bytes(tensor.type, first), row_bytes(tensor.type, count)
 
     def read(start: int, stop: int) -> Bytes:
-        if isinstance(source, _FileRows) and 2 * size < tensor.row_bytes:
+        if isinstance(source, _FileRows) and 2 * size <= tensor.row_bytes:
             return source.parts(start, stop, skipped, size)
         return np.ascontiguousarray(source(start, stop)[:, skipped : skipped + size])
 

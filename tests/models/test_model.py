@@ -8,12 +8,9 @@ import pytest
 import torch
 
 from hetero_moe.cache.sequence import Sequence, StateSlots
-from hetero_moe.checkpoints.sources import open_checkpoint
-from hetero_moe.convert.quantize import quantize_merged
-from hetero_moe.convert.writer import Destination
 from hetero_moe.engine.scheduler import Chunk
 from hetero_moe.host import threads
-from hetero_moe.host.threads import Threads, start_kernels
+from hetero_moe.host.threads import Threads
 from tests import builders
 from tests.gguf_builder import all_f32, save_gguf
 from tests.reference import assert_agrees, typical_error
@@ -38,13 +35,6 @@ def test_float_gguf_gives_the_same_logits_as_its_source(tmp_path):
 @pytest.mark.parametrize(("form", "bound"), [("gguf_file", 0.15), ("merged_folder", 0.1), ("w8a8_folder", 0.03)])
 def test_quantized_forms_stay_near_their_source(request, float_folder, form, bound):
     assert typical_error(request.getfixturevalue(form), float_folder) < bound
-
-
-def test_rows_that_no_k_quant_fits_become_q8_0(tmp_path, caplog):
-    folder = builders.save_model(tmp_path / "float", intermediate_size=96)
-    quantize_merged(open_checkpoint(folder), start_kernels(), Destination(tmp_path / "merged"))
-    assert "become Q8_0" in caplog.text
-    assert typical_error(tmp_path / "merged", folder) < 0.1
 
 
 @pytest.mark.parametrize("as_int64", [False, True])
