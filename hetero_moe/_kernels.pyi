@@ -13,6 +13,9 @@ PAGE_SIZE: int
 MAX_HEAD_DIM: int
 MAX_DRAFTS: int
 LAYOUT_VERSION: int
+THREAD_SCRATCH_BYTES: int
+NOT_FINITE: int
+NONE_ALLOWED: int
 
 def supported_isas() -> list[str]: ...
 def binding_error(node: int) -> int: ...
@@ -29,6 +32,12 @@ def unpack_levels(packing: Packing, packed: _Bytes, levels: _Bytes) -> None: ...
 def pack_blocks(type: str, headers: _Bytes, levels: _Bytes, flip: int, out: _Bytes) -> None: ...
 def widen_fp8(weights: _Bytes, scales: _Floats, width: int, out: NDArray[np.uint16]) -> None: ...
 
+class TracedJob:
+    label: str
+    read_bytes: int
+    serial_seconds: float
+    seconds: list[list[float]]
+
 class Context:
     def __init__(self, nodes: list[tuple[int, list[int]]], isa: str) -> None: ...
     @property
@@ -41,6 +50,10 @@ class Context:
     def bound_nodes(self) -> list[int]: ...  # -1 where memory is not bound
     @property
     def tasks(self) -> int: ...
+    @property
+    def shared_scratch_bytes(self) -> int: ...
+    def restart_trace(self) -> list[TracedJob]: ...  # returns the trace so far; the pool runs on one thread for good
+    def make_resident(self, zeros: _Bytes) -> None: ...
     def quantize(self, type: str, source_type: str, source: _Bytes, out: _Bytes) -> None: ...
     def int8_rate(self) -> float: ...
 
@@ -110,8 +123,35 @@ class CallbackThread:
     def __init__(self, set_context: int, context: int, process: int) -> None: ...
 
 class KvCache:
-    def __init__(self, pages: int, heads: int, key_dim: int, value_dim: int, is_latent: bool) -> None: ...
-    def page(self, page: int) -> _Bytes: ...  # the memory itself
+    page_bytes: int
+    def __init__(
+        self, context: Context, pages: int, heads: int, key_dim: int, value_dim: int, is_latent: bool
+    ) -> None: ...
+    def read_page(self, page: int, out: _Bytes) -> None: ...
+    def write_page(self, page: int, data: _Bytes) -> None: ...
+
+class SamplingRule:
+    def __init__(
+        self,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+        repetition_penalty: float,
+        presence_penalty: float,
+        frequency_penalty: float,
+    ) -> None: ...
+
+class Sampler:
+    def __init__(self, rule: SamplingRule, seed: int, prompt: list[int], biases: list[tuple[int, float]]) -> None: ...
+
+# A draw is a sampler, its logits, a bit mask of the allowed tokens, and the banned ones.
+def sample(context: Context, draws: list[tuple[Sampler, _Floats, _Bytes | None, list[int]]]) -> list[int]: ...
+
+# A question is logits, a token and a number of alternatives. Its answer has the fields of `Logprobs`.
+def logprobs(
+    context: Context, questions: list[tuple[_Floats, int, int]]
+) -> list[tuple[float, int, list[tuple[int, float]]]]: ...
 
 class RouteRule:
     def __init__(

@@ -8,7 +8,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, NonNegativeInt
 
@@ -18,10 +18,17 @@ from hetero_moe.placement.ranges import parse_ranges
 from hetero_moe.placement.rules import Rules, read_rules
 
 DEFAULT_PORT = 10002
+PREFETCH_BYTES = 256 << 20  # of pages on their way from --kv-cache-dir; and as much of snapshots
 # The groups of vendor ops that --plain-ops can replace with unfused torch ops.
 FUSED_OPS = ("matmul", "norm", "rotary", "swiglu", "routing", "attention", "latent-cache")
 
 Quantization = Literal["auto", "none", "ascend"]
+# The first are those that a float checkpoint can be quantized to.
+MadeType = Literal["Q4_K_M", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0"]
+EXPERT_TYPES = (
+    *get_args(MadeType), "Q4_0", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S",
+    "MXFP4", "NVFP4", "INT4", "W4A8", "W8A8",
+)  # fmt: skip
 Speculation = Literal["auto", "off", "ngram", "mtp"]
 
 
@@ -63,10 +70,19 @@ def _op_names(ops: Any) -> Any:
     return names
 
 
-def _expert_count(count: Any) -> Any:
-    if count != "auto" and not re.fullmatch(r"[0-9]{1,6}", str(count)):
-        raise InputError(f"--device-experts {count}: expected a number for each layer, or auto")
-    return count
+def _count_or_auto(flag: str, what: str) -> BeforeValidator:
+    def check(count: Any) -> Any:
+        if count != "auto" and not re.fullmatch(r"[0-9]{1,6}", str(count)):
+            raise InputError(f"{flag} {count}: expected a number {what}, or auto")
+        return count
+
+    return BeforeValidator(check)
+
+
+def _expert_type(name: Any) -> Any:
+    if name is not None and str(name).upper() not in EXPERT_TYPES:
+        raise InputError(f"--expert-type {name}: the types are {', '.join(EXPERT_TYPES)}")
+    return name and name.upper()
 
 
 def _rule_file(rules: Any) -> Any:
@@ -78,6 +94,7 @@ def _site_list(sites: Any) -> Any:
     return re.findall(r"(?:\[[\da-fA-F:]+\]|[^\s,\[\]\"'])+", sites) if isinstance(sites, str) else sites
 
 
+_CountOrAuto = Annotated[NonNegativeInt | Literal["auto"], Cli(typed_as=str, metavar="N|auto")]
 _Sites = Annotated[tuple[str, ...], BeforeValidator(_site_list), Cli(typed_as=str)]
 
 
@@ -105,8 +122,12 @@ class DeviceOptions(ThreadOptions, frozen=True):
     plain_ops: Annotated[frozenset[str], BeforeValidator(_op_names), Cli(typed_as=str)] = Field(
         default=frozenset(), description=f"Replace an NPU's fused ops with unfused ones; any of {','.join(FUSED_OPS)}."
     )
-    watchdog_timeout: float = Field(
-        default=300, ge=0.001, le=1e6, description="Seconds that a card waits for one layer's CPU experts."
+    watchdog_timeout: float | None = Field(
+        default=None,
+        ge=0.001,
+        le=1e6,
+        description="Seconds that a card waits for one layer's CPU experts, and that the engine may show no progress. "
+        "Default: 300 and 30.",
     )
 
     @property
@@ -114,9 +135,13 @@ class DeviceOptions(ThreadOptions, frozen=True):
         return self.use_cuda_graph and not self.enforce_eager
 
     @property
+    def handoff_timeout_s(self) -> float:
+        return self.watchdog_timeout or 300
+
+    @property
     def stall_timeout_s(self) -> float:
         """How long the engine, or one of its ranks, may show no progress before it counts as stuck."""
-        return min(max(self.watchdog_timeout, 2), 30)
+        return max(self.watchdog_timeout or 30, 2)
 
 
 class EngineOptions(DeviceOptions, frozen=True):
@@ -125,6 +150,13 @@ class EngineOptions(DeviceOptions, frozen=True):
     quantization: Quantization = Field(
         default="auto",
         description="auto: quantize a float checkpoint once, into a cache. none: run it as it is. ascend: as auto.",
+    )
+    expert_type: Annotated[str | None, BeforeValidator(_expert_type), Cli(typed_as=str)] = Field(
+        default=None,
+        description="What float experts are quantized to. A plan or a rehearsal takes any, such as IQ2_S or W4A8.",
+    )
+    load_format: Literal["auto", "dummy", "real"] = Field(
+        default="auto", description="dummy rehearses the model with random weights, and needs only its config.json."
     )
     rules: Annotated[
         InstanceOf[Rules] | None, BeforeValidator(_rule_file), Cli(("--optimize-config-path",), typed_as=Path)
@@ -160,9 +192,12 @@ class EngineOptions(DeviceOptions, frozen=True):
     gpu_memory_utilization: float = Field(
         default=0.9, ge=0, le=1, description="The share of a card's memory that may be filled."
     )
-    device_experts: Annotated[
-        NonNegativeInt | Literal["auto"], BeforeValidator(_expert_count), Cli(typed_as=str, metavar="N|auto")
-    ] = Field(default=0, description="Keep each layer's N most used CPU experts on the card too.")
+    device_experts: Annotated[_CountOrAuto, _count_or_auto("--device-experts", "for each layer")] = Field(
+        default=0, description="Keep each layer's N most used CPU experts on the card too."
+    )
+    device_expert_layers: Annotated[_CountOrAuto, _count_or_auto("--device-expert-layers", "of layers")] = Field(
+        default="auto", description="Move N layers' experts to the card. auto: as few as the host's memory requires."
+    )
     streamed_prefill_tokens: int = Field(
         default=8192, ge=0, le=65536, description="The longest step whose CPU experts are sent to the card. 0: never."
     )
@@ -206,6 +241,8 @@ class EngineOptions(DeviceOptions, frozen=True):
         """Refuses options that contradict each other."""
         if self.max_num_batched_tokens < self.max_num_seqs:
             raise InputError("--max-num-batched-tokens must be at least --max-num-seqs")
+        if self.expert_type and self.quantization == "none":
+            raise InputError("--expert-type quantizes the experts, which --quantization none forbids")
         if self.kv_cache_dir and not self.enable_prefix_caching:
             raise InputError("--kv-cache-dir is a part of the prefix cache, which has been switched off")
 
@@ -260,4 +297,10 @@ class LocalOptions(TextOptions, EngineOptions, frozen=True):
 class ServeOptions(LocalOptions, HttpOptions, frozen=True):
     """Those of `serve`. `plan` and `bench` take them all too, so that one launch line works for all three."""
 
+    prefill_share: float = Field(
+        default=0.7,
+        ge=0.01,
+        le=1,
+        description="The share of its speed that a long prompt keeps beside replies.",
+    )
     config: Path | None = Field(default=None, description="A YAML file of these flags, or KTransformers' config.yaml.")

@@ -10,6 +10,7 @@ from hetero_moe.api.access import Access
 from hetero_moe.api.listener import bind
 from hetero_moe.api.server import create_app
 from hetero_moe.api.service import Service
+from hetero_moe.convert.servable import Servable
 from hetero_moe.engine.messages import Failure, Limits, Output
 from hetero_moe.options import TextOptions
 from hetero_moe.serving.client import Batch
@@ -44,7 +45,7 @@ class ScriptedEngine:
 @contextmanager
 def scripted_server(model, template=None, **access):
     """Yields its URL and its engine."""
-    frontend = Frontend(TextSetup(model, TextOptions(chat_template=template)), Limits(331, 5000))
+    frontend = Frontend(TextSetup(Servable(model), TextOptions(chat_template=template)), Limits(331, 5000))
     engine, listener = ScriptedEngine(frontend.tokenizer), bind("127.0.0.1", 0)
     app = create_app(Service("small", frontend, engine, 9), Access(**access))
     server = uvicorn.Server(uvicorn.Config(app, log_config=None))

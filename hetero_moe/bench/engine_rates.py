@@ -1,17 +1,38 @@
 """Prefill and decode rates of a loaded engine, beside what this machine's memory and int8 units allow."""
 
-import random
 import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
+from hetero_moe.devices.ops import PAGE_SIZE, pages_for
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import Failure, Request, Sampling
 from hetero_moe.errors import InputError
 from hetero_moe.planning.ceilings import CeilingMeter
 
-DECODE_PROMPT_TOKENS = 16
+_DECODE_PROMPT_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Cases:
+    prompts: list[int]  # the lengths of the prefill cases
+    output: int  # steps in a decode case
+    batches: list[int]  # the sizes of the decode cases
+    depth: int  # tokens that each request is taken to have in its cache already
+    rounds: int
+
+    @property
+    def longest(self) -> int:
+        return self.depth + max(*self.prompts, _DECODE_PROMPT_TOKENS + self.output) + 1
+
+    @property
+    def kv_tokens(self) -> int:
+        """With which no request waits for room."""
+        decoded = PAGE_SIZE * pages_for(self.depth + _DECODE_PROMPT_TOKENS + self.output + 1)
+        return max(self.longest, max(self.batches) * decoded)
 
 
 @dataclass(frozen=True)
@@ -23,11 +44,21 @@ class Result:
     macs: float
 
 
-def _timed_steps(engine: Engine, rng: random.Random, requests: int, prompt: int, output: int) -> list[float]:
-    """The time of the whole prefill, then that of each decode step."""
+def add_requests(engine: Engine, rng: np.random.Generator, requests: int, depth: int, prompt: int, output: int) -> None:
+    """Of random tokens. The first `depth` count as computed, since the cache's values cost no time."""
     for id in range(requests):
-        tokens = [rng.randrange(engine.limits.vocab_size) for _ in range(prompt)]
+        tokens = rng.integers(engine.limits.vocab_size, size=depth + prompt).tolist()
         engine.add(Request(id, tokens, Sampling(max_tokens=output, temperature=0)))
+    while depth and engine.scheduler.waiting:
+        engine.scheduler.admit()
+        for sequence in (each for each in engine.scheduler.running if not each.computed):
+            engine.cache.prepare(sequence, depth)
+            engine.cache.commit(sequence, depth)
+
+
+def _timed_steps(engine: Engine, rng: np.random.Generator, requests: int, depth: int, prompt: int, output: int) -> list[float]:
+    """The time of the whole prefill, then that of each decode step."""
+    add_requests(engine, rng, requests, depth, prompt, output)
     times, start = [], time.perf_counter()
     while not engine.is_idle:
         if results := engine.step():
@@ -39,28 +70,26 @@ def _timed_steps(engine: Engine, rng: random.Random, requests: int, prompt: int,
     return times
 
 
-def run_cases(
-    engine: Engine, meter: CeilingMeter, prompts: list[int], output: int, batches: list[int], rounds: int
-) -> Iterator[Result]:
+def run_cases(engine: Engine, meter: CeilingMeter, cases: Cases) -> Iterator[Result]:
     """The ceilings are measured again before each round."""
-    rng = random.Random(0)
+    rng = np.random.default_rng(0)
 
     def median_seconds(requests: int, prompt: int, output: int) -> float:
         times = []
-        for _ in range(rounds):
+        for _ in range(cases.rounds):
             meter.measure()
-            prefill, *decode = _timed_steps(engine, rng, requests, prompt, output + 1)
+            prefill, *decode = _timed_steps(engine, rng, requests, cases.depth, prompt, output + 1)
             times.append(statistics.mean(decode) if output else prefill)
         return statistics.median(times)
 
     def result(case: str, seconds: float, tokens: int, logit_rows: int, context: float) -> Result:
-        read, macs = engine.cost.of(tokens, logit_rows, context)
+        read, macs = engine.cost.of(tokens, logit_rows, cases.depth + context)
         meter.note(read / seconds, macs / seconds)
         return Result(case, tokens, seconds, read, macs)
 
-    _timed_steps(engine, rng, 1, min(prompts), 1)  # touches the buffers
-    for prompt in prompts:
+    _timed_steps(engine, rng, 1, 0, _DECODE_PROMPT_TOKENS, 1)  # a device's first step may be slow
+    for prompt in cases.prompts:
         yield result(f"prefill-{prompt}", median_seconds(1, prompt, 0), prompt, 1, prompt / 2)
-    for size in batches:
-        seconds = median_seconds(size, DECODE_PROMPT_TOKENS, output)
-        yield result(f"decode-{size}", seconds, size, size, DECODE_PROMPT_TOKENS + output / 2)
+    for size in cases.batches:
+        seconds = median_seconds(size, _DECODE_PROMPT_TOKENS, cases.output)
+        yield result(f"decode-{size}", seconds, size, size, _DECODE_PROMPT_TOKENS + cases.output / 2)

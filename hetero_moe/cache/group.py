@@ -1,7 +1,7 @@
 """What the cache manager asks of each kind of cache."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from hetero_moe.cache.sequence import Sequence
@@ -15,8 +15,13 @@ class Store(Protocol):
     def keep(self, key: bytes, page: int) -> None:
         """Copies it now, unless the store has it already."""
 
+    def prefetch(self, keys: Iterable[bytes]) -> None:
+        """Starts to read the first few on other threads, and forgets any that were asked for before and not now."""
+
+    def is_ready(self, key: bytes) -> bool: ...
+
     def restore(self, key: bytes, page: int) -> str | None:
-        """Returns the tier that it came from, or None if it could not be read."""
+        """For one that is ready. Returns the tier that it came from, or None if it could not be read."""
 
 
 class Group(ABC):

@@ -77,13 +77,15 @@ class PagedGroup(Group):
         """A page is read into the sequence's own and published, so that it is an ordinary hit from then on."""
         if not self._store:
             return set()
+        wanted = (sequence.key(index) for sequence, hit in hits.items() for index in _pages_filled(sequence, hit))
+        self._store.prefetch(key for key in wanted if not self._is_in_pool(key))
         waiting, budget = set(), _RESTORED_PAGES
         for sequence, hit in hits.items():
             for index in _pages_filled(sequence, hit):
                 key, page = sequence.key(index), sequence.pages[index]
                 if self._is_in_pool(key):
                     continue
-                if not budget:
+                if not budget or not self._store.is_ready(key):
                     waiting.add(sequence)
                     break
                 budget -= 1

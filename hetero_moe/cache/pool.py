@@ -17,7 +17,7 @@ class PagePool:
 
     def __init__(self, pages: int) -> None:
         self.size = pages
-        self._blank = list(reversed(range(pages)))  # a stack: reusing warm pages keeps untouched ones unmapped
+        self._blank = list(reversed(range(pages)))  # a stack, so that a sequence's pages are mostly in a row
         self._holders = [0] * pages
         self._by_key: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}

@@ -124,15 +124,22 @@ class StateGroup(Group):
         self._unsaved.clear()
 
     def restore(self, hits: Mapping[Sequence, int]) -> set[Sequence]:
-        for sequence, hit in hits.items():
-            if not self._store or self._find(sequence, hit) is not None or not self.pool.available:
+        if not self._store:
+            return set()
+        keys = {each: _key(each, hit) for each, hit in hits.items() if self._find(each, hit) is None}
+        self._store.prefetch(keys.values() if self.pool.available else ())
+        waiting = set()
+        for sequence, key in keys.items():
+            if self.pool.find(key) is not None or not self.pool.available:
+                continue
+            if not self._store.is_ready(key):
+                waiting.add(sequence)
                 continue
             self._drop_restored(sequence)
-            key = _key(sequence, hit)
             snapshot = self._restored[sequence] = self._take()
             if self._store.restore(key, self._first_snapshot + snapshot):
                 self.pool.publish(snapshot, key)
-        return set()
+        return waiting
 
     def _start(self, sequence: Sequence) -> None:
         sequence.state = StateSlots(self._free.pop())

@@ -1,16 +1,22 @@
 """The prefix cache beyond the device: the latest pages and snapshots in host memory, and all of them on disk."""
 
 import hashlib
+import itertools
 import json
 import queue
 import threading
 from collections import OrderedDict
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
 
 from hetero_moe.cache.disk import FORMAT_VERSION, PageFiles
 from hetero_moe.cache.memory import Unit
+from hetero_moe.options import PREFETCH_BYTES
 from hetero_moe.weights.tensor import Bytes
+
+_READERS = 4
 
 
 class Memory(Protocol):
@@ -29,6 +35,7 @@ class PrefixStore:
         self._room, self._least_room, self._used = host_bytes, 0, 0
         self._unwritten: set[str] = set()
         self._queue: queue.Queue[str | None] = queue.Queue()
+        self.readers = ThreadPoolExecutor(_READERS, "hm-pages")
         threading.Thread(target=self._write, daemon=True).start()
 
     def of(self, unit: Unit) -> "UnitStore":
@@ -81,6 +88,7 @@ class UnitStore:
         self._sizes = [len(part) for part in store.memory.read_cache(unit, 0)]
         self._salt = json.dumps([FORMAT_VERSION, store.cache_key, unit, self._sizes], sort_keys=True).encode()
         self.entry_bytes = sum(self._sizes)
+        self._reads: dict[str, Future[list[Bytes] | None]] = {}
 
     def has(self, key: bytes) -> bool:
         return (name := self._name(key)) in self._store.recent or self._store.files.has(name)
@@ -92,10 +100,24 @@ class UnitStore:
         elif self._store.make_room(self.entry_bytes):
             self._store.add(self._name(key), self._store.memory.read_cache(self._unit, page))
 
+    def prefetch(self, keys: Iterable[bytes]) -> None:
+        store = self._store
+        on_disk = (name for key in keys if (name := self._name(key)) not in store.recent)
+        names = dict.fromkeys(itertools.islice(on_disk, max(1, PREFETCH_BYTES // self.entry_bytes)))
+        for name in self._reads.keys() - names.keys():
+            self._reads.pop(name).cancel()
+        for name in names:
+            if name not in self._reads:
+                self._reads[name] = store.readers.submit(store.files.read, name, self._sizes)
+
+    def is_ready(self, key: bytes) -> bool:
+        name = self._name(key)
+        return name in self._store.recent or (name in self._reads and self._reads[name].done())
+
     def restore(self, key: bytes, page: int) -> str | None:
         store, name = self._store, self._name(key)
         tier = "host" if name in store.recent else "disk"
-        if not (parts := store.recent.get(name) or store.files.read(name, self._sizes)):
+        if not (parts := store.recent.get(name) or self._reads.pop(name).result()):
             return None
         store.memory.write_cache(self._unit, page, parts)
         return tier

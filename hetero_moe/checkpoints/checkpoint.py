@@ -24,6 +24,7 @@ class Kind(StrEnum):
     GPTQ_AWQ = "a GPTQ or AWQ checkpoint"
     FP8 = "an FP8 checkpoint"
     FLOAT = "a float checkpoint"
+    RANDOM = "random values"
 
     @property
     def is_float(self) -> bool:
@@ -31,7 +32,7 @@ class Kind(StrEnum):
 
     @property
     def has_hf_names(self) -> bool:
-        return self not in (Kind.MERGED, Kind.KTRANSFORMERS, Kind.GGUF)
+        return self not in (Kind.MERGED, Kind.KTRANSFORMERS, Kind.GGUF, Kind.RANDOM)
 
 
 @dataclass(frozen=True)

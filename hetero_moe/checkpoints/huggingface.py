@@ -48,7 +48,7 @@ def read_description(folder: Path) -> dict[str, Any]:
     return {key: value for file in files for key, value in read_json_object(file).items()}
 
 
-def _quantization_config(path: Path) -> dict[str, Any]:
+def quantization_config(path: Path) -> dict[str, Any]:
     config = read_json_object(path)
     nested = config.get("text_config")
     found = config.get("quantization_config") or (
@@ -76,7 +76,7 @@ def take_inventory(folder: Path, tensors: Mapping[str, Tensor], spec: ModelSpec)
     needed = {_usual_name(name, layers): each for name, each in tensors.items() if not _UNNEEDED.search(name)}
     inventory = Inventory(folder, needed)
     config_path = folder / "config.json"
-    quantization, is_gptq_awq = _quantization_config(config_path), any(name.endswith(".qweight") for name in tensors)
+    quantization, is_gptq_awq = quantization_config(config_path), any(name.endswith(".qweight") for name in tensors)
     settings = gptq_awq.read_settings(quantization, config_path) if is_gptq_awq else None
     params = [*spec.untied().params(), *spec.mtp_params()]
     cols = {name: each.shape[-1] for each in params for name in (each.hf_name, each.hf_fused and each.hf_fused.name)}

@@ -53,7 +53,9 @@ class _Checker:
 
         def compute() -> None:
             try:
-                checksum.set_result(known_checksum(shard, since_boot=True))
+                found = known_checksum(shard, since_boot=True)
+                drop_from_page_cache(shard.path)
+                checksum.set_result(found)
             except Exception as error:
                 checksum.set_exception(error)
 
@@ -70,6 +72,9 @@ class _Shard(SourceFile):
     def open_rows(self) -> AbstractContextManager[BufferedIOBase]:
         self.checker.note_read(self)
         return self.open()
+
+    def done_with(self, file: BufferedIOBase, offset: int, size: int) -> None:
+        """The checker has yet to read it, and then drops it from the page cache."""
 
     def confirm(self) -> None:
         super().confirm()

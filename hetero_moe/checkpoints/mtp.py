@@ -31,7 +31,8 @@ def _with_mtp(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def for_speculation(checkpoint: Checkpoint, speculation: Speculation) -> Checkpoint:
-    if speculation != "mtp" and not (speculation == "auto" and checkpoint.mtp):
+    is_wanted = speculation == "mtp" or (speculation == "auto" and checkpoint.mtp)
+    if checkpoint.spec.runs_mtp or not is_wanted:
         return checkpoint
     try:
         return _with_mtp(checkpoint)

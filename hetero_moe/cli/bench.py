@@ -1,17 +1,20 @@
 """`hetero-moe bench`"""
 
 import math
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from hetero_moe import _kernels
-from hetero_moe.bench.engine_rates import DECODE_PROMPT_TOKENS, run_cases
+from hetero_moe.bench.engine_rates import Cases, run_cases
 from hetero_moe.bench.expert_rates import layer_rates
 from hetero_moe.cli.bench_server import bench_server
 from hetero_moe.cli.flags import ModelChoice, with_flags
 from hetero_moe.cli.remote import Remote
-from hetero_moe.convert.servable import servable
+from hetero_moe.convert.estimate import bare_config
+from hetero_moe.convert.hubs import is_hub_id
+from hetero_moe.convert.servable import RANDOM_WEIGHTS, servable
 from hetero_moe.devices.select import check_device
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig
@@ -54,9 +57,14 @@ def bench(
         list[int] | None,
         Option(min=1, max=32, help="Requests in a decode case; may be repeated. Default: 1 and 4; or 4."),
     ] = None,
+    depth: Annotated[
+        int, Option(min=0, help="Each case starts after so many tokens of context, which are skipped and not computed.")
+    ] = 0,
     rounds: Annotated[int, Option(min=1, help="Each figure is the median of this many runs.")] = 5,
 ) -> None:
-    """Measure a model's prefill and decode beside this machine's ceilings; with no model, the expert layer alone."""
+    """Measure a model's prefill and decode beside this machine's ceilings; with no model, the expert layer alone.
+
+    A config.json or a hub id is rehearsed with random weights, unless --load-format is real."""
     if url and model.is_given:
         raise InputError("name a model or a --url, not both")
     if url:
@@ -65,7 +73,9 @@ def bench(
         return
     check_device(options)
     if model.is_given:
-        _whole_model(model.name, options, prompt_tokens or [512], output_tokens or 64, batch or [1, 4], rounds)
+        _whole_model(
+            model.name, options, Cases(prompt_tokens or [512], output_tokens or 64, batch or [1, 4], depth, rounds)
+        )
     else:
         _expert_layer(_start_pool(options), rounds)
 
@@ -74,26 +84,31 @@ def _start_pool(options: DeviceOptions) -> _kernels.Context:
     return start_kernels(options.threads, options.isa, options.numa_nodes)
 
 
-def _whole_model(
-    name: str, options: EngineOptions, prompts: list[int], output_tokens: int, batches: list[int], rounds: int
-) -> None:
+def _whole_model(name: str, options: EngineOptions, cases: Cases) -> None:
     """The cases decide the context and the batch. Drafts are off, since the prompts are random tokens."""
+    changes = {"max_model_len": cases.longest, "max_num_seqs": max(cases.batches), "speculation": "off"}
+    changes["kv_cache_tokens"] = max(options.kv_cache_tokens or 0, cases.kv_tokens)
+    if cases.depth:
+        changes |= {"enable_prefix_caching": False, "kv_cache_dir": None}  # skipped tokens must reach no cache
+    if options.load_format == "auto" and (is_hub_id(name) or bare_config(Path(name).expanduser())):
+        changes["load_format"] = "dummy"
+    options = options.model_copy(update=changes)
     served = servable(name, options)
-    length = max(*prompts, DECODE_PROMPT_TOKENS + output_tokens) + 1
-    options = options.model_copy(update={"max_model_len": length, "max_num_seqs": max(batches), "speculation": "off"})
     engine = Engine(start_worker(EngineConfig(served, options, options.first_rank())))
     read, macs = engine.cost.of(1, 1, 0)
     print(f"A decoded token: {read / 1e6:,.0f} MB of weights, {macs / 1e6:,.0f} M multiply-adds", flush=True)
     meter = CeilingMeter(engine.worker.device.context, engine.worker.host.available_bytes() // 2)
     meter.measure()
     monitor = Monitor(engine, meter.best)
-    results = list(run_cases(engine, meter, prompts, output_tokens, batches, rounds))
+    results = list(run_cases(engine, meter, cases))
     _print_ceilings(meter.best)
     print(f"\n{'case':14} {'tokens/s':>9} {'ceiling':>9} {'reached':>8}  bound by")
     for each in results:
         least, bound = meter.best.least(each.read_bytes, each.macs)
         rate, ceiling = each.tokens / each.seconds, each.tokens / least if least else math.inf
-        print(f"{each.case:14} {rate:9.1f} {ceiling:9.1f} {rate / ceiling:8.0%}  {bound}")
+        print(f"{each.case:14} {rate:9.2f} {ceiling:9.2f} {rate / ceiling:8.0%}  {bound}")
+    if served.rehearsal:
+        print(f"\nThis was a rehearsal, in which {RANDOM_WEIGHTS}.", end="")
     print("\nCeilings are for the CPU's part, and for a batch whose tokens choose experts independently.")
     monitor.ceilings = meter.best
     print(f"Over all cases, {monitor.report().diagnosis}.")

@@ -1,6 +1,9 @@
 """`hetero-moe plan`"""
 
 import math
+import re
+import shlex
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -8,10 +11,13 @@ from typing import Annotated
 
 from typer import Option
 
-from hetero_moe.checkpoints.checkpoint import Checkpoint
+from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
 from hetero_moe.checkpoints.mtp import for_speculation
 from hetero_moe.checkpoints.sharding import shard
 from hetero_moe.cli.flags import ModelChoice, with_flags
+from hetero_moe.convert.estimate import Estimate, open_or_estimate
+from hetero_moe.convert.hubs import locate_config
+from hetero_moe.convert.rehearsal import open_rehearsal
 from hetero_moe.devices.ascend.traits import ASCEND
 from hetero_moe.devices.card.traits import Card
 from hetero_moe.devices.cuda.traits import CUDA
@@ -24,13 +30,15 @@ from hetero_moe.host.topology import Host
 from hetero_moe.options import EngineOptions, ServeOptions
 from hetero_moe.planning.ceilings import Ceilings, measure_ceilings
 from hetero_moe.planning.cost import StepCost
-from hetero_moe.planning.estimate import open_or_estimate
 from hetero_moe.planning.footprint import host_weights
-from hetero_moe.planning.machine import Hardware, read_hardware, this_machine
+from hetero_moe.planning.machine import USUAL_CARD_GB_S, Hardware, read_hardware, this_machine
 from hetero_moe.planning.placement import place
-from hetero_moe.planning.plan import Plan, make_plan
+from hetero_moe.planning.plan import Plan
+from hetero_moe.planning.remedies import Planner, Remedy
 from hetero_moe.planning.spare_room import spare_room
+from hetero_moe.planning.speeds import speed_of
 from hetero_moe.weights.params import Role
+from hetero_moe.weights.weight import sizes_by_type
 
 Row = tuple[str, str]
 
@@ -48,58 +56,59 @@ def plan(
     if not hardware:
         check_device(options)
     described = read_hardware(hardware) if hardware else None
-    checkpoint = open_or_estimate(model.name, quantizes=options.quantization != "none")
-    checkpoint = for_speculation(checkpoint, options.speculation)
-    result, card, ceilings = _plan_for(described, checkpoint, options) if described else _plan_here(checkpoint, options)
+    path = locate_config(model.name, with_tokenizer=False)
+    estimate = (
+        Estimate(open_rehearsal(path, options)) if options.load_format == "dummy" else open_or_estimate(path, options)
+    )
+    checkpoint = for_speculation(estimate.checkpoint, options.speculation)
+    planner, ceilings = _described(described, options) if described else _this_machine(checkpoint, options)
+    result = planner.plan(planner.placed(checkpoint, options), options)
+    card_gb_s = described.card_read_gb_s if described else USUAL_CARD_GB_S
 
     rows = [
         *_model_rows(checkpoint, options, hardware),
+        *_disk_rows(estimate),
         *_memory_rows(result),
-        *_speed_rows(result, ceilings, options.max_num_batched_tokens),
-        *(_spare_room_rows(result, card, options) if card else ()),
+        *_speed_rows(result, ceilings, card_gb_s, options.max_num_batched_tokens),
+        *(_spare_room_rows(result, planner.card, options) if planner.card else ()),
+        *(_remedy_rows(planner.remedies(checkpoint, options)) if result.refusal else ()),
     ]
     for label, text in rows:
-        print(f"{label + ':':16}{text}")
-    caveat = " They leave out the card's time." if card else ""
-    print(f"\nWorking memory and speeds are estimates. The speeds are ceilings, which no real run reaches.{caveat}")
+        print(f"{label + ':' if label else '':16}{text}")
+    print("\nWorking memory and speeds are estimates. `hetero-moe bench` measures speeds, from a config alone.")
     if result.refusal:
         raise InputError(f"it does not fit: {result.refusal}")
 
 
-def _plan_for(hardware: Hardware, checkpoint: Checkpoint, options: EngineOptions) -> tuple[Plan, Card | None, Ceilings]:
-    machine, parallel = hardware.machine(), options.first_rank()
+def _described(hardware: Hardware, options: EngineOptions) -> tuple[Planner, Ceilings]:
+    machine, kind = hardware.machine(), hardware.card if options.device == "auto" else options.device
     if options.device in ("npu", "cuda") and not machine.card:
         raise InputError(f"--device {options.device}: that hardware has no card_memory_gb")
-    card = None
-    if machine.card and options.device != "cpu":
-        card = CUDA if options.device == "cuda" else ASCEND
-    else:
-        machine = replace(machine, card=None)
-    placed = place(checkpoint, options, parallel, card, start_kernels(1))
-    ceilings = Ceilings(1e9 * hardware.read_gb_s, 1e9 * (hardware.int8_gmac_s or math.inf))
-    return make_plan(placed, options, parallel, card, machine), card, ceilings
+    card = {"npu": ASCEND, "cuda": CUDA}.get(kind) if machine.card else None
+    planner = Planner(options.first_rank(), card, machine if card else replace(machine, card=None), start_kernels(1))
+    return planner, Ceilings(1e9 * hardware.read_gb_s, 1e9 * (hardware.int8_gmac_s or math.inf))
 
 
-def _plan_here(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Plan, Card | None, Ceilings]:
+def _this_machine(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Planner, Ceilings]:
     host, parallel = Host.current(), options.first_rank()  # before the device narrows this thread's CPUs
-    device = open_device(options, parallel, options.rules)
-    placed, cached_bytes = place(checkpoint, options, parallel, device.card, device.context), 0
+    device, cached_bytes = open_device(options, parallel, options.rules), 0
     if options.expert_cache:
-        own = host_weights(shard(placed, parallel), device.card)
+        own = host_weights(
+            shard(place(checkpoint, options, parallel, device.card, device.context), parallel), device.card
+        )
         cached_bytes = ExpertCache(options.expert_cache, device.context, checkpoint.cache_key(), own).provided_bytes
     threads = plan_threads(host, options.threads, options.numa_nodes, device.card is not None, parallel)
     machine = this_machine(host, threads, device.card_memory(), cached_bytes)
-    result = make_plan(placed, options, parallel, device.card, machine)
-    return result, device.card, measure_ceilings(device.context, host.available_bytes() // 4)
+    ceilings = measure_ceilings(device.context, host.available_bytes() // 4)
+    return Planner(parallel, device.card, machine, device.context), ceilings
 
 
 def _model_rows(checkpoint: Checkpoint, options: EngineOptions, hardware: Path | None) -> Iterator[Row]:
-    source = (
-        f"from the headers of {checkpoint.kind}" if checkpoint.files else "estimated: Q4_K_M experts, W8A8 the rest"
-    )
+    source = f"from the headers of {checkpoint.kind}" if checkpoint.files else "estimated"
     spec = checkpoint.spec
     in_mtp = sum(each.size for each in checkpoint.weights.values() if each.param.layer == spec.num_hidden_layers)
     yield "model", f"{spec.model_type}, {(checkpoint.parameter_count - in_mtp) / 1e9:,.1f} B parameters; sizes {source}"
+    yield "types", sizes_by_type(checkpoint.weights.values())
     if in_mtp:
         yield "MTP layer", f"{in_mtp / 1e9:,.1f} B more, counted below; --speculation ngram leaves it out"
     yield "machine", f"as described in {printable(str(hardware))}" if hardware else "this one, as measured now"
@@ -107,10 +116,24 @@ def _model_rows(checkpoint: Checkpoint, options: EngineOptions, hardware: Path |
         yield "ranks", f"tensor {parallel.tensor} x pipeline {parallel.pipeline}; a card's figures are the fullest's"
 
 
+def _disk_rows(estimate: Estimate) -> Iterator[Row]:
+    checkpoint = estimate.checkpoint
+    if checkpoint.kind is Kind.RANDOM:
+        yield "disk", "none: this is a rehearsal, whose layers share random weights"
+        return
+    stored = sum(file.stamp.size for file in checkpoint.files)
+    size = stored or checkpoint.nbytes + sum(tensor.nbytes for tensor in checkpoint.mtp.values())
+    source = f"; to quantize them here, {estimate.source_bytes / 1e9:.1f} GB more for the original"
+    yield "disk", f"{size / 1e9:.1f} GB for these weights{source if estimate.source_bytes else ''}"
+
+
 def _memory_rows(plan: Plan) -> Iterator[Row]:
     footprint = plan.footprint
     experts = sum(each.nbytes for each in footprint.on_host if each.param.role is Role.EXPERTS)
     yield "CPU experts", f"{experts / 1e9:.2f} GB ({experts / 2**30:.1f} GiB)" if experts else "none"
+    on_card = {each.param.layer for each in plan.checkpoint.experts if not each.on_host} if plan.card else ()
+    if on_card:
+        yield "card's experts", f"those of {len(on_card)} layers"
     for budget in plan.budgets:
         yield budget.where.removeprefix("the "), f"{budget.listing()}, of {budget.available / 1e9:.1f} GB available"
     size = f"{footprint.page_bytes // PAGE_SIZE:,} bytes a token"
@@ -127,21 +150,21 @@ def _memory_rows(plan: Plan) -> Iterator[Row]:
         yield "card's help", f"{plan.hot_experts} hot experts a layer; streamed prefill: {streaming}"
 
 
-def _speed_rows(plan: Plan, ceilings: Ceilings, step_tokens: int) -> Iterator[Row]:
-    cost = StepCost(plan.critical_path)
-    read_bytes, macs = cost.of(1, 1, 0)
+def _speed_rows(plan: Plan, ceilings: Ceilings, card_gb_s: float, step_tokens: int) -> Iterator[Row]:
+    read_bytes, macs = StepCost(plan.critical_path, plan.hot_experts).of(1, 1, 0)
     yield "a token", f"{read_bytes / 1e9:.2f} GB read from host memory, {macs / 1e9:.2f} G multiply-adds on the CPU"
     knows_int8 = math.isfinite(ceilings.int8_macs_per_s)
     int8 = f", {ceilings.int8_macs_per_s / 1e9:,.0f} int8 GMAC/s" if knows_int8 else ""
     yield "host's limits", f"{ceilings.read_bytes_per_s / 1e9:,.1f} GB/s{int8}"
-    if not read_bytes:
-        return
+    if plan.card:
+        yield "card's limit", f"{card_gb_s:,.0f} GB/s, as assumed"
     cases = {"decode": (1, 1, 0), "decode, 4": (4, 4, 0)}  # tokens, sequences and context
-    if knows_int8:
+    if knows_int8 and macs:
         cases["prefill"] = (step_tokens, 1, step_tokens // 2)
     for case, (tokens, sequences, context) in cases.items():
-        seconds, bound = ceilings.least(*cost.of(tokens, sequences, context))
-        yield case, f"at most {tokens / seconds:,.1f} tokens/s, bound by {bound}"
+        speed = speed_of(plan, ceilings, 1e9 * card_gb_s, tokens, sequences, context)
+        ceiling = f"; at most {speed.most:,.1f}, bound by the host's {speed.bound}" if speed.most else ""
+        yield case, f"likely {speed.likely:,.1f} tokens/s{' in all' if sequences > 1 else ''}{ceiling}"
 
 
 def _spare_room_rows(plan: Plan, card: Card, options: EngineOptions) -> Iterator[Row]:
@@ -151,4 +174,20 @@ def _spare_room_rows(plan: Plan, card: Card, options: EngineOptions) -> Iterator
     yield "spare room", f"for the experts of {layers}, beside {room.kv_tokens:,} KV tokens"
     if room.fitting_layers:
         name = rf"layers\.({'|'.join(map(str, room.fitting_layers))})\."
-        yield "as a rule", f"- {{match: {{name: '{name}', class: Experts}}, device: npu}}"
+        yield (
+            "as a rule",
+            f"- {{match: {{name: '{name}', class: Experts}}, device: {'cuda' if card is CUDA else 'npu'}}}",
+        )
+
+
+def _remedy_rows(remedies: list[Remedy]) -> Iterator[Row]:
+    """Of two equal flags the later counts, so a remedy's are added to the command as it was typed."""
+    words = zip(sys.argv[1:], sys.argv, strict=False)
+    typed = [
+        word for word, before in words if not re.match(r"--api.key", word) and not re.fullmatch(r"--api.key", before)
+    ]
+    if not remedies:
+        yield "no way out", "a shorter context, layers on a card and fewer bits are not enough"
+    for remedy in remedies:
+        yield "it would fit", f"with {remedy.what}:"
+        yield "", printable(shlex.join(["hetero-moe", *typed, *remedy.flags]))

@@ -9,11 +9,11 @@ from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.cli import common
 from hetero_moe.cli.flags import with_flags
 from hetero_moe.convert.hubs import locate
-from hetero_moe.convert.quantize import ExpertType, quantize_merged, quantize_w8a8
+from hetero_moe.convert.quantize import quantize_merged, quantize_w8a8
 from hetero_moe.convert.writer import Destination
 from hetero_moe.errors import InputError
 from hetero_moe.host.threads import start_kernels
-from hetero_moe.options import ThreadOptions
+from hetero_moe.options import MadeType, ThreadOptions
 from hetero_moe.progress import progress
 
 
@@ -26,7 +26,7 @@ def quantize(
         Literal["merged", "w8a8"], Option(help="merged: 4-bit experts, ready to serve. w8a8: msModelSlim's layout.")
     ] = "merged",
     expert_type: Annotated[
-        ExpertType | None,
+        MadeType | None,
         Option(case_sensitive=False, help="Of the routed experts. Default: Q4_K_M, a mix of Q4_K and Q6_K."),
     ] = None,
     overwrite: common.Overwrite = False,

@@ -14,13 +14,12 @@ from hetero_moe.convert.servable import model_name, servable
 from hetero_moe.devices.select import check_device
 from hetero_moe.engine.distributed.follower import follow
 from hetero_moe.engine.messages import EngineConfig
+from hetero_moe.engine.pacing import Pace
 from hetero_moe.options import ServeOptions
 from hetero_moe.progress import progress
 from hetero_moe.serving.client import EngineClient, EngineProcess
 
 log = logging.getLogger(__name__)
-
-_SHARED_STEP_S = 1
 
 
 @with_flags
@@ -44,18 +43,19 @@ def serve(model: ModelChoice, options: ServeOptions) -> None:
     with ExitStack() as stack:
         with answering_while_loading(listener, access) as startup:
             served = servable(name, options, partial(startup.report, "quantizing"))
-            config = EngineConfig(served, options, parallel, _SHARED_STEP_S)
+            config = EngineConfig(served, options, parallel, Pace(options.prefill_share))
             process = stack.enter_context(closing(EngineProcess(config)))
             # These take seconds to import, which now pass while the weights load.
             from hetero_moe.api import server
             from hetero_moe.api.service import Service
             from hetero_moe.serving.jobs import Frontend, TextSetup
 
-            text = TextSetup(served.path, options)
+            text = TextSetup(served, options)
             served.confirm()
             with progress("loading", partial(startup.report, "loading")) as report:
                 frontend = Frontend(text, process.wait_until_loaded(report))
             engine = EngineClient(process, frontend.vocabulary())
         most_requests = options.max_num_seqs + options.max_queue
-        service = Service(options.served_model_name or model_name(name), frontend, engine, most_requests)
+        served_name = options.served_model_name or model_name(name, served.rehearsal is not None)
+        service = Service(served_name, frontend, engine, most_requests)
         server.serve(service, listener, access, options.drain_timeout)

@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 
@@ -15,10 +14,11 @@ from hetero_moe.checkpoints.mtp import mtp_weights
 from hetero_moe.convert.writer import Contents, Destination, as_json, lay_out, write_folder, write_merged
 from hetero_moe.errors import InputError
 from hetero_moe.models.spec import ModelSpec
+from hetero_moe.options import MadeType
 from hetero_moe.weights.formats import safetensors_file
 from hetero_moe.weights.params import Role
 from hetero_moe.weights.quantizers import to_blocks, to_w8a8
-from hetero_moe.weights.tensor import FLOAT_TYPES, Bytes, Tensor
+from hetero_moe.weights.tensor import BLOCKS, FLOAT_TYPES, Bytes, Tensor
 from hetero_moe.weights.weight import Weight, named_tensors
 
 log = logging.getLogger(__name__)
@@ -26,23 +26,24 @@ log = logging.getLogger(__name__)
 # Raise its number when the same checkpoint would quantize to other bytes. Unfinished work then starts again, and the
 # copies that `serve` keeps are replaced.
 RECIPE = "quantize 3"
-ExpertType = Literal["Q4_K_M", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0"]
+_OUR_NAMES = {"INT4": "I4_32_BF16", "W4A8": "I4_256", "W8A8": "I8"}  # for checkpoints' types
 # For rows that are not a multiple of 256, unless four bits will do.
-_IN_BLOCKS_OF_32 = {"Q5_K": "Q5_0", "Q6_K": "Q8_0", "Q8_0": "Q8_0"}
+_IN_BLOCKS_OF_32 = {"Q5_K": "Q5_0", "Q6_K": "Q8_0", "I4_256": "I4_32"}
 _NUMBER = re.compile(r"\.(\d+|\{\})\.")  # of a layer or an expert, within a name
 
 
-def expert_types(spec: ModelSpec, wanted: ExpertType = "Q4_K_M") -> dict[str, str]:
+def expert_types(spec: ModelSpec, wanted: str = "Q4_K_M") -> dict[str, str]:
     """Q4_K_M is llama.cpp's mix, so that a model takes the memory that people plan for: six bits for about half of the
     down projections (the first and last eighth of the layers, and every third between), and four for the rest."""
-    types, count = {}, spec.num_hidden_layers
+    types, count, wanted = {}, spec.num_hidden_layers, _OUR_NAMES.get(wanted, wanted)
+    block = BLOCKS["Q4_K" if wanted == "Q4_K_M" else wanted][0]
     for layer in spec.with_mtp().running_layers:
         if not (routed := layer.routed_params()):
             continue
         depth = layer.index - count // 8
         is_sensitive = depth < 0 or layer.index >= 7 * count // 8 or depth % 3 == 2
         for param in (routed.gate, routed.up, routed.down):
-            if param.shape[-1] % 256:
+            if param.shape[-1] % block:
                 types[param.name] = _IN_BLOCKS_OF_32.get(wanted, "IQ4_NL")
             elif wanted == "Q4_K_M":
                 types[param.name] = "Q6_K" if is_sensitive and param is routed.down else "Q4_K"
@@ -67,7 +68,7 @@ def _quantized(weight: Weight, expert_types: Mapping[str, str], context: _kernel
 
 
 def quantized_mtp(
-    source: Checkpoint, context: _kernels.Context, expert_type: ExpertType = "Q4_K_M"
+    source: Checkpoint, context: _kernels.Context, expert_type: MadeType = "Q4_K_M"
 ) -> Mapping[str, Tensor]:
     """The MTP layer in the types of any other. One that cannot run is kept as it is, and `serve` will say why."""
     try:
@@ -90,7 +91,7 @@ def _with_float_experts(weight: Weight) -> Weight:
 
 
 def quantize_merged(
-    source: Checkpoint, context: _kernels.Context, destination: Destination, expert_type: ExpertType | None = None
+    source: Checkpoint, context: _kernels.Context, destination: Destination, expert_type: MadeType | None = None
 ) -> None:
     """Float experts become K-quants and other float projections W8A8. What is quantized already stays as it is."""
     if not source.kind.has_hf_names or source.kind is Kind.W8A8:

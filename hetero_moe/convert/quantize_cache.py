@@ -23,6 +23,7 @@ from hetero_moe.convert.quantize import RECIPE, quantize_merged
 from hetero_moe.convert.writer import Destination
 from hetero_moe.host.folders import cache_home
 from hetero_moe.host.threads import start_kernels
+from hetero_moe.options import MadeType
 from hetero_moe.progress import Progress, byte_counter, progress
 from hetero_moe.weights.checksums import known_checksum
 
@@ -32,22 +33,30 @@ _USE_VERSION = 1
 _READERS = 8
 
 
-def quantized_copy(source: Checkpoint, origin: str, threads: int | None, also: Progress | None = None) -> Path:
+def quantized_copy(
+    source: Checkpoint,
+    origin: str,
+    threads: int | None,
+    also: Progress | None = None,
+    expert_type: MadeType | None = None,
+) -> Path:
     """The merged folder of these weights, made if need be. `origin` is the model's hub id or its absolute path."""
-    key = _key(source)
+    key, origin = _key(source, expert_type), f"{origin}-{expert_type}" if expert_type else origin
     _note_use(origin, key)
     if not _is_finished(folder := _folder(key, origin)):
         with _locked(key):  # a launcher's ranks all come here at once
             if not _is_finished(folder := _folder(key, origin)):
                 log.info("quantizing %s once, into %s", origin, folder)
                 with progress("quantizing", also) as report:
-                    quantize_merged(source, start_kernels(threads), Destination(folder, report, overwrite=True))
+                    quantize_merged(
+                        source, start_kernels(threads), Destination(folder, report, overwrite=True), expert_type
+                    )
                 return folder
     log.info("using the quantized copy in %s", folder)
     return folder
 
 
-def _key(source: Checkpoint) -> str:
+def _key(source: Checkpoint, expert_type: MadeType | None) -> str:
     with progress("reading the weights for their checksums") as report, ThreadPoolExecutor(_READERS) as pool:
         count = byte_counter(report, sum(file.stamp.size for file in source.files))
         try:
@@ -56,7 +65,7 @@ def _key(source: Checkpoint) -> str:
             pool.shutdown(cancel_futures=True)  # so that Ctrl-C need not wait for the rest
     # The config matters only through the weights that it asks for.
     layout = [(name, weight.param.shape) for name, weight in source.weights.items()]
-    return xxhash.xxh3_64_hexdigest(json.dumps([RECIPE, checksums, layout]).encode())
+    return xxhash.xxh3_64_hexdigest(json.dumps([RECIPE, expert_type, checksums, layout]).encode())
 
 
 def _copies(key: str) -> list[Path]:

@@ -85,6 +85,10 @@ class Device(ABC, Generic[T]):
     @abstractmethod
     def new_kv_cache(self, layout: KvLayout, pages: int) -> KvCache: ...
 
+    def grow_kv_caches(self, caches: Sequence[KvCache], pages: int) -> None:
+        """Gives unused caches more pages. Only a card is asked, once it is known what memory streaming needs."""
+        raise NotImplementedError
+
     @abstractmethod
     def read_page(self, caches: Sequence[KvCache], page: int) -> Bytes:
         """A copy of one page of each cache, one after another. Call it between steps."""

@@ -4,18 +4,16 @@ import logging
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
-
-import numpy as np
 
 from hetero_moe.cache.manager import CacheManager
 from hetero_moe.cache.paged import PagedGroup
 from hetero_moe.cache.sequence import Priority, Sequence
 from hetero_moe.cache.states import StateGroup
-from hetero_moe.engine.messages import Failure, Finish, Logprobs, Output, Request, Sampling
+from hetero_moe.engine.generation import Generation, Turn, sample_step
+from hetero_moe.engine.messages import Failure, Output, Request
 from hetero_moe.engine.meter import Meter
-from hetero_moe.engine.sampling.grammar import GrammarCompiler, GrammarError
-from hetero_moe.engine.sampling.sampler import Sampler, logprobs_of
+from hetero_moe.engine.sampling.grammar import GrammarCompiler
+from hetero_moe.engine.sampling.sampler import Sampler
 from hetero_moe.engine.scheduler import Chunk, Scheduler
 from hetero_moe.engine.speculation.speculator import Speculator
 from hetero_moe.engine.worker import Worker
@@ -24,45 +22,7 @@ from hetero_moe.weights.tensor import Floats
 
 log = logging.getLogger(__name__)
 
-_NOT_FINITE = (
-    "the model's output is NaN or infinite: a value has overflowed the 16-bit KV cache, or a weight is damaged"
-)
-
-
-@dataclass
-class _Generation:
-    """A request's sampling: from the logits of its sequence to its outputs."""
-
-    sequence: Sequence
-    sampling: Sampling
-    sampler: Sampler
-    max_length: int  # prompt included
-    prompt_logprobs: list[Logprobs] = field(default_factory=list)
-    has_output: bool = False
-
-    def score_prompt(self, chunk: Chunk, logits: Floats) -> None:
-        """After a preemption, positions that were scored before come round again, and are skipped."""
-        tokens, alternatives = self.sequence.tokens, self.sampling.prompt_logprobs or 0
-        for at in range(max(chunk.start, len(self.prompt_logprobs)), min(chunk.stop, len(tokens) - 1)):
-            self.prompt_logprobs.append(logprobs_of(logits[at - chunk.start], tokens[at + 1], alternatives))
-
-    def next_output(self, logits: Floats) -> Output:
-        """Samples one token from its row of logits, and appends it to the sequence."""
-        sequence, sampling = self.sequence, self.sampling
-        prompt_logprobs = self.prompt_logprobs if sequence.wants_all_logits else None
-        cached = 0 if self.has_output else sequence.reused
-        sequence.wants_all_logits, self.has_output = False, True
-        if len(sequence.tokens) == self.max_length:  # max_tokens is 0
-            return Output(sequence.id, None, "length", None, prompt_logprobs, cached)
-        token = self.sampler.sample(logits)
-        sequence.tokens.append(token)
-        logprobs = None if sampling.logprobs is None else logprobs_of(logits, token, sampling.logprobs)
-        return Output(sequence.id, token, self._finish(token), logprobs, prompt_logprobs, cached)
-
-    def _finish(self, token: int) -> Finish | None:
-        if token in self.sampling.stop_tokens:
-            return "stop"
-        return "length" if len(self.sequence.tokens) == self.max_length else None
+_WAIT_S = 0.001  # when every running request waits for the disk or for its grammar
 
 
 def _cache_manager(worker: Worker) -> CacheManager:
@@ -88,7 +48,7 @@ class Engine:
         log.info("speculation: %s", " and ".join(self.speculator.sources) or "off")
         self.cost = StepCost(plan.critical_path, plan.hot_experts)
         self.meter = Meter(worker.device, self.cost, options.profiled_phases, options.show_expert_use)
-        self._generations: dict[int, _Generation] = {}
+        self._generations: dict[int, Generation] = {}
 
     @property
     def is_idle(self) -> bool:
@@ -113,7 +73,7 @@ class Engine:
             assert self._grammars, "this engine was made without a vocabulary"
             grammar = self._grammars().compile(sampling.grammar)
         sampler = Sampler(sampling, request.prompt, grammar)
-        self._generations[request.id] = _Generation(sequence, sampling, sampler, max_length)
+        self._generations[request.id] = Generation(sequence, sampling, sampler, max_length)
         self.scheduler.add(sequence)
         self.speculator.add(sequence, max_length)
 
@@ -129,8 +89,9 @@ class Engine:
     def step(self) -> list[Output | Failure]:
         """Each request's results are in order, one a token. Call it only while the engine is not idle."""
         self.scheduler.admit()
-        restoring = self.cache.restore(self.scheduler.running)
-        if not (chunks := self.scheduler.schedule(held_back=restoring)):
+        held_back = self.cache.restore(self.scheduler.running) | self._awaiting_grammars()
+        if not (chunks := self.scheduler.schedule(held_back)):
+            time.sleep(_WAIT_S)
             return []
         results = self._run(chunks)
         self.cache.save()
@@ -140,17 +101,17 @@ class Engine:
                 self.cancel(result.id)
         return results
 
+    def _awaiting_grammars(self) -> set[Sequence]:
+        grammars = {each: self._generations[each.id].sampler.grammar for each in self.scheduler.running}
+        return {each for each, grammar in grammars.items() if grammar and not grammar.is_compiled}
+
     def _run(self, chunks: list[Chunk]) -> list[Output | Failure]:
         start, clocks = time.perf_counter(), self.meter.clocks()
         chunks = self.speculator.add_drafts(chunks)
         for chunk in chunks:
             self.cache.prepare(chunk.sequence, chunk.stop)
         logits, states = self.runner.run(chunks)
-        results: list[Output | Failure] = []
-        for chunk in chunks:
-            rows = chunk.logit_rows
-            results += self._advance(chunk, logits[:rows])
-            logits = logits[rows:]
+        results = self._advance(chunks, logits)
         self.speculator.note_states(chunks, states)
 
         seconds = time.perf_counter() - start
@@ -159,40 +120,19 @@ class Engine:
         self.scheduler.record_time(chunks, seconds)
         return results
 
-    def _advance(self, chunk: Chunk, logits: Floats) -> list[Output | Failure]:
-        """Samples from the chunk's logits, and commits the tokens that stand. A fault here fails no other request."""
-        sequence = chunk.sequence
+    def _advance(self, chunks: list[Chunk], logits: Floats) -> list[Output | Failure]:
+        """Samples from the logits, and commits the tokens that stand."""
+        turns = []
+        for chunk in chunks:
+            turns.append(Turn(self._generations[chunk.sequence.id], chunk, logits[: chunk.logit_rows]))
+            logits = logits[chunk.logit_rows :]
+        sample_step(self.worker.device.context, turns, self.speculator.observe)
         results: list[Output | Failure] = []
-        try:
-            self._sample(chunk, logits, results)
-        except GrammarError as error:
-            results.append(Failure(sequence.id, str(error), 400))
-        except Exception:
-            log.exception("sampling failed")
-            results.append(Failure(sequence.id, "sampling failed; see the server's log"))
-        if not any(isinstance(result, Failure) for result in results):
-            accepted_drafts = max(0, len(results) - 1)
-            self.cache.commit(sequence, chunk.stop + accepted_drafts)
+        for turn in turns:
+            results += turn.outputs
+            if turn.failure:
+                results.append(turn.failure)
+            else:
+                accepted_drafts = max(0, len(turn.outputs) - 1)
+                self.cache.commit(turn.chunk.sequence, turn.chunk.stop + accepted_drafts)
         return results
-
-    def _sample(self, chunk: Chunk, logits: Floats, results: list[Output | Failure]) -> None:
-        """Each token is sampled as usual. Where it equals the draft, the step already holds the next one's logits."""
-        sequence = chunk.sequence
-        generation = self._generations[sequence.id]
-        undrafted = len(logits) - len(chunk.drafts)
-        if not np.isfinite(logits[:undrafted]).all():
-            results.append(Failure(sequence.id, _NOT_FINITE))
-            return
-        if sequence.wants_all_logits:
-            generation.score_prompt(chunk, logits)
-        if chunk.stop < len(sequence.tokens):
-            return  # more of the prompt is to come
-        for depth, row in enumerate(logits[undrafted - 1 :]):
-            if depth and not np.isfinite(row).all():
-                results.append(Failure(sequence.id, _NOT_FINITE))
-                return
-            results.append(output := generation.next_output(row))
-            if output.token is not None:
-                self.speculator.observe(chunk, depth)
-            if output.finish or depth == len(chunk.drafts) or output.token != chunk.drafts[depth]:
-                return

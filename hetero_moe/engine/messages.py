@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from hetero_moe.convert.servable import Servable
+from hetero_moe.engine.pacing import Pace
 from hetero_moe.errors import InputError, TooLongError
 from hetero_moe.options import EngineOptions
 from hetero_moe.placement.parallel import ALONE, Parallel
@@ -15,7 +16,7 @@ class EngineConfig:
     model: Servable
     options: EngineOptions
     parallel: Parallel = ALONE  # which rank this process is
-    step_seconds: float | None = None  # what a step should take at most, while requests share the steps
+    pace: Pace | None = None  # for a server, whose replies are read as they come
 
 
 @dataclass(frozen=True)

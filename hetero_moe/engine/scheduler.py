@@ -9,11 +9,10 @@ from dataclasses import dataclass
 
 from hetero_moe.cache.manager import CacheManager
 from hetero_moe.cache.sequence import Sequence
+from hetero_moe.engine.pacing import Pace, Pacer
 
 # Each scored prompt token needs a row of logits as wide as the vocabulary, so a step takes only so many.
 MAX_SCORED_TOKENS = 128
-_FIRST_SHARED_TOKENS = 128  # until a step has been timed
-_LEAST_SHARED_TOKENS = 16  # however slow the machine
 _LOOKAHEAD = 32  # how far into the queue a request may be and still pass those before it
 
 
@@ -47,7 +46,7 @@ class StepLimits:
     max_sequences: int
     max_tokens: int
     max_pages: int = sys.maxsize  # with a shared page counted once for each of its holders
-    max_seconds: float | None = None  # for a step that several sequences share
+    pace: Pace | None = None  # without one, every step is as full as can be
     streamed_tokens: range = range(0)  # the lengths at which a step's experts are streamed to the card
 
 
@@ -64,8 +63,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
-        # The most prompt tokens in a step that several sequences share.
-        self._shared_tokens = _FIRST_SHARED_TOKENS if limits.max_seconds else limits.max_tokens
+        self._pacer = Pacer(limits.pace, limits.max_tokens) if limits.pace else None
         self._arrivals = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
@@ -95,15 +93,10 @@ class Scheduler:
         return [Chunk(each, each.computed, each.computed + count) for each, count in counts.items() if count]
 
     def record_time(self, chunks: list[Chunk], seconds: float) -> None:
-        """Learns how many prompt tokens fit in a shared step."""
-        lengths = [chunk.stop - chunk.start for chunk in chunks]
-        tokens = sum(length for length in lengths if length > 1)
-        if not self.limits.max_seconds or not tokens or tokens in self.limits.streamed_tokens:
-            return
-        fitting = max(_LEAST_SHARED_TOKENS, int(tokens * self.limits.max_seconds / seconds))
-        # More tokens cost less each, so a step that was quick enough says only that at least so many fit.
-        if seconds > self.limits.max_seconds or fitting > self._shared_tokens:
-            self._shared_tokens = fitting
+        spans = [range(chunk.start, chunk.stop) for chunk in chunks]
+        if self._pacer and sum(map(len, spans)) not in self.limits.streamed_tokens:
+            prompts, replies = [each for each in spans if len(each) > 1], [each for each in spans if len(each) == 1]
+            self._pacer.record(prompts, replies, seconds)
 
     def _grow(self, sequence: Sequence) -> None:
         """Preempts the youngest until there is room for this sequence, or until it is the one preempted."""
@@ -152,15 +145,21 @@ class Scheduler:
         return [each for each, total in zip(sequences, totals, strict=True) if total <= self.limits.max_pages]
 
     def _prompt_budget(self, decoding: list[Sequence], prompts: list[Sequence]) -> int:
-        budget = self.limits.max_tokens - len(decoding)
-        if len(decoding) + len(prompts) > 1:
-            budget = min(budget, self._shared_tokens)
+        if decoding:
+            return self._budget_beside_replies(len(decoding), prompts)
         # A streamed step takes seconds whatever its length. So it is as long as can be, and never beside a reply.
         streamed = self.limits.streamed_tokens
         longest = min(sum(each.remaining for each in prompts if not each.wants_all_logits), streamed.stop - 1)
-        if not decoding and longest in streamed:
-            budget = max(budget, longest)
-        return budget
+        return max(self.limits.max_tokens, longest if longest in streamed else 0)
+
+    def _budget_beside_replies(self, replies: int, prompts: list[Sequence]) -> int:
+        """While the replies have steps of their own, only a prompt that one step can finish cuts those short."""
+        room = self.limits.max_tokens - replies
+        if not (pacer := self._pacer):
+            return room
+        if pacer.owes_replies and all(each.remaining > pacer.chunk for each in prompts):
+            return 0
+        return min(room, pacer.chunk)
 
 
 def _share_out(budget: int, prompts: list[Sequence]) -> dict[Sequence, int]:

@@ -16,7 +16,7 @@ from hetero_moe.devices.device import Device
 from hetero_moe.devices.faults import explained
 from hetero_moe.devices.ops import PAGE_SIZE
 from hetero_moe.devices.select import open_device
-from hetero_moe.engine.loading import load_model
+from hetero_moe.engine.loading import LoadedModel, load_model
 from hetero_moe.engine.messages import EngineConfig, Limits
 from hetero_moe.engine.runner import Runner
 from hetero_moe.engine.scheduler import StepLimits
@@ -28,10 +28,12 @@ from hetero_moe.host.folders import private_folder
 from hetero_moe.host.process import lock_memory
 from hetero_moe.host.threads import Threads, plan_threads
 from hetero_moe.host.topology import Host
+from hetero_moe.options import EngineOptions
+from hetero_moe.planning.card_layers import count_card_layers, with_card_layers
 from hetero_moe.planning.footprint import host_weights
 from hetero_moe.planning.machine import this_machine
-from hetero_moe.planning.placement import place
 from hetero_moe.planning.plan import Plan, make_plan
+from hetero_moe.planning.remedies import Planner
 from hetero_moe.progress import Progress
 from hetero_moe.weights.files import drop_from_page_cache
 from hetero_moe.weights.weight import sizes_by_type
@@ -83,6 +85,10 @@ def start_worker(
     that it has started."""
     options, parallel = config.options, config.parallel
     options.check()
+    if config.model.rehearsal and (options.kv_cache_dir or options.expert_cache):
+        log.info("a rehearsal leaves --kv-cache-dir and --expert-cache alone, so as not to displace what they hold")
+        options = options.model_copy(update={"kv_cache_dir": None, "expert_cache": None})
+        config = replace(config, options=options)
     if options.kv_cache_dir and parallel.rank == 0:
         private_folder(options.kv_cache_dir, "kv", "--kv-cache-dir")  # any complaint comes before the loading
     host = Host.current()  # before the device narrows this thread's CPUs
@@ -131,17 +137,30 @@ class _Startup:
         weights_key = opened.cache_key()
         threads = plan_threads(self.host, options.threads, options.numa_nodes, device.card is not None, parallel)
         with self.ranks.waiting_for_others() if self.ranks else nullcontext():
-            checkpoint = place(opened, options, parallel, device.card, device.context)
+            machine = this_machine(self.host, threads, device.card_memory())
+            planner = Planner(parallel, device.card, machine, device.context)
+            checkpoint = self._agree_on_placement(planner, opened)
             part = shard(checkpoint, parallel)
             expert_cache, provided_bytes = self._attach_expert_cache(part, weights_key)
-            plan = self._agree_on_plan(checkpoint, threads, provided_bytes)
+            if expert_cache:
+                planner = replace(planner, machine=this_machine(self.host, threads, machine.card, provided_bytes))
+            plan = unstreamed = self._agree_on_plan(planner, opened, checkpoint, options)
+            if plan.streamed_tokens:
+                without = {"streamed_prefill_tokens": 0, "device_experts": plan.hot_experts}
+                unstreamed = self._agree_on_plan(planner, opened, checkpoint, options.model_copy(update=without))
+            _log_weights(plan)
+            model = self._load(plan, part, expert_cache, unstreamed.max_model_len, progress)
+            streamed = self._choose_streaming(plan, model)
+            if not any(self._from_every_rank(streamed)):
+                plan = unstreamed
+            model.memory.grow_to(plan.pages)
+            _log_caches(plan, options)
             max_pages = plan.pages if device.limits_step_pages else sys.maxsize
-            runner = self._load(plan, part, expert_cache, max_pages, progress)
-            streamed = self._choose_streaming(plan, runner)
+            runner = self._capture(plan, model, max_pages)
         for route in device.slow_routes():
             log.warning("slower route: %s", route)
         sizes = options.max_num_seqs, options.max_num_batched_tokens
-        limits = StepLimits(*sizes, max_pages, self.config.step_seconds, streamed)
+        limits = StepLimits(*sizes, max_pages, self.config.pace, streamed)
         store = self._open_store(plan, runner, weights_key)
         return Worker(self.config, self.host, threads, plan, runner, limits, self.ranks, store)
 
@@ -165,37 +184,51 @@ class _Startup:
         cache.check_room(sum(missing for _, missing in here))
         return cache, sum(provided for provided, _ in here)
 
-    def _agree_on_plan(self, checkpoint: Checkpoint, threads: Threads, provided_bytes: int) -> Plan:
+    def _agree_on_placement(self, planner: Planner, opened: Checkpoint) -> Checkpoint:
+        options, parallel = self.config.options, self.config.parallel
+        placed = planner.placed(opened, options)
+        layers = max(self._from_every_rank(count_card_layers(placed, options, parallel, planner.card, planner.machine)))
+        if layers and options.device_expert_layers == "auto":
+            log.warning("the host alone is too small, so the experts of %d layers go on the card", layers)
+        return with_card_layers(placed, parallel, layers)
+
+    def _agree_on_plan(self, planner: Planner, opened: Checkpoint, placed: Checkpoint, options: EngineOptions) -> Plan:
         """Each rank plans for its own memory, and all take the smallest sizes. None loads before all have measured."""
-        machine = this_machine(self.host, threads, self.device.card_memory(), provided_bytes)
-        plan = make_plan(checkpoint, self.config.options, self.config.parallel, self.device.card, machine)
-        own = plan.refusal, plan.pages, plan.max_model_len, plan.streamed_tokens, plan.snapshots
-        refusals, pages, lengths, streamed, snapshots = zip(*self._from_every_rank(own), strict=True)
+        plan = make_plan(placed, options, planner.parallel, planner.card, planner.machine)
+        if plan.refusal:
+            ways = (f"{each.what} ({' '.join(each.flags)})" for each in planner.remedies(opened, options))
+            plan = replace(plan, refusal="; it would fit with ".join([plan.refusal, *ways]))
+        own = plan.refusal, plan.pages, plan.max_model_len, plan.streamed_tokens, plan.snapshots, plan.hot_experts
+        refusals, *sizes = zip(*self._from_every_rank(own), strict=True)
         if refusal := next(filter(None, refusals), None):
-            raise InputError(f"{checkpoint.path}: {refusal}")
-        plan = replace(plan, pages=min(pages), max_model_len=min(lengths), streamed_tokens=min(streamed))
-        plan = replace(plan, snapshots=min(snapshots))
-        _log_plan(plan)
-        return plan
+            raise InputError(f"{placed.path}: {refusal}")
+        pages, length, streamed, snapshots, hot_experts = map(min, sizes)
+        plan = replace(plan, pages=pages, max_model_len=length, streamed_tokens=streamed)
+        return replace(plan, snapshots=snapshots, hot_experts=hot_experts)
 
     def _load(
-        self, plan: Plan, part: Checkpoint, expert_cache: ExpertCache | None, max_pages: int, progress: Progress | None
-    ) -> Runner[Any]:
+        self, plan: Plan, part: Checkpoint, expert_cache: ExpertCache | None, longest: int, progress: Progress | None
+    ) -> LoadedModel[Any]:
+        """If the card may stream, the KV pool has one page until it is known whether streaming keeps its memory."""
         warn_of_widening(plan.checkpoint, part)
         experts = experts_for(self.device, expert_cache, plan.hot_experts)
         group = self.ranks.group if self.ranks else None
         options = self.config.options
-        sizes = CacheSizes(plan.pages, options.max_num_seqs + plan.snapshots, options.draft_logs)
+        pages = 1 if plan.streamed_tokens else plan.pages
+        sizes = CacheSizes(pages, options.max_num_seqs + plan.snapshots, options.draft_logs)
         try:
-            model = load_model(experts, part, sizes, plan.max_model_len, group, progress)
+            model = load_model(experts, part, sizes, max(longest, plan.max_model_len), group, progress)
         finally:  # a damaged shard is also the likeliest cause of any other complaint about the weights
             part.confirm()
         self.config.model.confirm()
         self._barrier()  # the others may be reading still, and a card's first collective would time out
         for file in part.files:
-            drop_from_page_cache(file.path)  # the tiles are the only copy that we need
+            drop_from_page_cache(file.path)  # what small reads have left there
+        return model
+
+    def _capture(self, plan: Plan, model: LoadedModel[Any], max_pages: int) -> Runner[Any]:
         graphs = min(self._graph_count(plan), max_pages)  # each row of a step counts at least one page
-        runner = Runner(model, graphs, self.ranks)
+        runner = Runner(replace(model, max_model_len=plan.max_model_len), graphs, self.ranks)
         log.info("graphs: %s", f"decode captured for batch sizes 1 to {graphs}" if graphs else "none; decode is eager")
         return runner
 
@@ -207,14 +240,14 @@ class _Startup:
         graphs_a_size = 2 if plan.checkpoint.spec.runs_mtp else 1
         return min(rows, self.device.max_graphs // graphs_a_size)
 
-    def _choose_streaming(self, plan: Plan, runner: Runner[Any]) -> range:
+    def _choose_streaming(self, plan: Plan, model: LoadedModel[Any]) -> range:
         """Returns the lengths of the steps whose experts will be streamed to the card."""
         options, most = self.config.options, plan.streamed_tokens
         if not plan.footprint.offload:
             return range(0)
         if options.device_experts:
             log.info("hot experts: %d of each layer's are on the card too", plan.hot_experts)
-        least = runner.model.experts.choose_streaming(options.max_num_batched_tokens, most) if most else None
+        least = model.experts.choose_streaming(options.max_num_batched_tokens, most) if most else None
         if least:
             log.info("streamed prefill: for steps of %d to %d tokens", least, most)
             return range(least, most + 1)
@@ -237,14 +270,20 @@ class _Startup:
         return store
 
 
-def _log_plan(plan: Plan) -> None:
+def _log_weights(plan: Plan) -> None:
     checkpoint, footprint = plan.checkpoint, plan.footprint
     if footprint.card_weights:
         sizes = footprint.card_weights / 1e9, footprint.host_weights / 1e9
         log.info("placement: %.2f GB of weights on the card, %.2f GB on the host", *sizes)
     listing = sizes_by_type(checkpoint.weights.values())
     log.info("weights: %s from %s (%s)", checkpoint.spec.model_type, checkpoint.kind, listing)
+
+
+def _log_caches(plan: Plan, options: EngineOptions) -> None:
+    footprint = plan.footprint
+    if not options.max_model_len and (length := plan.max_model_len) < footprint.max_model_len:
+        log.warning("the KV cache holds %d tokens, so the context is that and not %d", length, footprint.max_model_len)
     gigabytes = plan.pages * footprint.page_bytes / 1e9
-    log.info("KV cache: %d tokens (up to %.1f GB), context %d", plan.pages * PAGE_SIZE, gigabytes, plan.max_model_len)
+    log.info("KV cache: %d tokens (%.1f GB), context %d", plan.pages * PAGE_SIZE, gigabytes, plan.max_model_len)
     if state_bytes := footprint.state_bytes:
         log.info("recurrent states: %.0f MB each, with room for %d snapshots", state_bytes / 1e6, plan.snapshots)

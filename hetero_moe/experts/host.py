@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Generic
 
 from hetero_moe import _kernels
-from hetero_moe.devices.cpu.tiles import expert_layer, load_matrix
+from hetero_moe.devices.cpu.tiles import Matrices, expert_layer
 from hetero_moe.devices.device import Device
 from hetero_moe.devices.ops import Experts, Swiglu, T
 from hetero_moe.experts.cache import ExpertCache
@@ -17,13 +17,13 @@ class HostExperts(Generic[T]):
     def __init__(self, device: Device[T], cache: ExpertCache | None = None) -> None:
         self.device, self.cache = device, cache
         self.layers: list[_kernels.ExpertLayer] = []
+        self._matrices = Matrices(device.context)
 
     def load(self, gate: Weight, up: Weight, down: Weight, activation: Swiglu) -> Experts[T]:
         return self.device.host_experts(self.load_layer([gate, up, down], activation))
 
     def load_layer(self, weights: Sequence[Weight], activation: Swiglu) -> _kernels.ExpertLayer:
-        context = self.device.context
-        matrices = self.cache.load(weights) if self.cache else [load_matrix(context, each) for each in weights]
+        matrices = self.cache.load(weights) if self.cache else [self._matrices.load(each) for each in weights]
         self.layers.append(expert_layer(matrices, weights, activation))
         return self.layers[-1]
 

@@ -87,6 +87,8 @@ class OffloadedExperts(HostExperts[Tensor]):
         layer = self._host_layers[len(self._host_layers) // 2]
         least = measure_crossover(self.streamer, layer.native, layer.active_experts, usual_tokens, most_tokens)
         self.stream_from(least)
+        if least is None:
+            self.streamer.free_banks()
         return least
 
     def stream_from(self, tokens: int | None) -> None:

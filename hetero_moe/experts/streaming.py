@@ -54,6 +54,9 @@ class Streamer:
             start = stop
         return total.to(x.dtype)
 
+    def free_banks(self) -> None:
+        self._banks.clear()
+
     def _bank(self, layer: _kernels.ExpertLayer) -> Bank:
         shapes = ((each.type, each.count, each.rows, each.cols) for each in layer.matrices)
         key = (activation_of(layer), *shapes, *(len(layer.biases(stack)) for stack in range(3)))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from hetero_moe.errors import InputError
 from hetero_moe.host.topology import Host, counters
 
-_LOCK_ALL = 1 | 2 | 4  # MCL_CURRENT, MCL_FUTURE, MCL_ONFAULT: without the last, the whole KV pool would be touched
+_LOCK_ALL = 1 | 2 | 4  # MCL_CURRENT, MCL_FUTURE, MCL_ONFAULT: without the last, unused mappings would be touched
 _CAP_IPC_LOCK = 14
 
 

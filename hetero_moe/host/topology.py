@@ -55,6 +55,12 @@ class Host:
             firsts.setdefault(core, cpu)
         return list(firsts.values())
 
+    def last_level_cache_bytes(self) -> int:
+        """Of all the L3 caches that the allowed CPUs have."""
+        folders = [f"sys/devices/system/cpu/cpu{cpu}/cache/index3" for cpu in self.allowed_cpus]
+        sizes = {self.read(f"{each}/shared_cpu_list"): self.read(f"{each}/size") for each in folders}
+        return 1024 * sum(int(size.removesuffix("K") or 0) for size in sizes.values())
+
     def online_nodes(self) -> list[int]:
         return parse_ranges(self.read(f"{_NODES}/online"))
 

@@ -1,11 +1,24 @@
 """The work that a step gives the CPU. A card's part is not counted."""
 
-from collections import Counter
+from collections import defaultdict
+from statistics import NormalDist
 from typing import NamedTuple
 
 from hetero_moe.models.layers.block import Cost
 from hetero_moe.planning.footprint import Footprint
-from hetero_moe.weights.params import Role
+from hetero_moe.weights.params import POPULARITY_SPREAD, Role
+
+
+def read_share(share: float, tokens: int) -> float:
+    """Of a weight of which each token reads that share: what a step reads, if tokens choose independently."""
+    return 1 - (1 - share) ** tokens
+
+
+def hot_share(hot_experts: int, experts: int) -> float:
+    """The share of the tokens that so many of the busiest experts take."""
+    if hot_experts in (0, experts):
+        return hot_experts / experts
+    return NormalDist().cdf(NormalDist().inv_cdf(hot_experts / experts) + POPULARITY_SPREAD)
 
 
 class _Use(NamedTuple):
@@ -16,8 +29,7 @@ class _Use(NamedTuple):
     share: float  # of its values, that one token reads
 
     def read_share(self, tokens: int, logit_rows: int) -> float:
-        """The share that the whole step reads, if tokens choose their experts independently."""
-        return 1 - (1 - self.share) ** self.rows(tokens, logit_rows)
+        return read_share(self.share, self.rows(tokens, logit_rows))
 
     def rows(self, tokens: int, logit_rows: int) -> int:
         return logit_rows if self.is_for_logits else tokens
@@ -29,8 +41,9 @@ class StepCost:
         for_logits = {param.name for param in last.params_of(last.ffn)}
         head = spec.head_param().name
         embedding_is_head = not footprint.card_weights and all(each.param.name != head for each in footprint.on_host)
-        self._bytes: Counter[_Use] = Counter()
-        self._values: Counter[_Use] = Counter()
+        self._bytes: dict[_Use, float] = defaultdict(float)
+        self._values: dict[_Use, float] = defaultdict(float)
+        on_cpu = 1 - hot_share(hot_experts, footprint.offload.experts) if footprint.offload else 1
         for weight in footprint.on_host:
             param = weight.param
             if param.role.is_vector or (param.role is Role.EMBEDDING and not embedding_is_head):
@@ -39,11 +52,11 @@ class StepCost:
                 continue
             is_head = param.role in (Role.HEAD, Role.EMBEDDING)
             use = _Use(param.role is Role.EXPERTS, is_head or param.name in for_logits, param.used_share)
-            times = len(spec.layers) if param.layer is None and not is_head else 1  # all layers share a rotation
+            times: float = len(spec.layers) if param.layer is None and not is_head else 1  # layers share a rotation
+            times *= on_cpu if use.is_experts else 1
             self._bytes[use] += times * weight.nbytes
             self._values[use] += times * weight.size
         self._blocks = [] if footprint.card_weights else list(spec.blocks().items())
-        self._share_on_cpu = 1 - hot_experts / footprint.offload.experts if footprint.offload else 1
 
     def of(self, tokens: int, sequences: int, context: float, logit_rows: int | None = None) -> Cost:
         """Each token sees `context` positions. Unless `logit_rows` says otherwise, each sequence wants one row."""
@@ -58,5 +71,4 @@ class StepCost:
 
     def expert_bytes(self, tokens: int, logit_rows: int) -> float:
         """The CPU experts' part of a step's reading."""
-        read = sum(size * use.read_share(tokens, logit_rows) for use, size in self._bytes.items() if use.is_experts)
-        return self._share_on_cpu * read
+        return sum(size * use.read_share(tokens, logit_rows) for use, size in self._bytes.items() if use.is_experts)

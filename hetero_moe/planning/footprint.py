@@ -1,8 +1,8 @@
 """The memory that a model takes on the host and on a card, worked out from its headers and its declarations."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint
@@ -33,18 +33,20 @@ class Offload(NamedTuple):
 class Footprint:
     spec: ModelSpec
     on_host: list[Weight]  # those that the CPU runs
+    host_weights: int
     host_working: int  # at the peak of the largest step
     page_bytes: int
     max_model_len: int
     state_bytes: int  # of one sequence, or one snapshot
     log_bytes: int  # of one sequence's drafts
-    card_weights: int = 0  # if there are any, the KV cache and attention are on the card too
+    card_bytes: Mapping[float, int] = field(default_factory=dict)  # of its weights, by the share that a token reads
     card_working: int = 0
     offload: Offload | None = None
 
     @property
-    def host_weights(self) -> int:
-        return sum(weight.nbytes for weight in self.on_host)
+    def card_weights(self) -> int:
+        """If there are any, the KV cache and attention are on the card too."""
+        return sum(self.card_bytes.values())
 
 
 def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptions) -> Footprint:
@@ -53,9 +55,15 @@ def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptio
     host_working = _host_working_bytes(checkpoint, tokens, runs_blocks=card is None)
     state_bytes = 4 * sum(layout.values for layout in spec.states())
     log_bytes = 4 * MAX_DRAFTS * sum(layout.draft_values for layout in spec.states())
+    host_bytes = sum({weight.identity: weight.nbytes for weight in on_host}.values())
     if not card:
-        return Footprint(spec, on_host, host_working, page_bytes(spec), spec.max_model_len, state_bytes, log_bytes)
+        cache_sizes = page_bytes(spec), spec.max_model_len, state_bytes, log_bytes
+        return Footprint(spec, on_host, host_bytes, host_working, *cache_sizes)
     on_card = [weight for weight in checkpoint.weights.values() if not weight.on_host]
+    card_bytes: Counter[float] = Counter()
+    for weight in on_card:
+        share = 0 if weight.param.role is Role.EMBEDDING else weight.param.used_share
+        card_bytes[share] += card.held_bytes(weight, "matmul" not in options.plain_ops)
     card_experts = [weight for weight in on_card if weight.param.role is Role.EXPERTS]
     # Activations have 16 bits. The card's experts hold a token's hidden state three times for each of its choices.
     routed_values = 3 * spec.hidden_size * max((each.param.active_experts or 0 for each in card_experts), default=0)
@@ -64,13 +72,14 @@ def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptio
     return Footprint(
         spec=spec,
         on_host=on_host,
+        host_weights=host_bytes,
         # The card's own experts pass through the host, a layer at a time.
         host_working=host_working + 3 * max((weight.nbytes for weight in card_experts), default=0),
         page_bytes=page_bytes(spec, card.min_head_dim),
         max_model_len=min(spec.max_model_len, card.max_model_len),
         state_bytes=state_bytes,
         log_bytes=log_bytes,
-        card_weights=sum(card.held_bytes(weight, "matmul" not in options.plain_ops) for weight in on_card),
+        card_bytes=card_bytes,
         card_working=_CARD_WORKSPACE_BYTES + tokens * token_bytes + _CARD_EXTRA_STATES * state_bytes,
         offload=_offload(card, on_host, token_bytes),
     )
@@ -93,11 +102,12 @@ def on_one_host(ranks: list[Footprint]) -> Footprint:
     return replace(
         ranks[0],
         on_host=[weight for each in ranks for weight in each.on_host],
+        host_weights=sum(each.host_weights for each in ranks),
         host_working=sum(each.host_working for each in ranks),
         page_bytes=max(1, together([each.page_bytes for each in ranks])),  # a stage may have no attention layer
         state_bytes=together([each.state_bytes for each in ranks]),
         log_bytes=together([each.log_bytes for each in ranks]),
-        card_weights=max(each.card_weights for each in ranks),
+        card_bytes=max(ranks, key=lambda each: each.card_weights).card_bytes,
         card_working=max(each.card_working for each in ranks),
         offload=Offload(*map(max, zip(*offloads, strict=True))) if offloads else None,
     )

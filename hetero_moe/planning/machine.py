@@ -11,6 +11,7 @@ from hetero_moe.host.threads import Threads
 from hetero_moe.host.topology import Host
 from hetero_moe.placement.rules import SHIPPED
 
+USUAL_CARD_GB_S = 800  # its memory's bandwidth, where no description gives it
 _DESCRIPTIONS = SHIPPED.with_name("configs") / "hardware"
 
 
@@ -25,6 +26,7 @@ class Machine:
     available: int  # on the host, within a container's limit
     nodes: dict[int, Node]  # those that weights are bound to, if any are
     card: tuple[int, int] | None  # its free bytes, and all its bytes
+    threads: int
     is_contained: bool = False  # a cgroup, and not the host, sets `available`
 
 
@@ -34,16 +36,19 @@ def this_machine(host: Host, threads: Threads, card: tuple[int, int] | None, mor
     shares = threads.shares if threads.binds else {}
     nodes = {node: Node(share, host.node_available_bytes(node) + int(share * more)) for node, share in shares.items()}
     is_contained = any(limit - used <= available for limit, used in host.memory_limits())
-    return Machine(available + more, nodes, card, is_contained)
+    return Machine(available + more, nodes, card, len(threads.cpus), is_contained)
 
 
 class Hardware(BaseModel, extra="forbid", allow_inf_nan=False):
     version: Literal["1"] = "1"
+    threads: int = Field(default=64, ge=1, le=8192)
     numa_nodes: int = Field(default=1, ge=1, le=1024)
     memory_gb: float = Field(gt=0, lt=1e9)
     read_gb_s: PositiveFloat
     int8_gmac_s: PositiveFloat | None = None
+    card: Literal["npu", "cuda"] = "npu"  # unless --device says
     card_memory_gb: float | None = Field(default=None, gt=0, lt=1e9)
+    card_read_gb_s: PositiveFloat = USUAL_CARD_GB_S
 
     _as_text = field_validator("version", mode="before")(lambda version: str(version))
 
@@ -51,7 +56,7 @@ class Hardware(BaseModel, extra="forbid", allow_inf_nan=False):
         memory, count = int(1e9 * self.memory_gb), self.numa_nodes
         card = int(1e9 * (self.card_memory_gb or 0))
         nodes = {node: Node(1 / count, memory // count) for node in range(count) if count > 1}
-        return Machine(memory, nodes, (card, card) if card else None)
+        return Machine(memory, nodes, (card, card) if card else None, self.threads)
 
 
 def read_hardware(path: Path) -> Hardware:

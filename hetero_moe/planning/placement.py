@@ -34,6 +34,10 @@ def place(
         log.info("--device-experts auto has no effect without a card")
     elif options.device_experts:
         raise InputError(f"--device-experts {options.device_experts} needs a card, and the device is the CPU")
+    if options.device_expert_layers not in ("auto", 0):
+        raise InputError(
+            f"--device-expert-layers {options.device_expert_layers} needs a card, and the device is the CPU"
+        )
     if parallel.tensor > 1:  # the ranks stand for cards: what would be on those is cut among them
         checkpoint = split(checkpoint, options.rules, parallel)
     return _with_quantized_head(checkpoint, context)

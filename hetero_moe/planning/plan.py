@@ -1,20 +1,23 @@
 """Whether a model fits a machine, and with how large a KV cache. `plan` prints this, and `serve` follows it."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Self
 
+from hetero_moe import _kernels
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.checkpoints.sharding import shard
 from hetero_moe.devices.card.traits import Card
 from hetero_moe.devices.ops import pages_for
 from hetero_moe.errors import InputError
-from hetero_moe.options import EngineOptions
+from hetero_moe.options import PREFETCH_BYTES, EngineOptions
 from hetero_moe.placement.parallel import Parallel
 from hetero_moe.planning.footprint import Footprint, Offload, footprint_of, on_one_host
 from hetero_moe.planning.machine import Machine
 from hetero_moe.planning.sizing import count_snapshots, size_cache
 
 _HOST_CACHE_SHARE = 0.5  # of the spare bytes, when no flag sizes the cache; the rest is for whatever else runs here
+_MODEST_CACHE_BYTES = 4 << 30
 STREAMING = "for streamed prefill"
 
 
@@ -65,6 +68,10 @@ class Plan:
         return [*([self.card] if self.card else []), self.host, *self.nodes]
 
     @property
+    def fits_host(self) -> bool:
+        return all(budget.spare >= 0 for budget in (self.host, *self.nodes))
+
+    @property
     def cache_budget(self) -> Budget:
         """The budget of the memory that holds the KV cache."""
         return self.card or self.host
@@ -75,10 +82,15 @@ def make_plan(
 ) -> Plan:
     """For a checkpoint that has been placed. A plan that does not fit has a refusal, and can still be printed."""
 
+    @cache
     def footprint_on(rank: Parallel) -> Footprint:
         return footprint_of(shard(checkpoint, rank), card, options)
 
-    footprint = on_one_host([footprint_on(rank) for rank in parallel.on_this_host])
+    def like(rank: Parallel) -> Parallel:
+        """After a stage's first rank, none has a larger share than its second."""
+        return replace(rank, rank=rank.rank - rank.tensor_rank + 1) if rank.tensor_rank else rank
+
+    footprint = on_one_host([footprint_on(like(rank)) for rank in parallel.on_this_host])
     plan = Plan(
         checkpoint,
         footprint,
@@ -93,12 +105,27 @@ def make_plan(
         plan = _with_offload(plan, plan.card, footprint.offload, options)
     if overdrawn := [budget for budget in plan.budgets if budget.spare < 0]:
         return replace(plan, refusal=overdrawn[0].refusal())
-    spare, share = plan.cache_budget.spare, 1 if plan.card else _HOST_CACHE_SHARE
+    spare = _spare_for_caches(plan)
+    usual = spare if plan.card else _usual_host_cache_bytes(footprint, options, spare)
     try:
-        max_model_len, pages = size_cache(options, footprint.max_model_len, footprint.page_bytes, spare, share)
+        max_model_len, pages = size_cache(options, footprint.max_model_len, footprint.page_bytes, spare, usual)
     except InputError as error:
         return replace(plan, refusal=str(error))
     return replace(plan, pages=pages, max_model_len=max_model_len)
+
+
+def _spare_for_caches(plan: Plan) -> int:
+    """On the host they are spread evenly over the nodes, so the fullest node may set the limit."""
+    if plan.card or not plan.nodes:
+        return plan.cache_budget.spare
+    apart_from_weights = sum(plan.host.parts.values()) - plan.footprint.host_weights
+    return min(plan.host.spare, len(plan.nodes) * min(node.spare for node in plan.nodes) - apart_from_weights)
+
+
+def _usual_host_cache_bytes(footprint: Footprint, options: EngineOptions, spare: int) -> int:
+    """All of it is resident from the start. So beyond one context, a small model's is kept to a modest size."""
+    one_context = pages_for(options.max_model_len or footprint.max_model_len) * footprint.page_bytes
+    return min(int(_HOST_CACHE_SHARE * spare), max(one_context, footprint.host_weights, _MODEST_CACHE_BYTES))
 
 
 def _card_budget(footprint: Footprint, machine: Machine, options: EngineOptions) -> Budget | None:
@@ -111,8 +138,10 @@ def _card_budget(footprint: Footprint, machine: Machine, options: EngineOptions)
 
 
 def _host_budget(footprint: Footprint, machine: Machine, options: EngineOptions) -> Budget:
-    stored_pages = int(1e9 * options.kv_cache_host_gb) if options.kv_cache_dir else 0
-    parts = {"for weights": footprint.host_weights, "to work in": footprint.host_working + stored_pages}
+    working = footprint.host_working + options.pipeline_parallel_size * machine.threads * _kernels.THREAD_SCRATCH_BYTES
+    if options.kv_cache_dir:
+        working += int(1e9 * options.kv_cache_host_gb) + PREFETCH_BYTES * (2 if footprint.state_bytes else 1)
+    parts = {"for weights": footprint.host_weights, "to work in": working}
     advice = "that is within a cgroup's limit" if machine.is_contained else ""
     return Budget("the host", parts, machine.available, advice)
 
@@ -130,8 +159,8 @@ def _with_states(plan: Plan, options: EngineOptions) -> Plan:
     running_bytes = options.max_num_seqs * footprint.state_bytes + options.draft_logs * footprint.log_bytes
     budget = plan.cache_budget.plus("for recurrent states", running_bytes)
     budget = replace(budget, advice="; ".join(filter(None, [budget.advice, "each of --max-num-seqs has a state"])))
-    spare = (1 if plan.card else _HOST_CACHE_SHARE) * budget.spare
-    snapshots = count_snapshots(options, footprint.state_bytes, int(spare))
+    spare = budget.spare if plan.card else _usual_host_cache_bytes(footprint, options, budget.spare)
+    snapshots = count_snapshots(options, footprint.state_bytes, spare)
     budget = budget.plus("for snapshots", snapshots * footprint.state_bytes)
     plan = replace(plan, snapshots=snapshots)
     return replace(plan, card=budget) if plan.card else replace(plan, host=budget)

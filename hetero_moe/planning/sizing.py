@@ -1,12 +1,8 @@
 """How long a context and how large a KV pool to have, given the flags, the model and the memory."""
 
-import logging
-
 from hetero_moe.devices.ops import PAGE_SIZE, pages_for
 from hetero_moe.errors import InputError
 from hetero_moe.options import EngineOptions
-
-log = logging.getLogger(__name__)
 
 _SNAPSHOT_SHARE = 0.25  # of the memory for caches
 _SNAPSHOTS_A_REQUEST, _USUAL_SNAPSHOTS = 4, 64  # a conversation keeps about five
@@ -22,16 +18,17 @@ def count_snapshots(options: EngineOptions, state_bytes: int, spare_bytes: int) 
 
 
 def size_cache(
-    options: EngineOptions, model_len: int, page_bytes: int, spare_bytes: int, share: float
+    options: EngineOptions, model_len: int, page_bytes: int, spare_bytes: int, usual_bytes: int
 ) -> tuple[int, int]:
-    """Returns the context length and the number of pages. One sequence of full length always fits."""
+    """Returns the context length and the number of pages. Unless a flag says, they take up to `usual_bytes`.
+    One sequence of full length always fits."""
     length = options.max_model_len or model_len
     if length > model_len:
         raise InputError(f"--max-model-len {length} is more than the model's own context here, {model_len} tokens")
     if options.kv_cache_tokens:
         pages = pages_for(options.kv_cache_tokens)
     else:
-        pages = min(options.max_num_seqs * pages_for(length), int(share * spare_bytes) // page_bytes)
+        pages = min(options.max_num_seqs * pages_for(length), usual_bytes // page_bytes)
         pages = max(pages, pages_for(options.max_model_len or 1))
     if pages * page_bytes > spare_bytes:
         raise InputError(
@@ -41,6 +38,5 @@ def size_cache(
     if pages * PAGE_SIZE < length:
         if options.max_model_len:
             raise InputError(f"--kv-cache-tokens {options.kv_cache_tokens} cannot hold one context of {length} tokens")
-        log.warning("the KV cache holds %d tokens, so the context is that and not %d", pages * PAGE_SIZE, length)
         length = pages * PAGE_SIZE
     return length, pages

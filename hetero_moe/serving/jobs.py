@@ -7,10 +7,10 @@ import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from hetero_moe.cancellation import stop_if_cancelled
 from hetero_moe.convert.hubs import locate
+from hetero_moe.convert.servable import Servable
 from hetero_moe.engine.messages import Limits, Sampling, Vocabulary
 from hetero_moe.errors import InputError, TooLongError, read_text
 from hetero_moe.options import TextOptions
@@ -20,7 +20,9 @@ from hetero_moe.text.dialects import MARKERS, Parsers
 from hetero_moe.text.grammar import grammar_for
 from hetero_moe.text.parsing.parser import Syntax
 from hetero_moe.text.prompts.prompt import Prompt, build_prompt
+from hetero_moe.text.tokenizers.made_up import made_up_tokenizer
 from hetero_moe.text.tokenizers.tokenizer import load_tokenizer
+from hetero_moe.weights.files import TOKENIZERS
 
 log = logging.getLogger(__name__)
 
@@ -48,12 +50,18 @@ class Job:
 class TextSetup:
     """A model's tokenizer, template and sampling defaults. They can be loaded while the engine loads the weights."""
 
-    def __init__(self, model: Path, options: TextOptions) -> None:
+    def __init__(self, served: Servable, options: TextOptions) -> None:
         self.options = options
         template = read_text(options.chat_template) if options.chat_template else None
         parsers = Parsers(options.tool_call_parser, options.reasoning_parser)
+        model = served.path.parent if served.path.suffix == ".json" and served.path.is_file() else served.path
         source = locate(os.fspath(options.tokenizer)) if options.tokenizer else model
-        self.tokenizer = load_tokenizer(source, template, parsers)
+        has_none = source.is_dir() and not any((source / name).is_file() for name in TOKENIZERS)
+        if served.rehearsal and has_none and not options.tokenizer:
+            log.info("the config comes without a tokenizer, so a made-up one reads each byte of a prompt as a token")
+            self.tokenizer = made_up_tokenizer(served.open().spec.vocab_size, template)
+        else:
+            self.tokenizer = load_tokenizer(source, template, parsers)
         if template is not None or parsers != Parsers():
             _ = self.tokenizer.template  # a fault in the operator's own choices is for now, not for the first request
         chosen = Settings(temperature=options.temperature, top_p=options.top_p, top_k=options.top_k)

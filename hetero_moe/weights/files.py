@@ -22,6 +22,7 @@ TEXT_FILES = (
 _EXPORT_FILES = ("quant_model_description*.json", "optional/quarot.safetensors")
 
 _BUFFER_BYTES = 512  # small, so that reading a part of each row fetches little else
+_LEAST_DROPPED_BYTES = 256 << 10
 _SAMPLES = 4
 _SAMPLE_BYTES = 4096
 
@@ -58,6 +59,11 @@ class SourceFile:
     def open_rows(self) -> AbstractContextManager[BufferedIOBase]:
         """Like `open`, for reading tensors rather than the header."""
         return self.open()
+
+    def done_with(self, file: BufferedIOBase, offset: int, size: int) -> None:
+        """A large read is seldom repeated. Left in the page cache, a whole model would crowd out our huge pages."""
+        if size >= _LEAST_DROPPED_BYTES:
+            os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
 
     def read_bytes(self) -> bytes:
         with self.open() as file:

@@ -10,6 +10,10 @@ from typing import NamedTuple
 
 from hetero_moe.weights.tensor import Tensor
 
+# Some experts are chosen more often than others. How often is about log-normal, with this sigma: in Granite, the
+# busiest quarter takes 42% to 47% of the tokens.
+POPULARITY_SPREAD = 0.55
+
 
 class Role(Enum):
     """What a weight is for. It decides the types that it may have, and what quantizing makes of it."""

@@ -131,9 +131,10 @@ class _FileRows:
         out = np.empty((stop - start, size), np.uint8)
         with self.file.open_rows() as file:
             for row, part in enumerate(out, start):
-                file.seek(self.offset + row * self.row_bytes + skipped)
+                offset = file.seek(self.offset + row * self.row_bytes + skipped)
                 if file.readinto(part.data) != size:
                     raise InputError(f"{self.file.path} has changed: it is shorter than when it was opened")
+                self.file.done_with(file, offset, size)
         return out
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,6 +49,7 @@ class Weight:
     param: Param
     tensors: Mapping[str, Tensor]  # by suffix
     on_host: bool = False  # beside a card, it stays in host memory and the CPU runs it
+    copy_of: str = ""  # in a rehearsal, weights of one name, type and shape are equal, and the host holds them once
 
     def __post_init__(self) -> None:
         main, shape = self.main, self.param.shape
@@ -92,6 +93,11 @@ class Weight:
     @property
     def main(self) -> Tensor:
         return self.tensors["weight"]
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for weights that can be one matrix in memory."""
+        return (self.copy_of, self.main.type, self.main.shape) if self.copy_of else self.main
 
     @property
     def nbytes(self) -> int:

@@ -43,5 +43,6 @@ T* exactly(const std::optional<Array1<T>>& values, size_t count) {
 void bind_conversions(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_handoff(nb::module_& module);
+void bind_sampling(nb::module_& module);
 
 }  // namespace hm

@@ -25,9 +25,10 @@ using Shared = std::shared_ptr<T>;
 
 // Turns `op(context, arguments...)` into a method that records that call.
 template <class... Arguments>
-auto recorder(void (*op)(Context&, const Arguments&...)) {
-    return
-        [op](Graph& graph, Arguments... arguments) { graph.add([=](Context& context) { op(context, arguments...); }); };
+auto recorder(const char* name, void (*op)(Context&, const Arguments&...)) {
+    return [name, op](Graph& graph, Arguments... arguments) {
+        graph.add(name, [=](Context& context) { op(context, arguments...); });
+    };
 }
 
 }  // namespace
@@ -36,7 +37,7 @@ void bind_graph(nb::module_& module) {
     nb::class_<Graph> graph(module, "Graph");
     graph.def(nb::init<Shared<Context>>(), nb::arg("context"))
         .def("replay", &Graph::replay, nb::call_guard<nb::gil_scoped_release>());
-    const auto def = [&](const char* name, auto op, auto... names) { graph.def(name, recorder(+op), names...); };
+    const auto def = [&](const char* name, auto op, auto... names) { graph.def(name, recorder(name, +op), names...); };
 
     def(
         "embed",

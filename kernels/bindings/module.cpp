@@ -30,6 +30,7 @@ NB_MODULE(_kernels, module) {
     module.attr("PAGE_SIZE") = kPageSize;
     module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
     module.attr("MAX_DRAFTS") = kMaxDrafts;
+    module.attr("THREAD_SCRATCH_BYTES") = kThreadScratchBytes;
     module.attr("LAYOUT_VERSION") = kLayoutVersion;
     module.def("supported_isas", [] {
         std::vector<std::string> names;
@@ -39,6 +40,11 @@ NB_MODULE(_kernels, module) {
 
     module.def("binding_error", binding_error, nb::arg("node"));
 
+    nb::class_<TracedJob>(module, "TracedJob")
+        .def_ro("label", &TracedJob::label)
+        .def_ro("read_bytes", &TracedJob::read_bytes)
+        .def_ro("serial_seconds", &TracedJob::serial_seconds)
+        .def_ro("seconds", &TracedJob::seconds);
     nb::class_<Context>(module, "Context")
         .def(
             "__init__",
@@ -59,6 +65,26 @@ NB_MODULE(_kernels, module) {
                          return nodes;
                      })
         .def_prop_ro("tasks", [](const Context& self) { return self.pool.tasks(); })
+        .def_prop_ro("shared_scratch_bytes",
+                     [](const Context& self) {
+                         size_t bytes = self.encoded[0].most_used() + self.encoded[1].most_used();
+                         for (const Scratch& each : self.node_floats) bytes += each.most_used();
+                         return bytes + self.floats.most_used();
+                     })
+        .def("restart_trace",
+             [](Context& self) {
+                 self.pool.label("");
+                 nb::object jobs = nb::cast(self.pool.trace ? self.pool.trace->jobs : std::vector<TracedJob>{});
+                 self.pool.trace.emplace();  // its clock starts now
+                 return jobs;
+             })
+        .def(
+            "make_resident",
+            [](Context& self, Array1<uint8_t> zeros) {
+                const auto touch = [&](int64_t piece) { touch_piece(zeros.data(), zeros.size(), piece); };
+                leased(self, [&] { self.pool.for_each(ceil_div(zeros.size(), kHugePage), touch); });
+            },
+            array("zeros"))
         .def_prop_ro("threads", [](const Context& self) { return self.pool.threads(); })
         .def(
             "quantize",
@@ -180,15 +206,26 @@ NB_MODULE(_kernels, module) {
         .def_ro("seconds", &Mailbox::seconds)
         .def_ro("bytes", &Mailbox::bytes);
     nb::class_<KvCache>(module, "KvCache")
-        .def(nb::init<int, int, int, int, bool>(), nb::arg("pages"), nb::arg("heads"), nb::arg("key_dim"),
-             nb::arg("value_dim"), nb::arg("is_latent"))
         .def(
-            "page",
-            [](const KvCache& self, int page) {
-                require(page >= 0 && page < self.pages, "a page is out of range");
-                return Array1<uint8_t>(self.keys(page, 0), {self.page_bytes()});
+            "__init__",
+            [](KvCache* self, Context& context, int pages, int heads, int key_dim, int value_dim, bool is_latent) {
+                leased(context, [&] { new (self) KvCache(context, pages, heads, key_dim, value_dim, is_latent); });
             },
-            nb::arg("page"), nb::rv_policy::reference_internal);
+            nb::arg("context"), nb::arg("pages"), nb::arg("heads"), nb::arg("key_dim"), nb::arg("value_dim"),
+            nb::arg("is_latent"))
+        .def_prop_ro("page_bytes", &KvCache::page_bytes)
+        .def(
+            "read_page",
+            [](const KvCache& self, int page, Array1<uint8_t> out) {
+                self.read_page(page, exactly(out, self.page_bytes()));
+            },
+            nb::arg("page"), array("out"))
+        .def(
+            "write_page",
+            [](const KvCache& self, int page, Array1<const uint8_t> data) {
+                self.write_page(page, exactly(data, self.page_bytes()));
+            },
+            nb::arg("page"), array("data"));
     nb::class_<RouteRule>(module, "RouteRule")
         .def(nb::init<bool, int, int, int, bool, float>(), nb::arg("sigmoid"), nb::arg("groups"),
              nb::arg("kept_groups"), nb::arg("group_votes"), nb::arg("normalize"), nb::arg("factor"));
@@ -198,4 +235,5 @@ NB_MODULE(_kernels, module) {
     bind_conversions(module);
     bind_graph(module);
     bind_handoff(module);
+    bind_sampling(module);
 }

@@ -3,12 +3,10 @@
 #include <cmath>
 #include <cstring>
 
-#include "ops/linear.h"
+#include "ops/attention_tasks.h"
 
 namespace hm {
 namespace {
-
-constexpr int kBlockRows = 48;  // whole groups of the kernel's 6 tokens, whose scores still fit in L1
 
 // Gathers 16 positions from value tiles into one key tile, eight by eight: three perfect shuffles make a transpose.
 void to_key_tile(const Half* positions, int dims, Half* tile) {
@@ -29,12 +27,6 @@ void to_key_tile(const Half* positions, int dims, Half* tile) {
             for (int i = 0; i < 8; ++i) std::memcpy(tile + (dim + i) * kTileRows + at, &rows[i], sizeof(Eight));
         }
 }
-
-// Query rows `start` to `start + tokens`, which are the last of `length` positions.
-struct Sequence {
-    int start, tokens, length;
-    const int32_t* pages;
-};
 
 // Checks the sequences, and joins each that continues the one before it, so that they share their reads of the cache.
 std::vector<Sequence> joined(const Sequences& given, int rows, int cache_pages) {
@@ -59,56 +51,75 @@ std::vector<Sequence> joined(const Sequences& given, int rows, int cache_pages) 
     return sequences;
 }
 
-// Query rows that share a KV head: (token, head within the group) pairs of one sequence, numbered token-major.
-struct Block {
-    int sequence, head, first, rows;
-    int pages;        // that its last row sees
-    int64_t partial;  // the number of its first row's first page among all blocks' rows and pages
-};
-
-// The unnormalised result of some rows over one page.
+// The unnormalised result of some rows over some pages.
 struct Partial {
     ScoreStats* stats;
-    float* values;  // [rows, value_dim]
+    float* values;  // [rows, dim]
+    int dim;
+
+    Partial from(int64_t row) const { return {stats + row, values + row * dim, dim}; }
 };
 
 class Attention {
 public:
-    Attention(const Isa& isa, const KvCache& cache, const Sequences& sequences, Rows<const float> queries, float scale,
+    Attention(Context& context, const KvCache& cache, int64_t partial_rows, Rows<const float> queries, float scale,
               Rows<float> out)
-        : isa_(isa),
+        : isa_(context.isa),
           cache_(cache),
-          sequences_(joined(sequences, queries.rows, cache.pages)),
           queries_(queries),
           out_(out),
           scale_(scale),
           dim_(cache.value_dim),
-          group_(queries.cols / cache.key_dim / cache.heads) {}
+          kept_{context.encoded[0].get<ScoreStats>(partial_rows), context.floats.get<float>(partial_rows * dim_),
+                dim_} {}
 
-    std::vector<Block> blocks() const {
-        std::vector<Block> blocks;
-        int64_t partials = 0;
-        for (int s = 0; s < static_cast<int>(sequences_.size()); ++s) {
-            const int tokens = sequences_[s].tokens;
-            for (int head = 0; head < cache_.heads; ++head)
-                // Last rows first: they see the most, and the job should end on short tasks.
-                for (int first = (tokens * group_ - 1) / kBlockRows * kBlockRows; first >= 0; first -= kBlockRows) {
-                    Block block{s, head, first, std::min(kBlockRows, tokens * group_ - first), 0, partials};
-                    block.pages = position(block, block.rows - 1) / kPageSize + 1;
-                    partials += int64_t{block.pages} * block.rows;
-                    blocks.push_back(block);
-                }
+    // The tree is evaluated on a stack, as a binary counter carries: two results of equal spans are merged at once.
+    void run(const AttentionTask& task) const {
+        const Block& block = *task.block;
+        int most_depth = 1;
+        while (task.pages >> most_depth) ++most_depth;
+        thread_local Scratch stats, values;
+        const int rows = (most_depth + 1) * block.rows;
+        const Partial stack{stats.get<ScoreStats>(rows), values.get<float>(size_t{1} * rows * dim_), dim_};
+        const auto level = [&](int depth) {
+            return depth == 0 && block.span ? kept(block, task.first_page / block.span)
+                                            : stack.from(depth * block.rows);
+        };
+        int first_pages[32], depth = 0;
+        for (int done = 1; done <= task.pages; ++done) {
+            first_pages[depth] = task.first_page + done - 1;
+            reduce_page(block, first_pages[depth], level(depth));
+            ++depth;
+            for (int carry = done; depth > 1 && (carry % 2 == 0 || done == task.pages); carry /= 2) {
+                --depth;
+                for (int row = 0; row < block.rows; ++row)
+                    if (visible(block, row, first_pages[depth]) > 0)
+                        merge(level(depth - 1).from(row), level(depth).from(row));
+            }
         }
-        return blocks;
+        if (!block.span)
+            for (int row = 0; row < block.rows; ++row) finish(block, row, stack.from(row));
     }
+
+    // For a block that was cut: the rest of the tree, over its tasks' results.
+    void merge_tasks(const Block& block, int row) const {
+        const int tasks = ceil_div(block.pages_seen(row), block.span);
+        for (int apart = 1; apart < tasks; apart *= 2)
+            for (int left = 0; left + apart < tasks; left += 2 * apart)
+                merge(kept(block, left).from(row), kept(block, left + apart).from(row));
+        finish(block, row, kept(block, 0).from(row));
+    }
+
+private:
+    Partial kept(const Block& block, int task) const { return kept_.from(block.partial + int64_t{task} * block.rows); }
 
     void reduce_page(const Block& block, int page, Partial out) const {
         const auto multiply = isa_.matmuls[static_cast<int>(Type::F16)].multiply;
-        const int32_t* table = sequences_[block.sequence].pages;
+        const int32_t* table = block.sequence->pages;
         const auto* keys = reinterpret_cast<const uint8_t*>(cache_.keys(table[page], block.head));
         const auto* values = reinterpret_cast<const uint8_t*>(cache_.values(table[page], block.head));
         const auto* next_keys =
-            reinterpret_cast<const uint8_t*>(cache_.keys(table[std::min(page + 1, block.pages - 1)], block.head));
+            reinterpret_cast<const uint8_t*>(cache_.keys(table[std::min(page + 1, block.pages() - 1)], block.head));
         const int most = visible(block, block.rows - 1, page);
 
         alignas(64) float scores[kBlockRows][kPageSize];
@@ -138,134 +149,63 @@ public:
         }
     }
 
-    // Merges what partial_of(page) returns, page by page, into the block's output rows.
-    template <class PartialOf>
-    void merge(const Block& block, PartialOf partial_of) const {
-        ScoreStats totals[kBlockRows];
-        for (int page = 0; page < block.pages; ++page) {
-            const Partial partial = partial_of(page);
-            for (int row = 0; row < block.rows; ++row) {
-                float* sum = out_.data + offset(block, row, dim_);
-                const float* values = partial.values + row * dim_;
-                if (page == 0) {
-                    totals[row] = partial.stats[row];
-                    std::copy_n(values, dim_, sum);
-                } else if (visible(block, row, page) > 0) {
-                    const ScoreStats old = totals[row], fresh = partial.stats[row];
-                    const float ratio = std::exp(-std::fabs(old.max - fresh.max));
-                    // Online softmax: whichever side has the smaller maximum is scaled down.
-                    const float keep = fresh.max > old.max ? ratio : 1;
-                    const float weight = fresh.max > old.max ? 1 : ratio;
-                    totals[row] = {std::max(old.max, fresh.max), old.sum * keep + fresh.sum * weight};
-                    isa_.blend(sum, keep, values, weight, dim_);
-                }
-            }
-        }
-        for (int row = 0; row < block.rows; ++row) {
-            float* sum = out_.data + offset(block, row, dim_);
-            const float share = 1 / totals[row].sum;
-            for (int i = 0; i < dim_; ++i) sum[i] *= share;
-        }
+    // One row. Online softmax: whichever side has the smaller maximum is scaled down.
+    void merge(Partial into, Partial other) const {
+        const ScoreStats old = *into.stats, fresh = *other.stats;
+        const float ratio = std::exp(-std::fabs(old.max - fresh.max));
+        const float keep = fresh.max > old.max ? ratio : 1;
+        const float weight = fresh.max > old.max ? 1 : ratio;
+        *into.stats = {std::max(old.max, fresh.max), old.sum * keep + fresh.sum * weight};
+        isa_.blend(into.values, keep, other.values, weight, dim_);
     }
 
-private:
-    int token(const Block& block, int row) const {
-        return sequences_[block.sequence].start + (block.first + row) / group_;
+    void finish(const Block& block, int row, Partial total) const {
+        const float share = 1 / total.stats->sum;
+        std::transform(total.values, total.values + dim_, out_.data + offset(block, row, dim_),
+                       [share](float value) { return value * share; });
     }
-    int position(const Block& block, int row) const {
-        const Sequence& own = sequences_[block.sequence];
-        return own.length - (own.start + own.tokens - token(block, row));
-    }
+
     int visible(const Block& block, int row, int page) const {
-        return std::min(kPageSize, position(block, row) + 1 - page * kPageSize);
+        return std::min(kPageSize, block.position(row) + 1 - page * kPageSize);
     }
     // Where a row starts in an array of [tokens, heads, dim].
     size_t offset(const Block& block, int row, int dim) const {
-        const size_t kv_head = size_t{1} * token(block, row) * cache_.heads + block.head;
-        return (kv_head * group_ + (block.first + row) % group_) * dim;
+        const size_t kv_head = size_t{1} * block.token(row) * cache_.heads + block.head;
+        return (kv_head * block.group + (block.first + row) % block.group) * dim;
     }
 
     const Isa& isa_;
     const KvCache& cache_;
-    const std::vector<Sequence> sequences_;
     const Rows<const float> queries_;
     const Rows<float> out_;
     const float scale_;
-    const int dim_, group_;
+    const int dim_;
+    const Partial kept_;  // the results of the tasks of blocks that are cut
 };
 
 }  // namespace
 
-KvCache::KvCache(int page_count, int head_count, int key_size, int value_size, bool latent)
-    : pages(page_count), heads(head_count), key_dim(key_size), value_dim(value_size), is_latent(latent) {
-    require(pages > 0 && heads > 0, "a KV cache cannot be empty");
-    require(key_dim % kTileRows == 0 && value_dim % kTileRows == 0 && 0 < value_dim && value_dim <= key_dim &&
-                key_dim <= kMaxHeadDim,
-            "a head's size must be a multiple of 16, up to 1024");
-    data_ = map_huge_pages(pages * page_bytes());
-}
-
-void write_kv(Context& context, const KvCache& cache, Rows<const float> keys, Rows<const float> values,
-              const int32_t* slots) {
-    if (cache.is_latent) values = keys;
-    const int key_dim = cache.key_dim, value_dim = cache.is_latent ? key_dim : cache.value_dim;
-    require(keys.cols == cache.heads * key_dim && values.has_shape(keys.rows, cache.heads * value_dim),
-            "keys and values do not fit the cache");
-    for_each_row(context, keys.rows, keys.cols, [&](int64_t t) {
-        const int page = slots[t] / kPageSize, at = slots[t] % kPageSize;
-        require(slots[t] >= 0 && page < cache.pages, "a slot is out of range");
-        for (int head = 0; head < cache.heads; ++head) {
-            for (int i = 0; i < value_dim; i += kTileRows)
-                context.isa.to_halves(values[t] + head * value_dim + i, kTileRows,
-                                      cache.values(page, head) + i * kPageSize + at * kTileRows);
-            if (cache.is_latent) continue;
-            Half key[kMaxHeadDim];
-            context.isa.to_halves(keys[t] + head * key_dim, key_dim, key);
-            Half* lane = cache.keys(page, head) + at / kTileRows * kTileRows * key_dim + at % kTileRows;
-            for (int i = 0; i < key_dim; ++i) lane[i * kTileRows] = key[i];
-        }
-    });
-}
-
-void attention(Context& context, const KvCache& cache, const Sequences& sequences, Rows<const float> queries,
-               float scale, Rows<float> out) {
+void attention(Context& context, const KvCache& cache, const Sequences& given, Rows<const float> queries, float scale,
+               Rows<float> out) {
     const int dim = cache.value_dim, heads = queries.cols / cache.key_dim;
     require(heads > 0 && queries.cols % (cache.heads * cache.key_dim) == 0 && out.has_shape(queries.rows, heads * dim),
             "the queries do not fit the cache");
     require(scale > 0, "the attention scale must be positive");
-    const Attention work(context.isa, cache, sequences, queries, scale, out);
-    const std::vector<Block> blocks = work.blocks();
-    const int64_t count = blocks.size(), wanted = 4 * context.pool.threads();
-    if (count == 0) return;
+    require(cache.nodes() == context.pool.nodes(), "the cache belongs to another pool");
+    const std::vector<Sequence> sequences = joined(given, queries.rows, cache.pages);
+    const AttentionTasks tasks(context.pool, cache, sequences, heads / cache.heads);
+    const Attention work(context, cache, tasks.partial_rows, queries, scale, out);
+    int64_t pages = 0;
+    for (const Sequence& each : sequences) pages += ceil_div(each.length, kPageSize);
 
-    if (count >= wanted)
-        return context.pool.for_each(count, [&](int64_t task) {
-            thread_local Scratch scratch;
-            ScoreStats stats[kBlockRows];
-            const Partial partial{stats, scratch.get<float>(kBlockRows * dim)};
-            work.merge(blocks[task], [&](int page) {
-                work.reduce_page(blocks[task], page, partial);
-                return partial;
-            });
-        });
-
-    // Too few blocks to keep the threads busy: share out each one's pages, keep every page's result, and merge after.
-    const size_t partials = blocks.back().partial + int64_t{blocks.back().pages} * blocks.back().rows;
-    auto* stats = context.encoded[0].get<ScoreStats>(partials);
-    auto* values = context.floats.get<float>(partials * dim);
-    const auto kept = [&](const Block& block, int page) {
-        const int64_t at = block.partial + int64_t{page} * block.rows;
-        return Partial{stats + at, values + at * dim};
-    };
-    const int parts = ceil_div(wanted, count);
-    context.pool.for_each(count * parts, [&](int64_t task) {
-        const Block& block = blocks[task / parts];
-        const Split pages{block.pages, parts};
-        for (int page = pages.begin(task % parts); page < pages.end(task % parts); ++page)
-            work.reduce_page(block, page, kept(block, page));
-    });
-    context.pool.for_each(
-        count, [&](int64_t task) { work.merge(blocks[task], [&](int page) { return kept(blocks[task], page); }); });
+    context.pool.label("attention", pages * cache.page_bytes());
+    context.pool.for_each_on_nodes([&](int node) { return tasks.by_node[node].size(); },
+                                   [&](int node, int64_t task) { work.run(tasks.by_node[node][task]); });
+    if (const int64_t rows = tasks.cut_rows.size()) {
+        context.pool.label("attention's merge");
+        for_each_row(context, rows, tasks.partial_rows / rows * dim,
+                     [&](int64_t row) { work.merge_tasks(*tasks.cut_rows[row].first, tasks.cut_rows[row].second); });
+    }
 }
 
 }  // namespace hm

@@ -12,16 +12,23 @@
 
 namespace hm {
 
+// The most scratch, for each thread, that grows with the threads and not with a step's tokens. `plan` counts it.
+constexpr size_t kThreadScratchBytes = 10 << 20;
+
 // Hold a Pool::Lease around any use: it is what keeps two callers out of the scratch space.
 struct Context {
     Context(const std::vector<Node>& nodes, const Isa& chosen) : pool(nodes), isa(chosen) {
-        for (const Node& node : nodes) arenas.emplace_back(node.memory);
+        for (const Node& node : nodes) {
+            arenas.emplace_back(node.memory);
+            node_floats.emplace_back(node.memory);
+        }
     }
 
     Pool pool;
     const Isa& isa;
     std::vector<Arena> arenas;  // one a node
     Scratch encoded[2], floats;
+    std::vector<Scratch> node_floats;  // one a node
 };
 
 // A contiguous row-major array that somebody else owns.

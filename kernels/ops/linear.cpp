@@ -8,6 +8,7 @@ Encoded encode_for(Context& context, const Matrix& matrix, Rows<const float> x, 
     if (!encoder) return {reinterpret_cast<const uint8_t*>(x.data), x.cols * sizeof(float)};
     // An odd number of cache lines, so that the same block of many rows spreads over all of L1's sets.
     const size_t stride = (ceil_div(encoder->bytes(x.cols), 64) | 1) * 64;
+    context.pool.label("encode");
     uint8_t* data = scratch.get<uint8_t>(stride * x.rows);
     for_each_row(context, x.rows, x.cols,
                  [&](int64_t row) { encoder->encode(x[row], x.cols, matrix.input_range, data + row * stride); });
@@ -29,6 +30,13 @@ Runs::Runs(const Context& context, const Matrix& matrix, int64_t repeats, int to
 
 namespace {
 
+// Where the tiles alone are too few to share out evenly, the tokens are cut finer than a kernel needs.
+Split token_groups(const Context& context, const Matrix& matrix, int tokens) {
+    constexpr int kFewestTokens = 12, kTasksPerThread = 8;
+    const int wanted = ceil_div(kTasksPerThread * context.pool.threads(), int64_t{matrix.count} * matrix.tiles());
+    return {tokens, std::max(split_tokens(tokens).parts, std::min(wanted, tokens / kFewestTokens))};
+}
+
 // One projection, cut into tasks: each is a run of one head's tiles, for some of the tokens.
 class ProjectionTasks {
 public:
@@ -36,7 +44,7 @@ public:
         : projection_(projection),
           matrix_(*projection.matrix),
           multiply_(matmul_for(context, matrix_).multiply),
-          tokens_(split_tokens(tokens)),
+          tokens_(token_groups(context, matrix_, tokens)),
           runs_(context, matrix_, matrix_.count * tokens_.parts, tokens, kLongestRun) {}
 
     int64_t count(int node) const { return runs_.tasks(node); }
@@ -113,10 +121,15 @@ void linear(Context& context, const std::vector<Projection>& projections, Rows<c
     parts.reserve(projections.size());
     for (auto next = projections.begin(); next != projections.end(); parts.clear()) {
         const Matrix& first = *next->matrix;
-        for (; next != projections.end() && read_same_input(context, first, *next->matrix); ++next)
+        int64_t bytes = 0;
+        for (; next != projections.end() && read_same_input(context, first, *next->matrix); ++next) {
             parts.emplace_back(context, *next, x.rows);
+            bytes += next->matrix->bytes();
+        }
         const Rows<const float> by_head{x.data, x.rows * first.count, first.cols};
-        run_as_one_job(context, parts, encode_for(context, first, by_head, context.encoded[0]));
+        const Encoded encoded = encode_for(context, first, by_head, context.encoded[0]);
+        context.pool.label(first.count > 1 ? "matmul by head" : "matmul", bytes);
+        run_as_one_job(context, parts, encoded);
     }
 }
 

@@ -1,6 +1,7 @@
 #include "ops/matrix.h"
 
 #include <cstring>
+#include <numeric>
 
 #include "formats/half.h"
 
@@ -48,6 +49,24 @@ float round_to_int8(const float* values, int count, int8_t* levels) {
     return largest / 127;
 }
 
+// In proportion to the nodes' threads. Each tile that is left over goes where it adds least to a thread's work.
+std::vector<Range> tiles_by_node(const Pool& pool, int64_t tiles) {
+    std::vector<int64_t> counts;
+    for (int node = 0; node < pool.nodes(); ++node) counts.push_back(tiles * pool.threads_on(node) / pool.threads());
+    for (int64_t dealt = std::accumulate(counts.begin(), counts.end(), int64_t{0}); dealt < tiles; ++dealt) {
+        int best = 0;
+        for (int node = 1; node < pool.nodes(); ++node)
+            if ((counts[node] + 1) * pool.threads_on(best) < (counts[best] + 1) * pool.threads_on(node)) best = node;
+        ++counts[best];
+    }
+    std::vector<Range> ranges;
+    for (const int64_t count : counts) {
+        const int64_t begin = ranges.empty() ? 0 : ranges.back().end;
+        ranges.push_back({begin, begin + count});
+    }
+    return ranges;
+}
+
 }  // namespace
 
 Matrix::Matrix(Context& context, const Format& type, int stack, int height, int width, std::vector<Arena>* arenas)
@@ -55,8 +74,8 @@ Matrix::Matrix(Context& context, const Format& type, int stack, int height, int 
     require(count > 0 && rows > 0 && cols > 0, "a matrix cannot be empty");
     require(cols % format.block_weights == 0, "a row must be a whole number of blocks");
     require(format.type != Type::I8 || cols <= 1 << 16, "an int8 row this long could overflow its 32-bit sum");
-    for (int node = 0; node < context.pool.nodes(); ++node) {
-        const Range own = context.pool.share(tiles(), node);
+    for (const Range& own : tiles_by_node(context.pool, tiles())) {
+        const int node = shards_.size();
         shards_.push_back(
             {own, (arenas ? *arenas : context.arenas).at(node).allocate(tile_bytes * own.size() * count)});
     }
@@ -64,10 +83,8 @@ Matrix::Matrix(Context& context, const Format& type, int stack, int height, int 
 
 std::vector<size_t> Matrix::bytes_by_node(const Context& context, const Format& format, int count, int rows, int cols) {
     std::vector<size_t> sizes;
-    for (int node = 0; node < context.pool.nodes(); ++node) {
-        const int64_t tiles = context.pool.share(ceil_div(rows, kTileRows), node).size();
-        sizes.push_back(round_up(format.tile_bytes(cols) * tiles * count, kCacheLine));
-    }
+    for (const Range& own : tiles_by_node(context.pool, ceil_div(rows, kTileRows)))
+        sizes.push_back(round_up(format.tile_bytes(cols) * own.size() * count, kCacheLine));
     return sizes;
 }
 

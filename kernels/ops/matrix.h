@@ -13,7 +13,7 @@
 namespace hm {
 
 // Tiles outlive the process in --expert-cache. Raise this whenever the same weights would give other bytes or places.
-constexpr int kLayoutVersion = 1;
+constexpr int kLayoutVersion = 2;
 
 class Matrix {
 public:

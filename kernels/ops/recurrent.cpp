@@ -248,6 +248,7 @@ void delta_rule(Context& context, const States& states, const DeltaHeads& heads,
     const std::vector<Chain> chains = checked_chains(states, qkv.rows);
     const DeltaRule rule(context, states, heads, qkv, out);
     for_each_row(context, qkv.rows, 2 * keys, [&](int64_t row) { rule.prepare(row, rates, biases, b[row], a[row]); });
+    context.pool.label("delta rule", chains.size() * states.slots.cols * sizeof(float));
     for_each_part(context, chains, rule.parts(), [&](const Segment& segment, int part) { rule.run(segment, part); });
     for (const Chain& chain : chains) rule.log_keys_and_decays(chain.back());
 }

@@ -11,7 +11,7 @@
 
 namespace hm {
 
-constexpr size_t kHugePage = 2 << 20, kArenaStep = 256 << 20;
+constexpr size_t kSmallPage = 4 << 10, kArenaStep = 256 << 20;
 
 // The system call itself, so that building needs no libnuma.
 int bind_to_node(void* start, size_t bytes, int node) {
@@ -32,6 +32,10 @@ std::shared_ptr<uint8_t> map_huge_pages(size_t bytes, int node) {
     madvise(start, bytes, MADV_HUGEPAGE);  // advice only: the start-up report says when the system has them off
     if (node >= 0) bind_to_node(start, bytes, node);  // if denied, pages go to the node whose worker first writes them
     return {start, [base, size](uint8_t*) { munmap(base, size); }};
+}
+
+void touch_piece(uint8_t* start, size_t bytes, int64_t piece) {
+    for (size_t at = piece * kHugePage; at < std::min(bytes, (piece + 1) * kHugePage); at += kSmallPage) start[at] = 0;
 }
 
 std::shared_ptr<uint8_t> map_file(int file, size_t bytes, size_t page_bytes, bool writes) {

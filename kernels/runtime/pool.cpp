@@ -110,18 +110,23 @@ void Pool::finish() {
         std::lock_guard lock(mutex_);
         wake_.notify_all();
     }
-    const auto all_finished = [&] { return tasks() == dealt_; };
+    const auto all_finished = [&] {
+        int64_t finished = 0;
+        for (const Worker& worker : workers_) finished += worker.finished.load(std::memory_order_acquire);
+        return finished == dealt_;
+    };
     do run_and_steal(0);
     while (!spin(all_finished));
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
-int64_t Pool::run_all(std::atomic<uint64_t>& run, int node) {
+int64_t Pool::run_all(std::atomic<uint64_t>& run, Worker& worker) {
     int64_t done = 0;
     for (uint64_t tasks = run.load(std::memory_order_relaxed); left_in(tasks) > 0;) {
         if (!run.compare_exchange_weak(tasks, tasks + 1, std::memory_order_acquire)) continue;
+        worker.begun.store(worker.begun.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
         try {
-            call_(work_, node, static_cast<uint32_t>(tasks++));
+            call_(work_, worker.node, static_cast<uint32_t>(tasks++));
         } catch (...) {
             std::lock_guard lock(mutex_);
             if (!error_) error_ = std::current_exception();
@@ -133,8 +138,8 @@ int64_t Pool::run_all(std::atomic<uint64_t>& run, int node) {
 
 void Pool::run_and_steal(int self) {
     Worker& worker = workers_[self];
-    int64_t done = run_all(worker.dealt, worker.node);
-    while (steal(self)) done += run_all(worker.stolen, worker.node);
+    int64_t done = run_all(worker.dealt, worker);
+    while (steal(self)) done += run_all(worker.stolen, worker);
     if (done) worker.finished.fetch_add(done, std::memory_order_release);
 }
 

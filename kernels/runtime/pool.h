@@ -10,8 +10,11 @@
 #include <cstdint>
 #include <exception>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
+
+#include "runtime/trace.h"
 
 namespace hm {
 
@@ -36,11 +39,18 @@ public:
     int nodes() const { return static_cast<int>(teams_.size()); }
     int threads_on(int node) const { return teams_[node].size(); }
 
-    // The number of tasks finished so far, in all jobs. Any thread may ask.
+    // The number of tasks begun so far, in all jobs. It grows within a long job too, and any thread may ask.
     int64_t tasks() const {
-        int64_t finished = 0;
-        for (const Worker& worker : workers_) finished += worker.finished.load(std::memory_order_acquire);
-        return finished;
+        int64_t begun = 0;
+        for (const Worker& worker : workers_) begun += worker.begun.load(std::memory_order_relaxed);
+        return begun;
+    }
+
+    // While there is a trace, all tasks run on the calling thread, which times them.
+    std::optional<Trace> trace;
+    // Names the work that follows, for a trace.
+    void label(const char* name, int64_t read_bytes = 0) {
+        if (trace) trace->label(name, read_bytes);
     }
 
     // The node's part of [0, size), in proportion to its threads.
@@ -53,6 +63,7 @@ public:
     // exception. It waits for tasks and not for threads, so a descheduled worker delays little unless it is in one.
     template <class Count, class Work>
     void for_each_on_nodes(const Count& count, const Work& work) {
+        if (trace) return trace->run(nodes(), count, work);
         work_ = &work;
         call_ = [](const void* erased, int node, int64_t task) { (*static_cast<const Work*>(erased))(node, task); };
         for (int node = 0; node < nodes(); ++node) deal(node, count(node));
@@ -88,6 +99,7 @@ private:
         // only this worker the second.
         alignas(128) std::atomic<uint64_t> dealt{0};
         std::atomic<uint64_t> stolen{0};
+        std::atomic<int64_t> begun{0};
         alignas(128) std::atomic<int64_t> finished{0};  // in all jobs so far
         int node = 0, cpu = 0;
         std::thread thread;
@@ -96,7 +108,7 @@ private:
     void deal(int node, int64_t tasks);
     void finish();
     void run_and_steal(int self);
-    int64_t run_all(std::atomic<uint64_t>& run, int node);
+    int64_t run_all(std::atomic<uint64_t>& run, Worker& worker);
     bool steal(int self);
     void await_tasks(const Worker& worker);
     void stop();

@@ -42,7 +42,7 @@ std::vector<float> run_layer(const Isa& isa, bool latent, const std::vector<size
     Buffer x(kTokens, kHidden), kv(kTokens, 2 * kHeadDim), attended(kTokens, kHidden), last(1, kHidden);
     fill(x);
     linear(context, {{matrix(Type::Q6_K, 1, 2 * kHeadDim, kHidden).get(), nullptr, kv.view}}, x.view);
-    const KvCache cache(2, 2, kHeadDim, kHeadDim, latent);
+    const KvCache cache(context, 2, 2, kHeadDim, kHeadDim, latent);
     std::vector<int32_t> slots(kTokens);
     std::iota(slots.begin(), slots.end(), 0);
     write_kv(context, cache, kv.view, kv.view, slots.data());

@@ -19,10 +19,11 @@ def digest_after(digest, token):
 
 
 class FakeStore:
-    """It loses whatever `loses` says, as a damaged file would."""
+    """It loses whatever `loses` says, as a damaged file would. Each read takes one round of the engine."""
 
     def __init__(self, memory, entries, loses):
         self._memory, self._entries, self._loses = memory, entries, loses
+        self._asked, self._ready = set(), set()
 
     def has(self, key):
         return key in self._entries
@@ -30,7 +31,15 @@ class FakeStore:
     def keep(self, key, page):
         self._entries.setdefault(key, list(self._memory[page]))
 
+    def prefetch(self, keys):
+        asked = set(list(keys)[:3])
+        self._asked, self._ready = asked, asked & self._asked
+
+    def is_ready(self, key):
+        return key in self._ready
+
     def restore(self, key, page):
+        self._ready.remove(key)
         if self._loses():
             del self._entries[key]
             return None
@@ -53,8 +62,11 @@ class FakeModel:
         self._digests = {}
 
     def schedule(self):
-        self.scheduler.admit()
-        return self.scheduler.schedule(self.cache.restore(self.scheduler.running))
+        while True:
+            self.scheduler.admit()
+            held_back = self.cache.restore(self.scheduler.running)
+            if (chunks := self.scheduler.schedule(held_back)) or not held_back:
+                return chunks
 
     def run(self, chunks, draft=lambda chunk: ()):
         """Returns the chunks with their drafts."""

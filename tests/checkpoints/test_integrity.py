@@ -143,7 +143,7 @@ def test_edits_beside_the_weights_take_effect_without_a_new_copy(source, hashed)
     model = served(source)
     assert copies(source) == first and hashed.count("model.safetensors") == 1
     assert not np.array_equal(logits_of(engine_for(model), TOKENS), plain)
-    template = TextSetup(model.path, TextOptions()).tokenizer.template
+    template = TextSetup(model, TextOptions()).tokenizer.template
     assert template.render([{"content": "hi"}], [], {}) == "edited: hi"
 
 

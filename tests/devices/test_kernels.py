@@ -185,7 +185,7 @@ def test_expert_layer(context, types, is_plain):
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 64), (7, 1, 48), (2, 2, 128), (64, 1, 16)])
 def test_paged_attention_agrees_with_torch(context, heads, kv_heads, dim):
     rng = np.random.default_rng(6)
-    cache = _kernels.KvCache(8, kv_heads, dim, dim, False)
+    cache = _kernels.KvCache(context, 8, kv_heads, dim, dim, False)
     pages, lengths, news = np.int32([[5, 0, 3], [7, 2, 0], [1, 0, 0]]), np.int32([300, 129, 1]), [181, 1, 1]
     queries, wanted = [], []
     for table, length, new in zip(pages, lengths, news, strict=True):

@@ -7,6 +7,7 @@ from hetero_moe.cache.manager import CacheManager
 from hetero_moe.cache.paged import PagedGroup
 from hetero_moe.cache.sequence import Priority, Sequence
 from hetero_moe.devices.ops import PAGE_SIZE
+from hetero_moe.engine.pacing import Pace
 from hetero_moe.engine.scheduler import MAX_SCORED_TOKENS, Scheduler, StepLimits
 from tests.cache.fake_model import FakeModel
 
@@ -28,7 +29,7 @@ def test_random_workloads_never_leak_a_page_or_a_state_or_share_one_wrongly(seed
     caches_prefixes = seed % 8 > 0
     snapshots = rng.choice([0, 1, 3, 20]) * caches_prefixes if seed % 3 else None
     disk = ({}, {}) if caches_prefixes and seed % 5 < 2 else None
-    limits = {"max_pages": pages if seed % 2 else 999, "max_seconds": 1}
+    limits = {"max_pages": pages if seed % 2 else 999, "pace": Pace(0.7)}
     model = FakeModel(pages, most, budget, snapshots, caches_prefixes, disk, lambda: rng.random() < 0.1, **limits)
     scheduler, pool, ends, texts = model.scheduler, model.cache.paged.pool, {}, [[]]
 
@@ -128,23 +129,11 @@ def test_a_long_prefill_does_not_stall_a_decode():
 
 
 def step(scheduler):
-    """Runs one, in which a prompt token takes 10 ms, and returns its tokens by sequence."""
+    """Runs one, and returns its tokens by sequence."""
     chunks = next_chunks(scheduler)
     for chunk in chunks:
         scheduler.cache.commit(chunk.sequence, chunk.stop)
-    counts = {chunk.sequence.id: chunk.stop - chunk.start for chunk in chunks}
-    scheduler.record_time(chunks, sum(counts.values()) / 100)
-    return counts
-
-
-def test_chunks_are_large_alone_and_a_seconds_worth_in_company():
-    scheduler = new_scheduler(pages=200, max_sequences=4, max_tokens=2048, max_seconds=1)
-    scheduler.add(Sequence(0, [0] * 20000))
-    assert step(scheduler) == step(scheduler) == {0: 2048}
-    scheduler.add(short := Sequence(1, [1] * 90))
-    assert [step(scheduler), step(scheduler)] == [{0: 25, 1: 75}, {0: 85, 1: 15}]
-    scheduler.remove(short)
-    assert step(scheduler) == {0: 2048}
+    return {chunk.sequence.id: chunk.stop - chunk.start for chunk in chunks}
 
 
 def test_short_prompts_pass_one_that_waits_for_room_but_cannot_starve_it():

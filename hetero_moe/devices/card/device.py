@@ -41,7 +41,7 @@ class CardDevice(Device[Tensor]):
         """The runtime must have been started."""
         self.context, self.choices = context, OpChoices.of(options)
         self.ring = Ring(context)
-        self._handoff = Handoff(context, self.choices.dtype, options.watchdog_timeout)
+        self._handoff = Handoff(context, self.choices.dtype, options.handoff_timeout_s)
 
     @property
     @abstractmethod
@@ -88,6 +88,12 @@ class CardDevice(Device[Tensor]):
         # Zeros, since a masked position may still take part as 0 x its value, and must not be NaN.
         tensors = [zeros(pages, PAGE_SIZE, width, dtype=self.choices.dtype) for width in self._cache_widths(layout)]
         return KvCache(layout, tensors)
+
+    def grow_kv_caches(self, caches: Sequence[KvCache], pages: int) -> None:
+        runtime().api.empty_cache()  # of what measuring has used
+        for cache in caches:
+            for held, larger in zip(cache.memory, self.new_kv_cache(cache.layout, pages).memory, strict=True):
+                held.data = larger  # in place, since the layers hold these very tensors
 
     def read_page(self, caches: Sequence[KvCache], page: int) -> Bytes:
         return _download(_page_views(caches, page))

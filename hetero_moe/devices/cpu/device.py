@@ -67,25 +67,32 @@ class CpuDevice(Device[Buffer]):
         return replay
 
     def new_kv_cache(self, layout: KvLayout, pages: int) -> KvCache:
-        return KvCache(
-            layout, _kernels.KvCache(pages, layout.heads, layout.key_dim, layout.value_dim, layout.is_latent)
-        )
+        sizes = layout.heads, layout.key_dim, layout.value_dim
+        return KvCache(layout, _kernels.KvCache(self.context, pages, *sizes, layout.is_latent))
 
     def read_page(self, caches: Sequence[KvCache], page: int) -> Bytes:
-        return np.concatenate([cache.memory.page(page) for cache in caches])
+        data = np.empty(sum(cache.memory.page_bytes for cache in caches), np.uint8)
+        for cache, part in zip(caches, _parts(data, [cache.memory.page_bytes for cache in caches]), strict=True):
+            cache.memory.read_page(page, part)
+        return data
 
     def write_page(self, caches: Sequence[KvCache], page: int, data: Bytes) -> None:
-        _scatter(data, [cache.memory.page(page) for cache in caches])
+        for cache, part in zip(caches, _parts(data, [cache.memory.page_bytes for cache in caches]), strict=True):
+            cache.memory.write_page(page, part)
 
     def new_state_cache(self, layout: StateLayout, slots: int, logs: int) -> StateCache:
+        states = aligned_zeros(slots, layout.values)
         logged = aligned_zeros(max(1, logs * MAX_DRAFTS), layout.draft_values)
-        return StateCache(layout, aligned_zeros(slots, layout.values), logged)
+        for each in (states, logged):  # as the KV cache is, so that a lack of memory shows at start
+            self.context.make_resident(each.view(np.uint8).ravel())
+        return StateCache(layout, states, logged)
 
     def read_state(self, caches: Sequence[StateCache], slot: int) -> Bytes:
         return np.concatenate([cache.slots[slot] for cache in caches]).view(np.uint8)
 
     def write_state(self, caches: Sequence[StateCache], slot: int, data: Bytes) -> None:
-        _scatter(data, [cache.slots[slot].view(np.uint8) for cache in caches])
+        for cache, part in zip(caches, _parts(data, [cache.slots[slot].nbytes for cache in caches]), strict=True):
+            cache.slots[slot].view(np.uint8)[:] = part
 
     def collectives(self, group: TensorGroup) -> Collectives[Buffer]:
         return _Collectives(self.recorder, self.ops, group)
@@ -97,10 +104,8 @@ class CpuDevice(Device[Buffer]):
         return ExpertTotals(self._mailbox.seconds, self._mailbox.seconds, self._mailbox.bytes)
 
 
-def _scatter(data: Bytes, targets: list[Bytes]) -> None:
-    for target in targets:
-        target[:] = data[: len(target)]
-        data = data[len(target) :]
+def _parts(data: Bytes, sizes: list[int]) -> list[Bytes]:
+    return np.split(data, np.cumsum(sizes[:-1], dtype=np.intp))
 
 
 class _Collectives(Collectives[Buffer]):

@@ -8,7 +8,7 @@ import numpy as np
 from hetero_moe import _kernels
 from hetero_moe._kernels import Graph
 from hetero_moe.devices.cpu.recorder import Buffer, Recorder
-from hetero_moe.devices.cpu.tiles import load_matrix
+from hetero_moe.devices.cpu.tiles import Matrices
 from hetero_moe.devices.ops import (
     Attention,
     DeltaHeads,
@@ -21,19 +21,14 @@ from hetero_moe.devices.ops import (
     StateCache,
     Step,
 )
-from hetero_moe.weights.tensor import Floats, Tensor
+from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Weight
 
 
 class CpuOps(Ops[Buffer]):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._add_op = recorder, recorder.add_op
-        self._matrices: dict[Tensor, _kernels.Matrix] = {}  # so that a tied embedding and head are held once
-
-    def _matrix(self, weight: Weight) -> _kernels.Matrix:
-        if weight.main not in self._matrices:
-            self._matrices[weight.main] = load_matrix(self._recorder.context, weight)
-        return self._matrices[weight.main]
+        self._matrix = Matrices(recorder.context).load
 
     def load_embedding(self, weight: Weight) -> Callable[[Buffer], Buffer]:
         table = self._matrix(weight)

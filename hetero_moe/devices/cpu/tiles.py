@@ -1,6 +1,6 @@
 """Loading weights into the native kernels' tiles."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import astuple
 
 from hetero_moe import _kernels
@@ -24,6 +24,19 @@ def load_matrix(context: _kernels.Context, weight: Weight, file: _kernels.Shared
         int8 = weight.int8_scales()
         matrix.set_scales(int8.scales, int8.biases, int8.input_scale, int8.input_offset)
     return matrix
+
+
+class Matrices:
+    """Loads each distinct weight once: a tied embedding and head are one matrix, and a rehearsal's layers share."""
+
+    def __init__(self, context: _kernels.Context) -> None:
+        self._context = context
+        self._loaded: dict[Hashable, _kernels.Matrix] = {}
+
+    def load(self, weight: Weight) -> _kernels.Matrix:
+        if weight.identity not in self._loaded:
+            self._loaded[weight.identity] = load_matrix(self._context, weight)
+        return self._loaded[weight.identity]
 
 
 def expert_layer(

@@ -1,5 +1,6 @@
-"""Holding a reply to a grammar, through llguidance."""
+"""Holding a reply to a grammar, through llguidance. It frees the GIL, so its work can run beside the steps."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,9 +8,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
 from hetero_moe.engine.messages import Vocabulary
-from hetero_moe.weights.tensor import Floats
+from hetero_moe.weights.tensor import Bytes
 
 _LIMITS = LLParserLimits(max_items_in_row=20000, verbose_errors=False)  # the usual allows only 600 optional properties
+_COMPILERS, _MASKERS = 2, 4  # threads. They are apart, so that no mask waits for a slow compilation.
 
 
 class GrammarError(Exception):
@@ -36,28 +38,44 @@ class GrammarCompiler:
             bos_token_id=None,
         )
         self._tokenizer = LLTokenizer(TokenizerWrapper(source), eos_token=endings)
+        self._compilers = ThreadPoolExecutor(_COMPILERS, "hm-grammar")
+        self._maskers = ThreadPoolExecutor(_MASKERS, "hm-mask")
 
     def compile(self, grammar: str) -> "Grammar":
-        return Grammar(LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS))
+        """Returns at once."""
+        matcher = self._compilers.submit(LLMatcher, self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        return Grammar(matcher, self._maskers)
 
 
 class Grammar:
     """One reply's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: Future[LLMatcher], maskers: ThreadPoolExecutor) -> None:
+        self._matcher, self._maskers = matcher, maskers
+        self._prepared: Future[Bytes] | None = None
 
-    def restrict(self, logits: Floats) -> Floats:
-        """A copy in which the tokens that cannot come next are -inf."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
-        return np.where(allowed, logits, np.float32("-inf"))
+    @property
+    def is_compiled(self) -> bool:
+        return self._matcher.done()
+
+    def prepare_mask(self) -> None:
+        """Starts on the next mask, in another thread. Call `mask` before the next `accept`."""
+        self._prepared = self._prepared or self._maskers.submit(self._compute_mask)
+
+    def mask(self) -> Bytes:
+        """A bit for each token, lowest first, which is set if the token can come next."""
+        prepared, self._prepared = self._prepared, None
+        return self._compute_mask() if prepared is None or prepared.cancel() else prepared.result()
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self._matcher.result().consume_token(token)
         self._check()
 
+    def _compute_mask(self) -> Bytes:
+        bits = self._matcher.result().compute_bitmask()
+        self._check()
+        return np.frombuffer(bits, np.uint8)
+
     def _check(self) -> None:
-        if self._matcher.is_error():
-            raise GrammarError(f"the schema could not be followed: {self._matcher.get_error().splitlines()[0]}")
+        if (matcher := self._matcher.result()).is_error():
+            raise GrammarError(f"the schema could not be followed: {matcher.get_error().splitlines()[0]}")

@@ -1,110 +1,90 @@
-"""From one row of logits to a token. NumPy alone: torch's own threads would fight the kernels' pool for the cores."""
+"""From rows of logits to tokens. The arithmetic is native: see kernels/ops/sampling.h."""
 
-from collections import Counter, defaultdict
+import secrets
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
+from hetero_moe import _kernels
 from hetero_moe.engine.messages import Logprobs, Sampling
 from hetero_moe.engine.sampling.grammar import Grammar, GrammarError
-from hetero_moe.weights.tensor import Floats
+from hetero_moe.weights.tensor import Bytes, Floats
 
 _GREEDY_BELOW = 1e-5  # a temperature that float32 logits cannot tell from 0
+_MOST_TOP_K = 1 << 30
+
+Draw = tuple[_kernels.Sampler, Floats, Bytes | None, list[int]]  # what `_kernels.sample` takes for each row
 
 
-def _largest(values: Floats, count: int) -> NDArray[np.intp]:
-    """The places of the `count` largest values, in no order."""
-    if 0 < count < len(values):
-        return np.argpartition(values, -count)[-count:]
-    return np.arange(min(count, len(values)))
+class NotFiniteError(Exception):
+    def __init__(self) -> None:
+        super().__init__(
+            "the model's output is NaN or infinite: a value has overflowed the 16-bit KV cache, or a weight is damaged"
+        )
 
 
-def logprobs_of(logits: Floats, token: int, alternatives: int) -> Logprobs:
-    shifted = logits - logits.max()
-    shifted -= np.log(np.exp(shifted).sum())
-    top = [(int(each), float(shifted[each])) for each in _largest(shifted, alternatives)]
-    top.sort(key=lambda entry: -entry[1])
-    rank = int(np.count_nonzero(shifted > shifted[token])) + 1
-    return Logprobs(float(shifted[token]), rank, top)
+def logprobs_of(context: _kernels.Context, questions: list[tuple[Floats, int, int]]) -> list[Logprobs]:
+    """Each question is a row of logits, a token, and how many alternatives to report."""
+    return [Logprobs(*answer) for answer in _kernels.logprobs(context, questions)]
 
 
 class Sampler:
-    """One for each request, with a generator of its own, so that a seed gives the same text in any batch."""
+    """One request's sampling. Each token takes a `draw`, which `_kernels.sample` runs, and then an `accept`."""
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int] = (), grammar: Grammar | None = None) -> None:
-        self._sampling, self._grammar = sampling, grammar
-        self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % (1 << 64))
-        self._biased = np.array(list(sampling.logit_bias), np.intp)
-        self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
-        self._in_prompt = np.unique(np.array(prompt if sampling.repetition_penalty != 1 else (), np.intp))
-        self._counts: Counter[int] = Counter()  # of the reply's tokens
+        self._sampling, self.grammar = sampling, grammar
+        is_greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1
+        rule = _kernels.SamplingRule(
+            temperature=0 if is_greedy else sampling.temperature,
+            top_k=min(sampling.top_k, _MOST_TOP_K),
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            repetition_penalty=sampling.repetition_penalty,
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+        )
+        seed = secrets.randbits(64) if sampling.seed is None else sampling.seed % (1 << 64)
+        in_prompt = sorted(set(prompt)) if sampling.repetition_penalty != 1 else []
+        self._native = _kernels.Sampler(rule, seed, in_prompt, list(sampling.logit_bias.items()))
         self._reply: list[int] = []
-        self._allowed = None if sampling.allowed is None else np.array(sampling.allowed, np.intp)
+        self._allowed = None if sampling.allowed is None else _as_mask(sampling.allowed)
         # The last tokens of the banned runs, by the tokens that come before them.
         self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for run in sampling.banned:
             self._banned_after[run[:-1]].append(run[-1])
         self._banned_lengths = {len(start) for start in self._banned_after}
 
-    def sample(self, logits: Floats) -> int:
-        """Applies, in this order: penalties, bias, grammar, bans, temperature, top_k, top_p and min_p."""
-        logits = self._adjusted(logits)
-        if self._grammar:
-            logits = self._grammar.restrict(logits)
-        if self._allowed is not None or self._banned_after:
-            logits = self._without_banned(logits)
-        token = self._draw(logits)
-        if self._grammar:
-            self._grammar.accept(token)
-        self._counts[token] += 1
-        self._reply.append(token)
-        return token
+    def draw(self, logits: Floats) -> Draw:
+        return self._native, logits, self._mask(), self._banned(len(logits))
 
-    def _adjusted(self, logits: Floats) -> Floats:
-        sampling, factor = self._sampling, self._sampling.repetition_penalty
-        penalizes = factor != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        # min_tokens gives way to a grammar, which may allow nothing but to stop.
-        is_short = len(self._reply) < sampling.min_tokens and not self._grammar
-        if not (penalizes or is_short or len(self._biased)):
-            return logits
-        logits = logits.copy()
-        if penalizes:
-            sampled, counts = np.fromiter(self._counts, np.intp), np.fromiter(self._counts.values(), np.float32)
-            seen = np.concatenate([self._in_prompt, sampled])
-            logits[seen] = np.where(logits[seen] > 0, logits[seen] / factor, logits[seen] * factor)
-            logits[sampled] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-        logits[self._biased] += self._biases
-        if is_short:
-            logits[list(sampling.stop_tokens)] = -np.inf
-        return logits
-
-    def _without_banned(self, logits: Floats) -> Floats:
-        kept = np.full_like(logits, -np.inf)
-        allowed = slice(None) if self._allowed is None else self._allowed
-        kept[allowed] = logits[allowed]
-        for length in self._banned_lengths:
-            ending = tuple(self._reply[-length:]) if length else ()
-            kept[self._banned_after.get(ending, [])] = -np.inf
-        if kept.max() == -np.inf:
+    def accept(self, token: int) -> None:
+        """Takes what `_kernels.sample` has returned, and raises if that is a fault."""
+        if token == _kernels.NOT_FINITE:
+            raise NotFiniteError
+        if token == _kernels.NONE_ALLOWED:
             raise GrammarError("bad_words and allowed_token_ids leave no token that could come next")
-        return kept
+        if self.grammar:
+            self.grammar.accept(token)
+        self._reply.append(token)
 
-    def _draw(self, logits: Floats) -> int:
-        sampling = self._sampling
-        if sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1:
-            return int(logits.argmax())
-        tokens = np.sort(_largest(logits, sampling.top_k)) if sampling.top_k else np.arange(len(logits))
-        candidates = logits[tokens] if sampling.top_k else logits
-        weights = np.exp((candidates - logits.max()) / sampling.temperature)
-        if sampling.top_p < 1:
-            total = float(weights.sum())
-            # Tokens below this weigh less than 1 - top_p all together, so only the others need sorting.
-            likely = np.flatnonzero(weights >= min(1, (1 - sampling.top_p) * total / len(weights)))
-            likely = likely[np.argsort(-weights[likely], kind="stable")]
-            kept = likely[: np.searchsorted(weights[likely].cumsum(dtype=np.float64), sampling.top_p * total) + 1]
-            tokens, weights = tokens[kept], weights[kept]
-        if sampling.min_p:
-            weights[weights < sampling.min_p] = 0  # the likeliest token weighs 1
-        running = weights.cumsum(dtype=np.float64)
-        return int(tokens[np.searchsorted(running, (1 - self._random.random()) * running[-1])])
+    def _mask(self) -> Bytes | None:
+        if not self.grammar:
+            return self._allowed
+        mask = self.grammar.mask()
+        return mask if self._allowed is None else mask[: len(self._allowed)] & self._allowed[: len(mask)]
+
+    def _banned(self, vocab_size: int) -> list[int]:
+        banned = []
+        # min_tokens gives way to a grammar, which may allow nothing but to stop.
+        if len(self._reply) < self._sampling.min_tokens and not self.grammar:
+            banned += [token for token in self._sampling.stop_tokens if token < vocab_size]
+        for length in self._banned_lengths:
+            banned += self._banned_after.get(tuple(self._reply[-length:]) if length else (), [])
+        return banned
+
+
+def _as_mask(tokens: Sequence[int]) -> Bytes:
+    is_allowed = np.zeros(max(tokens, default=0) + 1, bool)
+    is_allowed[list(tokens)] = True
+    return np.packbits(is_allowed, bitorder="little")

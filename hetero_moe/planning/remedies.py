@@ -1,0 +1,107 @@
+"""The flags with which a model would fit, when it does not."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hetero_moe import _kernels
+from hetero_moe.checkpoints.checkpoint import Checkpoint
+from hetero_moe.convert.estimate import with_expert_type
+from hetero_moe.devices.card.traits import Card
+from hetero_moe.options import EngineOptions
+from hetero_moe.placement.parallel import Parallel
+from hetero_moe.planning.card_layers import count_card_layers, fewest_card_layers, with_card_layers
+from hetero_moe.planning.machine import Machine
+from hetero_moe.planning.placement import place
+from hetero_moe.planning.plan import Plan, make_plan
+
+_SMALLER_TYPES = ("Q4_K", "IQ4_XS", "Q3_K", "IQ3_XXS", "Q2_K", "IQ2_XXS", "IQ1_S")  # largest first
+_FEW_SEQUENCES = 2
+_LEAST_CONTEXT = 2048  # a shorter one is no remedy
+
+_Changes = dict[str, int | str]  # of options
+
+
+class Remedy(NamedTuple):
+    what: str
+    changes: _Changes
+
+    @property
+    def flags(self) -> list[str]:
+        return [word for name, value in self.changes.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+
+
+@dataclass(frozen=True)
+class Planner:
+    """All that a plan depends on besides the weights and the options."""
+
+    parallel: Parallel
+    card: Card | None
+    machine: Machine
+    context: _kernels.Context
+
+    def placed(self, checkpoint: Checkpoint, options: EngineOptions) -> Checkpoint:
+        return place(checkpoint, options, self.parallel, self.card, self.context)
+
+    def plan(self, placed: Checkpoint, options: EngineOptions) -> Plan:
+        count = count_card_layers(placed, options, self.parallel, self.card, self.machine)
+        moved = with_card_layers(placed, self.parallel, count)
+        return make_plan(moved, options, self.parallel, self.card, self.machine)
+
+    def remedies(self, checkpoint: Checkpoint, options: EngineOptions) -> list[Remedy]:
+        """Each has been planned, and fits. Fewer bits come last, since they alone cost quality."""
+        with _quietly():
+            return [*self._by_flags(checkpoint, options), *self._by_fewer_bits(checkpoint, options)]
+
+    def _by_fewer_bits(self, checkpoint: Checkpoint, options: EngineOptions) -> Iterator[Remedy]:
+        # Experts that are spread over the cards are held as int8, unless the card reads their own type.
+        for type in ("W4A8", "Q4_K") if self.parallel.spreads_experts else _SMALLER_TYPES:
+            smaller = with_expert_type(checkpoint, type)
+            if smaller.nbytes >= checkpoint.nbytes:
+                continue
+            what, plan = f"experts in {type}", self.plan(self.placed(smaller, options), options)
+            if not plan.refusal:
+                yield Remedy(what, {"expert_type": type})
+                return
+            if more := next(self._by_flags(smaller, options), None):
+                yield Remedy(f"{what} and {more.what}", {"expert_type": type, **more.changes})
+                return
+
+    def _by_flags(self, checkpoint: Checkpoint, options: EngineOptions) -> Iterator[Remedy]:
+        """Tries the options as they are, then without a set context, then with fewer recurrent states too."""
+        placed = self.placed(checkpoint, options)
+        free_context = options.model_copy(update={"max_model_len": None, "kv_cache_tokens": None})
+        small_batch = free_context.model_copy(update={"max_num_seqs": min(_FEW_SEQUENCES, options.max_num_seqs)})
+        trials = [options, *([free_context] if free_context != options else ())]
+        for tried in [*trials, small_batch] if checkpoint.spec.has_states else trials:
+            layers = fewest_card_layers(placed, tried, self.parallel, self.card, self.machine) if self.card else 0
+            plan = self.plan(placed, tried.model_copy(update={"device_expert_layers": layers or 0}))
+            if not plan.refusal and (tried is options or plan.max_model_len >= _LEAST_CONTEXT):
+                yield _remedy(options, tried, layers or 0, plan)
+                return
+
+
+def _remedy(given: EngineOptions, tried: EngineOptions, layers: int, plan: Plan) -> Remedy:
+    parts: list[tuple[str, _Changes]] = []
+    if layers or given.device_expert_layers not in ("auto", 0):
+        parts.append((f"{layers} layers' experts on the card", {"device_expert_layers": layers}))
+    if (tried.max_model_len, tried.kv_cache_tokens) != (given.max_model_len, given.kv_cache_tokens):
+        length = min(plan.max_model_len, given.max_model_len or plan.max_model_len)
+        pool = {"kv_cache_tokens": length} if given.kv_cache_tokens else {}
+        parts.append((f"a context of {length:,}", {"max_model_len": length, **pool}))
+    if tried.max_num_seqs != given.max_num_seqs:
+        parts.append((f"{tried.max_num_seqs} requests at once", {"max_num_seqs": tried.max_num_seqs}))
+    changes = {name: value for _, own in parts for name, value in own.items()}
+    return Remedy(" and ".join(what for what, _ in parts), changes)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Placing logs its conversions, and has done so once already."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
