@@ -8,7 +8,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, NonNegativeInt
 
@@ -229,6 +229,11 @@ class EngineOptions(DeviceOptions, frozen=True):
     def draft_logs(self) -> int:
         """A model with recurrent states logs each running request's drafts."""
         return 0 if self.speculation == "off" else self.max_num_seqs
+
+    def for_rehearsal(self) -> Self:
+        """Random text would give drafts a false rate of success, and must not displace what the lasting caches hold."""
+        speculation = "off" if self.speculation == "auto" else self.speculation
+        return self.model_copy(update={"speculation": speculation, "kv_cache_dir": None, "expert_cache": None})
 
     def first_rank(self) -> Parallel:
         return Parallel(self.tensor_parallel_size, self.pipeline_parallel_size, self.enable_expert_parallel)

@@ -56,7 +56,9 @@ def add_requests(engine: Engine, rng: np.random.Generator, requests: int, depth:
             engine.cache.commit(sequence, depth)
 
 
-def _timed_steps(engine: Engine, rng: np.random.Generator, requests: int, depth: int, prompt: int, output: int) -> list[float]:
+def _timed_steps(
+    engine: Engine, rng: np.random.Generator, requests: int, depth: int, prompt: int, output: int
+) -> list[float]:
     """The time of the whole prefill, then that of each decode step."""
     add_requests(engine, rng, requests, depth, prompt, output)
     times, start = [], time.perf_counter()

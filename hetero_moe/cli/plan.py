@@ -53,13 +53,13 @@ def plan(
 ) -> None:
     """Say whether a model fits, and how fast it could be. It takes serve's flags. MODEL may be just a config.json."""
     options.check()
+    if is_rehearsal := options.load_format == "dummy":
+        options = options.for_rehearsal()
     if not hardware:
         check_device(options)
     described = read_hardware(hardware) if hardware else None
     path = locate_config(model.name, with_tokenizer=False)
-    estimate = (
-        Estimate(open_rehearsal(path, options)) if options.load_format == "dummy" else open_or_estimate(path, options)
-    )
+    estimate = Estimate(open_rehearsal(path, options)) if is_rehearsal else open_or_estimate(path, options)
     checkpoint = for_speculation(estimate.checkpoint, options.speculation)
     planner, ceilings = _described(described, options) if described else _this_machine(checkpoint, options)
     result = planner.plan(planner.placed(checkpoint, options), options)

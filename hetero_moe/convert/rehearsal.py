@@ -24,6 +24,7 @@ from hetero_moe.weights.tensor import DTYPES, FLOAT_TYPES, Bytes, Parts, Tensor,
 from hetero_moe.weights.weight import Weight
 
 _EMBEDDING_RMS = 64  # a layer adds values of about 1
+_LAST_GAIN = 32  # of the last block's input. That block then outweighs the embedding, which would predict itself.
 _LEVELS_RMS = {"I8": 36, "NVFP4": 1}  # for the types whose rows have a scale of their own
 _LOGITS_RMS = 2
 _CACHES_A_TURN, _LEAST_TURN_BYTES = 4, 256 << 20
@@ -31,7 +32,7 @@ _CACHES_A_TURN, _LEAST_TURN_BYTES = 4, 256 << 20
 
 def open_rehearsal(path: Path, options: EngineOptions) -> Checkpoint:
     """`path` is a config, or a model of which only the headers are read."""
-    real = for_speculation(open_or_estimate(path, options).checkpoint, options.speculation)
+    real = for_speculation(open_or_estimate(path, options).checkpoint, options.for_rehearsal().speculation)
     turn_bytes = max(_LEAST_TURN_BYTES, _CACHES_A_TURN * Host.current().last_level_cache_bytes())
     return with_random_weights(real, turn_bytes)
 
@@ -55,6 +56,8 @@ def with_random_weights(real: Checkpoint, turn_bytes: int) -> Checkpoint:
                 turn = param.layer % counts[param.role is Role.EXPERTS]
                 name = name.replace(f"blk.{param.layer}.", f"set.{turn}.")
             weights[param.name] = Weight(param, _tensors(param, type, name, "bias" in like.tensors), copy_of=name)
+    last_norm = spec.layers[-1].ffn_norm()
+    weights[last_norm.name] = Weight(last_norm, {"weight": _constant(last_norm.shape, last_norm.name, _LAST_GAIN)})
     for layer in spec.running_layers:
         if routed := layer.routed_params():
             weights[routed.router.name] = _router(routed, real.weights[routed.router.name].main.type)
@@ -71,15 +74,15 @@ def _parts(like: Weight) -> Iterator[tuple[Param, str]]:
 
 
 def _ends(real: Checkpoint) -> dict[str, Weight]:
-    """The embedding and the head are one table, in the type that the CPU would give the head. The last norm has
-    random signs, or each token would predict itself."""
+    """The embedding and the head are one table, in the type that the CPU would give the head."""
     spec, type = real.spec, real.head.main.type
     if real.is_quantized and type in (*FLOAT_TYPES, *_LEVELS_RMS):
         type = "F16" if spec.hidden_size % 32 else "Q8_0"
-    table = random_tensor(type, real.head.main.shape, "token_embd", _EMBEDDING_RMS)
+    rms = _EMBEDDING_RMS / spec.embedding_multiplier
+    table = random_tensor(type, real.head.main.shape, "token_embd", rms)
     ends = [each.param for each in real.weights.values() if each.param.role in (Role.EMBEDDING, Role.HEAD)]
     weights = {param.name: Weight(param, {"weight": table}, copy_of="token_embd") for param in ends}
-    gain = _LOGITS_RMS * spec.logits_scaling / (_EMBEDDING_RMS * math.sqrt(spec.hidden_size))
+    gain = _LOGITS_RMS * spec.logits_scaling / (rms * math.sqrt(spec.hidden_size))
     gains = np.random.default_rng(0).choice(np.array([-gain, gain], np.float32), spec.hidden_size)
     norm = real.weights["output_norm"].param
     return weights | {norm.name: Weight(norm, {"weight": from_array(gains, norm.name)})}

@@ -16,7 +16,7 @@ import numpy as np
 
 _FIRST_CHUNK = 128  # until a step has been timed
 _LEAST_CHUNK = 16  # however slow the machine
-_KEPT_TIMES = 6  # of each size of step
+_KEPT_TIMES = 16  # of each size of step
 _LEAST_SPREAD = 1.5  # of the steps' sizes, to tell a fixed cost from a token's
 
 
@@ -101,7 +101,7 @@ class Pacer:
             self._owed_seconds = 0
             return
         prompt, reply = Load.of(prompts), Load.of(replies)
-        costs = self._times.fit(self.chunk // 2)
+        costs = self._times.fit(self.chunk // 4)
         # What the chunk has not lost of the prompt's share goes to the replies. An overrun is made up next time.
         spare = self._efficiency(costs, prompt, reply) / self._pace.prefill_share - 1
         self._owed_seconds = min(0, self._owed_seconds) + max(0, spare) * seconds

@@ -85,10 +85,9 @@ def start_worker(
     that it has started."""
     options, parallel = config.options, config.parallel
     options.check()
-    if config.model.rehearsal and (options.kv_cache_dir or options.expert_cache):
-        log.info("a rehearsal leaves --kv-cache-dir and --expert-cache alone, so as not to displace what they hold")
-        options = options.model_copy(update={"kv_cache_dir": None, "expert_cache": None})
-        config = replace(config, options=options)
+    if config.model.rehearsal and options != options.for_rehearsal():
+        log.info("a rehearsal uses no --kv-cache-dir or --expert-cache, and drafts only if --speculation says how")
+        config = replace(config, options=(options := options.for_rehearsal()))
     if options.kv_cache_dir and parallel.rank == 0:
         private_folder(options.kv_cache_dir, "kv", "--kv-cache-dir")  # any complaint comes before the loading
     host = Host.current()  # before the device narrows this thread's CPUs

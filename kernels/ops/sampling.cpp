@@ -203,6 +203,7 @@ const float* Sampler::adjusted(const float* given, int size, const Allowed& allo
 int Sampler::draw(const Isa& isa, const float* logits, int size) {
     Row row(logits, size);
     if (row.max == -INFINITY) return kNoneAllowed;
+    if (std::isnan(row.max)) return kNotFinite;
     if (rule_.temperature == 0) return row.likeliest();
     float floor = -FLT_MAX;
     if (0 < rule_.top_k && rule_.top_k < size) floor = std::max(floor, logits[row.top(rule_.top_k).back()]);
@@ -210,12 +211,13 @@ int Sampler::draw(const Isa& isa, const float* logits, int size) {
     double kept = row.keep_from(floor);
     const double nucleus = rule_.top_p * kept;
     if (rule_.min_p > 0) kept = row.keep_from(std::max(floor, row.max + rule_.temperature * std::log(rule_.min_p)));
-    while (true) {
+    while (kept > 0) {  // the likeliest token weighs 1, unless a setting is NaN
         const int token = row.pick(kept * (random_() >> 11) * 0x1p-53);
         if (rule_.top_p >= 1 || logits[token] == row.max) return token;
         kept = row.keep_from(std::nextafter(logits[token], INFINITY));
         if (kept < nucleus) return token;
     }
+    return kNotFinite;
 }
 
 Logprobs logprobs_of(const Isa& isa, const float* logits, int size, int token, int alternatives) {

@@ -177,3 +177,16 @@ def test_one_models_lock_blocks_no_other(source, float_folder, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", lambda file, how: flock(file, how | fcntl.LOCK_NB))  # an error, not a hang
     servable(str(source), EngineOptions(), lambda *_: inner or inner.append(served(float_folder)))
     assert len({path.parent for path in copies(source)}) == 2
+
+
+@pytest.mark.parametrize("form", ["gguf_file", "merged_folder"])
+def test_loading_drops_the_page_cache_as_it_goes(request, monkeypatch, form):
+    def drop(file, offset, size, advice):
+        dropped.append(size or os.fstat(file).st_size)
+
+    dropped = []
+    monkeypatch.setattr("hetero_moe.weights.files._LEAST_DROPPED_BYTES", 1 << 16)  # this model's tensors are small
+    monkeypatch.setattr(os, "posix_fadvise", drop)
+    monkeypatch.setattr("hetero_moe.engine.worker.drop_from_page_cache", lambda _: None)  # the sweep at the end
+    checkpoint = engine_for(request.getfixturevalue(form)).worker.plan.checkpoint
+    assert sum(dropped) >= sum(each.nbytes for each in checkpoint.experts)

@@ -13,12 +13,12 @@ import transformers
 from hetero_moe.checkpoints.sharding import shard
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.cli.plan import plan
+from hetero_moe.convert import estimate
 from hetero_moe.errors import InputError
 from hetero_moe.host.threads import Threads
 from hetero_moe.host.topology import counters
 from hetero_moe.models.hf_config import parse_config
 from hetero_moe.placement.parallel import Parallel, under_launcher
-from hetero_moe.planning.estimate import open_or_estimate
 from hetero_moe.planning.placement import split
 from hetero_moe.weights.params import Role
 from tests.architectures import SETTINGS
@@ -111,7 +111,7 @@ def test_a_stages_ranks_take_different_cores():
 
 
 def test_the_sixteen_card_line_parses_into_a_plan_that_fits(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("hetero_moe.cli.plan.open_or_estimate", functools.cache(open_or_estimate))  # 140,000 tensors
+    monkeypatch.setattr(estimate, "open_checkpoint", functools.cache(open_checkpoint))  # 140,000 tensors
     flags = settings(*SIXTEEN_CARDS.split())
     names = "tensor_parallel_size", "enable_expert_parallel", "max_model_len", "max_num_batched_tokens"
     given = {name: flags[name] for name in (*names, "max_num_seqs", "gpu_memory_utilization")}

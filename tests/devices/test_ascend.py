@@ -1,5 +1,6 @@
 """The Ascend device's own code on the real torch_npu, over the stand-in, against the CPU device."""
 
+import json
 import re
 from pathlib import Path
 
@@ -7,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 
+from hetero_moe.convert.servable import Servable
 from hetero_moe.errors import DeviceError, InputError
-from hetero_moe.options import FUSED_OPS
+from hetero_moe.options import FUSED_OPS, EngineOptions
 from hetero_moe.placement.rules import read_rules
 from tests import builders, launched
 from tests.architectures import SETTINGS
@@ -44,6 +46,21 @@ def test_hot_and_streamed_experts_may_be_of_any_type(npu):
     """In float16, some activations round to the next int8."""
     errors = {type: npu(scenarios.bank_error, type, "npu", type != "MXFP4") for type in QUANTIZED}
     assert not {type: error for type, error in errors.items() if not error < 0.05}
+
+
+def test_memory_kept_for_streaming_goes_to_the_kv_cache_if_streaming_loses(npu, merged_folder):
+    (streaming, steps), (not_streaming, same) = (
+        npu(scenarios.sized_after_measuring, merged_folder, at) for at in (999, None)
+    )
+    assert not_streaming > 1.5 * streaming
+    np.testing.assert_array_equal(np.concatenate(steps), np.concatenate(same))
+
+
+def test_a_rehearsal_puts_layers_on_the_card_when_the_host_is_too_small(npu, float_folder, tmp_path):
+    config = json.loads((float_folder / "config.json").read_text()) | {"num_hidden_layers": 4}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    layers, steps = npu(scenarios.beside_a_small_host, Servable(tmp_path, rehearsal=EngineOptions()), 1)
+    assert 0 < len(layers) < 4 and np.isfinite(np.concatenate(steps)).all()
 
 
 @pytest.mark.parametrize("family", SETTINGS)

@@ -1,10 +1,13 @@
+import threading
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from hetero_moe.cache.disk import PageFiles
 from hetero_moe.engine.messages import Failure, Request, Sampling, Vocabulary
+from hetero_moe.engine.sampling import grammar
 from hetero_moe.engine.sampling.grammar import GrammarCompiler
 from hetero_moe.errors import InputError
 from hetero_moe.options import EngineOptions
@@ -96,8 +99,32 @@ def test_a_grammar_or_a_sampler_that_fails_fails_its_own_request(merged_folder):
     good = [5], Sampling(max_tokens=5, temperature=0)
     unspellable, impossible = Sampling(grammar="start: /[bc]/"), Sampling(temperature=float("nan"), top_p=0.5)
     *bad, beside = generate(engine, [([5], unspellable), ([5], impossible), good])
-    assert ["schema" in bad[0][0].message, "sampling failed" in bad[1][0].message] == [True, True]
+    assert ["schema" in bad[0][0].message, "NaN" in bad[1][0].message] == [True, True]
     assert without_ids(beside) == generate(engine, [good])[0]
+
+
+def test_others_go_on_while_a_grammar_compiles_or_a_page_is_read(merged_folder, tmp_path, monkeypatch):
+    def held_up(work):
+        return lambda *arguments, **named: release.wait(60) and work(*arguments, **named)
+
+    vocabulary = Vocabulary([b"", b"a", b"b"], frozenset(), frozenset([0]), load_tokenizer(merged_folder).as_json())
+    stored, release = (random_tokens(300), Sampling(max_tokens=1)), threading.Event()
+    generate(first := engine_for(merged_folder, kv_cache_dir=tmp_path), [stored])
+    first.worker.store.flush()
+    monkeypatch.setattr(grammar, "LLMatcher", held_up(grammar.LLMatcher))
+    monkeypatch.setattr(PageFiles, "read", held_up(PageFiles.read))
+    engine = engine_for(merged_folder, grammars=lambda: GrammarCompiler(vocabulary), kv_cache_dir=tmp_path)
+    for id, job in enumerate(
+        [([5], Sampling(grammar="start: /[ab]/", max_tokens=1)), stored, ([6], Sampling(max_tokens=4))]
+    ):
+        engine.add(Request(id, *job))
+    assert [[output.id for output in engine.step()] for _ in range(5)] == [[2], [2], [2], [2], []]
+    release.set()
+    outputs = []
+    while not engine.is_idle:
+        outputs += engine.step()
+    assert [each.token for each in outputs if each.id == 0] in ([1], [2])
+    assert [each.cached for each in outputs if each.id == 1] == [256]
 
 
 @pytest.mark.parametrize(
@@ -114,7 +141,7 @@ def test_a_grammar_or_a_sampler_that_fails_fails_its_own_request(merged_folder):
     ],
 )
 def test_cache_sizing(flags, spare_pages, expected):
-    arguments = EngineOptions(**flags), 1024, 1000, 1000 * spare_pages, 0.5
+    arguments = EngineOptions(**flags), 1024, 1000, 1000 * spare_pages, 500 * spare_pages
     if isinstance(expected, str):
         with pytest.raises(InputError, match=expected):
             size_cache(*arguments)

@@ -164,6 +164,28 @@ def helped(path, hot, streams_from, piece_bytes=1 << 20, **options):
     return steps, int((experts.hot_set.resident >= hot).sum()) if hot else 0, read_by_cpu(engine) - before
 
 
+def sized_after_measuring(path, crossover):
+    """On a small card: the pages, the context, and the steps' logits, if streaming wins from `crossover` tokens on."""
+    from hetero_moe.devices.card.device import CardDevice
+    from hetero_moe.experts import offload
+
+    with (
+        mock.patch.object(CardDevice, "card_memory", return_value=((2 << 30) + (40 << 20), 0)),
+        mock.patch.object(offload, "measure_crossover", return_value=crossover),
+    ):
+        engine = on_npu(path, streamed_prefill_tokens=8192, max_model_len=None, max_num_seqs=64, enforce_eager=True)
+    held = engine.runner.model.memory.read("page", engine.worker.plan.pages - 1)
+    return engine.worker.plan.pages * len(held), steps_of(engine)
+
+
+def beside_a_small_host(path, short_by):
+    """The layers whose experts go on the card, and the steps' logits."""
+    needed = sum(on_npu(path, enforce_eager=True).worker.plan.host.parts.values())
+    with mock.patch("hetero_moe.host.topology.Host.available_bytes", return_value=needed - short_by):
+        engine = on_npu(path)
+    return {each.param.layer for each in engine.worker.plan.checkpoint.experts if not each.on_host}, steps_of(engine)
+
+
 def read_by_cpu(engine):
     return engine.worker.device.expert_totals().read_bytes
 

@@ -168,11 +168,15 @@ def vocabulary(request):
     return tokenizer, tokens, GrammarCompiler(Vocabulary(tokens, frozenset(), frozenset([256]), tokenizer.to_str()))
 
 
+def allowed_by(matcher, tokens):
+    return np.unpackbits(matcher.mask(), count=len(tokens), bitorder="little")
+
+
 def allows(vocabulary, grammar, text):
     tokenizer, tokens, compiler = vocabulary
     matcher = compiler.compile(grammar)
     for token in [*tokenizer.encode(text).ids, 256]:
-        if matcher.restrict(np.zeros(len(tokens), np.float32))[token] < 0:
+        if not allowed_by(matcher, tokens)[token]:
             return False
         matcher.accept(token)
     return True
@@ -207,7 +211,7 @@ def test_whatever_a_grammar_allows_is_a_valid_call(vocabulary, family):
             logits[[ord('"'), 256]] += 3, 8
             begun = max(at for at in range(len(closer)) if data.endswith(closer[:at]))
             logits[closer[begun]] += 9 if begun else 3
-            matcher.accept(token := int(matcher.restrict(logits).argmax()))
+            matcher.accept(token := int(np.where(allowed_by(matcher, tokens), logits, -np.inf).argmax()))
             if token == 256:
                 _, words, calls = parse(syntax, [data.decode()])
                 assert calls and not words, data
