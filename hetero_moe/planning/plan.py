@@ -68,6 +68,11 @@ class Plan:
         return [*([self.card] if self.card else []), self.host, *self.nodes]
 
     @property
+    def host_bytes(self) -> int:
+        """All that the server will take of the host's memory."""
+        return sum(self.host.parts.values()) + (0 if self.card else self.pages * self.footprint.page_bytes)
+
+    @property
     def fits_host(self) -> bool:
         return all(budget.spare >= 0 for budget in (self.host, *self.nodes))
 

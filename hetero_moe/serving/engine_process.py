@@ -72,8 +72,10 @@ def _serve(link: _Link) -> None:
     link.send(worker.limits)
     compiler = GrammarCompiler(link.inbox.get())
     engine = Engine(worker, lambda: compiler)
-    # Only now, when the server has stopped competing for the cores; and in no more memory than the plan leaves.
-    buffer_bytes = max(1 << 25, min(worker.plan.footprint.host_weights, worker.plan.host.spare // 2))
+    # Only now, when the server has stopped competing for the cores; and in about the working memory that no step has
+    # touched yet.
+    room = max(1 << 28, worker.plan.host_bytes // 50)
+    buffer_bytes = max(1 << 25, min(worker.plan.footprint.host_weights, room))
     monitor = Monitor(engine, measure_ceilings(worker.device.context, buffer_bytes))
     gc.freeze()  # or each full collection would walk all that has been loaded
     threading.Thread(target=_report, args=(monitor, link), daemon=True).start()
