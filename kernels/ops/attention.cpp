@@ -8,6 +8,8 @@
 namespace hm {
 namespace {
 
+constexpr int kMergedValues = 128;  // of a row, in one task of the final merge
+
 // Gathers 16 positions from value tiles into one key tile, eight by eight: three perfect shuffles make a transpose.
 void to_key_tile(const Half* positions, int dims, Half* tile) {
     using Eight = Half __attribute__((vector_size(16)));
@@ -101,13 +103,20 @@ public:
             for (int row = 0; row < block.rows; ++row) finish(block, row, stack.from(row));
     }
 
-    // For a block that was cut: the rest of the tree, over its tasks' results.
-    void merge_tasks(const Block& block, int row) const {
-        const int tasks = ceil_div(block.pages_seen(row), block.span);
+    // For a block that was cut: the rest of the tree, over its tasks' results. It takes a piece of one row's values,
+    // and works on a copy of the statistics, which the other pieces need too.
+    void merge_tasks(const Block& block, int row, int piece) const {
+        const int tasks = ceil_div(block.pages_seen(row), block.span), first = piece * kMergedValues;
+        thread_local Scratch scratch;
+        ScoreStats* stats = scratch.get<ScoreStats>(tasks);
+        for (int task = 0; task < tasks; ++task) stats[task] = kept(block, task).stats[row];
+        const auto of = [&](int task) {
+            return Partial{stats + task, kept(block, task).from(row).values + first,
+                           std::min(kMergedValues, dim_ - first)};
+        };
         for (int apart = 1; apart < tasks; apart *= 2)
-            for (int left = 0; left + apart < tasks; left += 2 * apart)
-                merge(kept(block, left).from(row), kept(block, left + apart).from(row));
-        finish(block, row, kept(block, 0).from(row));
+            for (int left = 0; left + apart < tasks; left += 2 * apart) merge(of(left), of(left + apart));
+        finish(block, row, of(0), first);
     }
 
 private:
@@ -156,12 +165,12 @@ private:
         const float keep = fresh.max > old.max ? ratio : 1;
         const float weight = fresh.max > old.max ? 1 : ratio;
         *into.stats = {std::max(old.max, fresh.max), old.sum * keep + fresh.sum * weight};
-        isa_.blend(into.values, keep, other.values, weight, dim_);
+        isa_.blend(into.values, keep, other.values, weight, into.dim);
     }
 
-    void finish(const Block& block, int row, Partial total) const {
+    void finish(const Block& block, int row, Partial total, int first = 0) const {
         const float share = 1 / total.stats->sum;
-        std::transform(total.values, total.values + dim_, out_.data + offset(block, row, dim_),
+        std::transform(total.values, total.values + total.dim, out_.data + offset(block, row, dim_) + first,
                        [share](float value) { return value * share; });
     }
 
@@ -203,8 +212,11 @@ void attention(Context& context, const KvCache& cache, const Sequences& given, R
                                    [&](int node, int64_t task) { work.run(tasks.by_node[node][task]); });
     if (const int64_t rows = tasks.cut_rows.size()) {
         context.pool.label("attention's merge");
-        for_each_row(context, rows, tasks.partial_rows / rows * dim,
-                     [&](int64_t row) { work.merge_tasks(*tasks.cut_rows[row].first, tasks.cut_rows[row].second); });
+        const int pieces = ceil_div(dim, kMergedValues);
+        for_each_row(context, rows * pieces, tasks.partial_rows / rows * dim / pieces, [&](int64_t piece) {
+            const auto [block, row] = tasks.cut_rows[piece / pieces];
+            work.merge_tasks(*block, row, piece % pieces);
+        });
     }
 }
 

@@ -5,24 +5,29 @@
 namespace hm {
 namespace {
 
-// Work is counted in rows times pages. Reading a page costs about as much as six more rows.
-constexpr int kPageRows = 6;
+// Work is counted in rows times positions. Reading a position costs about as much as six more rows, and starting a
+// task as much as 32 more positions.
+constexpr int kReadingRows = 6, kStartingPositions = 32;
 
-int64_t work_of(const Block& block, int pages) { return int64_t{block.rows + kPageRows} * pages; }
+int64_t work_of(const Block& block, int first_page, int pages) {
+    const int positions = std::min(pages * kPageSize, block.position(block.rows - 1) + 1 - first_page * kPageSize);
+    return int64_t{block.rows + kReadingRows} * (positions + kStartingPositions);
+}
+
+int64_t work_of(const AttentionTask& task) { return work_of(*task.block, task.first_page, task.pages); }
 
 // Smaller blocks read each page more often, but a step with few pages has too few tasks without them.
 int block_rows(const Pool& pool, const KvCache& cache, const std::vector<Sequence>& sequences, int group) {
     int best = kBlockRows;
     int64_t least_time = INT64_MAX;
-    for (int rows = kBlockRows; rows > 0; rows -= 6) {
+    int most_rows = kReadingRows;
+    for (const Sequence& each : sequences) most_rows = std::clamp(each.tokens * group, most_rows, kBlockRows);
+    for (int rows = most_rows; rows >= kReadingRows; --rows) {
         int64_t tasks = 0;  // of one page each
-        int longest = 0;
-        for (const Sequence& each : sequences) {
+        for (const Sequence& each : sequences)
             tasks += cache.heads * ceil_div(each.tokens * group, rows) * ceil_div(each.length, kPageSize);
-            longest = std::max(longest, std::min(rows, each.tokens * group));
-        }
-        if (rows == kBlockRows && tasks >= AttentionTasks::kTasksPerThread * pool.threads()) break;
-        const int64_t time = ceil_div(tasks, pool.threads()) * (longest + kPageRows);
+        if (rows == most_rows && tasks >= AttentionTasks::kTasksPerThread * pool.threads()) break;
+        const int64_t time = ceil_div(tasks, pool.threads()) * (rows + kReadingRows);
         if (time < least_time) std::tie(least_time, best) = std::pair(time, rows);
     }
     return best;
@@ -40,13 +45,13 @@ std::vector<std::vector<AttentionTask>> dealt(const Pool& pool, const KvCache& c
     }
     const auto give = [&](int node, const AttentionTask& task) {
         by_node[node].push_back(task);
-        room[node] -= work_of(*task.block, task.pages);
+        room[node] -= work_of(task);
     };
     std::vector<AttentionTask> left_over;
     for (const AttentionTask& task : tasks) {
         const Block& block = *task.block;
         const int home = cache.node_of(block.sequence->pages[task.first_page + task.pages / 2], block.head);
-        if (room[home] >= work_of(block, task.pages))
+        if (room[home] >= work_of(task))
             give(home, task);
         else
             left_over.push_back(task);
@@ -67,7 +72,7 @@ AttentionTasks::AttentionTasks(const Pool& pool, const KvCache& cache, const std
             // Last rows first: they see the most, and the job should end on short tasks.
             for (int first = (rows - 1) / most_rows * most_rows; first >= 0; first -= most_rows) {
                 blocks.push_back({&sequence, head, group, first, std::min(most_rows, rows - first)});
-                total_work += work_of(blocks.back(), blocks.back().pages());
+                total_work += work_of(blocks.back(), 0, blocks.back().pages());
             }
     }
 
@@ -76,11 +81,11 @@ AttentionTasks::AttentionTasks(const Pool& pool, const KvCache& cache, const std
     tasks.reserve(blocks.size() + 2 * kTasksPerThread * pool.threads());
     for (Block& block : blocks) {
         const int pages = block.pages();
-        if (pages == 1 || work_of(block, pages) <= fair_work) {
+        if (pages == 1 || work_of(block, 0, pages) <= fair_work) {
             tasks.push_back({&block, 0, pages});
             continue;
         }
-        for (block.span = 1; work_of(block, 2 * block.span) <= fair_work;) block.span *= 2;
+        for (block.span = 1; work_of(block, 0, 2 * block.span) <= fair_work;) block.span *= 2;
         for (int first = 0; first < pages; first += block.span)
             tasks.push_back({&block, first, std::min(block.span, pages - first)});
         for (int row = 0; row < block.rows; ++row) cut_rows.emplace_back(&block, row);

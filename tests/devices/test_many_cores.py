@@ -60,6 +60,13 @@ def test_attention_has_the_same_bits_however_it_is_cut(large, length, is_latent)
     np.testing.assert_allclose(whole[-1], ((0.3 * last @ cached.T).softmax(1) @ cached).flatten(), atol=2e-5)
 
 
+def test_wide_heads_merge_in_pieces_to_the_same_bits(large):
+    rng = np.random.default_rng(0)
+    keys, queries = rng.normal(0, 0.5, (700, 272)).astype("f4"), rng.normal(0, 0.5, (9, 4 * 272)).astype("f4")
+    last = attend(large, keys, queries[-1:], True)
+    np.testing.assert_array_equal(last, attend(logical_pool([1]), keys, np.tile(queries, (20, 1)), True)[-1:])
+
+
 def test_attentions_scratch_does_not_grow_with_the_context():
     """48 tokens of 16 heads. Keeping each page's result would take 100 MB at 128K."""
     sizes = []
