@@ -59,7 +59,7 @@ def _estimated(spec: ModelSpec, path: Path, type_of: Callable[[Param], str], has
 
 def bare_config(path: Path) -> Path | None:
     """The config.json that the path names or holds, if it names no weights."""
-    if path.suffix == ".json" and path.name != MANIFEST and not path.name.endswith(".index.json"):
+    if path.suffix.lower() == ".json" and path.name != MANIFEST and not path.name.endswith(".index.json"):
         return path
     if path.is_dir() and not any(path.glob("*.safetensors")) and not any(path.rglob("*.gguf")):
         read_config(path)  # for its message, if there is none

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 from hetero_moe.cancellation import stop_if_cancelled
+from hetero_moe.convert.estimate import bare_config
 from hetero_moe.convert.hubs import locate
 from hetero_moe.convert.servable import Servable
 from hetero_moe.engine.messages import Limits, Sampling, Vocabulary
@@ -54,7 +55,7 @@ class TextSetup:
         self.options = options
         template = read_text(options.chat_template) if options.chat_template else None
         parsers = Parsers(options.tool_call_parser, options.reasoning_parser)
-        model = served.path.parent if served.path.suffix == ".json" and served.path.is_file() else served.path
+        model = served.path.parent if served.path.is_file() and bare_config(served.path) else served.path
         source = locate(os.fspath(options.tokenizer)) if options.tokenizer else model
         has_none = source.is_dir() and not any((source / name).is_file() for name in TOKENIZERS)
         if served.rehearsal and has_none and not options.tokenizer:
