@@ -9,10 +9,10 @@ int main() {
     const auto context = std::make_shared<hm::Context>(some_nodes({2}), hm::kScalar);
     int runs = 0;  // plain, so that ThreadSanitizer checks the ordering
     hm::Graph counting(context), failing(context), stuck(context);
-    counting.add([&](hm::Context&) { ++runs; });
-    failing.add([](hm::Context&) { throw std::runtime_error("broken"); });
+    counting.add("test", [&](hm::Context&) { ++runs; });
+    failing.add("test", [](hm::Context&) { throw std::runtime_error("broken"); });
     std::promise<void> release, released;
-    stuck.add([&](hm::Context&) { release.get_future().wait(), released.set_value(); });
+    stuck.add("test", [&](hm::Context&) { release.get_future().wait(), released.set_value(); });
 
     Handoff handoff(context->pool, 60);
     Handoff::Job count{&handoff, &counting}, fail{&handoff, &failing};
