@@ -132,6 +132,7 @@ class Engine:
             results += turn.outputs
             if turn.failure:
                 results.append(turn.failure)
+                self.runner.clear_pages(turn.chunk)
             else:
                 accepted_drafts = max(0, len(turn.outputs) - 1)
                 self.cache.commit(turn.chunk.sequence, turn.chunk.stop + accepted_drafts)

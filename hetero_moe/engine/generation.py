@@ -31,8 +31,6 @@ class Generation:
 
     def score_prompt(self, context: _kernels.Context, chunk: Chunk, logits: Floats) -> None:
         """After a preemption, positions that were scored before come round again, and are skipped."""
-        if not np.isfinite(logits).all():
-            raise NotFiniteError
         tokens, alternatives = self.sequence.tokens, self.sampling.prompt_logprobs or 0
         places = range(max(chunk.start, len(self.prompt_logprobs)), min(chunk.stop, len(tokens) - 1))
         questions = [(logits[at - chunk.start], tokens[at + 1], alternatives) for at in places]
@@ -109,10 +107,13 @@ def sample_step(context: _kernels.Context, turns: list[Turn], observe: Callable[
 def _begin(context: _kernels.Context, turn: Turn) -> bool:
     """Does what comes before sampling. Returns whether the request has a token to sample."""
     generation, sequence = turn.generation, turn.chunk.sequence
-    if sequence.wants_all_logits:
-        with turn.failing_alone():
+    has_more_prompt = turn.chunk.stop < len(sequence.tokens)
+    with turn.failing_alone():
+        if (has_more_prompt or sequence.wants_all_logits) and not np.isfinite(turn.logits).all():
+            raise NotFiniteError  # sampling checks the other rows
+        if sequence.wants_all_logits:
             generation.score_prompt(context, turn.chunk, turn.logits)
-    if turn.failure or turn.chunk.stop < len(sequence.tokens):
+    if turn.failure or has_more_prompt:
         return False
     if len(sequence.tokens) == generation.max_length:
         turn.outputs.append(generation.output(None))

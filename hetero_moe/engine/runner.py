@@ -94,6 +94,11 @@ class Runner(Generic[T]):
     def write_cache(self, unit: Unit, number: int, parts: list[Bytes]) -> None:
         self._on_every_rank(self._write_cache, (unit, number, parts))
 
+    def clear_pages(self, failed: Chunk) -> None:
+        """Zeroes the pages that it wrote to. On a card, NaN even in a masked position would fail their next user."""
+        for page in failed.sequence.pages[failed.start // PAGE_SIZE : pages_for(failed.start + failed.size)]:
+            self.write_cache("page", page, [np.zeros_like(part) for part in self.read_cache("page", page)])
+
     def follow(self) -> Any:
         """Repeats rank 0's calls until it calls `release_followers`, and returns the result that it gives there."""
         assert self._ranks

@@ -35,10 +35,9 @@ class Chunk:
 
     @property
     def logit_rows(self) -> int:
-        """How many of its last tokens, drafts included, need logits. Ask before the sequence grows."""
-        if self.sequence.wants_all_logits:
-            return self.size
-        return 1 + len(self.drafts) if self.stop == len(self.sequence.tokens) else 0
+        """How many of its last tokens, drafts included, need logits. In the middle of a prompt they only show whether
+        anything before them is NaN, which must not reach the prefix cache."""
+        return self.size if self.sequence.wants_all_logits else 1 + len(self.drafts)
 
 
 @dataclass(frozen=True)

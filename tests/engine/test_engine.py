@@ -93,6 +93,24 @@ def test_a_value_that_overflows_the_kv_cache_fails_its_request(tmp_path, small, 
     assert isinstance(result, Failure) and "16-bit KV cache" in result.message
 
 
+@pytest.mark.parametrize("at", [130, 255, 290])
+def test_no_nan_reaches_a_cache_or_stays_in_a_page(small, tmp_path, at):
+    """Chunks end at 128, 256 and 300."""
+
+    def poison(tensors):
+        tensors["model.embed_tokens.weight"][1] = float("nan")
+
+    model = builders.edited_copy(small("qwen3_moe"), tmp_path / "nan", poison)
+    engine = engine_for(model, max_num_batched_tokens=128, max_num_seqs=1, kv_cache_dir=tmp_path)
+    (prompt := random_tokens(300))[at] = 1
+    ((result,),) = generate(engine, [(prompt, Sampling(max_tokens=1))])
+    engine.worker.store.flush()
+    assert isinstance(result, Failure) and engine.cache.paged.pool.idle == at // 128
+    assert len(list(tmp_path.glob("*/*.kv"))) == at // 128
+    for page in range(engine.cache.paged.pool.size):
+        assert np.isfinite(engine.runner.read_cache("page", page)[0].view(np.float16)).all()
+
+
 def test_a_grammar_or_a_sampler_that_fails_fails_its_own_request(merged_folder):
     vocabulary = Vocabulary([b"", b"a"], frozenset(), frozenset([0]), load_tokenizer(merged_folder).as_json())
     engine = engine_for(merged_folder, grammars=lambda: GrammarCompiler(vocabulary))
