@@ -30,9 +30,9 @@ from hetero_moe.weights.params import Cut, Param, Role
 from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Weight
 
-# Relative error of a typical row. bfloat16 and int8 activations cost up to 2%; a wrong op gives tens of percent.
+# Relative error of a row. bfloat16 and int8 activations cost up to 2%; a wrong op gives tens of percent.
 TOLERANCE = 0.05
-_PAGES, _VOCABULARY, _WIDTH, _HEAD_DIM = 4, 512, 256, 128
+_PAGES, _VOCABULARY, _WIDTH, _HEAD_DIM = 5, 512, 256, 128
 _SIZES = CacheSizes(_PAGES, state_slots=2, draft_logs=2)
 _PREFILL_STEPS = 2
 _SOFTMAX = Routing(k=8, sigmoid=False, groups=1, kept_groups=1, group_votes=1, normalize=True, factor=1)
@@ -42,18 +42,20 @@ _CLAMPED = Swiglu(limit=1.5, sharpness=1.702, up_offset=1)
 Op = Callable[[Any, Step[Any]], Any]  # from an activation and its step
 
 
-def _steps() -> Iterator[HostStep]:
-    """Two sequences: prompts in chunks, one beside the other's decode, and then decode across a page's end."""
-    tokens = np.random.default_rng(0).integers(_VOCABULARY, size=(2, 140)).tolist()
+def _steps(full_pages: int = 1) -> Iterator[HostStep]:
+    """Two sequences: prompts in chunks, one beside the other's decode, and then decode across a page's end. The first
+    fills so many pages, which are out of order. The second is short, so that one position too few shows."""
+    end = full_pages * PAGE_SIZE
+    tokens = np.random.default_rng(0).integers(_VOCABULARY, size=(2, end + 12)).tolist()
+    pages = [[3, 0, 4][: full_pages + 1], [2]]
 
     def run(sequence: int, start: int, stop: int) -> Run:
-        pages = [3 - sequence, sequence]
-        return Run(tokens[sequence][start:stop], start, pages, logit_rows=stop - start, state=StateSlots(sequence))
+        return Run(tokens[sequence][start:stop], start, pages[sequence], stop - start, state=StateSlots(sequence))
 
-    yield build_step([run(0, 0, 100), run(1, 0, 30)])
-    yield build_step([run(1, 30, 31), run(0, 100, 126)])
+    yield build_step([run(0, 0, end - 28), run(1, 0, 30)])
+    yield build_step([run(1, 30, 31), run(0, end - 28, end - 2)])
     for at in range(5):
-        yield build_step([run(0, 126 + at, 127 + at), run(1, 31 + at, 32 + at)])
+        yield build_step([run(0, end - 2 + at, end - 1 + at), run(1, 31 + at, 32 + at)])
 
 
 class _Parts:
@@ -147,6 +149,8 @@ class _Parts:
 class Check:
     name: str
     build: Callable[[_Parts], Forward[Any]]
+    has_routing: bool = False  # rounding then sends the odd token to another expert
+    is_long: bool = False  # it takes a sequence of several pages
     is_captured: bool = False
     is_unordered: bool = False  # a device may give each row's values in any order
     needs_card: bool = False
@@ -154,6 +158,10 @@ class Check:
 
 def _op_check(name: str, op: Callable[[_Parts], Op], **traits: bool) -> Check:
     return Check(name, lambda parts: parts.after_embedding(op(parts)), **traits)
+
+
+def _routed_check(name: str, op: Callable[[_Parts], Op], **traits: bool) -> Check:
+    return _op_check(name, op, has_routing=True, **traits)
 
 
 def checks() -> Iterator[Check]:
@@ -167,24 +175,25 @@ def checks() -> Iterator[Check]:
     yield _op_check("swiglu", _Parts.swiglu)
     yield _op_check("add and norm", _Parts.add_and_norm)
     yield _op_check("rotary", _Parts.rotary)
-    yield _op_check("softmax routing", partial(_Parts.routing, rule=_SOFTMAX, experts=16), is_unordered=True)
-    yield _op_check("grouped routing", partial(_Parts.routing, rule=_GROUPED, experts=256), is_unordered=True)
-    yield _op_check("experts on the CPU", _Parts.experts)
-    yield _op_check("experts on the device", partial(_Parts.experts, on_host=False))
-    yield _op_check("clamped, biased experts", partial(_Parts.experts, on_host=False, is_plain=False))
-    yield _op_check("hot experts", partial(_Parts.experts, hot=5), needs_card=True)
-    yield _op_check("streamed experts", partial(_Parts.experts, streams=True), needs_card=True)
+    yield _routed_check("softmax routing", partial(_Parts.routing, rule=_SOFTMAX, experts=16), is_unordered=True)
+    yield _routed_check("grouped routing", partial(_Parts.routing, rule=_GROUPED, experts=256), is_unordered=True)
+    yield _routed_check("experts on the CPU", _Parts.experts)
+    yield _routed_check("experts on the device", partial(_Parts.experts, on_host=False))
+    yield _routed_check("clamped, biased experts", partial(_Parts.experts, on_host=False, is_plain=False))
+    yield _routed_check("hot experts", partial(_Parts.experts, hot=5), needs_card=True)
+    yield _routed_check("streamed experts", partial(_Parts.experts, streams=True), needs_card=True)
     for sample, config in SAMPLES.items():
         for mixer in dict.fromkeys(layer.mixer for layer in parse_config(config, Path(sample)).layers):
-            yield _op_check(f"{sample}'s {mixer.title}", partial(_Parts.block, block=mixer))
+            yield _op_check(f"{sample}'s {mixer.title}", partial(_Parts.block, block=mixer), is_long=True)
     for mode in ("eager", "captured"):
         for sample in SAMPLES:
-            yield Check(f"{sample} model, {mode}", partial(_Parts.model, sample=sample), is_captured=mode == "captured")
+            build = partial(_Parts.model, sample=sample)
+            yield Check(f"{sample} model, {mode}", build, has_routing=True, is_captured=mode == "captured")
 
 
 def _results(device: Device[Any], check: Check) -> tuple[Floats, Floats]:
     """Returns the output rows of the prefill steps, and those of the decode steps."""
-    forward, steps = check.build(_Parts(device)), list(_steps())
+    forward, steps = check.build(_Parts(device)), list(_steps(2 if check.is_long else 1))
     run = decode = partial(device.run, forward)
     if check.is_captured and device.max_graphs:
         decode = partial(device.capture(forward, steps[-1]))
@@ -195,12 +204,12 @@ def _results(device: Device[Any], check: Check) -> tuple[Floats, Floats]:
 
 
 def error_of(device: Device[Any], reference: Device[Any], check: Check) -> float:
-    """The median row's, since rounding sends the odd token to another expert. Prefill and decode each have their own
-    median, and the worse counts."""
-    medians = []
+    """The worst row's. With routing it is the median row's, of prefill or of decode, whichever is worse."""
+    errors = []
     for got, wanted in zip(_results(device, check), _results(reference, check), strict=True):
-        medians.append(np.median(np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)))
-    return float(np.max(medians))
+        by_row = np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+        errors.append(np.median(by_row) if check.has_routing else by_row.max())
+    return float(np.max(errors))
 
 
 def handoff_seconds(device: Device[Any]) -> float:
