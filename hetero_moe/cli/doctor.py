@@ -25,8 +25,10 @@ import json, sys, torch
 from hetero_moe.devices.card.runtime import start_runtime
 if sys.argv[1] == "npu":
     import torch_npu
-    from hetero_moe.devices.ascend.runtime import AscendRuntime
+    from hetero_moe.devices.ascend.runtime import AscendRuntime, upload_nz
     runtime, facts = start_runtime(AscendRuntime, 0), {"CANN": torch_npu.npu.utils.get_cann_version()}
+    upload_nz(torch.ones(32, 32, dtype=torch.int8))  # this starts CANN's op compiler
+    runtime.stream.synchronize()
 elif sys.argv[1] == "cuda":
     from hetero_moe.devices.card.runtime import upload
     from hetero_moe.devices.cuda import rowwise, runtime
@@ -79,6 +81,8 @@ def _ascend() -> Iterator[Finding]:
     yield "ok", "NPU", facts["card"]
     doubt = diagnosis.cann_doubt(torch_npu, facts["CANN"])
     yield ("warn", "CANN", doubt) if doubt else ("ok", "CANN", f"{facts['CANN']}, which pairs with this torch_npu")
+    if doubt := diagnosis.numpy_doubt(installed("numpy") or "", facts["CANN"]):
+        yield "warn", "NumPy", doubt
 
 
 def _cuda() -> Iterator[Finding]:

@@ -37,7 +37,7 @@ def open_device(options: DeviceOptions, parallel: Parallel = ALONE, rules: Rules
         if rules_want_card:
             options = options.model_copy(update={"device": "cuda"})
         else:
-            log.info("there is an NVIDIA card here; --device cuda uses it")
+            log.warning("the NVIDIA card here will be idle; --device cuda uses it")
     check_device(options)
     if options.device == "cuda":
         return _open_cuda(options, parallel)
@@ -78,8 +78,9 @@ def _try_npu(options: DeviceOptions, parallel: Parallel) -> Device[Any] | None:
 def _open_npu(options: DeviceOptions, parallel: Parallel) -> Device[Any]:
     if faults := _npu_faults(options):
         raise InputError(faults[0])
-    if parallel.tensor > 1:
-        os.environ.setdefault("HCCL_OP_EXPANSION_MODE", "AIV")  # collectives then take no streams from the graphs
+    if parallel.tensor > 1 and "HCCL_OP_EXPANSION_MODE" not in os.environ:
+        log.info("setting HCCL_OP_EXPANSION_MODE=AIV, so that collectives take no streams from the graphs")
+        os.environ["HCCL_OP_EXPANSION_MODE"] = "AIV"
     try:
         from hetero_moe.devices.ascend.device import AscendDevice
         from hetero_moe.devices.ascend.runtime import npu

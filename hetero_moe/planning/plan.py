@@ -8,7 +8,7 @@ from hetero_moe import _kernels
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.checkpoints.sharding import shard
 from hetero_moe.devices.card.traits import Card
-from hetero_moe.devices.ops import pages_for
+from hetero_moe.devices.ops import PAGE_SIZE, pages_for
 from hetero_moe.errors import InputError
 from hetero_moe.options import PREFETCH_BYTES, EngineOptions
 from hetero_moe.placement.parallel import Parallel
@@ -116,7 +116,16 @@ def make_plan(
         max_model_len, pages = size_cache(options, footprint.max_model_len, footprint.page_bytes, spare, usual)
     except InputError as error:
         return replace(plan, refusal=str(error))
-    return replace(plan, pages=pages, max_model_len=max_model_len)
+    if card and pages > (most := _most_pages(footprint, card)):
+        if options.kv_cache_tokens:
+            return replace(plan, refusal=f"--kv-cache-tokens: the card's attention op takes at most {most * PAGE_SIZE}")
+        pages = most
+    return replace(plan, pages=pages, max_model_len=min(max_model_len, pages * PAGE_SIZE))
+
+
+def _most_pages(footprint: Footprint, card: Card) -> int:
+    widths = [layout.heads * max(layout.key_dim, card.min_head_dim) for layout in footprint.spec.caches()]
+    return card.most_cache_values // (PAGE_SIZE * max(widths, default=1))
 
 
 def _spare_for_caches(plan: Plan) -> int:

@@ -48,6 +48,10 @@ def test_hot_and_streamed_experts_may_be_of_any_type(npu):
     assert not {type: error for type, error in errors.items() if not error < 0.05}
 
 
+def test_an_error_between_replay_and_update_leaves_no_stream_waiting(npu, merged_folder):
+    assert npu(scenarios.failing_update, merged_folder) == "let go"
+
+
 def test_memory_kept_for_streaming_goes_to_the_kv_cache_if_streaming_loses(npu, merged_folder):
     (streaming, steps), (not_streaming, same) = (
         npu(scenarios.sized_after_measuring, merged_folder, at) for at in (999, None)

@@ -85,6 +85,7 @@ def test_asking_for_an_npu_never_yields_the_cpu(standin_env, merged_folder):
     assert_one_message(serve(PYTHONPATH=""), "torch_npu is missing")
     assert_one_message(serve(LD_LIBRARY_PATH=""), "CANN is missing", "set_env.sh")
     assert_one_message(serve(TASK_QUEUE_ENABLE="2"), "TASK_QUEUE_ENABLE to be 0 or 1")
+    assert_one_message(serve(ASCEND_LAUNCH_BLOCKING="1"), "ASCEND_LAUNCH_BLOCKING", "--enforce-eager")
     for env, words in [({"STANDIN_CARDS": "0"}, "no card is visible"), ({"STANDIN_SOC": "Ascend310P3"}, "an A2")]:
         result = serve(**env)
         assert result.returncode == 1 and words in result.stderr.splitlines()[-1] and "Traceback" not in result.stderr
@@ -110,6 +111,7 @@ def test_doctor(tmp_path, standin_env):
         ("libhccl.so: undefined symbol: HcclFoo", "different versions"),
         ("aclnnX or aclnnXGetWorkspaceSize not in libopapi.so", "kernels (ops) package"),
         ("error code is 207006", "permission"),
+        ("SetPrecisionMode failed, error code is 500001", "numpy<2"),
         ("error code is 207008", "--max-num-seqs"),
     ],
 )
@@ -118,6 +120,9 @@ def test_each_symptom_has_its_fix(error, fix):
 
 
 def test_version_pairs():
-    assert not diagnosis.pairing_faults("2.9.0+cpu", "2.9.0.post2") and not diagnosis.cann_doubt("2.8.0", "8.3.RC1")
+    assert not diagnosis.pairing_faults("2.9.0+cpu", "2.9.0.post2") and not diagnosis.cann_doubt("2.8.0", "8.3.RC2")
+    assert "forbid" in diagnosis.cann_doubt("2.8.0", "8.3.RC1")
+    assert diagnosis.numpy_doubt("2.0.2", "8.5.0") and not diagnosis.numpy_doubt("2.0.2", "9.0.0")
+    assert not diagnosis.numpy_doubt("1.26.4", "8.5.0")
     assert "at 2.8.0" in diagnosis.pairing_faults("2.13.0", "2.8.0")[0]
     assert "too old" in diagnosis.pairing_faults("2.5.1", "2.5.1.post1")[0]

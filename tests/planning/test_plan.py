@@ -137,6 +137,13 @@ def test_layers_go_on_the_card_when_the_host_is_too_small_and_each_remedy_fits(t
     assert [run_command(*shlex.split(command)).returncode for command in commands] == [0, 0]
 
 
+def test_a_cards_kv_pool_stays_within_the_attention_ops_limit(tmp_path, capsys):
+    config = config_of(tmp_path, "DeepSeek-V3", num_hidden_layers=4, max_position_embeddings=163840)
+    assert 2**30 < 576 * figure(planned(capsys, config, hardware=ATLAS, max_num_seqs=256), "KV cache") < 2**31
+    with pytest.raises(InputError, match="attention op takes at most"):
+        plan(str(config), hardware=ATLAS, kv_cache_tokens=5_000_000)
+
+
 def test_the_desktop_runs_what_it_should(tmp_path, capsys):
     text = planned(capsys, config_of(tmp_path, "Qwen3-235B"), hardware=Path("desktop-24gb-gpu"), expert_type="Q3_K")
     assert "device: cuda" in text and 3 < figure(text, "decode") < 12

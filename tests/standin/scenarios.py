@@ -277,6 +277,20 @@ def broken(path, fault):
         handoff._ABANDONED.append(engine)
 
 
+def failing_update(path):
+    """Returns only if the graph, which waits for an update in each layer, is let go."""
+    from hetero_moe.devices.card.runtime import runtime
+
+    engine = on_npu(path)
+    with mock.patch("torch_npu.npu.graph_task_update_begin", side_effect=KeyboardInterrupt):
+        try:
+            steps_of(engine)
+        except KeyboardInterrupt:
+            runtime().stream.synchronize()
+            return "let go"
+    return "no graph ran"
+
+
 def stuck(path):
     """The pool is busy for far longer than the timeout."""
     engine = on_npu(path, watchdog_timeout=0.3)

@@ -7,13 +7,14 @@ from hetero_moe import _kernels
 from hetero_moe.devices.ascend.attention import cache_widths
 from hetero_moe.devices.ascend.experts import AscendBank, CardExperts
 from hetero_moe.devices.ascend.ops import AscendOps
-from hetero_moe.devices.ascend.runtime import AscendRuntime
+from hetero_moe.devices.ascend.runtime import AscendRuntime, npu
 from hetero_moe.devices.ascend.steps import AscendSteps
 from hetero_moe.devices.ascend.traits import ASCEND
 from hetero_moe.devices.card.bank import Bank
 from hetero_moe.devices.card.device import CardDevice
 from hetero_moe.devices.card.runtime import start_runtime
 from hetero_moe.devices.ops import Experts, KvLayout, Swiglu
+from hetero_moe.errors import InputError
 from hetero_moe.options import DeviceOptions
 from hetero_moe.weights.weight import Weight
 
@@ -24,6 +25,8 @@ class AscendDevice(CardDevice):
 
     def __init__(self, context: _kernels.Context, options: DeviceOptions, card_index: int) -> None:
         start_runtime(AscendRuntime, card_index)
+        if options.dtype in ("float16", "half") and npu.utils.get_cann_version().startswith("8.3"):
+            raise InputError("--dtype float16 needs CANN 8.5 or later: before that, attention takes only bfloat16")
         super().__init__(context, options)
         self._steps = steps = AscendSteps(self._handoff, self.choices.dtype)
         self.ops = AscendOps(self.choices, self._handoff, steps)

@@ -22,6 +22,9 @@ FIXES = {
     r"ASCEND_(HOME|OPP)_PATH": f"CANN's environment is unset or its install is partial: {_SET_ENV}",
     r"not in libopapi\.so": "CANN's kernels (ops) package for this chip is missing or too old: install it",
     r"TASK_QUEUE_ENABLE": "graphs need TASK_QUEUE_ENABLE to be 0 or 1: set it so, or pass --enforce-eager",
+    r"ASCEND_LAUNCH_BLOCKING": "ASCEND_LAUNCH_BLOCKING breaks or hangs graphs: unset it, or pass --enforce-eager",
+    r"\b500001\b": "CANN's op compiler could not start: install its Python packages with `pip install '.[npu]'`, and "
+    "before CANN 9 also `numpy<2`",
     r"pin_memory_expandable_segments": "remove pin_memory_expandable_segments from PYTORCH_NPU_ALLOC_CONF",
     r"310P": "this card has no bfloat16 norms or per-token matmul: use an A2, or --device cpu",
     r"\b207001\b|NPU out of memory": "the card's memory is full: lower --gpu-memory-utilization or "
@@ -66,6 +69,8 @@ def pairing_faults(torch: str | None, torch_npu: str) -> list[str]:
 
 
 def cann_doubt(torch_npu: str, cann: str) -> str | None:
+    if cann.upper().startswith("8.3.RC1"):
+        return f"the documents of CANN {cann} forbid some of our attention calls: install 8.5 or later, or 8.3.RC2"
     listed = _PAIRS.get(".".join(cann.split(".")[:2]), ())
     if torch_npu.partition("+")[0] in listed:
         return None
@@ -73,10 +78,17 @@ def cann_doubt(torch_npu: str, cann: str) -> str | None:
     return f"torch_npu {torch_npu} is not listed for CANN {cann}{known}. It may work: run `hetero-moe selftest`"
 
 
+def numpy_doubt(numpy: str, cann: str) -> str | None:
+    if cann.startswith("8.") and _numbers(numpy) >= [2]:
+        return f"CANN {cann}'s op compiler is known to fail with NumPy {numpy}: pip install 'numpy<2'"
+    return None
+
+
 def environment_faults(environment: Mapping[str, str] = os.environ) -> list[str]:
     """Settings that stop graph capture."""
     faults = {
         "TASK_QUEUE_ENABLE": environment.get("TASK_QUEUE_ENABLE") == "2",
+        "ASCEND_LAUNCH_BLOCKING": environment.get("ASCEND_LAUNCH_BLOCKING") == "1",
         "pin_memory_expandable_segments": "pin_memory_expandable_segments:True"
         in environment.get("PYTORCH_NPU_ALLOC_CONF", "").replace(" ", ""),
     }

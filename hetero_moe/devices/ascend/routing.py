@@ -17,7 +17,9 @@ class FusedRouter(Router):
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         rule, logits, experts = self._rule, logits.float(), logits.shape[1]
         is_simple = not rule.sigmoid and rule.groups == 1 and self._bias is None
-        fits = is_simple or (experts <= 2048 and experts // rule.groups > 2 and (rule.normalize or not rule.sigmoid))
+        group_size = experts // rule.groups
+        has_op_sizes = group_size > 2 and rule.groups * -(-group_size // 32) * 32 <= 2048  # the op pads each group
+        fits = is_simple or (has_op_sizes and (rule.normalize or not rule.sigmoid))
         if not self._choices.uses_fused("routing", fits, "this model's groups or unnormalized sigmoids"):
             return super().__call__(logits)
         if is_simple:

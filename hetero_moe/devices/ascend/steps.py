@@ -48,13 +48,21 @@ class _Graph:
     def update(self, lengths: list[int]) -> None:
         """Exactly once a replay. It overlaps the replay, since each layer waits only for its own."""
         stream = cast(AscendRuntime, runtime()).update_stream
+        done = 0
         with npu.stream(stream):
-            for handle, updated, operands, options in self.calls:
-                npu.graph_task_update_begin(stream, handle)
-                options["actual_seq_lengths_kv"] = lengths
-                torch_npu.npu_fused_infer_attention_score.out(*operands, **options)
-                npu.graph_task_update_end(stream)
-                updated.record(stream)
+            try:
+                for handle, updated, operands, options in self.calls:
+                    npu.graph_task_update_begin(stream, handle)
+                    try:
+                        options["actual_seq_lengths_kv"] = lengths
+                        torch_npu.npu_fused_infer_attention_score.out(*operands, **options)
+                    finally:
+                        npu.graph_task_update_end(stream)
+                    updated.record(stream)
+                    done += 1
+            finally:  # after an error or Ctrl-C, the graph would wait for these for good, and so would our exit
+                for _, updated, _, _ in self.calls[done:]:
+                    updated.record(stream)
 
 
 class AscendSteps(Steps):

@@ -2,4 +2,5 @@
 
 from hetero_moe.devices.card.traits import Card
 
-ASCEND = Card(min_head_dim=128, max_model_len=262144, tile_types=())  # the first two are the attention op's limits
+# The numbers are the attention op's limits.
+ASCEND = Card(min_head_dim=128, max_model_len=262144, tile_types=(), most_cache_values=(1 << 31) - 1)

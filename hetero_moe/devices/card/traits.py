@@ -14,6 +14,7 @@ class Card:
     min_head_dim: int  # narrower attention heads are padded to it
     max_model_len: int
     tile_types: tuple[str, ...]  # of experts, that it reads as the CPU holds them. It takes others as int8.
+    most_cache_values: int = 1 << 62  # in one layer's keys
 
     def converts(self, weight: Weight) -> bool:
         if weight.param.role is Role.EXPERTS:

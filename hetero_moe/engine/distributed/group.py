@@ -35,7 +35,7 @@ def store_at(port: int) -> TCPStore:
 class Group:
     def __init__(self, parallel: Parallel, backend: str, store: Store | None) -> None:
         """Without a store, it joins the group that a launcher has set up."""
-        self.parallel, self._is_ours = parallel, not dist.is_initialized()
+        self.parallel, self._backend, self._is_ours = parallel, backend, not dist.is_initialized()
         rank, size, width = parallel.rank, parallel.size, parallel.tensor
         if len(parallel.on_this_host) == size:
             for name in ("GLOO", "NCCL", "HCCL"):
@@ -50,6 +50,9 @@ class Group:
         self.store = PrefixStore(f"hetero-moe/{self._all.group_name}", dist.distributed_c10d._get_default_store())
 
     def close(self) -> None:
+        """An NCCL group is left to the process's end: destroying it blocks while a graph that used it is alive."""
+        if self._stage is not None and self._backend == "nccl":
+            return
         if self._is_ours and dist.is_initialized() and self.parallel.launched is None:
             dist.destroy_process_group()
 
