@@ -20,7 +20,7 @@ from hetero_moe.placement.rules import Rules, read_rules
 DEFAULT_PORT = 10002
 PREFETCH_BYTES = 256 << 20  # of pages on their way from --kv-cache-dir; and as much of snapshots
 # The groups of vendor ops that --plain-ops can replace with unfused torch ops.
-FUSED_OPS = ("matmul", "norm", "rotary", "swiglu", "routing", "attention", "latent-cache")
+FUSED_OPS = ("matmul", "norm", "norm-quant", "rotary", "swiglu", "routing", "attention", "latent-cache")
 
 Quantization = Literal["auto", "none", "ascend"]
 # The first are those that a float checkpoint can be quantized to.

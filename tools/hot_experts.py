@@ -50,22 +50,33 @@ def routing(model: str) -> tuple[list[np.ndarray], int]:
     return replies, engine.worker.plan.checkpoint.experts[0].param.active_experts
 
 
+def follow(replies: list[np.ndarray], pools: list[list[int]], slots: int, k: int) -> tuple[int, int]:
+    """The decode steps' reads that were of resident experts, and the swaps."""
+    uses, found, swaps = np.zeros_like(replies[0][0]), 0, 0
+    hot = HotSet(pools, uses.shape[1], slots, k)
+    for reply in replies:
+        for at, step in enumerate(reply):
+            swaps += len(hot.update(uses)) if hot.is_due(uses[0].sum()) else 0
+            found += sum(own[list(hot.slots_of(layer))].sum() for layer, own in enumerate(step)) * (at > 0)
+            uses += step
+    return found, swaps
+
+
 def main(model: str) -> None:
     replies, k = routing(model)
     counts = np.array([reply[1:].sum(0) for reply in replies])
     (layers, experts), reads = counts.shape[1:], counts.sum()
     print(f"{reads // layers // k} decoded tokens, {k} of {experts} experts")
     for slots in (round(experts * 0.1), round(experts * 0.25)):
-        hot, uses, found, swaps = HotSet(layers, experts, slots, k), np.zeros((layers, experts), np.int64), 0, 0
-        for reply in replies:
-            for at, step in enumerate(reply):
-                swaps += len(hot.update(uses)) if hot.is_due(uses[0].sum()) else 0
-                found += np.take_along_axis(step, hot.resident, 1).sum() * (at > 0)
-                uses += step
+        own_slots = [[layer] for layer in range(layers)]
+        (found, swaps), (unshared, _) = (
+            follow(replies, pools, slots, k) for pools in ([list(range(layers))], own_slots)
+        )
         # Each reply gets the experts that the other replies used most.
         fixed = sum(np.take_along_axis(own, (own - counts.sum(0)).argsort(1)[:, :slots], 1).sum() for own in counts)
         print(
             f"{slots} resident: live {found / reads:.1%} (with {swaps / reads:.2%} as many swaps as reads), "
+            f"with each layer's slots its own {unshared / reads:.1%}, "
             f"fixed from other text {fixed / reads:.1%}, the first {slots} {counts[..., :slots].sum() / reads:.1%}"
         )
 

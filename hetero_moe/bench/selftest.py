@@ -70,7 +70,7 @@ class _Parts:
 
     def after_embedding(self, op: Op) -> Forward[Any]:
         embed = self.ops.load_embedding(self.weight(Role.EMBEDDING, _VOCABULARY, _WIDTH))
-        return lambda step: [op(embed(step.tokens), step)]
+        return lambda step: [op(embed(step), step)]
 
     def linear(self, form: LinearForm) -> Op:
         linear = self.ops.load_linear(self.weight(Role.LINEAR, _WIDTH, _WIDTH, form=form))
@@ -83,6 +83,22 @@ class _Parts:
     def add_and_norm(self) -> Op:
         norm, other = self.ops.load_norm(self.weight(Role.NORM, _WIDTH), 1e-6), self.linear("float")
         return lambda x, step: self.ops.concat(norm.after_adding(x, other(x, step)))
+
+    def norms_into(self, form: LinearForm, role: Role = Role.LINEAR) -> Op:
+        """Both kinds of norm, told of the layer that reads them. The bias is as some exporters add it."""
+        reader, norm_weight = self.weight(role, _WIDTH, _WIDTH, form=form), self.weight(Role.NORM, _WIDTH)
+        if role is Role.LINEAR:
+            bias = self.weight(Role.VECTOR, _WIDTH).main
+            norm_weight = replace(norm_weight, tensors={**norm_weight.tensors, "bias": bias})
+        norm, linear = self.ops.load_norm(norm_weight, 1e-6, [reader]), self.ops.load_linear(reader)
+        other = self.linear("float")
+        return lambda x, step: self.ops.concat([linear(norm(x)), linear(norm.after_adding(x, other(x, step))[0])])
+
+    def swiglu_into_w8a8(self) -> Op:
+        gate, up = (self.weight(Role.LINEAR, _WIDTH, _WIDTH) for _ in range(2))
+        down = self.weight(Role.LINEAR, _WIDTH, _WIDTH, form="dynamic")
+        swiglu, linear = self.ops.load_swiglu(gate, up, [down]), self.ops.load_linear(down)
+        return lambda x, _: linear(swiglu(x))
 
     def sharded_norm(self) -> Op:
         norm = self.ops.load_sharded_norm(self.weight(Role.NORM, _WIDTH), 1e-6)
@@ -114,6 +130,7 @@ class _Parts:
         router, policy = self.router(_SOFTMAX, 16), experts_for(self.device, hot_experts=hot)
         gate, up, down = (self._stack(on_host, has_bias=not is_plain) for _ in range(3))
         experts = policy.load(gate, up, down, Swiglu() if is_plain else _CLAMPED)
+        policy.finish_loading()
         if streams:
             policy.stream_from(2)
 
@@ -174,6 +191,10 @@ def checks() -> Iterator[Check]:
     yield _op_check("sharded norm", _Parts.sharded_norm)
     yield _op_check("swiglu", _Parts.swiglu)
     yield _op_check("add and norm", _Parts.add_and_norm)
+    yield _op_check("norm into static W8A8", partial(_Parts.norms_into, form="static"))
+    yield _op_check("norm into dynamic W8A8", partial(_Parts.norms_into, form="dynamic"))
+    yield _op_check("norm into a router", partial(_Parts.norms_into, form="float", role=Role.ROUTER))
+    yield _op_check("swiglu into W8A8", _Parts.swiglu_into_w8a8)
     yield _op_check("rotary", _Parts.rotary)
     yield _routed_check("softmax routing", partial(_Parts.routing, rule=_SOFTMAX, experts=16), is_unordered=True)
     yield _routed_check("grouped routing", partial(_Parts.routing, rule=_GROUPED, experts=256), is_unordered=True)

@@ -17,6 +17,13 @@ from hetero_moe.weights.weight import Weight
 _DISTINCT_EXPERT_ROWS = 4096
 _INPUT_SCALE, _INPUT_OFFSET = 1 / 24, -5  # of static W8A8
 
+# What turns the DeepSeek sample into a model of DeepSeek-V3's size.
+DEEPSEEK_SIZES = {
+    "vocab_size": 129280, "hidden_size": 7168, "num_hidden_layers": 61, "first_k_dense_replace": 3,
+    "num_attention_heads": 128, "q_lora_rank": 1536, "intermediate_size": 18432, "moe_intermediate_size": 2048,
+    "max_position_embeddings": 8192,
+}  # fmt: skip
+
 LinearForm = Literal["float", "dynamic", "static"]
 
 

@@ -64,6 +64,11 @@ class CacheManager:
             group.commit(sequence, stop)
         sequence.computed = stop
 
+    def abandon_step(self, sequence: Sequence) -> None:
+        """In place of `commit`, after a step that will be run again."""
+        if self.states:
+            self.states.abandon_step(sequence)
+
     def release(self, sequence: Sequence) -> None:
         for group in self._groups:
             group.release(sequence)

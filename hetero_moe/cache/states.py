@@ -106,13 +106,17 @@ class StateGroup(Group):
                 self.pool.release(snapshot, Priority.SPARE)
         state.snapshots = {}
 
+    def abandon_step(self, sequence: Sequence) -> None:
+        for slot in sequence.state.snapshots.values():
+            self.pool.release(slot - self._first_snapshot)
+        sequence.state.snapshots = {}
+
     def release(self, sequence: Sequence) -> None:
         if sequence not in self._running:
             return
         self._go_on_from(sequence, None)
         self._drop_restored(sequence)
-        for slot in sequence.state.snapshots.values():  # those of a step that failed
-            self.pool.release(slot - self._first_snapshot)
+        self.abandon_step(sequence)  # in case its last one failed
         self._reprioritize(sequence, self._running.pop(sequence))
         self._free.append(sequence.state.own)
         self.pool.tick()

@@ -16,6 +16,7 @@ from hetero_moe.cli.inspect import inspect
 from hetero_moe.cli.merge import merge
 from hetero_moe.cli.plan import plan
 from hetero_moe.cli.quantize import quantize
+from hetero_moe.cli.report import report
 from hetero_moe.cli.selftest import selftest
 from hetero_moe.cli.serve import serve
 from hetero_moe.cli.verify import verify
@@ -36,7 +37,7 @@ app = typer.Typer(
 for command in (serve, plan, bench):
     app.command(cls=ConfiguredCommand)(command)
 app.command("eval")(evaluate)
-for command in (chat, merge, quantize, inspect, verify, doctor, selftest):
+for command in (chat, merge, quantize, inspect, verify, doctor, selftest, report):
     app.command()(command)
 
 

@@ -2,14 +2,17 @@
 
 import logging
 import platform
+from typing import Annotated, Any
 
 import typer
 
 from hetero_moe import __version__
 from hetero_moe.bench.selftest import TOLERANCE, checks, error_of, handoff_seconds
+from hetero_moe.bench.targets import Scale, check_targets
 from hetero_moe.cli.flags import with_flags
 from hetero_moe.devices.ascend.diagnosis import OPS_BY_CHECK
 from hetero_moe.devices.cpu.device import CpuDevice
+from hetero_moe.devices.device import Device
 from hetero_moe.devices.faults import explained
 from hetero_moe.devices.select import open_device
 from hetero_moe.errors import DeviceError
@@ -18,12 +21,35 @@ from hetero_moe.options import DeviceOptions
 
 
 @with_flags
-def selftest(options: DeviceOptions) -> None:
+def selftest(
+    options: DeviceOptions,
+    targets: Annotated[
+        bool, typer.Option("--targets", help="Instead, check a card's speed targets on layers of DeepSeek's size.")
+    ] = False,
+) -> None:
     """Check each op of the device, and some small models, against the CPU's scalar kernels."""
     tested = open_device(options)
     logging.getLogger("hetero_moe").setLevel(logging.WARNING)  # loading would write into the table
-    reference = CpuDevice(start_kernels(1, "scalar"))
     print(f"hetero-moe {__version__}, Python {platform.python_version()}, {platform.machine()}\n{tested.describe()}\n")
+    if targets:
+        _check_targets(tested)
+    else:
+        _check_ops(tested, options)
+
+
+def _check_targets(tested: Device[Any]) -> None:
+    if not tested.card:
+        print("The targets are a card's, and the device is the CPU.")
+        return
+    misses = 0
+    for holds, report in check_targets(tested, Scale()):
+        print("ok  " if holds else "FAIL", report, flush=True)
+        misses += not holds
+    raise typer.Exit(misses > 0)
+
+
+def _check_ops(tested: Device[Any], options: DeviceOptions) -> None:
+    reference = CpuDevice(start_kernels(1, "scalar"))
     print(f"{'check':26} {'error':>7}  result (up to {TOLERANCE:.0%} passes)")
     failures = 0
     for check in checks():

@@ -24,6 +24,10 @@ Forward = Callable[[Step[T]], list[T]]
 Replay = Callable[[HostStep], list[Floats]]
 
 
+class AbandonedStepError(Exception):
+    """A step has stopped between two layers, as it was asked to. The caches have only some of its writes."""
+
+
 class TensorGroup(Protocol):
     """The ranks of one tensor-parallel stage."""
 

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 PAGE_SIZE = _kernels.PAGE_SIZE  # tokens
 MAX_HEAD_DIM = _kernels.MAX_HEAD_DIM
+MAX_DECODE_QUERIES = 16  # tokens in one of a decode step's sequences, which is the most that Ascend's MLA op takes
 MAX_DRAFTS = _kernels.MAX_DRAFTS  # of one sequence in a step, for a model with recurrent states
 ZERO_STATE, NO_STATE = -1, -2  # in place of a slot
 
@@ -47,7 +48,11 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Step(Generic[T]):
-    """A flat batch of tokens from several sequences. The arrays are int32, but for `hidden`."""
+    """A flat batch of tokens from several sequences. The arrays are int32, but for `hidden`.
+
+    A decode step is padded with empty sequences until it has as many as tokens. Its shapes then depend only on that
+    number, and the graph of that size serves it however the drafts are spread.
+    """
 
     tokens: T  # [tokens]
     positions: T  # [tokens]
@@ -60,8 +65,11 @@ class Step(Generic[T]):
     hidden: T | None = None  # [tokens, hidden size]: their states, from the previous stage or for the MTP layer
     source: "HostStep | None" = None  # on a card: the step on the host that it is a copy of
 
+    greedy_among: int = 0  # if set, a card returns no logits, but each row's best token of the first so many, or NaN
+
     def arrays(self) -> dict[str, T]:
-        return {name: each for name, each in vars(self).items() if each is not None and name != "source"}
+        fields = vars(self).items()
+        return {name: each for name, each in fields if each is not None and name not in ("source", "greedy_among")}
 
     @property
     def on_host(self) -> "HostStep":
@@ -247,8 +255,8 @@ class Ops(ABC, Generic[T]):
     """The `load_` methods run at start. What they return, and the other methods, run inside a step."""
 
     @abstractmethod
-    def load_embedding(self, weight: Weight) -> Callable[[T], T]:
-        """Token ids to rows."""
+    def load_embedding(self, weight: Weight) -> Callable[[Step[T]], T]:
+        """The rows of a step's tokens."""
 
     @abstractmethod
     def load_projections(self, weights: Sequence[Weight]) -> Callable[[T], list[T]]:
@@ -260,11 +268,13 @@ class Ops(ABC, Generic[T]):
         return lambda x: project(x)[0]
 
     @abstractmethod
-    def load_swiglu(self, gate: Weight, up: Weight) -> Callable[[T], T]:
-        """From x to silu(gate(x)) * up(x)."""
+    def load_swiglu(self, gate: Weight, up: Weight, readers: Sequence[Weight] = ()) -> Callable[[T], T]:
+        """From x to silu(gate(x)) * up(x). `readers` are as in `load_norm`."""
 
     @abstractmethod
-    def load_norm(self, weight: Weight, epsilon: float) -> Norm[T]: ...
+    def load_norm(self, weight: Weight, epsilon: float, readers: Sequence[Weight] = ()) -> Norm[T]:
+        """`readers` are the linear layers that will read its results, so that a device can prepare their input in the
+        same kernel. If they are W8A8, nothing else may read those results."""
 
     @abstractmethod
     def load_sharded_norm(self, weight: Weight, epsilon: float) -> ShardedNorm[T]: ...
@@ -283,7 +293,7 @@ class Ops(ABC, Generic[T]):
         """For so many query heads."""
 
     def load_fused_latent_attention(self, cache: KvCache, weights: LatentWeights, scale: float) -> LatentCore[T] | None:
-        """A vendor's own form of models/layers/mla.py, if the device has one for these sizes."""
+        """A card's own form of models/layers/mla.py, if it has one for these sizes."""
         return None
 
     @abstractmethod

@@ -81,6 +81,8 @@ def _open_npu(options: DeviceOptions, parallel: Parallel) -> Device[Any]:
     if parallel.tensor > 1 and "HCCL_OP_EXPANSION_MODE" not in os.environ:
         log.info("setting HCCL_OP_EXPANSION_MODE=AIV, so that collectives take no streams from the graphs")
         os.environ["HCCL_OP_EXPANSION_MODE"] = "AIV"
+    # Prefill's temporaries change size with every chunk, which would fragment the card's memory.
+    os.environ.setdefault("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
     try:
         from hetero_moe.devices.ascend.device import AscendDevice
         from hetero_moe.devices.ascend.runtime import npu

@@ -9,9 +9,12 @@ from hetero_moe.cache.manager import CacheManager
 from hetero_moe.cache.paged import PagedGroup
 from hetero_moe.cache.sequence import Priority, Sequence
 from hetero_moe.cache.states import StateGroup
+from hetero_moe.devices.device import AbandonedStepError
 from hetero_moe.engine.generation import Generation, Turn, sample_step
+from hetero_moe.engine.giving_way import giving_way
 from hetero_moe.engine.messages import Failure, Output, Request
 from hetero_moe.engine.meter import Meter
+from hetero_moe.engine.runner import Results
 from hetero_moe.engine.sampling.grammar import GrammarCompiler
 from hetero_moe.engine.sampling.sampler import Sampler
 from hetero_moe.engine.scheduler import Chunk, Scheduler
@@ -23,6 +26,8 @@ from hetero_moe.weights.tensor import Floats
 log = logging.getLogger(__name__)
 
 _WAIT_S = 0.001  # when every running request waits for the disk or for its grammar
+
+Arrivals = Callable[[], list[Request]]  # the requests that have come during a step, and are yet to be added
 
 
 def _cache_manager(worker: Worker) -> CacheManager:
@@ -86,14 +91,14 @@ class Engine:
             if self.is_idle:
                 self.meter.report()
 
-    def step(self) -> list[Output | Failure]:
+    def step(self, arrivals: Arrivals = list) -> list[Output | Failure]:
         """Each request's results are in order, one a token. Call it only while the engine is not idle."""
         self.scheduler.admit()
         held_back = self.cache.restore(self.scheduler.running) | self._awaiting_grammars()
         if not (chunks := self.scheduler.schedule(held_back)):
             time.sleep(_WAIT_S)
             return []
-        results = self._run(chunks)
+        results = self._run(chunks, arrivals)
         self.cache.save()
         for result in results:
             if isinstance(result, Failure) or result.finish:
@@ -105,12 +110,18 @@ class Engine:
         grammars = {each: self._generations[each.id].sampler.grammar for each in self.scheduler.running}
         return {each for each, grammar in grammars.items() if grammar and not grammar.is_compiled}
 
-    def _run(self, chunks: list[Chunk]) -> list[Output | Failure]:
+    def _run(self, chunks: list[Chunk], arrivals: Arrivals) -> list[Output | Failure]:
         start, clocks = time.perf_counter(), self.meter.clocks()
         chunks = self.speculator.add_drafts(chunks)
         for chunk in chunks:
             self.cache.prepare(chunk.sequence, chunk.stop)
-        logits, states = self.runner.run(chunks)
+        try:
+            logits, states = self._compute(chunks, arrivals)
+        except AbandonedStepError:
+            for chunk in chunks:
+                self.cache.abandon_step(chunk.sequence)
+            self.scheduler.record_abandoned(time.perf_counter() - start)
+            return []
         results = self._advance(chunks, logits)
         self.speculator.note_states(chunks, states)
 
@@ -119,6 +130,19 @@ class Engine:
         self.speculator.record_time(chunks, seconds)
         self.scheduler.record_time(chunks, seconds)
         return results
+
+    def _compute(self, chunks: list[Chunk], arrivals: Arrivals) -> Results:
+        is_greedy = not any(self._generations[chunk.sequence.id].needs_logits for chunk in chunks)
+        is_streamed = sum(chunk.size for chunk in chunks) in self.scheduler.limits.streamed_tokens
+        if not is_streamed or self.worker.ranks:  # other ranks could not stop at the same layer
+            return self.runner.run(chunks, is_greedy)
+        with giving_way(self.runner, chunks, lambda: any(map(self._would_be_quick, arrivals()))):
+            return self.runner.run(chunks, is_greedy)
+
+    def _would_be_quick(self, request: Request) -> bool:
+        return self.scheduler.would_be_quick(
+            Sequence(request.id, list(request.prompt), salt=request.sampling.cache_salt)
+        )
 
     def _advance(self, chunks: list[Chunk], logits: Floats) -> list[Output | Failure]:
         """Samples from the logits, and commits the tokens that stand."""

@@ -29,6 +29,12 @@ class Generation:
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     has_output: bool = False
 
+    @property
+    def needs_logits(self) -> bool:
+        """If not, each row's best token will do."""
+        is_scored = self.sequence.wants_all_logits or self.sampling.logprobs is not None
+        return is_scored or not self.sampler.takes_best_token
+
     def score_prompt(self, context: _kernels.Context, chunk: Chunk, logits: Floats) -> None:
         """After a preemption, positions that were scored before come round again, and are skipped."""
         tokens, alternatives = self.sequence.tokens, self.sampling.prompt_logprobs or 0
@@ -58,7 +64,7 @@ class Turn:
 
     generation: Generation
     chunk: Chunk
-    logits: Floats  # of the chunk's `logit_rows`
+    logits: Floats  # of the chunk's `logit_rows`, or only their best tokens
     outputs: list[Output] = field(default_factory=list)
     failure: Failure | None = None
 
@@ -123,15 +129,25 @@ def _begin(context: _kernels.Context, turn: Turn) -> bool:
 
 def _sample_round(context: _kernels.Context, turns: list[Turn], depth: int) -> list[Turn]:
     """Returns those that did not fail."""
-    draws: dict[Turn, Draw] = {}
-    for turn in turns:
-        with turn.failing_alone():
-            draws[turn] = turn.generation.sampler.draw(turn.row(depth))
-    for turn, token in zip(draws, _kernels.sample(context, list(draws.values())), strict=True):
+    has_card_chosen = turns[0].logits.shape[1] == 1
+    tokens = _chosen(turns, depth) if has_card_chosen else _drawn(context, turns, depth)
+    for turn, token in tokens.items():
         with turn.failing_alone():
             turn.generation.sampler.accept(token)
             turn.outputs.append(turn.generation.output(token))
     return [turn for turn in turns if not turn.failure]
+
+
+def _chosen(turns: list[Turn], depth: int) -> dict[Turn, int]:
+    return {turn: int(np.nan_to_num(turn.row(depth)[0], nan=_kernels.NOT_FINITE)) for turn in turns}
+
+
+def _drawn(context: _kernels.Context, turns: list[Turn], depth: int) -> dict[Turn, int]:
+    draws: dict[Turn, Draw] = {}
+    for turn in turns:
+        with turn.failing_alone():
+            draws[turn] = turn.generation.sampler.draw(turn.row(depth))
+    return dict(zip(draws, _kernels.sample(context, list(draws.values())), strict=True))
 
 
 def _add_logprobs(context: _kernels.Context, turns: list[Turn]) -> None:

@@ -50,4 +50,6 @@ def load_model(
     """Loads it onto the device that `experts` belongs to."""
     memory = CacheMemory(experts.device, sizes)
     loader = new_loader(experts, memory, checkpoint.weights, max_model_len, group)
-    return LoadedModel(experts.device, Decoder(checkpoint.spec, loader, progress), memory, experts, max_model_len)
+    decoder = Decoder(checkpoint.spec, loader, progress)
+    experts.finish_loading()
+    return LoadedModel(experts.device, decoder, memory, experts, max_model_len)

@@ -27,7 +27,7 @@ R = TypeVar("R")
 class Results(NamedTuple):
     """Of one step. They are valid until the next."""
 
-    logits: Floats  # for each chunk's `logit_rows`, in order
+    logits: Floats  # for each chunk's `logit_rows`, in order. If a card has chosen, a row is only its best token.
     states: Floats | None = None  # every token's final hidden state, if there is an MTP layer to read them
 
 
@@ -74,15 +74,21 @@ class Runner(Generic[T]):
     def runs_mtp(self) -> bool:
         return self._mtp is not None
 
-    def run(self, chunks: list[Chunk]) -> Results:
+    def run(self, chunks: list[Chunk], is_greedy: bool = False) -> Results:
+        """`is_greedy` says that only each row's best token is wanted."""
         step = build_step([Run.of(chunk, self.has_states) for chunk in chunks])
-        logits, *states = self._on_every_rank(self._run, step)
+        logits, *states = self._on_every_rank(self._run, self._greedily(step) if is_greedy else step)
         return Results(logits[:, : self._spec.vocab_size], *states)
 
     def predict(self, runs: list[Run], states: Floats) -> tuple[list[int], Floats]:
         """The MTP layer's likeliest token for each logit row, and the state that goes with it."""
-        logits, states = self._on_every_rank(self._predict, build_step(runs, states))
-        return logits[:, : self._spec.vocab_size].argmax(1).tolist(), states.copy()
+        logits, states = self._on_every_rank(self._predict, self._greedily(build_step(runs, states)))
+        best = np.nan_to_num(logits[:, 0]) if self.model.device.card else logits[:, : self._spec.vocab_size].argmax(1)
+        return best.astype(int).tolist(), states.copy()
+
+    def _greedily(self, step: HostStep) -> HostStep:
+        """A card then sends back one number for each row, in place of the whole vocabulary's."""
+        return replace(step, greedy_among=self._spec.vocab_size) if self.model.device.card else step
 
     def fill_mtp_cache(self, runs: list[Run], states: Floats) -> None:
         self._on_every_rank(self._fill_mtp_cache, build_step(runs, states))
@@ -127,7 +133,7 @@ class Runner(Generic[T]):
         self.model.experts.between_steps()
         if self._ranks and self._parallel.stage > 0:
             step = replace(step, hidden=self._ranks.group.receive_hidden(len(step.tokens), self._spec.hidden_size))
-        results = self._main(step)
+        results = self._main(step if self._parallel.is_last_stage else replace(step, greedy_among=0))
         if self._ranks and not self._parallel.is_last_stage:
             self._ranks.group.send_hidden(results[0])
         return results

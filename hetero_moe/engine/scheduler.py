@@ -63,6 +63,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
         self._pacer = Pacer(limits.pace, limits.max_tokens) if limits.pace else None
+        self._unstreamed_seconds = 0.0  # that must pass before the next streamed step
         self._arrivals = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
@@ -92,10 +93,20 @@ class Scheduler:
         return [Chunk(each, each.computed, each.computed + count) for each, count in counts.items() if count]
 
     def record_time(self, chunks: list[Chunk], seconds: float) -> None:
+        self._unstreamed_seconds -= seconds
         spans = [range(chunk.start, chunk.stop) for chunk in chunks]
         if self._pacer and sum(map(len, spans)) not in self.limits.streamed_tokens:
             prompts, replies = [each for each in spans if len(each) > 1], [each for each in spans if len(each) == 1]
             self._pacer.record(prompts, replies, seconds)
+
+    def would_be_quick(self, sequence: Sequence) -> bool:
+        """Whether a new sequence could start at once, and is too short to need a streamed step itself."""
+        is_short = len(sequence.tokens) - self.cache.longest_hit(sequence) < self.limits.streamed_tokens.start
+        return is_short and len(self.running) + len(self.waiting) < self.limits.max_sequences
+
+    def record_abandoned(self, seconds: float) -> None:
+        """Usual steps get as long as the streamed one has wasted, so that a trickle of requests cannot stall it."""
+        self._unstreamed_seconds = seconds
 
     def _grow(self, sequence: Sequence) -> None:
         """Preempts the youngest until there is room for this sequence, or until it is the one preempted."""
@@ -146,8 +157,12 @@ class Scheduler:
     def _prompt_budget(self, decoding: list[Sequence], prompts: list[Sequence]) -> int:
         if decoding:
             return self._budget_beside_replies(len(decoding), prompts)
-        # A streamed step takes seconds whatever its length. So it is as long as can be, and never beside a reply.
+        # A streamed step takes seconds whatever its length. So it is as long as can be, and neither beside a reply nor
+        # before short prompts that would be done sooner without it.
         streamed = self.limits.streamed_tokens
+        short = sum(each.remaining for each in prompts if each.remaining < streamed.start)
+        if self._unstreamed_seconds > 0 or 0 < short < streamed.start:
+            return self.limits.max_tokens
         longest = min(sum(each.remaining for each in prompts if not each.wants_all_logits), streamed.stop - 1)
         return max(self.limits.max_tokens, longest if longest in streamed else 0)
 

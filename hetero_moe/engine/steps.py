@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from hetero_moe.cache.sequence import StateSlots
-from hetero_moe.devices.ops import NO_STATE, PAGE_SIZE, ZERO_STATE, HostStep, Segment, Step
+from hetero_moe.devices.ops import MAX_DECODE_QUERIES, NO_STATE, PAGE_SIZE, ZERO_STATE, HostStep, Segment, Step
 from hetero_moe.engine.scheduler import Chunk
 from hetero_moe.weights.tensor import Floats
 
@@ -41,9 +41,8 @@ def build_step(runs: list[Run], hidden: Floats | None = None) -> HostStep:
         if run.state:
             segments += _segments(run, run.state, first_row=len(tokens))
         places = range(run.start, run.start + len(run.tokens))
-        # In decode each token has a row of its own in attention's tables. The step's shapes then depend only on its
-        # number of tokens, and the graph of that size serves it however the drafts are spread.
-        for part in [range(at, at + 1) for at in places] if run.is_decode else [places]:
+        longest = MAX_DECODE_QUERIES if run.is_decode else len(places)
+        for part in (places[at : at + longest] for at in range(0, len(places), longest)):
             query_starts.append(query_starts[-1] + len(part))
             lengths.append(part.stop)
             page_lists.append(run.pages)
@@ -51,6 +50,11 @@ def build_step(runs: list[Run], hidden: Floats | None = None) -> HostStep:
         positions += places
         slots += [run.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in places]
         logit_rows += range(len(tokens) - run.logit_rows, len(tokens))
+    if all(run.is_decode for run in runs):
+        padding = len(tokens) - len(lengths)
+        query_starts += [len(tokens)] * padding
+        lengths += [0] * padding
+        page_lists += [[]] * padding
 
     pages = np.zeros((len(page_lists), max(map(len, page_lists))), np.int32)
     for row, own in enumerate(page_lists):

@@ -245,8 +245,12 @@ class _Startup:
         if not plan.footprint.offload:
             return range(0)
         if options.device_experts:
-            log.info("hot experts: %d of each layer's are on the card too", plan.hot_experts)
-        least = model.experts.choose_streaming(options.max_num_batched_tokens, most) if most else None
+            log.info("hot experts: %d for each layer are on the card too", plan.hot_experts)
+        try:
+            least = model.experts.choose_streaming(options.max_num_batched_tokens, most) if most else None
+        except DeviceError as error:
+            log.warning("streamed prefill: off, since %s. Please send us `hetero-moe report`", error)
+            return range(0)
         if least:
             log.info("streamed prefill: for steps of %d to %d tokens", least, most)
             return range(least, most + 1)

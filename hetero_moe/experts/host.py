@@ -1,6 +1,6 @@
 """The routed experts in host memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic
 
 from hetero_moe import _kernels
@@ -17,6 +17,8 @@ class HostExperts(Generic[T]):
     def __init__(self, device: Device[T], cache: ExpertCache | None = None) -> None:
         self.device, self.cache = device, cache
         self.layers: list[_kernels.ExpertLayer] = []
+        # It is told the share of a streamed step that is done, and may raise AbandonedStepError.
+        self.on_streamed_layer: Callable[[float], None] = lambda share_done: None
         self._matrices = Matrices(device.context)
 
     def load(self, gate: Weight, up: Weight, down: Weight, activation: Swiglu) -> Experts[T]:
@@ -27,12 +29,16 @@ class HostExperts(Generic[T]):
         self.layers.append(expert_layer(matrices, weights, activation))
         return self.layers[-1]
 
+    def finish_loading(self) -> None:
+        """Call it once all layers have been loaded, before any step."""
+
     def between_steps(self) -> None:
         """Upkeep that may change what graphs read, but not where they read it."""
 
     def choose_streaming(self, usual_tokens: int, most_tokens: int) -> int | None:
         """After loading: measures from how many tokens a step gains by sending the experts to a card, against steps of
-        `usual_tokens` without, and streams such steps from now on. None if no step of up to `most_tokens` gains."""
+        `usual_tokens` without, and streams such steps from now on. None if no step of up to `most_tokens` gains.
+        It raises DeviceError if the card's results are wrong."""
         return None
 
     def stream_from(self, tokens: int | None) -> None:

@@ -14,28 +14,69 @@ _MOST_SWAPS = 512  # between two steps
 
 
 class Swap(NamedTuple):
+    lead: float
+    slot: int  # in the pool of its layer
     layer: int
-    slot: int
     expert: int
+    evicted_layer: int
+
+
+class _Pool:
+    """Slots that any expert of some layers may take. Those experts are numbered layer by layer."""
+
+    def __init__(self, layers: list[int], experts: int, slots_a_layer: int) -> None:
+        self.layers, self._experts = layers, experts
+        self._holders = (experts * np.arange(len(layers))[:, None] + np.arange(slots_a_layer)).ravel()  # of each slot
+
+    def slots_of(self, layer: int) -> dict[int, int]:
+        (slots,) = np.nonzero(self._holders // self._experts == self.layers.index(layer))
+        return dict(zip((self._holders[slots] % self._experts).tolist(), slots.tolist(), strict=True))
+
+    def worthwhile_swaps(self, all_scores: NDArray[np.float64], most: int) -> list[Swap]:
+        """Pairs the least used resident with the most used outsider, the second with the second, and so on."""
+        scores = all_scores[self.layers].ravel()  # a copy
+        resident_scores = scores[self._holders]
+        scores[self._holders] = -np.inf
+        slots = resident_scores.argsort()[:most]
+        outsiders = (-scores).argsort()[: len(slots)]
+        swaps = []
+        for slot, outsider in zip(slots.tolist(), outsiders.tolist(), strict=True):
+            if (lead := scores[outsider] - resident_scores[slot]) > _LEAD:
+                layer, evicted_layer = (self.layers[each // self._experts] for each in (outsider, self._holders[slot]))
+                swaps.append(Swap(lead, slot, layer, outsider % self._experts, evicted_layer))
+        return swaps
+
+    def apply(self, swap: Swap) -> None:
+        self._holders[swap.slot] = self.layers.index(swap.layer) * self._experts + swap.expert
 
 
 class HotSet:
-    def __init__(self, layers: int, experts: int, slots: int, k: int) -> None:
+    """The layers of a pool share their slots, so one whose routing is uneven gets more. At first each layer has its
+    first experts in a run of slots."""
+
+    def __init__(self, pools: list[list[int]], experts: int, slots_a_layer: int, k: int) -> None:
         """Each token chooses k experts of a layer."""
-        self.resident = np.tile(np.arange(slots), (layers, 1))  # [layers, slots]: the expert in each
-        self._scores = np.zeros((layers, experts))  # recent uses, fading with age
-        self._counted = np.zeros((layers, experts))  # the uses that are in the scores already
+        self._pools = [_Pool(layers, experts, slots_a_layer) for layers in pools]
+        self._pool_of = {layer: pool for pool in self._pools for layer in pool.layers}
+        self._scores = np.zeros((len(self._pool_of), experts))  # recent uses, fading with age
+        self._counted = np.zeros_like(self._scores)  # the uses that are in the scores already
         self._k = k
+
+    def slots_of(self, layer: int) -> dict[int, int]:
+        """The slot of each of its resident experts."""
+        return self._pool_of[layer].slots_of(layer)
 
     def is_due(self, first_layers_uses: int) -> bool:
         return bool(first_layers_uses - self._counted[0].sum() >= _ROUND_TOKENS * self._k)
 
     def update(self, uses: NDArray[np.int64]) -> list[Swap]:
-        """From the [layers, experts] counts since the start. The swaps are already made in `resident`."""
-        tokens = self._add_to_scores(uses)
-        swaps = self._best_swaps(min(int(tokens) // _TOKENS_A_SWAP, _MOST_SWAPS))
-        for layer, slot, expert in swaps:
-            self.resident[layer, slot] = expert
+        """From the [layers, experts] counts since the start. Returns the swaps that it has made: those in which the
+        outsider leads by most."""
+        most = min(int(self._add_to_scores(uses)) // _TOKENS_A_SWAP, _MOST_SWAPS)
+        offers = [swap for pool in self._pools for swap in pool.worthwhile_swaps(self._scores, most)]
+        swaps = sorted(offers, reverse=True)[:most]
+        for swap in swaps:
+            self._pool_of[swap.layer].apply(swap)
         return swaps
 
     def _add_to_scores(self, uses: NDArray[np.int64]) -> float:
@@ -47,19 +88,3 @@ class HotSet:
         mean_fading = (1 - kept) * _HALF_LIFE / (np.log(2) * max(tokens, 1))
         self._scores = kept * self._scores + mean_fading * new
         return tokens
-
-    def _best_swaps(self, most: int) -> list[Swap]:
-        """In each layer, pairs the least used resident with the most used outsider, the second with the second, and so
-        on. Of all pairs, it takes those in which the outsider leads by most."""
-        resident_scores = np.take_along_axis(self._scores, self.resident, 1)
-        outsider_scores = self._scores.copy()
-        np.put_along_axis(outsider_scores, self.resident, -np.inf, 1)
-        slots = resident_scores.argsort(1)
-        experts = (-outsider_scores).argsort(1)[:, : slots.shape[1]]
-        leads = np.take_along_axis(outsider_scores, experts, 1) - np.take_along_axis(resident_scores, slots, 1)
-        count = min(most, int((leads > _LEAD).sum()))
-        layers, pairs = np.unravel_index((-leads).argsort(None)[:count], leads.shape)
-        return [
-            Swap(int(layer), int(slots[layer, pair]), int(experts[layer, pair]))
-            for layer, pair in zip(layers, pairs, strict=True)
-        ]

@@ -6,7 +6,7 @@ from typing import Generic
 from hetero_moe.devices.ops import Step, T
 from hetero_moe.models.layers.block import Block, BlockForward, Caches
 from hetero_moe.models.loader import Batch, Loader
-from hetero_moe.models.residuals import LayerForward, Stream
+from hetero_moe.models.residuals import BuiltBlock, LayerForward, Stream
 from hetero_moe.models.spec import Layer, ModelSpec
 from hetero_moe.progress import Progress
 
@@ -19,7 +19,8 @@ def build_block(block: Block, load: Loader[T]) -> BlockForward[T]:
 
 def _build_layer(layer: Layer, model_load: Loader[T]) -> LayerForward[T]:
     load = model_load.in_layer(layer.index)
-    return layer.residual.build(load, build_block(layer.mixer, load), build_block(layer.ffn, load))
+    mixer, ffn = (BuiltBlock(build_block(block, load), block.input_readers) for block in (layer.mixer, layer.ffn))
+    return layer.residual.build(load, mixer, ffn)
 
 
 class _Mtp(Generic[T]):
@@ -66,7 +67,7 @@ class Decoder(Generic[T]):
         """Returns the logits of `step.logit_rows`, perhaps padded beyond the vocabulary; and with an MTP layer, every
         token's final state too. A stage before the last returns only its hidden states."""
         batch = Batch(step)
-        stream = Stream(self._embed(step.tokens) if step.hidden is None else step.hidden)
+        stream = Stream(self._embed(step) if step.hidden is None else step.hidden)
         for layer in self._layers[:-1]:
             stream = layer(stream, batch, None)
         needs_all_rows = self._mtp or not self._head
@@ -93,10 +94,10 @@ class Decoder(Generic[T]):
     def _run_mtp(self, batch: Batch[T]) -> Stream[T]:
         mtp, step = self._mtp, batch.step
         assert mtp and step.hidden is not None
-        inputs = self._ops.concat([mtp.token_norm(self._embed(step.tokens)), mtp.state_norm(step.hidden)])
+        inputs = self._ops.concat([mtp.token_norm(self._embed(step)), mtp.state_norm(step.hidden)])
         return mtp.layer(Stream(mtp.project(inputs)), batch, step.logit_rows)
 
-    def _embed(self, tokens: T) -> T:
+    def _embed(self, step: Step[T]) -> T:
         """Only a stage's first rank has the table. The others add zeros to its rows."""
-        rows = self._embedding(tokens) if self._embedding else self._ops.zeros(tokens, self.spec.hidden_size)
+        rows = self._embedding(step) if self._embedding else self._ops.zeros(step.tokens, self.spec.hidden_size)
         return self._ops.scaled(self._collectives.all_reduce(rows), self.spec.embedding_multiplier)

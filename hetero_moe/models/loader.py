@@ -1,6 +1,6 @@
 """What a block is given: a `Loader` when it is built, and a `Batch` in each step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Generic, Self
 
@@ -61,8 +61,8 @@ class Loader(Generic[T]):
         """Linear layers that read the same input."""
         return self.ops.load_projections([self[name] for name in names])
 
-    def norm(self, name: str, epsilon: float) -> Norm[T]:
-        return self.ops.load_norm(self[name], epsilon)
+    def norm(self, name: str, epsilon: float, readers: Iterable[str] = ()) -> Norm[T]:
+        return self.ops.load_norm(self[name], epsilon, [self[each] for each in readers if each in self])
 
     def angles(self, rotary: Rotary) -> Callable[[Batch[T]], T]:
         """Layers with the same rotary share its table, and its angles in each step."""

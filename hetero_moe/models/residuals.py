@@ -36,6 +36,12 @@ class Stream(Generic[T]):
 LayerForward = Callable[[Stream[T], Batch[T], T | None], Stream[T]]
 
 
+@dataclass(frozen=True)
+class BuiltBlock(Generic[T]):
+    forward: BlockForward[T]
+    input_readers: tuple[str, ...]
+
+
 class PreNorm(Keys, frozen=True):
     """One stream. Each block reads an RMS norm of it, and its output is added back."""
 
@@ -51,23 +57,23 @@ class PreNorm(Keys, frozen=True):
         hf_name, alias = "post_attention_layernorm", "post_attention_norm"
         return norm_param("ffn_norm", self.hidden_size, hf_name, self.norms_add_one, alias)
 
-    def build(self, load: Loader[T], mixer: BlockForward[T], ffn: BlockForward[T]) -> LayerForward[T]:
+    def build(self, load: Loader[T], mixer: BuiltBlock[T], ffn: BuiltBlock[T]) -> LayerForward[T]:
         ops = load.ops
-        mixer_norm = load.norm("attn_norm", self.rms_norm_eps)
-        ffn_norm = load.norm("ffn_norm", self.rms_norm_eps)
+        mixer_norm = load.norm("attn_norm", self.rms_norm_eps, mixer.input_readers)
+        ffn_norm = load.norm("ffn_norm", self.rms_norm_eps, ffn.input_readers)
 
         def summed(output: T) -> T:
             return ops.scaled(load.collectives.all_reduce(output), self.residual_multiplier)
 
         def forward(stream: Stream[T], batch: Batch[T], wanted_rows: T | None) -> Stream[T]:
             x, residual = stream.normed(mixer_norm)
-            x = mixer(x, residual, batch)
+            x = mixer.forward(x, residual, batch)
             if batch.only_fills_caches:
                 return stream
             if wanted_rows is not None:
                 x = ops.take_rows(x, wanted_rows)
                 residual = ops.take_rows(residual, wanted_rows)
             x, residual = ffn_norm.after_adding(summed(x), residual)
-            return Stream(residual, summed(ffn(x, residual, batch)))
+            return Stream(residual, summed(ffn.forward(x, residual, batch)))
 
         return forward

@@ -1,6 +1,7 @@
 """Small configs for checks on random weights. `selftest` runs each of these models, and each distinct mixer in them.
 
-Heads and routers have the released models' sizes, since vendor kernels are specialised for them.
+Heads and routers have the released models' sizes, since vendor kernels are specialised for them. CANN 8.3
+documents MLA only from 32 heads on.
 """
 
 from typing import Any
@@ -15,8 +16,9 @@ SAMPLES: dict[str, dict[str, Any]] = {
     "Qwen": {**_COMMON, "model_type": "qwen3_moe", "head_dim": 128, "num_key_value_heads": 2, "num_experts": 16},
     "DeepSeek": {
         **_COMMON, "model_type": "deepseek_v3", "q_lora_rank": 256, "kv_lora_rank": 512, "qk_nope_head_dim": 128,
-        "qk_rope_head_dim": 64, "v_head_dim": 128, "num_experts": 256, "n_group": 8, "topk_group": 4,
-        "n_shared_experts": 1, "first_k_dense_replace": 1, "routed_scaling_factor": 1,
+        "qk_rope_head_dim": 64, "v_head_dim": 128, "n_routed_experts": 256, "n_group": 8, "topk_group": 4,
+        "num_attention_heads": 32, "n_shared_experts": 1, "first_k_dense_replace": 1,
+        "routed_scaling_factor": 1,
     },
     "Qwen3.5": {
         **_COMMON, "model_type": "qwen3_5_moe", "head_dim": 256, "num_attention_heads": 4, "num_key_value_heads": 2,

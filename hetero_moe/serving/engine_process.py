@@ -29,7 +29,7 @@ _SCORES_A_MESSAGE = 1024  # unpickling holds the server's GIL
 class _Link:
     def __init__(self, pipe: "Connection[Any, Any]") -> None:
         self._pipe, self._lock = pipe, threading.Lock()
-        self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.inbox: queue.Queue[Any] = queue.Queue()
         threading.Thread(target=self._receive, daemon=True).start()
 
     def _receive(self) -> None:
@@ -39,6 +39,10 @@ class _Link:
                 self.inbox.put(self._pipe.recv())
         except (EOFError, OSError):
             os._exit(0)
+
+    def waiting_requests(self) -> list[Request]:
+        with self.inbox.mutex:
+            return [message for message in self.inbox.queue if isinstance(message, Request)]
 
     def send(self, message: object) -> None:
         try:
@@ -89,7 +93,7 @@ def _serve(link: _Link) -> None:
                 engine.cancel(message.id)
             else:
                 engine.add(message)  # the server has checked it against the limits
-        if results := engine.step():
+        if results := engine.step(link.waiting_requests):
             link.send_results(results)
 
 

@@ -80,6 +80,18 @@ void bind_graph(nb::module_& module) {
         "scale", [](Context& c, const In& x, const float& by, const Out& out) { scale(c, rows(x), by, rows(out)); },
         array("x"), nb::arg("factor"), array("out"));
     def(
+        "widen",
+        [](Context& c, const Array2<const uint16_t>& x, const bool& is_bfloat, const Out& out) {
+            widen(c, rows(x), is_bfloat, rows(out));
+        },
+        array("x"), nb::arg("is_bfloat"), array("out"));
+    def(
+        "narrow",
+        [](Context& c, const In& x, const bool& is_bfloat, const Array2<uint16_t>& out) {
+            narrow(c, rows(x), is_bfloat, rows(out));
+        },
+        array("x"), nb::arg("is_bfloat"), array("out"));
+    def(
         "take_rows",
         [](Context& c, const In& x, const Indices& indices, const Out& out) {
             take_rows(c, rows(x), exactly(indices, out.shape(0)), rows(out));

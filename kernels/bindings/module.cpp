@@ -8,6 +8,7 @@
 #include "ops/attention.h"
 #include "ops/ceilings.h"
 #include "ops/experts.h"
+#include "ops/export.h"
 #include "ops/recurrent.h"
 #include "ops/route.h"
 #include "ops/shared_file.h"
@@ -140,16 +141,24 @@ NB_MODULE(_kernels, module) {
         .def(
             "copy_tiles",
             [](const Matrix& self, Context& context, int index, Array1<uint8_t> out) {
-                leased(context, [&] { self.copy_tiles(context, index, exactly(out, self.bytes() / self.count)); });
+                leased(context, [&] { copy_tiles(context, self, index, exactly(out, self.bytes() / self.count)); });
             },
             nb::arg("context"), nb::arg("index"), array("out"))
         .def(
             "to_int8",
             [](const Matrix& self, Context& context, int index, Array2<int8_t> levels, Array1<float> scales) {
-                require(rows(levels).has_shape(self.cols, self.rows), "the levels have the wrong shape");
-                leased(context, [&] { self.to_int8(context, index, levels.data(), exactly(scales, self.rows)); });
+                leased(context, [&] { to_int8(context, self, index, rows(levels), exactly(scales, self.rows)); });
             },
             nb::arg("context"), nb::arg("index"), array("levels"), array("scales"))
+        .def(
+            "to_int4",
+            [](const Matrix& self, Context& context, int index, bool is_bfloat, Array2<uint8_t> levels,
+               Array2<uint16_t> scales, Array2<uint16_t> offsets) {
+                leased(context,
+                       [&] { to_int4(context, self, index, is_bfloat, rows(levels), rows(scales), rows(offsets)); });
+            },
+            nb::arg("context"), nb::arg("index"), nb::arg("is_bfloat"), array("levels"), array("scales"),
+            array("offsets"))
         .def_ro("count", &Matrix::count)
         .def_ro("rows", &Matrix::rows)
         .def_ro("cols", &Matrix::cols)

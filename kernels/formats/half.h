@@ -20,6 +20,12 @@ To bit_cast(From from) {
 
 inline float bfloat_to_float(uint16_t bits) { return bit_cast<float>(uint32_t{bits} << 16); }
 
+// To nearest even.
+inline uint16_t float_to_bfloat(float value) {
+    const uint32_t bits = bit_cast<uint32_t>(value);
+    return std::isnan(value) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 inline float half_to_float(Half half) {
     const uint32_t sign = (half & 0x8000u) << 16, rest = (half & 0x7fffu) << 13;
     if ((half & 0x7c00) == 0x7c00) return bit_cast<float>(sign | 0x7f800000 | rest);

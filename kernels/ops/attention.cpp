@@ -30,24 +30,19 @@ void to_key_tile(const Half* positions, int dims, Half* tile) {
         }
 }
 
-// Checks the sequences, and joins each that continues the one before it, so that they share their reads of the cache.
-std::vector<Sequence> joined(const Sequences& given, int rows, int cache_pages) {
+// Leaves out the entries that have no tokens.
+std::vector<Sequence> checked(const Sequences& given, int rows, int cache_pages) {
     std::vector<Sequence> sequences;
     for (int s = 0; s < given.pages.rows; ++s) {
         const int start = given.query_starts[s];
-        Sequence own{start, given.query_starts[s + 1] - start, given.lengths[s], given.pages[s]};
+        const Sequence own{start, given.query_starts[s + 1] - start, given.lengths[s], given.pages[s]};
+        if (own.tokens == 0) continue;
         const int pages = ceil_div(own.length, kPageSize);
         require(start >= 0 && own.tokens > 0 && own.tokens <= own.length && start + own.tokens <= rows &&
                     pages <= given.pages.cols,
                 "a sequence's lengths are out of range");
         for (int page = 0; page < pages; ++page)
             require(own.pages[page] >= 0 && own.pages[page] < cache_pages, "a page is out of range");
-        if (s > 0 && sequences.back().length == own.length - own.tokens &&
-            std::equal(own.pages, own.pages + pages, sequences.back().pages)) {
-            own.start = sequences.back().start;
-            own.tokens += sequences.back().tokens;
-            sequences.pop_back();
-        }
         sequences.push_back(own);
     }
     return sequences;
@@ -201,7 +196,7 @@ void attention(Context& context, const KvCache& cache, const Sequences& given, R
             "the queries do not fit the cache");
     require(scale > 0, "the attention scale must be positive");
     require(cache.nodes() == context.pool.nodes(), "the cache belongs to another pool");
-    const std::vector<Sequence> sequences = joined(given, queries.rows, cache.pages);
+    const std::vector<Sequence> sequences = checked(given, queries.rows, cache.pages);
     const AttentionTasks tasks(context.pool, cache, sequences, heads / cache.heads);
     const Attention work(context, cache, tasks.partial_rows, queries, scale, out);
     int64_t pages = 0;

@@ -8,18 +8,6 @@
 namespace hm {
 namespace {
 
-// An I8 row is read as its levels.
-void read_row(const Format& format, const uint8_t* tile, int row, int cols, float* out) {
-    const float scale = format.type == Type::NVFP4 ? reinterpret_cast<const TileHeader*>(tile)->scale[row] : 1;
-    for (int b = 0; b < cols / format.block_weights; ++b) {
-        UnpackedBlock block;
-        get_block(format, tile, row, b, block);
-        for (int first = 0; first < format.block_weights; first += 16)
-            for (int i = first; i < std::min(first + 16, format.block_weights); ++i)
-                *out++ = (block.scale[first / 16] * block.q[i] - block.min[first / 16]) * scale;
-    }
-}
-
 void widen(Type type, const uint8_t* source, int count, float* out) {
     const auto* bits = reinterpret_cast<const uint16_t*>(source);
     if (type == Type::F32)
@@ -28,25 +16,6 @@ void widen(Type type, const uint8_t* source, int count, float* out) {
         std::transform(bits, bits + count, out, [](Half half) { return half_to_float(half); });
     else
         std::transform(bits, bits + count, out, [](uint16_t bfloat) { return bfloat_to_float(bfloat); });
-}
-
-// Rounds a row to int8 levels, and returns what one level is worth.
-float round_to_int8(const float* values, int count, int8_t* levels) {
-    int32_t bits = 0;  // magnitudes order as integers, whose maximum a compiler may vectorize
-    for (int i = 0; i < count; ++i) {
-        int32_t own;
-        std::memcpy(&own, values + i, sizeof own);
-        bits = std::max(bits, own & INT32_MAX);
-    }
-    float largest;
-    std::memcpy(&largest, &bits, sizeof bits);
-    if (!(largest > 1e-30f && std::isfinite(largest))) {
-        std::fill_n(levels, count, 0);
-        return largest;
-    }
-    const float factor = 127 / largest;
-    for (int i = 0; i < count; ++i) levels[i] = static_cast<int>(values[i] * factor + 128.5f) - 128;
-    return largest / 127;
 }
 
 // In proportion to the nodes' threads. Each tile that is left over goes where it adds least to a thread's work.
@@ -132,39 +101,15 @@ void Matrix::dequantize_row(int index, int row, float* out) const {
     read_row(format, tile_of(index, row), row % kTileRows, cols, out);
 }
 
-void Matrix::copy_tiles(Context& context, int index, uint8_t* out) const {
-    require(index >= 0 && index < count && nodes() == context.pool.nodes(), "the matrix lies outside the stack");
-    context.pool.for_each_on_nodes([&](int node) { return tiles_on(node).size(); },
-                                   [&](int node, int64_t task) {
-                                       const int number = tiles_on(node).begin + task;
-                                       std::memcpy(out + number * tile_bytes, tile(node, index, number), tile_bytes);
-                                   });
-}
-
-void Matrix::to_int8(Context& context, int index, int8_t* levels, float* scales) const {
-    require(index >= 0 && index < count && nodes() == context.pool.nodes(), "the matrix lies outside the stack");
-    require(rows % kTileRows == 0, "only whole tiles can be converted");
-    const auto convert = [&](int node, int64_t task) {
-        const int number = tiles_on(node).begin + task;
-        const uint8_t* own = tile(node, index, number);
-        thread_local Scratch floats, bytes;
-        float* values = floats.get<float>(cols);
-        const Rows<int8_t> rounded{bytes.get<int8_t>(size_t{1} * kTileRows * cols), kTileRows, cols};
-        for (int row = 0; row < kTileRows; ++row) {
-            read_row(format, own, row, cols, values);
-            float& scale = scales[number * kTileRows + row];
-            if (format.type == Type::I8) {
-                scale = reinterpret_cast<const TileHeader*>(own)->scale[row];
-                std::copy_n(values, cols, rounded[row]);
-            } else {
-                scale = round_to_int8(values, cols, rounded[row]);
-            }
-        }
-        for (int col = 0; col < cols; ++col)
-            for (int row = 0; row < kTileRows; ++row)
-                levels[size_t{1} * col * rows + number * kTileRows + row] = rounded[row][col];
-    };
-    context.pool.for_each_on_nodes([&](int node) { return tiles_on(node).size(); }, convert);
+void read_row(const Format& format, const uint8_t* tile, int row, int cols, float* out) {
+    const float scale = format.type == Type::NVFP4 ? reinterpret_cast<const TileHeader*>(tile)->scale[row] : 1;
+    for (int b = 0; b < cols / format.block_weights; ++b) {
+        UnpackedBlock block;
+        get_block(format, tile, row, b, block);
+        for (int first = 0; first < format.block_weights; first += 16)
+            for (int i = first; i < std::min(first + 16, format.block_weights); ++i)
+                *out++ = (block.scale[first / 16] * block.q[i] - block.min[first / 16]) * scale;
+    }
 }
 
 void dequantize_rows(const Format& format, Rows<const uint8_t> blocks, Rows<float> out) {

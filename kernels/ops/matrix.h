@@ -31,11 +31,6 @@ public:
 
     void dequantize_row(int index, int row, float* out) const;
 
-    // These export one matrix of the stack for a card. The first copies its tiles in order. The second writes int8
-    // levels as [cols, rows], and a scale for each row.
-    void copy_tiles(Context& context, int index, uint8_t* out) const;
-    void to_int8(Context& context, int index, int8_t* levels, float* scales) const;
-
     int tiles() const { return static_cast<int>(ceil_div(rows, kTileRows)); }  // the last is padded with zeros
     size_t bytes() const { return tile_bytes * tiles() * count; }
     int nodes() const { return shards_.size(); }
@@ -61,6 +56,9 @@ private:
 
     std::vector<Shard> shards_;
 };
+
+// The values of one row of a tile. An I8 row is read as its levels.
+void read_row(const Format& format, const uint8_t* tile, int row, int cols, float* out);
 
 // The values of rows of blocks as files store them. On one thread: it is for small tensors and samples.
 void dequantize_rows(const Format& format, Rows<const uint8_t> blocks, Rows<float> out);

@@ -35,12 +35,6 @@ float fp8_to_float(uint8_t bits) {
     return (bits & 127) == 127 ? NAN : half_to_float((bits & 128) << 8 | (bits & 127) << 7) * 256;
 }
 
-// To nearest even.
-uint16_t float_to_bfloat(float value) {
-    const uint32_t bits = bit_cast<uint32_t>(value);
-    return std::isnan(value) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
 }  // namespace
 
 void unpack_levels(Packing packing, Rows<const uint8_t> packed, Rows<uint8_t> levels) {

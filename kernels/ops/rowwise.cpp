@@ -3,6 +3,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "formats/half.h"
+
 namespace hm {
 namespace {
 
@@ -69,6 +71,27 @@ void scale(Context& context, Rows<const float> x, float factor, Rows<float> out)
     require(out.has_shape(x.rows, x.cols), kMisfit);
     for_each_row(context, x.rows, x.cols, [&](int64_t t) {
         std::transform(x[t], x[t + 1], out[t], [factor](float value) { return value * factor; });
+    });
+}
+
+void widen(Context& context, Rows<const uint16_t> x, bool is_bfloat, Rows<float> out) {
+    require(out.has_shape(x.rows, x.cols), kMisfit);
+    for_each_row(context, x.rows, x.cols, [&](int64_t t) {
+        if (is_bfloat)
+            std::transform(x[t], x[t + 1], out[t], [](uint16_t bits) { return bfloat_to_float(bits); });
+        else
+            std::transform(x[t], x[t + 1], out[t], [](Half bits) { return half_to_float(bits); });
+    });
+}
+
+void narrow(Context& context, Rows<const float> x, bool is_bfloat, Rows<uint16_t> out) {
+    require(out.has_shape(x.rows, x.cols), kMisfit);
+    for_each_row(context, x.rows, x.cols, [&](int64_t t) {
+        if (is_bfloat)
+            std::transform(x[t], x[t + 1], out[t], [](float value) { return float_to_bfloat(value); });
+        else  // the pattern after the largest finite value's is infinity
+            std::transform(x[t], x[t + 1], out[t],
+                           [](float value) { return float_to_half(value) + (std::fabs(value) > kHalfMax); });
     });
 }
 

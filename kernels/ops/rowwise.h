@@ -25,6 +25,10 @@ void add(Context& context, Rows<const float> a, Rows<const float> b, Rows<float>
 // out = x * factor
 void scale(Context& context, Rows<const float> x, float factor, Rows<float> out);
 
+// From and to a card's 16-bit floats: bfloat16, or else float16. A value that is too large becomes infinite.
+void widen(Context& context, Rows<const uint16_t> x, bool is_bfloat, Rows<float> out);
+void narrow(Context& context, Rows<const float> x, bool is_bfloat, Rows<uint16_t> out);
+
 // out[i] = x[indices[i]]
 void take_rows(Context& context, Rows<const float> x, const int32_t* indices, Rows<float> out);
 

@@ -25,10 +25,13 @@ from tests.standin import scenarios
 from tests.standin.build import WHEELS
 from tests.standin.schemas import OLDER
 
-FUSED = {"npu_rms_norm", "npu_add_rms_norm", "npu_quant_matmul", "npu_fused_infer_attention_score"}
+FUSED = {"npu_add_rms_norm", "npu_add_rms_norm_dynamic_quant", "npu_quant_matmul", "npu_fused_infer_attention_score"}
 SLOW_ROUTES = {
     "granitemoe": ["attention heads padded from 64 to 128, in the KV cache too"],
-    "glm4_moe_lite": ["unfused torch ops for MLA's prefill (heads of (192, 256))"],
+    "glm4_moe_lite": [
+        "MLA's absorbed form for long prompts too (heads of (192, 256))",
+        "unfused torch ops for matmul (MLA's heads of 192)",
+    ],
 }
 
 
@@ -114,7 +117,7 @@ def like_r1(small, tmp_path_factory):
 def test_static_w8a8_and_norm_biases(npu, like_r1, dtype):
     steps, slow_routes, ops = npu(scenarios.run, like_r1, dtype=dtype)
     assert_near(steps, like_r1, 0.04)
-    assert "npu_quantize" in ops and len(slow_routes) == 1 and "norm bias" in slow_routes[0]
+    assert {"npu_quantize", "npu_add_rms_norm_quant"} <= ops and not slow_routes
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe"])
@@ -161,7 +164,51 @@ def test_rules_move_experts_to_the_card_and_linears_to_the_cpu(npu, small, tmp_p
 def test_a_decode_step_is_one_replay_one_sync_and_the_length_updates(npu, small, family, attention, moe):
     ops, counts = npu(scenarios.one_replay, small(family, "merged", True))
     assert ops == ["npu_fused_infer_attention_score"] * attention
-    assert counts == {"syncs": 1, "replays": 1, "callbacks": 2 * (1 + moe)}  # the embedding, and the layers' experts
+    assert counts == {"syncs": 1, "replays": 1, "callbacks": 2 * moe}
+
+
+@pytest.mark.parametrize(("batch", "form", "kernels"), [(1, "static", 22), (1, "dynamic", 22), (2, "static", 24)])
+def test_a_deepseek_layers_kernels_copies_and_callbacks_in_decode(npu, batch, form, kernels):
+    """With several tokens, the two halves of the joined projection are each copied out of it."""
+    assert npu(scenarios.layer_counts, "npu", batch, form) == (kernels, 2, 2)
+
+
+def test_mla_prefill_takes_the_cheaper_form(npu, tmp_path):
+    dense = builders.save_model(tmp_path, "deepseek_v3", calm=True, num_hidden_layers=1)  # so no router can tip
+    scenarios.assert_mla_forms(npu, dense, "npu")
+
+
+def test_the_card_chooses_greedy_tokens_itself(npu, small):
+    (scored, widths), (greedy, narrow) = npu(scenarios.greedy_and_scored, small("qwen3_moe", "merged", True))
+    assert greedy == scored and min(widths) > 1 and narrow == {1}
+
+
+def test_a_nan_request_fails_alone_and_poisons_no_page(npu, small, tmp_path):
+    path = builders.edited_copy(
+        small("qwen3_moe", calm=True), tmp_path / "nan", lambda each: each["model.embed_tokens.weight"][1].fill_(np.nan)
+    )
+    failed, later = npu(scenarios.after_a_nan, path)
+    assert "NaN" in failed.message and later.finish == "length"
+
+
+@pytest.mark.parametrize("op", ["npu_add_rms_norm_dynamic_quant", "npu_dequant_swiglu_quant"])
+def test_a_fusion_that_the_release_refuses_takes_a_named_route(npu, small, op):
+    steps, slow_routes, _ = npu(scenarios.refusing, op, small("qwen2", "w8a8", True))
+    assert_near(steps, small("qwen2", "w8a8", True), 0.04)
+    assert slow_routes and all("this CANN refuses" in route for route in slow_routes)
+
+
+def test_wrong_streamed_or_hot_experts_are_caught_at_start(npu, merged_folder):
+    report = npu(scenarios.with_a_wrong_bank, merged_folder, streamed_prefill_tokens=4096)
+    assert "streamed prefill: off, since the card's results differ from the CPU's" in report
+    with pytest.raises(DeviceError, match=r"hot experts cannot be used, since .* differ"):
+        npu(scenarios.with_a_wrong_bank, merged_folder, device_experts=3)
+
+
+def test_a_streamed_step_gives_way_to_a_short_request_and_loses_no_state(npu, small):
+    alone, visited = (npu(scenarios.given_way, small("qwen3_5_moe", calm=True), each) for each in (False, True))
+    assert alone[:2] == (240, [0]) and visited[:2] == (120, [1, 0])
+    assert visited[2] == pytest.approx(alone[2], abs=0.01)
 
 
 def test_projections_of_one_input_are_one_matmul(npu, small):

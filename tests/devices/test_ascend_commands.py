@@ -69,13 +69,18 @@ def test_selftest_names_the_op_that_differs(tmp_path, standin_env):
     (fault := tmp_path / "fault").write_text("npu_rotary_mul")
     result = run_command("selftest", env=standin_env | {"STANDIN_FAULT": str(fault)})
     assert result.returncode == 1 and "npu_rotary_mul" in re.search(".*FAIL.*", result.stdout)[0]
-    result = run_command("selftest", "--plain-ops", "rotary", env=standin_env | {"STANDIN_FAULT": str(fault)})
+    env = standin_env | {"STANDIN_FAULT": str(fault), "STANDIN_CANN": "8.3.RC2"}
+    result = run_command("selftest", "--plain-ops", "rotary", env=env)
     assert result.returncode == 0 and re.search(r"Ascend910B4.*All passed.* costs \d+ µs", result.stdout, re.DOTALL)
 
 
-def test_selftest_on_the_cpu():
-    result = run_command("selftest", "--device", "cpu")
-    assert result.returncode == 0 and result.stdout.count(" ok") == 24
+def test_a_report_on_the_cpu(tmp_path, float_folder):
+    command = "report", "--output", tmp_path / "report.txt", "--model", float_folder / "config.json"
+    assert run_command(*command).returncode == 0
+    text = (tmp_path / "report.txt").read_text()
+    parts = r"numpy \d.*huge pages.*hand-off .* costs \d+ µs.*decode: .* experts .* waiting.*Every part has passed"
+    assert text.count("%  ok") == 28 and re.search(parts, text, re.DOTALL)
+    assert_one_message(run_command(*command), "exists")
 
 
 def test_asking_for_an_npu_never_yields_the_cpu(standin_env, merged_folder):
@@ -85,6 +90,10 @@ def test_asking_for_an_npu_never_yields_the_cpu(standin_env, merged_folder):
     assert_one_message(serve(PYTHONPATH=""), "torch_npu is missing")
     assert_one_message(serve(LD_LIBRARY_PATH=""), "CANN is missing", "set_env.sh")
     assert_one_message(serve(TASK_QUEUE_ENABLE="2"), "TASK_QUEUE_ENABLE to be 0 or 1")
+    old = run_command(
+        "selftest", "--device", "npu", "--dtype", "float16", env=standin_env | {"STANDIN_CANN": "8.3.RC2"}
+    )
+    assert "--dtype float16 needs CANN 8.5" in old.stderr.splitlines()[-1]
     assert_one_message(serve(ASCEND_LAUNCH_BLOCKING="1"), "ASCEND_LAUNCH_BLOCKING", "--enforce-eager")
     for env, words in [({"STANDIN_CARDS": "0"}, "no card is visible"), ({"STANDIN_SOC": "Ascend310P3"}, "an A2")]:
         result = serve(**env)

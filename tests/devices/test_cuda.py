@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hetero_moe.devices.cuda.traits import CUDA
-from hetero_moe.options import EngineOptions
+from hetero_moe.devices.ops import Routing
 from tests import builders
 from tests.gguf_builder import all_f32, save_gguf
 from tests.reference import assert_near, assert_states_hold
@@ -53,6 +53,28 @@ def test_static_and_dynamic_w8a8_in_bfloat16_eager_and_captured(gpu, shallow, tm
         np.testing.assert_array_equal(*pair)
 
 
+@pytest.mark.parametrize(("batch", "form"), [(1, "static"), (2, "dynamic")])
+def test_a_deepseek_layer_in_decode_is_23_kernels_2_copies_and_2_callbacks(gpu, batch, form):
+    assert gpu(scenarios.layer_counts, "cuda", batch, form) == (23, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("rule", "experts"),
+    [
+        (Routing(8, True, 8, 4, 2, True, 2.5), 256),
+        (Routing(6, False, 5, 3, 1, False, 16), 60),
+        (Routing(10, False, 1, 1, 1, True, 1), 384),
+    ],
+)
+def test_routing_chooses_as_the_cpu_does(gpu, rule, experts):
+    unequal, error = gpu(scenarios.routing_errors, "cuda", rule, experts)
+    assert unequal == 0 and error < 1e-5
+
+
+def test_mla_prefill_takes_the_cheaper_form(gpu, shallow):
+    scenarios.assert_mla_forms(gpu, shallow("deepseek_v3"), "cuda")
+
+
 def test_experts_on_the_card(gpu, shallow):
     path, options = shallow("qwen3_moe"), {"enable_expert_parallel": True, "dtype": "float16"}
     assert_near(gpu(scenarios.on_card, path, device="cuda", enforce_eager=True, **options), path, 0.01)
@@ -91,10 +113,10 @@ def test_captured_hybrids(gpu, shallow, family):
     assert_near(gpu(scenarios.on_card, path, device="cuda", dtype="float16"), path, 0.004)
 
 
-def test_the_hardware_check_runs(gpu):
-    sizes = {"num_experts": 2, "num_experts_per_tok": 1, "n_group": 1, "topk_group": 1}
+def test_the_check_of_the_targets_runs(gpu):
+    sizes = {"n_routed_experts": 2, "num_experts_per_tok": 1, "n_group": 1, "topk_group": 1}
     sizes |= {"first_k_dense_replace": 0, "num_attention_heads": 1, "num_hidden_layers": 1, "kv_lora_rank": 128}
-    verdicts = gpu(scenarios.hardware_check, EngineOptions(device="cuda"), sizes, 3, 16)
+    verdicts = gpu(scenarios.targets, "cuda", sizes, 3, 16)
     assert [bool(holds) for holds, report in verdicts if "target" not in report] == [True, True]
 
 

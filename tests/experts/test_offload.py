@@ -20,15 +20,25 @@ from tests.running import engine_for
 
 
 def test_the_hot_set_follows_a_change_of_subject_and_then_rests():
-    hot, uses, rng = HotSet(2, 64, 4, 2), np.zeros((2, 64), np.int64), np.random.default_rng(0)
+    hot, uses, rng = HotSet([[0], [1]], 64, 4, 2), np.zeros((2, 64), np.int64), np.random.default_rng(0)
     for favourites in ([10, 11, 12, 13], [13, 40, 41, 2]):
         swaps = []
         for _ in range(1000):
             for layer in range(2):
                 uses[layer, [rng.choice(favourites) + layer, rng.integers(48, 64)]] += 1
             swaps.append(len(hot.update(uses)) if hot.is_due(uses[0].sum()) else 0)
-        assert [sorted(own) for own in (hot.resident - [[0], [1]]).tolist()] == [sorted(favourites)] * 2
+        assert [sorted(each - layer for each in hot.slots_of(layer)) for layer in range(2)] == [sorted(favourites)] * 2
         assert sum(swaps) <= 10 and not any(swaps[500:])
+
+
+def test_a_layer_with_more_favourites_takes_slots_from_one_with_fewer():
+    hot, uses, rng = HotSet([[0, 1]], 64, 4, 1), np.zeros((2, 64), np.int64), np.random.default_rng(0)
+    for _ in range(2000):
+        uses[[0, 1], [20, rng.integers(30, 37)]] += 1
+        if hot.is_due(uses[0].sum()):
+            hot.update(uses)
+    assert (list(hot.slots_of(0)), sorted(hot.slots_of(1))) == ([20], list(range(30, 37)))
+    assert sorted([*hot.slots_of(0).values(), *hot.slots_of(1).values()]) == list(range(8))
 
 
 @pytest.mark.parametrize(
@@ -50,6 +60,7 @@ def test_a_step_is_long_only_for_enough_prompt_and_with_no_reply_under_way():
         return sum(chunk.stop - chunk.start for chunk in scheduler.schedule())
 
     assert [sizes(1399), sizes(1400), sizes(20000), sizes(900, 900), sizes(1, 5000)] == [512, 1400, 8192, 1800, 512]
+    assert [sizes(5000, 20), sizes(5000, 900, 900)] == [512, 6800]
 
 
 def test_the_plan_shares_out_a_cards_spare_memory(tmp_path, capsys):
@@ -61,8 +72,8 @@ def test_the_plan_shares_out_a_cards_spare_memory(tmp_path, capsys):
     (tmp_path / "config.json").write_text(
         json.dumps(transformers.AutoConfig.for_model(**RELEASES["DeepSeek-V3"]).to_dict())
     )
-    # An expert is 44 MB as int8 and 25 to 29 MB packed, and there are 58 layers.
-    assert "10.23 GB for hot experts" in planned(device_experts="4") and "6.16 GB" in planned(
+    # An expert is 27.5 to 33 MB on Ascend and 25 to 29 MB packed, and there are 58 layers.
+    assert "6.98 GB for hot experts" in planned(device_experts="4") and "6.16 GB" in planned(
         device_experts="4", device="cuda"
     )
     auto = planned(device_experts="auto", device="cuda")

@@ -142,6 +142,38 @@ def install():
     return os.getpid()
 
 
+def tasks_of(work):
+    """How many kernels, copies and callbacks it asks for. Tensors are all the CPU's, so a copy is known by being
+    non-blocking. A torch op counts as one kernel."""
+    from triton.runtime import interpreter
+
+    from hetero_moe.devices.cuda.runtime import CudaRuntime
+
+    kernels, copies = [], []
+
+    class Counter(_Recorder):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            name = op.overloadpacket.__name__
+            if not op.is_view and not name.startswith(("empty", "_unsafe_view", "lift_fresh")):
+                (copies if name == "copy_" and args[2:] == (True,) else kernels).append(name)
+            return op(*args, **kwargs or {})
+
+    def launch(*arguments, usual=interpreter.InterpretedFunction.run, **options):
+        kernels.append("triton")
+        with _disable_current_modes():
+            usual(*arguments, **options)
+
+    with (
+        mock.patch.object(interpreter.InterpretedFunction, "run", launch),
+        mock.patch.object(
+            CudaRuntime, "call_in_stream", autospec=True, side_effect=CudaRuntime.call_in_stream
+        ) as calls,
+        Counter(),
+    ):
+        work()
+    return len(kernels), len(copies), calls.call_count
+
+
 def launches_of(function, *arguments):
     """The kernels that the function asks for, none of which is run."""
     entries = []
@@ -151,7 +183,8 @@ def launches_of(function, *arguments):
         entries.append((kernel.fn.__module__, kernel.fn.__name__, plain, options))
 
     _wide[0].stop()
-    with mock.patch("triton.runtime.interpreter.InterpretedFunction.run", note):
+    zeros = lambda *shape, pin_memory=False, **options: torch.zeros(*shape, **options)  # noqa: E731
+    with mock.patch("triton.runtime.interpreter.InterpretedFunction.run", note), mock.patch("torch.empty", zeros):
         function(*arguments)
     _wide[0].start()
     return entries

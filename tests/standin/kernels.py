@@ -15,6 +15,7 @@ from tests.standin import collectives, op_models
 
 acl = ctypes.CDLL("libascendcl.so")
 calls = []  # the name of each op that has been queued
+copies = []  # likewise, between the host and the card
 
 # These compute nothing.
 _IDLE = {"empty", "empty_like", "empty_strided", "_unsafe_view", "is_pinned", "get_npu_format", "lift_fresh"}
@@ -24,7 +25,7 @@ _PORTABLE = {
     "_softmax", "_to_copy", "abs", "add", "addmm", "arange", "bmm", "cat", "clone", "constant_pad_nd", "copy_", "div",
     "fill_", "gather", "ge", "gt", "index_add_", "index_select", "linear", "lt", "masked_fill", "matmul", "mean",
     "mm", "mul", "neg", "ones_like", "rsqrt", "scatter", "sigmoid", "silu", "sub", "sum", "topk", "zeros",
-    "clamp", "cumsum", "exp", "index_copy_", "le", "rsub", "softplus", "stack", "where",
+    "argmax", "clamp", "cumsum", "exp", "index_copy_", "le", "rsub", "softplus", "stack", "where",
 }  # fmt: skip
 _NZ_TENSORS = {"npu_quant_matmul": [1], "npu_grouped_matmul": [0, 1]}
 _queued, _numbers = {}, itertools.count(1)
@@ -32,6 +33,13 @@ _queued, _numbers = {}, itertools.count(1)
 
 def counter(name):
     return ctypes.c_long.in_dll(acl, f"standin_{name}").value
+
+
+def tasks_of(work):
+    """How many kernels, copies and callbacks it queues."""
+    before = len(calls), len(copies), counter("callbacks")
+    work()
+    return len(calls) - before[0], len(copies) - before[1], counter("callbacks") - before[2]
 
 
 def _on_card(value):
@@ -89,6 +97,7 @@ class ModelledKernels(TorchDispatchMode):
             return result
         if name in ("copy_", "_to_copy") and not all(map(_on_card, tensors)):  # the runtime does these
             assert len({each.dtype for each in tensors}) == 1 and all(each.is_contiguous() for each in tensors)
+            copies.append(name)
             return result
         assert all(map(_on_card, tensors)), f"{name} was given a host tensor"
         model = op if name in _PORTABLE else getattr(op_models, name.lstrip("_"), None)

@@ -1,10 +1,13 @@
-"""The vendor's ops on the CPU, written from their documentation. They assert its limits for A2 cards, which the
-wrappers leave to CANN. A result of None leaves that output as it is. Nothing here may import hetero_moe."""
+"""The vendor's ops on the CPU, written from their documentation and from CANN's own checks. They assert the limits
+for A2 cards, which the wrappers leave to CANN. A result of None leaves that output as it is. Nothing here may import
+hetero_moe."""
 
 import itertools
+import os
 
 import torch
 
+RELEASE = os.environ.get("STANDIN_CANN", "8.5.0")  # whose limits hold
 HALF = (torch.float16, torch.bfloat16)
 
 
@@ -39,6 +42,43 @@ def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
     return *npu_rms_norm(x1 + x2, gamma, epsilon), x1 + x2
 
 
+def _added_and_normed(x1, x2, gamma, beta, epsilon):
+    assert x1.dtype in HALF and x1.dtype == x2.dtype == gamma.dtype and x1.shape == x2.shape and gamma.ndim == 1
+    assert beta is None or (beta.dtype, beta.shape) == (gamma.dtype, gamma.shape)
+    normed = npu_rms_norm(x1.float() + x2.float(), gamma.float(), epsilon)[0]
+    return normed if beta is None else normed + beta
+
+
+def npu_add_rms_norm_cast(x1, x2, gamma, epsilon=1e-6):
+    normed = _added_and_normed(x1, x2, gamma, None, epsilon)
+    return normed, normed.to(x1.dtype), None, x1 + x2
+
+
+def npu_add_rms_norm_quant(x1, x2, gamma, scales, zero_points, beta=None, *, epsilon=1e-6):
+    pairs = {torch.float16: (torch.float32, torch.int32), torch.bfloat16: (torch.bfloat16, torch.bfloat16)}
+    assert (scales.dtype, zero_points.dtype) == pairs[x1.dtype] and scales.shape == zero_points.shape == gamma.shape
+    return _int8(_added_and_normed(x1, x2, gamma, beta, epsilon) / scales.float() + zero_points.float()), None, x1 + x2
+
+
+def npu_add_rms_norm_dynamic_quant(x1, x2, gamma, *, beta=None, epsilon=1e-6, output_mask=()):
+    assert list(output_mask) == [True, False] and x1.ndim >= 2
+    levels, scales = _by_token(_added_and_normed(x1, x2, gamma, beta, epsilon))
+    return levels, None, x1 + x2, scales, None
+
+
+def npu_dequant_swiglu_quant(x, *, activate_left=False, quant_mode=0):
+    assert activate_left and quant_mode == 1 and x.dtype is torch.bfloat16 and x.ndim == 2
+    assert x.shape[1] % 128 == 0 and x.shape[1] <= 2 * 10496
+    return _by_token(npu_swiglu(x.float()))
+
+
+def npu_transpose_batchmatmul(x, weight, *, perm_x1, perm_y):
+    heads, inner, outer = weight.shape
+    assert list(perm_y) == [1, 0, 2] and list(perm_x1) in ([0, 1, 2], [1, 0, 2]) and x.dtype == weight.dtype
+    assert inner % 128 == outer % 128 == 0 and max(outer, inner * (heads if perm_x1[0] else 1)) < 65536
+    return torch.bmm(x.permute(*perm_x1).float(), weight.float()).transpose(0, 1).to(x.dtype)
+
+
 def npu_rotary_mul(x, cos, sin, rotary_mode="half"):
     batch, positions, heads, width = x.shape
     assert rotary_mode == "half" and width % 2 == 0 and width < 896 and batch < 1000 and heads < 1000
@@ -71,6 +111,10 @@ def npu_quantize(x, scales, zero_points, dtype, axis=1, div_mode=True):
 
 def npu_dynamic_quant(x):
     assert x.dtype in HALF and x.ndim >= 2
+    return _by_token(x)
+
+
+def _by_token(x):
     scale = x.float().abs().amax(-1) / 127
     return _int8((x.float() / scale[..., None]).nan_to_num()), scale
 
@@ -129,24 +173,29 @@ def npu_fused_infer_attention_score(
 ):  # fmt: skip
     kv_heads, lengths = num_key_value_heads or num_heads, actual_seq_lengths_kv
     assert query.dtype in HALF and query.dtype == key.dtype == value.dtype and query.shape[1] == num_heads <= 256
-    assert len(lengths) <= 4096 and min(lengths) > 0 and num_heads % kv_heads == 0
+    assert len(lengths) <= 4096 and num_heads % kv_heads == 0 and len(query) <= 1 << 20
+    ends = actual_seq_lengths
+    sizes = [b - a for a, b in itertools.pairwise([0, *ends])]
+    assert ends[-1] == len(query) and len(ends) == len(lengths)
+    assert all(0 <= size <= length for size, length in zip(sizes, lengths, strict=True))
     if sparse_mode == 3:
         assert atten_mask.shape == (2048, 2048) and atten_mask.dtype in (torch.int8, torch.bool)
         assert atten_mask[7].tolist() == [0] * 8 + [1] * 2040
     else:
         assert sparse_mode == 0 and atten_mask is None
 
-    if input_layout == "BNSD":  # absorbed MLA
-        assert query.shape[2:] == (1, 512) and query_rope.shape == (*query.shape[:3], 64)
+    if input_layout == "TND_NTD":  # absorbed MLA
+        assert query.shape[2] == 512 and query_rope.shape == (*query.shape[:2], 64) and max(sizes) <= 16
+        assert query_rope.dtype == key_rope.dtype == query.dtype and block_table is not None
         assert kv_heads == 1 and num_heads in [2**i for i in range(8)] and max(lengths) <= 262144
         assert key.shape[1:] == (1, block_size, 512) and key_rope.shape == (*key.shape[:3], 64)
-        assert key.data_ptr() == value.data_ptr() and len(lengths) == len(query) and sparse_mode == 0
-        queries, ends = torch.cat([query, query_rope], -1)[:, :, 0], range(1, len(query) + 1)
+        assert key.data_ptr() == value.data_ptr()
+        queries = torch.cat([query, query_rope], -1)
         key, value = torch.cat([key, key_rope], -1)[:, 0], value[:, 0]
     else:
         assert input_layout == "TND" and query_rope is None and num_heads // kv_heads <= 64
-        queries, ends = query, actual_seq_lengths
-        assert ends[-1] == len(query) and len(ends) == len(lengths)
+        assert query.dtype is torch.bfloat16 or not (RELEASE < "8.5" or block_table is None)
+        queries = query
         widths = query.shape[2], *(each[0].numel() // kv_heads // (block_size or 1) for each in (key, value))
         # Heads of 256 are not documented. vllm-ascend runs Qwen3-Next with them.
         assert widths in [(128, 128, 128), (256, 256, 256)] + [(192, 192, 128)] * (block_table is None), widths
@@ -158,13 +207,14 @@ def npu_fused_infer_attention_score(
         counts = [-(-length // 128) for length in lengths]
         assert block_size == key.shape[1] == 128 and key.ndim == 3 and key.shape[2] <= 65535 and sum(counts) <= len(key)
         assert block_table.dtype is torch.int32 and block_table.shape[1] >= max(counts)
+        assert len(block_table) == len(lengths) and key.numel() < 1 << 31
         contexts = [
             [cache[pages[:count].long()].flatten(0, 1)[:length].unflatten(1, (kv_heads, -1)) for cache in (key, value)]
             for pages, count, length in zip(block_table, counts, lengths, strict=True)
         ]
     spans = zip(itertools.pairwise([0, *ends]), contexts, strict=True)
-    out = torch.cat([_attend(queries[a:b], *context, scale, sparse_mode == 3) for (a, b), context in spans])
-    return out[:, :, None] if input_layout == "BNSD" else out
+    out = torch.cat([_attend(queries[a:b], *context, scale, sparse_mode == 3) for (a, b), context in spans if a < b])
+    return out.transpose(0, 1) if input_layout == "TND_NTD" else out
 
 
 def _best(scores, k):
@@ -175,6 +225,7 @@ def npu_moe_gating_top_k(
     x, k, *, bias=None, k_group=1, group_count=1, group_select_mode=0, norm_type=0, routed_scaling_factor=1.0
 ):
     experts, size = x.shape[1], x.shape[1] // group_count
+    assert group_count * -(-size // 32) * 32 <= 2048 and x.dtype is torch.float32
     assert experts <= 2048 and experts % group_count == 0 and size > 2 and k <= k_group * size
     assert bias is None or (bias.dtype == x.dtype and bias.shape == (experts,))
     scores = x.float().sigmoid() if norm_type else x.float().softmax(-1)
@@ -195,41 +246,72 @@ def npu_moe_gating_top_k_softmax(x, finished=None, k=1):
 
 
 def npu_moe_init_routing_v2(
-    x, expert_idx, *, active_num, expert_num, expert_tokens_num_type, expert_tokens_num_flag, quant_mode,
+    x, expert_idx, *, active_num, expert_num, expert_tokens_num_type, expert_tokens_num_flag, quant_mode=-1,
     active_expert_range,
 ):  # fmt: skip
-    assert (active_num, expert_tokens_num_type, expert_tokens_num_flag, quant_mode) == (expert_idx.numel(), 1, True, 1)
+    assert (active_num, expert_tokens_num_type, expert_tokens_num_flag) == (expert_idx.numel(), 1, True)
+    assert quant_mode in (-1, 1) and expert_num <= 10240
     first, stop = active_expert_range
     assert expert_idx.dtype is torch.int32 and expert_idx.max() < expert_num and 0 <= first < stop <= expert_num
     ids = expert_idx.flatten()
     is_active = (first <= ids) & (ids < stop)
     order = ids.where(is_active, expert_num).argsort(stable=True)
-    rows, scales = npu_dynamic_quant(x[order // expert_idx.shape[1]])
-    places = order.argsort().int().where(is_active, -1)
-    return rows, places, ids.bincount(minlength=expert_num)[first:stop], scales.where(is_active[order], torch.nan)
+    rows, places = x[order // expert_idx.shape[1]], order.argsort().int().where(is_active, -1)
+    counts = ids.bincount(minlength=expert_num)[first:stop]
+    if quant_mode < 0:
+        return rows.where(is_active[order, None], torch.nan), places, counts
+    rows, scales = npu_dynamic_quant(rows)
+    return rows, places, counts, scales.where(is_active[order], torch.nan)
+
+
+def _int4_levels(packed):
+    """Eight signed nibbles to a word, lowest first."""
+    return (packed[..., None] << torch.arange(28, -1, -4, dtype=torch.int32) >> 28).flatten(1)
+
+
+def _w4a16_products(x, weight, scale, offset, counts):
+    experts, inner, words = weight.shape
+    assert weight.dtype is torch.int32 and x.dtype in HALF and x.dtype == scale.dtype == offset.dtype
+    assert scale.shape == offset.shape and scale.shape[::2] == (experts, 8 * words) and inner % scale.shape[1] == 0
+    assert x.shape[1] == inner < 65536 and 8 * words < 65536
+    out = torch.full((len(x), 8 * words), torch.nan, dtype=x.dtype)
+    for at, own in _groups(counts):
+        levels = _int4_levels(weight[at]).unflatten(0, (scale.shape[1], -1))
+        values = (levels.to(x.dtype) + offset[at, :, None]) * scale[at, :, None]
+        out[own] = (x[own].float() @ values.flatten(0, 1).float()).to(x.dtype)
+    return out
+
+
+def _groups(counts):
+    starts = [0, *counts.cumsum(0).tolist()]
+    return [(at, slice(*starts[at : at + 2])) for at in counts.nonzero()[:, 0].tolist()]
 
 
 def _w4a8_product(x, packed, scale, bias):
     """The kernel takes 8 from each activation, and leaves it to the bias to put that right."""
-    levels = (packed[..., None] << torch.arange(28, -1, -4, dtype=torch.int32) >> 28).flatten(1)
+    levels = _int4_levels(packed)
     scales = scale.to(torch.int32).view(torch.float32)
     assert len(scales) == 1 or len(levels) == 256 * len(scales)
     return (x.float() - 8) @ (levels.unflatten(0, (len(scales), -1)) * scales[:, None]).flatten(0, 1) + bias
 
 
 def npu_grouped_matmul(
-    x, weight, *, scale, per_token_scale, group_list, split_item, group_type, group_list_type, output_dtype, bias=None
-):
-    (x,), (weight,), (scale,), (token_scale,), dtype = x, weight, scale, per_token_scale, _dtype(output_dtype)
+    x, weight, *, group_list, split_item, group_type, group_list_type, output_dtype, scale=None, per_token_scale=None,
+    bias=None, antiquant_scale=None, antiquant_offset=None,
+):  # fmt: skip
+    (x,), (weight,), dtype = x, weight, _dtype(output_dtype)
     assert (split_item, group_type, group_list_type) == (2, 0, 1) and 2 <= len(weight) <= 1024
     assert group_list.dtype is torch.int64 and group_list.sum() <= len(x) and len(group_list) == len(weight)
+    if antiquant_scale:
+        assert dtype is x.dtype and not (scale or per_token_scale or bias)
+        return _w4a16_products(x, weight, *antiquant_scale, *antiquant_offset, group_list)
+    (scale,), (token_scale,) = scale, per_token_scale
     if is_w4a8 := weight.dtype is torch.int32:
         assert (scale.dtype, scale.ndim, bias[0].dtype) == (torch.int64, 3, torch.float32)
     else:
         assert scale.dtype is {torch.bfloat16: torch.bfloat16, torch.float16: torch.float32}[dtype] and not bias
-    out, starts = torch.full((len(x), scale.shape[-1]), torch.nan), [0, *group_list.cumsum(0).tolist()]
-    for at in group_list.nonzero()[:, 0].tolist():
-        own = slice(*starts[at : at + 2])
+    out = torch.full((len(x), scale.shape[-1]), torch.nan)
+    for at, own in _groups(group_list):
         if is_w4a8:
             out[own] = _w4a8_product(x[own], weight[at], scale[at], bias[0][at])
         else:

@@ -284,6 +284,24 @@ int aclrtMallocHost(void** memory, size_t bytes) { return captures ? kSyncInCapt
 int aclrtMallocHostWithCfg(void** memory, size_t bytes) { return aclrtMallocHost(memory, bytes); }
 int aclrtFree(void* memory) { return allocated -= unmap(memory), 0; }
 int aclrtFreeHost(void* memory) { return unmap(memory), 0; }
+
+// Expandable segments: addresses are reserved first, and handles of memory are mapped there later.
+int aclrtReserveMemAddress(void** memory, size_t bytes) {
+    *memory = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return *memory == MAP_FAILED ? kNoMemory : 0;
+}
+int aclrtMallocPhysical(size_t** handle, size_t bytes) {
+    if (allocated + bytes > card_bytes()) return kNoMemory;
+    *handle = malloc(sizeof(size_t));
+    return allocated += **handle = bytes, 0;
+}
+int aclrtFreePhysical(size_t* handle) { return allocated -= *handle, free(handle), 0; }
+int aclrtMapMem(void* memory, size_t bytes) {
+    mprotect(memory, bytes, PROT_READ | PROT_WRITE);
+    if (allocated < 256 << 20) memset(memory, 0xff, bytes);
+    return 0;
+}
+
 int aclrtGetMemInfo(int kind, size_t* spare, size_t* total) { return *spare = (*total = card_bytes()) - allocated, 0; }
 
 int aclrtMemset(void* memory, size_t room, int value, size_t bytes) { return memset(memory, value, bytes), 0; }
@@ -305,9 +323,9 @@ static int card;
 int aclrtSetDevice(int device) { return card = device, 0; }
 int aclrtGetDevice(int* device) { return *device = card, 0; }
 int aclrtGetCurrentContext(void** context) { return *context = streams, 0; }
-int aclsysGetCANNVersion(int package, char* version) { return strcpy(version, "8.5.0"), 0; }
+int aclsysGetCANNVersion(int package, char* version) { return strcpy(version, setting("STANDIN_CANN", "8.5.0")), 0; }
 int aclsysGetVersionStr(char* package, char* version) {
-    return strcpy(version, strcmp(package, "driver") ? "8.5.0" : "25.5.0"), 0;
+    return strcpy(version, strcmp(package, "driver") ? setting("STANDIN_CANN", "8.5.0") : "25.5.0"), 0;
 }
 int aclGetCompileoptSize(void) { return 8; }
 int aclGetCompileopt(int option, char* value) { return strcpy(value, "disable"), 0; }

@@ -1,5 +1,6 @@
 """What test_ascend.py has a process on the stand-in do. Those that import torch_npu do so only once they run."""
 
+import functools
 import importlib
 import io
 import logging
@@ -7,6 +8,7 @@ import os
 import sys
 import threading
 from contextlib import redirect_stdout
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -45,7 +47,9 @@ def start(python_path):
 
 def mixed_steps():
     """Three sequences: prompts in chunks, decode beside prefill, then batches of changing size across a page's end."""
-    a, b, c = (Sequence(i, random_tokens(140, seed=i), True, pages=[5 - i, i], state=StateSlots(i)) for i in range(3))
+    a, b, c = (
+        Sequence(i, random_tokens(140, seed=3 + i), True, pages=[5 - i, i], state=StateSlots(i)) for i in range(3)
+    )
     plan = [{a: 100, b: 3}, {b: 1, a: 25, c: 9}, {a: 1}, {c: 1, a: 1, b: 1}, {b: 1, a: 1}, {a: 1, c: 1}, {a: 1}]
     for counts in [*plan, {c: 4, a: 1}, {a: 1, b: 1, c: 1}]:
         yield [Chunk(each, each.computed, each.computed + count) for each, count in counts.items()]
@@ -161,7 +165,10 @@ def helped(path, hot, streams_from, piece_bytes=1 << 20, **options):
         experts = engine.runner.model.experts
         experts.stream_from(streams_from)
         before, steps = read_by_cpu(engine), steps_of(engine)
-    return steps, int((experts.hot_set.resident >= hot).sum()) if hot else 0, read_by_cpu(engine) - before
+    resident = [
+        each for layer in range(len(experts.layers) if hot else 0) for each in experts.hot.hot_set.slots_of(layer)
+    ]
+    return steps, sum(expert >= hot for expert in resident), read_by_cpu(engine) - before
 
 
 def sized_after_measuring(path, crossover):
@@ -260,7 +267,7 @@ def broken(path, fault):
 
     def reuse(inputs, step):
         send(inputs, step)
-        inputs._arrays["tokens"][:] = 7  # as if the next step's were being written
+        inputs._arrays["positions"][:] = 7  # as if the next step's were being written
 
     patches = {
         "expert wait": mock.patch.object(
@@ -347,14 +354,20 @@ def bank_error(type, name, is_plain=True):
         tensors["weight"] = Tensor(type, shape, "", lambda a, b, data=data: data[a:b])
         weights.append(Weight(Param("", Role.EXPERTS, shape, Cut.EXPERTS), tensors))
         floats = weights[-1].dequantized(0, 4 * rows)
-        floats = floats if type in ("I8", *device.card.tile_types) else np.multiply(*int8_rows(floats, ""))
+        floats = (
+            floats
+            if type in ("I8", *device.card.tile_types, *device.card.int4_types)
+            else np.multiply(*int8_rows(floats, ""))
+        )
         values.append(floats.reshape(shape))
     layer = experts_for(device).load_layer(weights, Swiglu() if is_plain else Swiglu(0.4, 1.702, 1))
     device.ring.send(layer, [2, 0, 3], bank := device.new_bank(layer, 3))
 
     def as_the_card_rounds(x):
         rows = np.float32(x).reshape(-1, x.shape[-1])
-        return (np.multiply(*int8_rows(rows, "")) if name == "npu" else rows).reshape(x.shape)
+        return (
+            np.multiply(*int8_rows(rows, "")) if name == "npu" and type not in device.card.int4_types else rows
+        ).reshape(x.shape)
 
     errors, size = [], 0.2 / np.abs(values[0]).mean() / 512**0.5
     for tokens in (1, 90):
@@ -372,11 +385,129 @@ def bank_error(type, name, is_plain=True):
     return max(errors)
 
 
-def hardware_check(*arguments):
-    from tools.hardware_check import check
+def targets(name, *scale):
+    from hetero_moe.bench.targets import Scale, check_targets
 
     with mock.patch("hetero_moe.experts.streaming._TIMED_TOKENS", (2, 4)):
-        return list(check(*arguments))
+        return list(check_targets(open_device(DeviceOptions(device=name)), Scale(*scale)))
+
+
+def layer_counts(name, batch, form):
+    """The kernels, copies and callbacks that one more DeepSeek MoE layer adds to a decode step. The attention's linear
+    layers are in that form, and the shared expert is dynamic W8A8."""
+    from hetero_moe.bench.synthetic import RandomWeights, small_model
+
+    standin = importlib.import_module("tests.standin.kernels" if name == "npu" else "tests.standin.cuda")
+    device, counts = open_device(DeviceOptions(device=name)), []
+    for layers in (1, 2):
+        sizes = {"n_routed_experts": 32, "num_attention_heads": 2, "first_k_dense_replace": 0}
+        model = small_model("DeepSeek", device.context, num_hidden_layers=layers, **sizes)
+        random = RandomWeights(device.context)
+        attention = {key: random.weight(each.param, form) for key, each in model.weights.items() if "attn" in key}
+        placed = place(replace(model, weights=model.weights | attention), EngineOptions(), ALONE, device.card, None)
+        runner = Runner(load_model(experts_for(device), placed, CacheSizes(2 * batch), 256), graphs=0)
+        chunks = [Chunk(Sequence(0, [5] * 130, pages=[2 * row, 2 * row + 1]), 129, 130) for row in range(batch)]
+        counts.append(standin.tasks_of(functools.partial(runner.run, chunks)))
+    return tuple(two - one for one, two in zip(*counts, strict=True))
+
+
+def mla_forms(path, name, spans):
+    """The logits of these chunks of one prompt, and whether each chunk was expanded."""
+    from hetero_moe.devices.card.latent import CardLatentAttention as Card
+
+    runner = engine_for(
+        path, device=name, dtype="float16", enforce_eager=True, max_model_len=512, max_num_seqs=1
+    ).runner
+    sequence, logits, forms = Sequence(0, random_tokens(spans[-1][1]), True, pages=[2, 0, 1]), [], []
+    for span in spans:
+        with mock.patch.object(Card, "_expanded", autospec=True, side_effect=Card._expanded) as expanded:
+            logits.append(runner.run([Chunk(sequence, *span)]).logits.copy())
+        forms.append(expanded.called)
+    return logits, forms
+
+
+def assert_mla_forms(call, path, name):
+    """On Ascend the last chunk takes several calls, since each run of 16 queries counts all of its pages."""
+    spans = [(0, 260), (260, 263), (263, 300)]
+    logits, forms = call(mla_forms, path, name, spans)
+    want = engine_for(path).runner.run([Chunk(Sequence(0, random_tokens(300), True, pages=[0, 1, 2]), 0, 300)]).logits
+    errors = np.linalg.norm(np.concatenate(logits) - want, axis=1) / np.linalg.norm(want, axis=1)
+    assert forms == [True, False, False] and errors.max() < 0.004, errors.max()
+
+
+def greedy_and_scored(path):
+    """One greedy reply with logprobs, which need the logits, and one without; and the widths that came back."""
+    engine, replies = on_npu(path, speculation="off"), []
+    for logprobs in (0, None):
+        with mock.patch.object(engine, "_advance", wraps=engine._advance) as advance:
+            (reply,) = generate(engine, [(random_tokens(9), Sampling(6, temperature=0, logprobs=logprobs))])
+        replies.append(([each.token for each in reply], {call.args[1].shape[1] for call in advance.call_args_list}))
+    return replies
+
+
+def after_a_nan(path):
+    """A prompt that holds the token whose embedding is NaN, and then a shorter one in the same page."""
+    engine = on_npu(path, kv_cache_tokens=128, max_model_len=128, max_num_seqs=1)
+    return [generate(engine, [(prompt, Sampling(2, temperature=0))])[0][-1] for prompt in ([5] * 9 + [1], [5, 6])]
+
+
+def given_way(path, is_visited):
+    """A long prompt's reply, and the order in which replies began. A short request may come in its second step."""
+    from hetero_moe.engine.messages import Request
+    from hetero_moe.experts import offload
+
+    with mock.patch.object(offload, "measure_crossover", return_value=100):
+        engine = on_npu(
+            path, streamed_prefill_tokens=120, max_num_batched_tokens=32, enforce_eager=True, dtype="float16"
+        )
+    engine.add(Request(0, random_tokens(250), Sampling(1, temperature=0, logprobs=0)))
+    visitors, results = [Request(1, [5, 6], Sampling(1, temperature=0))] * is_visited, engine.step()
+    with mock.patch("hetero_moe.engine.giving_way._LONGEST_WAIT_S", 0):
+        results += engine.step(lambda: visitors)
+    computed = engine.scheduler.running[0].computed
+    for visitor in visitors:
+        engine.add(visitor)
+    while not engine.is_idle:
+        results += engine.step()
+    return computed, [each.id for each in results], results[-1].logprobs.chosen
+
+
+def with_a_wrong_bank(path, **options):
+    """Each expert lands in its neighbour's slot."""
+    from hetero_moe.devices.card.bank import Ring
+
+    def send(ring, layer, experts, *place, usual=Ring.send):
+        usual(ring, layer, [*experts[1:], experts[0]], *place)
+
+    with mock.patch.object(Ring, "send", send):
+        return start_up_report(path, **options)
+
+
+def refusing(op, path):
+    with mock.patch(f"torch_npu.{op}", side_effect=RuntimeError("not in libopapi.so")):
+        return run(path)
+
+
+def routing_errors(name, rule, experts):
+    """How many tokens get other experts than on the CPU, and the weights' largest error. One token is NaN."""
+    from hetero_moe.bench.synthetic import RandomWeights
+    from hetero_moe.devices.card.runtime import upload
+    from hetero_moe.devices.cpu.recorder import Buffer
+
+    card, cpu = (open_device(DeviceOptions(device=each)) for each in (name, "cpu"))
+    bias = RandomWeights(cpu.context).weight(Param("", Role.VECTOR, (experts,), Cut.REPLICATED))
+    logits = np.random.default_rng(0).normal(0, 2, (50, experts)).astype(np.float32)
+    (graph,), want = cpu.recorder.record(
+        lambda: cpu.ops.load_routing(rule, bias if rule.sigmoid else None)(Buffer(logits))
+    )
+    graph.replay()
+    logits[0] = np.nan
+    ids, weights = (
+        each.numpy() for each in card.ops.load_routing(rule, bias if rule.sigmoid else None)(upload(logits))
+    )
+    assert len(set(ids[0]) & set(range(experts))) == rule.k and np.isnan(weights[0]).all()
+    unequal = (np.sort(ids) != np.sort(want[0].array))[1:].any(1).sum()
+    return unequal, np.abs(np.sort(weights) - np.sort(want[1].array))[1:].max()
 
 
 def every_kernel():
@@ -388,10 +519,12 @@ def every_kernel():
     device = open_device(DeviceOptions(device="cuda"))
     context = device.context
     for name, heads in [("DeepSeek", 16), ("Qwen", 8), ("Qwen3.5", 16)]:
-        checkpoint = small_model(name, context, num_experts=32, num_attention_heads=heads)
+        fewer = {"n_routed_experts": 32} if name == "DeepSeek" else {}
+        checkpoint = small_model(name, context, num_attention_heads=heads, **fewer)
         placed = place(checkpoint, EngineOptions(), ALONE, device.card, context)
         runner = Runner(load_model(experts_for(device), placed, CacheSizes(2), 256), graphs=0)
-        runner.run([Chunk(Sequence(0, [5] * 99, pages=[0]), 0, 99)])
+        for span in [(0, 199), (199, 203), (203, 204)]:
+            runner.run([Chunk(Sequence(0, [5] * span[1], pages=[0, 1]), *span)])
     for type, tokens in [("Q4_K", 99), *((each, 1) for each in (*device.card.tile_types, "I8"))]:
         layer = _kernels.ExpertLayer(*[_kernels.Matrix(context, type, 2, 256, 256)] * 3)
         if type == "MXFP4":

@@ -1,7 +1,6 @@
 """Paged attention on `npu_fused_infer_attention_score` (its first version: CANN 8.3's), and in unfused torch ops."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,13 @@ from torch.nn.functional import pad
 from hetero_moe.devices.ascend.steps import AscendSteps
 from hetero_moe.devices.ascend.traits import ASCEND
 from hetero_moe.devices.card.choices import OpChoices
-from hetero_moe.devices.card.runtime import runtime, upload, zeros
-from hetero_moe.devices.ops import PAGE_SIZE, Attention, KvCache, KvLayout, Step, pages_for
+from hetero_moe.devices.card.latent import PIECE_BYTES
+from hetero_moe.devices.card.runtime import upload, zeros
+from hetero_moe.devices.card.sequences import prompts
+from hetero_moe.devices.ops import PAGE_SIZE, Attention, KvCache, KvLayout, Step
 
-CAUSAL = 3  # the op's sparse mode in which the last query sees the last key
+_CAUSAL = 3  # the op's sparse mode in which the last query sees the last key
 _WIDE_HEAD_DIM = 256
-PIECE_BYTES = 256 << 20  # about the most that one call's expanded keys and values, or unfused scores, may take
 
 
 def cache_widths(layout: KvLayout) -> list[int]:
@@ -37,16 +37,6 @@ def causal_mask() -> Tensor:
 def store(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
     rows = rows.contiguous().view(len(slots), -1)
     torch_npu.npu_scatter_nd_update_(cache.view(-1, cache.shape[-1]), slots.view(-1, 1), rows)
-
-
-def contexts(step: Step[Tensor], caches: list[Tensor], first: int = 0) -> Iterator[tuple[slice, list[Tensor]]]:
-    """For each sequence from `first` on: its rows of the step, and its [length, width] from each cache."""
-    starts, lengths = step.on_host.query_starts.tolist(), step.on_host.lengths.tolist()
-    for sequence in range(first, len(lengths)):
-        length = lengths[sequence]
-        pages = step.pages[sequence, : pages_for(length)]
-        cached = [cache.index_select(0, pages).flatten(0, 1)[:length] for cache in caches]
-        yield slice(starts[sequence], starts[sequence + 1]), cached
 
 
 def unfused_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
@@ -73,28 +63,25 @@ def _takes_wide_heads(choices: OpChoices) -> bool:
         return True  # the op will not be used anyway, and must not be called
     page = zeros(1, PAGE_SIZE, _WIDE_HEAD_DIM, dtype=choices.dtype)
     queries, table = zeros(1, 2, _WIDE_HEAD_DIM, dtype=choices.dtype), zeros(1, 1, dtype=torch.int32)
-    try:
-        torch_npu.npu_fused_infer_attention_score(queries, page, page, **_paged_options(queries, 1, [1], [1], table))
-        runtime().stream.synchronize()
-    except RuntimeError:
-        return False
-    return True
+    options = paged_options(queries, 1, [1], [1], table)
+    trial = functools.partial(torch_npu.npu_fused_infer_attention_score, queries, page, page, **options)
+    return choices.passes_trial("wide heads", trial)
 
 
-def _paged_options(
-    queries: Tensor, kv_heads: int, ends: list[int], lengths: list[int], pages: Tensor
-) -> dict[str, Any]:
+def causal_options(ends: list[int], lengths: list[int]) -> dict[str, Any]:
+    """For sequences whose queries end at these rows."""
     return {
         "atten_mask": causal_mask(),
-        "sparse_mode": CAUSAL,
+        "sparse_mode": _CAUSAL,
         "input_layout": "TND",
         "actual_seq_lengths": ends,
         "actual_seq_lengths_kv": lengths,
-        "block_table": pages,
-        "block_size": PAGE_SIZE,
-        "num_heads": queries.shape[1],
-        "num_key_value_heads": kv_heads,
     }
+
+
+def paged_options(queries: Tensor, kv_heads: int, ends: list[int], lengths: list[int], pages: Tensor) -> dict[str, Any]:
+    heads = {"num_heads": queries.shape[1], "num_key_value_heads": kv_heads}
+    return causal_options(ends, lengths) | heads | {"block_table": pages, "block_size": PAGE_SIZE}
 
 
 class GroupedAttention(Attention[Tensor]):
@@ -128,14 +115,15 @@ class GroupedAttention(Attention[Tensor]):
 
     def _fused(self, queries: Tensor, step: Step[Tensor]) -> Tensor:
         ends, lengths = step.on_host.query_starts[1:].tolist(), step.on_host.lengths.tolist()
-        options = _paged_options(queries, self._kv_heads, ends, lengths, step.pages)
+        options = paged_options(queries, self._kv_heads, ends, lengths, step.pages)
         return self._steps.attend(queries, self._keys, self._values, **options, scale=self._scale)
 
     def _unfused(self, queries: Tensor, step: Step[Tensor]) -> Tensor:
         pieces = []
-        for rows, cached in contexts(step, [self._keys, self._values]):
+        for prompt in prompts(step):
+            cached = prompt.context(step, [self._keys, self._values])
             keys, values = (each.view(len(each), -1, self._padded_dim) for each in cached)
-            pieces.append(unfused_attention(queries[rows], keys, values, self._scale))
+            pieces.append(unfused_attention(queries[prompt.rows], keys, values, self._scale))
         return torch.cat(pieces)
 
 
@@ -154,7 +142,8 @@ class UnfusedLatentAttention(Attention[Tensor]):
 
     def attend(self, queries: Tensor, step: Step[Tensor]) -> Tensor:
         queries, pieces = queries.view(len(queries), self._heads, -1), []
-        for rows, (latents, ropes) in contexts(step, [self._latents, self._ropes]):
+        for prompt in prompts(step):
+            latents, ropes = prompt.context(step, [self._latents, self._ropes])
             cached_keys = torch.cat([latents, ropes], -1)
-            pieces.append(unfused_attention(queries[rows], cached_keys[:, None], latents[:, None], self._scale))
+            pieces.append(unfused_attention(queries[prompt.rows], cached_keys[:, None], latents[:, None], self._scale))
         return torch.cat(pieces).flatten(1)

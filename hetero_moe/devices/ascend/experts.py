@@ -1,4 +1,7 @@
-"""Routed experts on the card, on the grouped matmul: W4A8 as it is stored, and any other type as W8A8."""
+"""Routed experts on the card, on the grouped matmul.
+
+Those that live there are W4A8 as it is stored, or else W8A8. Those from the CPU are W4A16 if they have 4 bits.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +15,7 @@ from hetero_moe.devices.ascend.rowwise import swiglu
 from hetero_moe.devices.ascend.runtime import upload_nz
 from hetero_moe.devices.ascend.traits import ASCEND
 from hetero_moe.devices.card.activation import activate
-from hetero_moe.devices.card.bank import Bank
+from hetero_moe.devices.card.bank import Bank, Stack
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.linear import joined_int8
 from hetero_moe.devices.card.runtime import upload
@@ -26,6 +29,10 @@ class _Stack(NamedTuple):
     weight: Tensor
     arguments: dict[str, Any]  # of the op, that go with the weight
     biases: Tensor | None  # [experts, rows]
+
+    @property
+    def takes_int8(self) -> bool:
+        return "scale" in self.arguments
 
 
 def _int4_of(weight: Weight) -> tuple[Tensor, Tensor, Tensor]:
@@ -87,10 +94,20 @@ class AscendBank(Bank):
 
     card = ASCEND
 
+    @property
+    def _int8_scale_type(self) -> torch.dtype:
+        return _scale_type(self.choices.dtype)
+
     def run(self, x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
-        kind, count = _scale_type(x.dtype), len(self.stacks[0].data)
-        stacks = [_Stack(each.data, {"scale": [each.tensors[1].to(kind)]}, each.biases) for each in self.stacks]
+        stacks, count = [_for_op(each) for each in self.stacks], len(self.stacks[0].data)
         return _run(self.choices, stacks, self.activation, range(count), count + 1, x, slots, weights)
+
+
+def _for_op(stack: Stack) -> _Stack:
+    if stack.type == "I8":
+        return _Stack(stack.data, {"scale": [stack.scales]}, stack.biases)
+    arguments = {"antiquant_scale": [stack.scales], "antiquant_offset": [stack.offsets]}
+    return _Stack(stack.data.view(torch.int32), arguments, stack.biases)
 
 
 def _run(
@@ -104,6 +121,7 @@ def _run(
     weights: Tensor,
 ) -> Tensor:
     """The stacks hold the `own` ones of so many experts: gate and up, together or apart, and then down."""
+    is_rounded = all(stack.takes_int8 for stack in stacks[:-1])
     rows, places, counts, scales = torch_npu.npu_moe_init_routing_v2(
         x,
         ids,
@@ -111,14 +129,14 @@ def _run(
         expert_num=experts,
         expert_tokens_num_type=1,
         expert_tokens_num_flag=True,
-        quant_mode=1,
+        quant_mode=1 if is_rounded else -1,
         active_expert_range=[own.start, own.stop],
         row_idx_type=0,
     )
-    halves = [_multiply(stack, x.dtype, counts, rows, scales) for stack in stacks[:-1]]
+    halves = [_multiply(stack, x.dtype, counts, rows, scales if is_rounded else None) for stack in stacks[:-1]]
     both = torch.cat(halves, -1) if len(halves) > 1 else halves[0]
     middle = swiglu(choices, both) if activation == Swiglu() else activate(activation, *both.chunk(2, -1))
-    rows = _multiply(stacks[-1], x.dtype, counts, *torch_npu.npu_dynamic_quant(middle))
+    rows = _multiply(stacks[-1], x.dtype, counts, middle, None)
     if len(own) < experts:
         # Experts that are not here have the place -1. The rows after ours are undefined, and a weight of 0 would not
         # stop a NaN among them.
@@ -130,12 +148,15 @@ def _run(
     return total
 
 
-def _multiply(stack: _Stack, dtype: torch.dtype, counts: Tensor, rows: Tensor, scales: Tensor) -> Tensor:
+def _multiply(stack: _Stack, dtype: torch.dtype, counts: Tensor, rows: Tensor, scales: Tensor | None) -> Tensor:
+    """With `scales`, the rows are int8 already."""
+    if stack.takes_int8 and scales is None:
+        rows, scales = torch_npu.npu_dynamic_quant(rows)
     products: list[Tensor] = torch_npu.npu_grouped_matmul(
         [rows],
         [stack.weight],
         **stack.arguments,
-        per_token_scale=[scales],
+        per_token_scale=None if scales is None else [scales],
         group_list=counts,
         split_item=2,
         group_type=0,

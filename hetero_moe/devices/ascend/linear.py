@@ -5,10 +5,16 @@ import torch_npu
 from torch import Tensor
 
 from hetero_moe.devices.ascend.runtime import upload_nz
+from hetero_moe.devices.card.companions import token_scales_of
 from hetero_moe.devices.card.linear import Linear, Linears
 from hetero_moe.devices.card.runtime import upload, upload_bias
 from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Int8Scales
+
+
+def static_divisor(input_scale: float, dtype: torch.dtype) -> float:
+    """What a fused norm divides by. With bfloat16 activations, it takes the scale in that type."""
+    return torch.tensor(input_scale, dtype=dtype).item() if dtype is torch.bfloat16 else input_scale
 
 
 class AscendLinears(Linears):
@@ -16,7 +22,7 @@ class AscendLinears(Linears):
         matrix, scales, added = upload_nz(levels), upload(scales), upload_bias(bias, self._dtype)
 
         def linear(x: Tensor) -> Tensor:
-            x, token_scales = torch_npu.npu_dynamic_quant(x)
+            x, token_scales = (x, token_scales_of(x)) if x.dtype is torch.int8 else torch_npu.npu_dynamic_quant(x)
             y: Tensor = torch_npu.npu_quant_matmul(
                 x, matrix, scales, pertoken_scale=token_scales, output_dtype=self._dtype
             )
@@ -25,18 +31,23 @@ class AscendLinears(Linears):
         return linear
 
     def _static(self, levels: Tensor, int8: Int8Scales) -> Linear:
+        def output_scales(level: float) -> Tensor:
+            """For inputs whose levels are worth so much. Undoing the scale's rounding here costs nothing."""
+            scales = torch.from_numpy(int8.scales) * (level / int8.input_scale)
+            return upload(scales.view(torch.int32).long() if self._dtype is torch.float16 else scales)  # as the op asks
+
         inputs = levels.shape[1]
-        # The op wants the reciprocal in 16 bits. Undoing that rounding in the output's scales costs nothing.
-        factor = torch.tensor(1 / int8.input_scale, dtype=self._dtype)
-        scales = torch.from_numpy(int8.scales) / (int8.input_scale * factor.item())
-        if self._dtype is torch.float16:
-            scales = scales.view(torch.int32).long()  # as the op takes them for that output
+        factor = torch.tensor(1 / int8.input_scale, dtype=self._dtype)  # `npu_quantize` multiplies, in 16 bits
         factors = upload(factor.expand(inputs))
         offsets = upload(torch.full((inputs,), int8.input_offset), self._dtype)
-        matrix, scales, biases = upload_nz(levels), upload(scales), upload(int8.biases)
+        matrix, biases = upload_nz(levels), upload(int8.biases)
+        after_norm = output_scales(static_divisor(int8.input_scale, self._dtype))
+        after_quantize = output_scales(1 / factor.item())
 
         def linear(x: Tensor) -> Tensor:
-            x = torch_npu.npu_quantize(x, factors, offsets, torch.qint8, -1, False)
+            scales = after_norm
+            if x.dtype is not torch.int8:
+                x, scales = torch_npu.npu_quantize(x, factors, offsets, torch.qint8, -1, False), after_quantize
             y: Tensor = torch_npu.npu_quant_matmul(x, matrix, scales, bias=biases, output_dtype=self._dtype)
             return y
 

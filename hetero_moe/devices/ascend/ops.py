@@ -1,16 +1,17 @@
 """The ops that have a vendor's kernel on Ascend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from hetero_moe.devices.ascend import latent, rowwise
+from hetero_moe.devices.ascend import latent, norms, rowwise
 from hetero_moe.devices.ascend.attention import GroupedAttention, UnfusedLatentAttention
 from hetero_moe.devices.ascend.linear import AscendLinears
 from hetero_moe.devices.ascend.routing import FusedRouter
 from hetero_moe.devices.ascend.steps import AscendSteps
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.handoff import Handoff
+from hetero_moe.devices.card.linear import Form
 from hetero_moe.devices.card.ops import CardOps
 from hetero_moe.devices.ops import Attention, KvCache, LatentCore, LatentWeights, Norm, Routing
 from hetero_moe.weights.weight import Weight
@@ -21,8 +22,8 @@ class AscendOps(CardOps):
         super().__init__(choices, handoff, AscendLinears(choices))
         self._steps = steps
 
-    def load_norm(self, weight: Weight, epsilon: float) -> Norm[Tensor]:
-        return rowwise.RmsNorm(self._choices, weight, epsilon)
+    def load_norm(self, weight: Weight, epsilon: float, readers: Sequence[Weight] = ()) -> Norm[Tensor]:
+        return norms.load_norm(self._choices, weight, epsilon, self._linears.input_form(readers))
 
     def load_routing(self, rule: Routing, bias: Weight | None) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
         return FusedRouter(self._choices, rule, bias)
@@ -42,5 +43,5 @@ class AscendOps(CardOps):
     def rotate(self, x: Tensor, angles: Tensor, head_dim: int, interleaved: bool = False) -> Tensor:
         return rowwise.rotate(self._choices, x.view(len(x), -1, head_dim), angles, interleaved).flatten(1)
 
-    def _swiglu(self, both: Tensor) -> Tensor:
-        return rowwise.swiglu(self._choices, both)
+    def _load_activation(self, width: int, wanted: Form) -> Callable[[Tensor], Tensor]:
+        return rowwise.load_swiglu(self._choices, width, wanted)

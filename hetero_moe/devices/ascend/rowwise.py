@@ -1,36 +1,19 @@
-"""Norms, rotary embeddings and the gated activation."""
+"""Rotary embeddings and the gated activation."""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch_npu
 from torch import Tensor
 
 from hetero_moe.devices.card.choices import OpChoices
-from hetero_moe.devices.card.ops import UnfusedNorm, unfused_swiglu
-from hetero_moe.devices.ops import Norm
-from hetero_moe.weights.weight import Weight
+from hetero_moe.devices.card.companions import with_companion
+from hetero_moe.devices.card.linear import Form
+from hetero_moe.devices.card.ops import unfused_swiglu
+from hetero_moe.devices.card.runtime import zeros
 
-
-class RmsNorm(Norm[Tensor]):
-    def __init__(self, choices: OpChoices, weight: Weight, epsilon: float) -> None:
-        self._unfused = unfused = UnfusedNorm(weight, epsilon, choices.dtype)
-        self.gamma, self.bias, self.epsilon = unfused.gamma, unfused.bias, epsilon
-        self._fused = choices.uses_fused("norm")
-
-    def __call__(self, x: Tensor) -> Tensor:
-        heads = x.contiguous().view(-1, len(self.gamma))
-        if not self._fused:
-            return self._unfused(heads, self._unfused.mean_square(heads)).view(x.shape)
-        return self._biased(torch_npu.npu_rms_norm(heads, self.gamma, self.epsilon)[0]).view(x.shape)
-
-    def after_adding(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        if not self._fused:
-            total = x + residual
-            return self(total), total
-        normed, _, total = torch_npu.npu_add_rms_norm(x, residual, self.gamma, self.epsilon)
-        return self._biased(normed), total
-
-    def _biased(self, x: Tensor) -> Tensor:
-        return x if self.bias is None else x + self.bias
+_WIDEST_ROUNDED_SWIGLU = 10496
 
 
 def rotate(choices: OpChoices, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
@@ -67,3 +50,18 @@ def swiglu(choices: OpChoices, both: Tensor) -> Tensor:
         return unfused_swiglu(both)
     gated: Tensor = torch_npu.npu_swiglu(both)
     return gated
+
+
+def load_swiglu(choices: OpChoices, width: int, wanted: Form) -> Callable[[Tensor], Tensor]:
+    """Within the limits of the op that does both, it also rounds the result for dynamic W8A8."""
+    fits = choices.dtype is torch.bfloat16 and width % 64 == 0 and width <= _WIDEST_ROUNDED_SWIGLU
+    if wanted.is_dynamic and fits and choices.uses_fused("swiglu"):
+        name = f"a SwiGLU of {width} into dynamic int8"
+        if choices.passes_trial(name, lambda: _rounded_swiglu(zeros(1, 2 * width, dtype=choices.dtype))):
+            return _rounded_swiglu
+        choices.note_slow_route(f"two ops for {name}, since this CANN refuses it as one")
+    return partial(swiglu, choices)
+
+
+def _rounded_swiglu(both: Tensor) -> Tensor:
+    return with_companion(*torch_npu.npu_dequant_swiglu_quant(both, activate_left=True, quant_mode=1))

@@ -9,12 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-import torch
 import torch_npu
 from torch import Tensor
 
 from hetero_moe.devices.ascend.runtime import AscendRuntime, npu
-from hetero_moe.devices.card.runtime import runtime
+from hetero_moe.devices.card.runtime import empty, runtime
 from hetero_moe.devices.card.steps import Launch, Steps
 from hetero_moe.devices.ops import HostStep
 
@@ -34,7 +33,8 @@ class _Graph:
         stream, queries = runtime().stream, operands[0]
         if self.workspace is None:
             self.workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace(*operands, **options)
-        outputs = [torch.empty_like(queries), torch.empty(1, dtype=queries.dtype, device="npu")]
+        shape = queries.transpose(0, 1).shape if options["input_layout"] == "TND_NTD" else queries.shape
+        outputs = [empty(*shape, dtype=queries.dtype), empty(1, dtype=queries.dtype)]
         updated = npu.ExternalEvent()
         updated.wait(stream)
         updated.reset(stream)
@@ -45,16 +45,17 @@ class _Graph:
         self.calls.append((handle, updated, [*map(_borrowed, operands)], {**kept, "out": [*map(_borrowed, outputs)]}))
         return outputs[0]
 
-    def update(self, lengths: list[int]) -> None:
+    def update(self, step: HostStep) -> None:
         """Exactly once a replay. It overlaps the replay, since each layer waits only for its own."""
         stream = cast(AscendRuntime, runtime()).update_stream
+        lists = {"actual_seq_lengths": step.query_starts[1:].tolist(), "actual_seq_lengths_kv": step.lengths.tolist()}
         done = 0
         with npu.stream(stream):
             try:
                 for handle, updated, operands, options in self.calls:
                     npu.graph_task_update_begin(stream, handle)
                     try:
-                        options["actual_seq_lengths_kv"] = lengths
+                        options.update(lists)
                         torch_npu.npu_fused_infer_attention_score.out(*operands, **options)
                     finally:
                         npu.graph_task_update_end(stream)
@@ -85,6 +86,6 @@ class AscendSteps(Steps):
 
         def launch(step: HostStep) -> None:
             graph.native.replay()
-            graph.update(step.lengths.tolist())
+            graph.update(step)
 
         return launch, results

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,24 +14,37 @@ from hetero_moe import _kernels
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.handoff import pinned_near_card
 from hetero_moe.devices.card.runtime import empty, runtime, upload, zeros
-from hetero_moe.devices.card.traits import TRANSFER_BYTES, Card
+from hetero_moe.devices.card.traits import INT4_GROUP, TRANSFER_BYTES, Card
 from hetero_moe.devices.ops import Experts, Swiglu
 
 
 @dataclass(frozen=True)
 class Stack:
-    """One projection of every slot. It is either [slots, bytes] of the CPU's own tiles, or int8."""
+    """One projection of every slot.
+
+    | type        | data                    | scales, offsets       |
+    | a tile type | [slots, bytes]          |                       |
+    | I8          | [slots, cols, rows]     | [slots, rows]         |
+    | I4          | [slots, cols, rows / 2] | [slots, groups, rows] |
+    """
 
     type: str
     rows: int
     cols: int
-    data: Tensor  # for I8, [slots, cols, rows]
-    scales: Tensor | None  # for I8, [slots, rows]
-    biases: Tensor | None  # [slots, rows]
+    data: Tensor
+    scales: Tensor | None = None
+    offsets: Tensor | None = None
+    biases: Tensor | None = None  # [slots, rows]
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [each for each in (self.data, self.scales, self.biases) if each is not None]
+        return [each for each in (self.data, self.scales, self.offsets, self.biases) if each is not None]
+
+
+def kind_of(layer: _kernels.ExpertLayer) -> Hashable:
+    """Layers of one kind can share a bank."""
+    shapes = ((each.type, each.count, each.rows, each.cols) for each in layer.matrices)
+    return (activation_of(layer), *shapes, *(len(layer.biases(stack)) for stack in range(3)))
 
 
 def activation_of(layer: _kernels.ExpertLayer) -> Swiglu:
@@ -39,12 +52,10 @@ def activation_of(layer: _kernels.ExpertLayer) -> Swiglu:
 
 
 def expert_bytes(card: Card, layer: _kernels.ExpertLayer) -> int:
-    """Of one expert on the card: its tiles as they are, or else int8 rows with a float32 scale each."""
+    """Of one expert on the card."""
     biases = sum(layer.biases(stack).nbytes // matrix.count for stack, matrix in enumerate(layer.matrices))
-    return biases + sum(
-        matrix.nbytes // matrix.count if matrix.type in card.tile_types else matrix.rows * (matrix.cols + 4)
-        for matrix in layer.matrices
-    )
+    sizes = (card.matrix_bytes(each.type, each.rows, each.cols, each.nbytes // each.count) for each in layer.matrices)
+    return biases + sum(sizes)
 
 
 class Bank(ABC):
@@ -64,9 +75,16 @@ class Bank(ABC):
         biases = zeros(slots, rows, dtype=torch.float32) if len(like.biases(number)) else None
         if matrix.type in self.card.tile_types:
             tiles = zeros(slots, matrix.nbytes // matrix.count, dtype=torch.uint8)
-            return Stack(matrix.type, rows, cols, tiles, None, biases)
+            return Stack(matrix.type, rows, cols, tiles, biases=biases)
+        if matrix.type in self.card.int4_types:
+            scales, offsets = (zeros(slots, cols // INT4_GROUP, rows, dtype=self.choices.dtype) for _ in range(2))
+            return Stack("I4", rows, cols, zeros(slots, cols, rows // 2, dtype=torch.uint8), scales, offsets, biases)
         levels = zeros(slots, cols, rows, dtype=torch.int8)
-        return Stack("I8", rows, cols, levels, zeros(slots, rows, dtype=torch.float32), biases)
+        return Stack("I8", rows, cols, levels, zeros(slots, rows, dtype=self._int8_scale_type), biases=biases)
+
+    @property
+    def _int8_scale_type(self) -> torch.dtype:
+        return torch.float32
 
     @abstractmethod
     def run(self, x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
@@ -77,15 +95,15 @@ class Bank(ABC):
 class BankedExperts(Experts[Tensor]):
     """Some of a layer's experts, in a bank. Graphs hold only its addresses, so which experts those are can change."""
 
-    def __init__(self, bank: Bank, all_experts: int, experts: Sequence[int]) -> None:
+    def __init__(self, bank: Bank, all_experts: int, slots: Mapping[int, int]) -> None:
         self.bank = bank
         self._slot_of = empty(all_experts, dtype=torch.int32)
-        self.assign(experts)
+        self.assign(slots)
 
-    def assign(self, experts: Sequence[int]) -> None:
-        """Says which expert each slot holds."""
+    def assign(self, slots: Mapping[int, int]) -> None:
+        """Says which experts are here, and the slot of each."""
         slot_of = np.full(len(self._slot_of), self.bank.slots, np.int32)
-        slot_of[np.asarray(experts)] = range(len(experts))
+        slot_of[list(slots)] = list(slots.values())
         self._slot_of.copy_(upload(slot_of))
 
     def submit(self, x: Tensor, ids: Tensor, weights: Tensor) -> Callable[[], Tensor]:
@@ -102,7 +120,7 @@ class Ring:
         self._buffers: deque[tuple[Tensor, Any]] = deque([(torch.empty(0), None)] * 2)  # and when each is free again
 
     def send(self, layer: _kernels.ExpertLayer, experts: Sequence[int], bank: Bank, slot: int = 0) -> None:
-        """Copies the experts into the bank's slots from `slot` on, after all that is already in the stream."""
+        """Copies the experts into the bank's slots from `slot` on, after all that is already in the current stream."""
         step = max(1, TRANSFER_BYTES // bank.expert_bytes)
         for at in range(0, len(experts), step):
             self._send_piece(layer, experts[at : at + step], bank, slot + at)
@@ -114,21 +132,29 @@ class Ring:
         if len(buffer) < (size := len(experts) * bank.expert_bytes):
             buffer = pinned_near_card(size)
         used = 0
-        for number, (matrix, stack) in enumerate(zip(layer.matrices, bank.stacks, strict=True)):
+        for number, stack in enumerate(bank.stacks):
             targets = [each[slot : slot + len(experts)] for each in stack.tensors]
             staged = []  # a part of the buffer in the shape of each target
             for target in targets:
                 staged.append(buffer[used : used + target.nbytes].view(target.dtype).view(target.shape))
                 used += target.nbytes
-            for expert, *arrays in zip(experts, *(each.numpy() for each in staged), strict=True):
-                if stack.biases is not None:
-                    arrays.pop()[:] = layer.biases(number).reshape(matrix.count, -1)[expert]
-                if stack.scales is None:
-                    matrix.copy_tiles(self._context, expert, *arrays)
-                else:
-                    matrix.to_int8(self._context, expert, *arrays)
+            for expert, *parts in zip(experts, *staged, strict=True):
+                self._export(layer, number, expert, stack.type, parts)
             for target, source in zip(targets, staged, strict=True):
                 target.copy_(source, non_blocking=True)
-        emptied = runtime().api.Event()
-        emptied.record(runtime().stream)
-        self._buffers.append((buffer, emptied))
+        self._buffers.append((buffer, runtime().mark()))
+
+    def _export(self, layer: _kernels.ExpertLayer, number: int, expert: int, type: str, parts: list[Tensor]) -> None:
+        """Writes one projection of an expert into host tensors, which are in the order of `Stack.tensors`."""
+        matrix = layer.matrices[number]
+        if len(biases := layer.biases(number)):
+            parts.pop().numpy()[:] = biases.reshape(matrix.count, -1)[expert]
+        data = parts[0].numpy()
+        if type == "I4":
+            scales, offsets = (each.view(torch.uint16).numpy() for each in parts[1:])
+            matrix.to_int4(self._context, expert, parts[1].dtype is torch.bfloat16, data, scales, offsets)
+        elif type == "I8":
+            matrix.to_int8(self._context, expert, data, row_scales := np.empty(matrix.rows, np.float32))
+            parts[1].copy_(torch.from_numpy(row_scales))
+        else:
+            matrix.copy_tiles(self._context, expert, data)

@@ -1,10 +1,12 @@
 """Which form of each op a card uses, and why not the fastest where it does not."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
 import torch
 
+from hetero_moe.devices.card.runtime import runtime
 from hetero_moe.options import DeviceOptions
 
 
@@ -14,6 +16,7 @@ class OpChoices:
     avoided: frozenset[str]  # --plain-ops
     slow_routes: list[str] = field(default_factory=list)  # for the start-up report
     can_capture: bool = True
+    _trials: dict[str, bool] = field(default_factory=dict)
 
     @classmethod
     def of(cls, options: DeviceOptions) -> Self:
@@ -25,6 +28,17 @@ class OpChoices:
             return True
         self.note_slow_route(f"unfused torch ops for {op} ({'--plain-ops' if fits else misfit})")
         return False
+
+    def passes_trial(self, name: str, call: Callable[[], object]) -> bool:
+        """For an op that only some releases have, or take at these sizes. The installed one is asked, once a name."""
+        if name not in self._trials:
+            try:
+                call()
+                runtime().stream.synchronize()
+                self._trials[name] = True
+            except RuntimeError:
+                self._trials[name] = False
+        return self._trials[name]
 
     def note_slow_route(self, route: str) -> None:
         if route not in self.slow_routes:

@@ -1,10 +1,11 @@
 """Work for the CPU inside the card's stream: copy to pinned memory, submit, and later wait and copy back.
 
 A job is a graph of the CPU device, so anything that device can do can be handed off. Both calls are native callbacks,
-which are captured like any op: a replay runs no Python and never takes the GIL.
+which are captured like any op: a replay runs no Python and never takes the GIL. Activations cross the bus in 16 bits.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from torch import Tensor
 from hetero_moe import _kernels
 from hetero_moe.devices.card.runtime import empty, pinned, runtime
 from hetero_moe.devices.cpu.device import CpuDevice
-from hetero_moe.devices.cpu.recorder import Buffer
+from hetero_moe.devices.cpu.recorder import Buffer, BufferPool
+from hetero_moe.devices.ops import HostStep, Step
 from hetero_moe.errors import DeviceError
 from hetero_moe.host.threads import near_card
 
@@ -24,64 +26,122 @@ def pinned_near_card(size: int) -> Tensor:
         return pinned(size, torch.uint8)
 
 
-def _as_tensor(buffer: Buffer) -> Tensor:
+def _pinned_pool() -> BufferPool:
+    return BufferPool(lambda size: pinned_near_card(size).numpy())
+
+
+def _as_tensor(buffer: Buffer, dtype: torch.dtype) -> Tensor:
     """A view of the pinned tensor itself: torch_npu would not know another alias to be pinned, and would sync."""
     array: Any = buffer.array
     memory: Tensor = array.base.base
     start = array.ctypes.data - memory.data_ptr()
-    return memory[start : start + array.nbytes].view(torch.int32 if array.dtype == np.int32 else torch.float32)
+    return memory[start : start + array.nbytes].view(dtype).view(array.shape)
+
+
+@dataclass
+class HostWork:
+    """The CPU's part in one step. The stream has its addresses, so keep it for as long as that step may run."""
+
+    jobs: list[_kernels.HandoffJob] = field(default_factory=list)
+    lookups: list[Callable[[HostStep], None]] = field(default_factory=list)  # to be called before each replay
+    looked_up: list[Buffer] = field(default_factory=list)
 
 
 class Handoff:
     def __init__(self, context: _kernels.Context, dtype: torch.dtype, timeout_seconds: float) -> None:
-        self.cpu = CpuDevice(context, allocate=lambda size: pinned_near_card(size).numpy())
+        self.cpu = CpuDevice(context)
         self.native, self._dtype = _kernels.Handoff(context, timeout_seconds), dtype
-        self._jobs: list[_kernels.HandoffJob] = []
+        self._is_bfloat = dtype is torch.bfloat16
+        # A job's buffer is reused in stream order. A look-up's is written before the step, so they are kept apart.
+        self._job_buffers, self._lookup_buffers = _pinned_pool(), _pinned_pool()
+        self._work = HostWork()
         self._expected = 0
 
     def submit(self, work: Callable[..., Buffer], *operands: Tensor) -> Callable[[], Tensor]:
-        """`work` records one op of the CPU device. (With more, their temporaries might be given to the next job's
-        inputs, which the stream fills while this one still runs.)"""
-        in_use = [self._download(operand) for operand in operands]
-        (graph,), output = self.cpu.recorder.record(lambda: work(*in_use))
-        assert isinstance(graph, _kernels.Graph)
-        in_use.append(output)
-        self._jobs.append(_kernels.HandoffJob(self.native, graph))
-        runtime().call_in_stream(*self._jobs[-1].submit_call)
+        """`work` records ops of the CPU device. The operands are matrices."""
+        packed = self._download(operands)
+        graph, output = self._record(lambda: work(*self._unpacked(packed, operands)), self._job_buffers)
+        in_use = [packed, output]
+        self._work.jobs.append(_kernels.HandoffJob(self.native, graph))
+        runtime().call_in_stream(*self._work.jobs[-1].submit_call)
 
         def wait() -> Tensor:
             runtime().call_in_stream(*self.native.wait_call)
-            result = empty(*in_use[-1].array.shape, dtype=torch.float32)
-            result.copy_(_as_tensor(in_use[-1]).view(result.shape), non_blocking=True)
+            result = self._upload(in_use[-1])
             in_use.clear()  # whatever reuses their memory is later in the stream
-            return result.to(self._dtype)
+            return result
 
         return wait
-
-    def _download(self, operand: Tensor) -> Buffer:
-        """Queues a copy to pinned memory, as float32 or int32."""
-        is_float = operand.is_floating_point()
-        buffer = self.cpu.recorder.empty(1, operand.numel(), np.float32 if is_float else np.int32)
-        buffer.array = buffer.array.reshape(operand.shape)
-        _as_tensor(buffer).view(operand.shape).copy_(operand.float() if is_float else operand, non_blocking=True)
-        return buffer
 
     def wrap(self, work: Callable[[Buffer], Buffer]) -> Callable[[Tensor], Tensor]:
         return lambda x: self.submit(work, x)()
 
-    def take_jobs(self) -> list[_kernels.HandoffJob]:
-        """Returns the jobs submitted since the last call. The stream has their addresses, so keep them for as long as
-        it may run them."""
-        jobs, self._jobs = self._jobs, []
-        return jobs
+    def look_up(self, work: Callable[[Step[Buffer]], Buffer], step: Step[Tensor]) -> Tensor:
+        """For work that needs only the step's tokens. The host has those before the step, so it needs no callback."""
+        tokens = step.on_host.tokens.copy()
+        arrays: dict[str, Any] = {name: Buffer(array) for name, array in step.on_host.arrays().items()}
+        arrays["tokens"] = Buffer(tokens)
+        graph, rows = self._record(lambda: work(Step(**arrays)), self._lookup_buffers)
 
-    def check(self, jobs: list[_kernels.HandoffJob]) -> None:
+        def fill(actual: HostStep) -> None:
+            tokens[:] = actual.tokens
+            graph.replay()
+
+        fill(step.on_host)
+        self._work.lookups.append(fill)
+        self._work.looked_up.append(rows)
+        return self._upload(rows)
+
+    def _record(self, work: Callable[[], Buffer], pool: BufferPool) -> tuple[_kernels.Graph, Buffer]:
+        """Returns the work's graph, and the pinned buffer in which that leaves its result."""
+        recorder = self.cpu.recorder
+
+        def narrowed() -> Buffer:
+            result = work()
+            output = pool.empty(result.rows, result.cols, np.uint16)
+            recorder.graph.narrow(result.array, self._is_bfloat, output.array)
+            return output
+
+        (graph,), output = recorder.record(narrowed)
+        assert isinstance(graph, _kernels.Graph)
+        return graph, output
+
+    def _download(self, operands: Sequence[Tensor]) -> Buffer:
+        """Queues one copy of all their bytes, since a copy takes the stream longer than the kernel that joins them."""
+        words = [operand.contiguous().view(torch.int32).view(1, -1) for operand in operands]
+        joined = torch.cat(words, 1) if len(words) > 1 else words[0]
+        packed = self._job_buffers.empty(1, joined.numel(), np.int32)
+        _as_tensor(packed, torch.int32).copy_(joined, non_blocking=True)
+        return packed
+
+    def _unpacked(self, packed: Buffer, operands: Sequence[Tensor]) -> list[Buffer]:
+        parts = np.split(packed.array[0], np.cumsum([operand.nbytes // 4 for operand in operands[:-1]], dtype=int))
+        buffers = []
+        for part, operand in zip(parts, operands, strict=True):
+            words = part.reshape(len(operand), -1)
+            if operand.dtype is self._dtype:
+                operands_of_op = words.view(np.uint16), self._is_bfloat
+                buffers.append(self.cpu.recorder.add_op(_kernels.Graph.widen, operand.shape, *operands_of_op))
+            else:
+                buffers.append(Buffer(words.view(np.float32) if operand.is_floating_point() else words))
+        return buffers
+
+    def _upload(self, buffer: Buffer) -> Tensor:
+        result = empty(*buffer.array.shape, dtype=self._dtype)
+        return result.copy_(_as_tensor(buffer, self._dtype), non_blocking=True)
+
+    def take_work(self) -> HostWork:
+        """Returns what has been asked for since the last call."""
+        work, self._work = self._work, HostWork()
+        return work
+
+    def check(self, work: HostWork) -> None:
         """Call it after a step. Without this, a job that failed or never ran would leave old numbers that look fine."""
         status = self.native.status()
-        self._expected += len(jobs)
+        self._expected += len(work.jobs)
         if status.error or status.collected != self._expected:
-            _ABANDONED.append(jobs)
-            missing = f"{self._expected - status.collected} of the step's {len(jobs)} calls did not complete"
+            _ABANDONED.append(work)
+            missing = f"{self._expected - status.collected} of the step's {len(work.jobs)} calls did not complete"
             raise DeviceError(f"the CPU experts failed: {status.error or missing}")
 
 

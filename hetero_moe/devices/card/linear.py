@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hetero_moe.devices.card.choices import OpChoices
+from hetero_moe.devices.card.companions import widened
 from hetero_moe.devices.card.runtime import upload, upload_bias
 from hetero_moe.devices.card.traits import LONGEST_INT8_SIDE, held_as_int8
 from hetero_moe.weights.params import Role
@@ -53,12 +54,19 @@ def joined_bias(weights: Sequence[Weight], bias_of: Callable[[Weight], Floats | 
     return np.concatenate([zeros if bias is None else bias for bias, zeros in biases])
 
 
-class _Form(NamedTuple):
-    """How a layer's matmul runs. Layers of the same form can be one matmul."""
+class Form(NamedTuple):
+    """How a layer's matmul runs. Layers of the same form can be one matmul.
+
+    The op before such a layer may hand it its input already in this form, which saves a kernel.
+    """
 
     dtype: torch.dtype  # of its weights on the card
     input_scale: float = 0  # for static W8A8
     input_offset: float = 0
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.dtype is torch.int8 and not self.input_scale
 
 
 class Linears(ABC):
@@ -71,6 +79,11 @@ class Linears(ABC):
         is_too_long = sum(weight.main.rows for weight in weights) > LONGEST_INT8_SIDE
         return len(forms) == 1 and not (forms.pop().dtype is torch.int8 and is_too_long)
 
+    def input_form(self, readers: Sequence[Weight]) -> Form:
+        """The form that all of these layers take; or if there is none, that of any activation."""
+        forms = {Form(self._dtype) if weight.on_host else self._form(weight) for weight in readers}
+        return forms.pop() if len(forms) == 1 else Form(self._dtype)
+
     def load(self, weights: Sequence[Weight]) -> Linear:
         """One matmul, whose result is the layers' outputs side by side. They must pass `can_join`."""
         key = tuple(weight.main for weight in weights)  # a tensor that all layers use, as a rotation, is held once
@@ -78,17 +91,17 @@ class Linears(ABC):
             self._loaded[key] = self._new(weights)
         return self._loaded[key]
 
-    def _form(self, weight: Weight) -> _Form:
+    def _form(self, weight: Weight) -> Form:
         if weight.main.type == "I8" and not held_as_int8(weight):
             self._choices.note_slow_route(
                 f"floats for {weight.param.name} (the int8 matmul takes sides of up to 65,535)"
             )
         if not held_as_int8(weight) or not self._choices.uses_fused("matmul"):
-            return _Form(torch.float32 if weight.param.role is Role.ROUTER else self._dtype)
+            return Form(torch.float32 if weight.param.role is Role.ROUTER else self._dtype)
         if not weight.is_static:
-            return _Form(torch.int8)
+            return Form(torch.int8)
         int8 = weight.int8_scales()
-        return _Form(torch.int8, int8.input_scale, int8.input_offset)
+        return Form(torch.int8, int8.input_scale, int8.input_offset)
 
     def _new(self, weights: Sequence[Weight]) -> Linear:
         if len(weights[0].main.shape) == 3:
@@ -97,7 +110,7 @@ class Linears(ABC):
         if form.dtype is not torch.int8:
             matrix = upload(torch.cat([floats_of(weight, form.dtype) for weight in weights]))
             bias = upload_bias(joined_bias(weights, Weight.float_bias), form.dtype)
-            return lambda x: torch.nn.functional.linear(x.to(form.dtype), matrix, bias)
+            return lambda x: torch.nn.functional.linear(widened(x, form.dtype), matrix, bias)
         levels, scales = joined_int8(weights)
         if not form.input_scale:
             return self._dynamic(levels, scales, joined_bias(weights, Weight.bias))

@@ -1,6 +1,7 @@
 """The ops that are the same on any card: those in plain torch, and those that are handed off to the CPU."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.handoff import Handoff
-from hetero_moe.devices.card.linear import Linear, Linears, floats_of
+from hetero_moe.devices.card.linear import Form, Linear, Linears, floats_of
 from hetero_moe.devices.card.recurrent import CausalConv, DeltaRule
 from hetero_moe.devices.card.routing import Router
 from hetero_moe.devices.card.runtime import upload, upload_bias, zeros
@@ -25,11 +26,11 @@ class CardOps(Ops[Tensor]):
         self._choices, self._handoff, self._linears = choices, handoff, linears
         self._step_parts = StepParts()
 
-    def load_embedding(self, weight: Weight) -> Callable[[Tensor], Tensor]:
+    def load_embedding(self, weight: Weight) -> Callable[[Step[Tensor]], Tensor]:
         if weight.on_host:
-            return self._handoff.wrap(self._handoff.cpu.ops.load_embedding(weight))
+            return partial(self._handoff.look_up, self._handoff.cpu.ops.load_embedding(weight))
         table = upload(floats_of(weight, self._choices.dtype))
-        return lambda ids: table.index_select(0, ids)
+        return lambda step: table.index_select(0, step.tokens)
 
     def load_linear(self, weight: Weight) -> Linear:
         if weight.on_host:
@@ -53,18 +54,19 @@ class CardOps(Ops[Tensor]):
         joined, widths = self._linears.load(weights), [weight.main.rows for weight in weights]
         return lambda x: self.split(joined(x), widths)
 
-    def load_swiglu(self, gate: Weight, up: Weight) -> Callable[[Tensor], Tensor]:
+    def load_swiglu(self, gate: Weight, up: Weight, readers: Sequence[Weight] = ()) -> Callable[[Tensor], Tensor]:
+        activate = self._load_activation(gate.main.rows, self._linears.input_form(readers))
         if self._can_join([gate, up]):
             joined = self._linears.load([gate, up])
-            return lambda x: self._swiglu(joined(x))
+            return lambda x: activate(joined(x))
         project = self.load_projections([gate, up])
-        return lambda x: self._swiglu(self.concat(project(x)))
+        return lambda x: activate(self.concat(project(x)))
 
     def _can_join(self, weights: Sequence[Weight]) -> bool:
         return not any(weight.on_host for weight in weights) and self._linears.can_join(weights)
 
-    def _swiglu(self, both: Tensor) -> Tensor:
-        return unfused_swiglu(both)
+    def _load_activation(self, width: int, wanted: Form) -> Callable[[Tensor], Tensor]:
+        return unfused_swiglu
 
     def load_sharded_norm(self, weight: Weight, epsilon: float) -> ShardedNorm[Tensor]:
         return UnfusedNorm(weight, epsilon, self._choices.dtype)

@@ -30,6 +30,12 @@ class Runtime(ABC):
             self.api.set_stream(self.stream)
             self._threads.has_entered = True
 
+    def mark(self) -> Any:
+        """An event that is reached once all that is now in the current stream has run."""
+        event = self.api.Event()
+        event.record(self.api.current_stream())
+        return event
+
     @abstractmethod
     def call_in_stream(self, function: int, argument: int) -> None:
         """The stream stops until the C function has returned. Under capture, the call becomes part of the graph."""

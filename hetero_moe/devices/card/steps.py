@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hetero_moe.devices.card.handoff import Handoff
+from hetero_moe.devices.card.handoff import Handoff, HostWork
 from hetero_moe.devices.card.runtime import empty, pinned, runtime
-from hetero_moe.devices.device import Forward, Replay
+from hetero_moe.devices.device import AbandonedStepError, Forward, Replay
 from hetero_moe.devices.ops import HostStep, Step
 from hetero_moe.weights.tensor import Floats
 
@@ -32,7 +32,7 @@ class _Inputs:
         self._host.numpy()[:] = 0
         self._card = empty(starts[-1], dtype=torch.int32)
 
-        def views(buffer: Tensor) -> dict[str, Tensor]:
+        def views(buffer: Tensor) -> dict[str, Any]:
             places = zip(arrays.items(), starts, strict=False)
             words = {name: buffer[at : at + each.size].view(each.shape) for (name, each), at in places}
             return {name: each.view(torch.float32) if name == "hidden" else each for name, each in words.items()}
@@ -60,20 +60,26 @@ class Steps(ABC):
         runtime().enter()
         inputs = _Inputs(step)
         inputs.send(step)
-        results = self._forward(forward, inputs.step)
-        return self._finish(results, self._handoff.take_jobs())
+        try:
+            results = self._forward(forward, inputs.step)
+        except AbandonedStepError:
+            self._finish(step, [], self._handoff.take_work())
+            raise
+        return self._finish(step, results, self._handoff.take_work())
 
     def capture(self, forward: Forward[Tensor], example: HostStep) -> Replay:
         self.run(forward, example)  # ops load, and pinned buffers are allocated; neither may happen under capture
         inputs = _Inputs(example)
         launch, results = self._record(partial(self._forward, forward, inputs.step))
-        jobs = self._handoff.take_jobs()
+        work = self._handoff.take_work()
 
         def replay(step: HostStep) -> list[Floats]:
             runtime().enter()
             inputs.send(step)
+            for look_up in work.lookups:
+                look_up(step)
             launch(step)
-            return self._finish(results, jobs)
+            return self._finish(step, results, work)
 
         return replay
 
@@ -81,12 +87,19 @@ class Steps(ABC):
         step = step if step.hidden is None else replace(step, hidden=step.hidden.to(self._dtype))
         return [each.float() for each in forward(step)]
 
-    def _finish(self, results: list[Tensor], jobs: list[Any]) -> list[Floats]:
+    def _finish(self, step: HostStep, results: list[Tensor], work: HostWork) -> list[Floats]:
+        if step.greedy_among and results:  # these few ops are queued while the card is still busy with the step
+            results = [_best_tokens(results[0][:, : step.greedy_among]), *results[1:]]
         copies = []
         for at, result in enumerate(results):
             if len(self._results[at]) < result.numel():
                 self._results[at] = pinned(result.numel(), torch.float32)
             copies.append(self._results[at][: result.numel()].view(result.shape).copy_(result, non_blocking=True))
         runtime().stream.synchronize()
-        self._handoff.check(jobs)
+        self._handoff.check(work)
         return [each.numpy() for each in copies]
+
+
+def _best_tokens(logits: Tensor) -> Tensor:
+    """[rows, 1]. The sum makes it NaN for a row that is not finite."""
+    return logits.argmax(1, keepdim=True).float() + 0 * logits.sum(1, keepdim=True)

@@ -6,6 +6,8 @@ from hetero_moe.weights.params import Role
 from hetero_moe.weights.weight import BLOCK_TYPES, Weight
 
 TRANSFER_BYTES = 256 << 20  # the most experts that are sent to a card at once
+MOST_BANK_SLOTS = 1024  # the experts in one call of a grouped matmul
+INT4_GROUP = 32  # as in kernels/ops/export.h
 LONGEST_INT8_SIDE = 65535  # of a matrix, for the int8 matmul
 
 
@@ -13,7 +15,8 @@ LONGEST_INT8_SIDE = 65535  # of a matrix, for the int8 matmul
 class Card:
     min_head_dim: int  # narrower attention heads are padded to it
     max_model_len: int
-    tile_types: tuple[str, ...]  # of experts, that it reads as the CPU holds them. It takes others as int8.
+    tile_types: tuple[str, ...]  # of experts, that it reads as the CPU holds them. It takes others as int8,
+    int4_types: tuple[str, ...] = ()  # but for these, whose 4-bit levels it takes with a scale and an offset a group
     most_cache_values: int = 1 << 62  # in one layer's keys
 
     def converts(self, weight: Weight) -> bool:
@@ -22,14 +25,21 @@ class Card:
         return weight.main.type in BLOCK_TYPES
 
     def sent_bytes(self, experts: Weight) -> int:
-        """What the CPU's experts take once they have been sent to the card. An int8 row has a float32 scale."""
-        return experts.nbytes if experts.main.type in self.tile_types else experts.size + 4 * experts.main.rows
+        """What the CPU's experts take once they have been sent to the card."""
+        return self.matrix_bytes(experts.main.type, experts.main.rows, experts.main.cols, experts.nbytes)
+
+    def matrix_bytes(self, type: str, rows: int, cols: int, host_bytes: int) -> int:
+        if type in self.tile_types:
+            return host_bytes
+        if type in self.int4_types:
+            return rows * (cols // 2 + 4 * cols // INT4_GROUP)
+        return rows * (cols + 4)
 
     def held_bytes(self, weight: Weight, has_int8_matmul: bool = True) -> int:
         if held_as_int4(weight):
             return weight.size // 2 + weight.size // 32  # at most, with the scales
         if weight.param.role is Role.EXPERTS:
-            return self.sent_bytes(weight)
+            return weight.nbytes if weight.main.type in self.tile_types else weight.size + 4 * weight.main.rows
         return weight.size if held_as_int8(weight) and has_int8_matmul else 2 * weight.size
 
 

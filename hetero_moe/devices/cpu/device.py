@@ -1,6 +1,6 @@
 """The CPU device as the engine sees it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -29,10 +29,9 @@ from hetero_moe.weights.tensor import Bytes, Floats
 class CpuDevice(Device[Buffer]):
     name, backend = "cpu", "gloo"
 
-    def __init__(self, context: _kernels.Context, allocate: Callable[[int], Bytes] | None = None) -> None:
-        """`allocate` gives activations their memory, if it is to be other than NumPy's."""
+    def __init__(self, context: _kernels.Context) -> None:
         self.context = context
-        self.recorder = Recorder(context, allocate)
+        self.recorder = Recorder(context)
         self.ops = CpuOps(self.recorder)
         self._mailbox = _kernels.Mailbox()
 

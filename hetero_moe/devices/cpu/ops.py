@@ -30,9 +30,9 @@ class CpuOps(Ops[Buffer]):
         self._recorder, self._add_op = recorder, recorder.add_op
         self._matrix = Matrices(recorder.context).load
 
-    def load_embedding(self, weight: Weight) -> Callable[[Buffer], Buffer]:
+    def load_embedding(self, weight: Weight) -> Callable[[Step[Buffer]], Buffer]:
         table = self._matrix(weight)
-        return lambda ids: self._add_op(Graph.embed, (ids.rows, table.cols), table, ids)
+        return lambda step: self._add_op(Graph.embed, (step.tokens.rows, table.cols), table, step.tokens)
 
     def load_projections(self, weights: Sequence[Weight]) -> Callable[[Buffer], list[Buffer]]:
         matrices = [self._matrix(weight) for weight in weights]
@@ -45,11 +45,11 @@ class CpuOps(Ops[Buffer]):
 
         return project
 
-    def load_swiglu(self, gate: Weight, up: Weight) -> Callable[[Buffer], Buffer]:
+    def load_swiglu(self, gate: Weight, up: Weight, readers: Sequence[Weight] = ()) -> Callable[[Buffer], Buffer]:
         project = self.load_projections([gate, up])
         return lambda x: self._add_op(Graph.swiglu, (x.rows, gate.main.rows), *project(x))
 
-    def load_norm(self, weight: Weight, epsilon: float) -> Norm[Buffer]:
+    def load_norm(self, weight: Weight, epsilon: float, readers: Sequence[Weight] = ()) -> Norm[Buffer]:
         return _Norm(self._recorder, weight, epsilon)
 
     def load_sharded_norm(self, weight: Weight, epsilon: float) -> ShardedNorm[Buffer]:

@@ -46,27 +46,31 @@ class Buffer:
         return int(self.array.shape[1])
 
 
+class BufferPool:
+    def __init__(self, allocate: Callable[[int], Bytes] = lambda size: np.empty(size, np.uint8)) -> None:
+        self._allocate = allocate
+        self._free_lists: dict[int, list[Bytes]] = defaultdict(list)  # by size, which is a power of two
+
+    def empty(self, rows: int, cols: int, dtype: type[np.number[Any]] = np.float32) -> Buffer:
+        size = 1 << (np.dtype(dtype).itemsize * rows * cols - 1).bit_length()
+        free_list = self._free_lists[size]
+        memory = free_list.pop() if free_list else self._allocate(size + _ALIGNMENT - 1)
+        offset = -memory.ctypes.data % _ALIGNMENT
+        return Buffer(np.ndarray((rows, cols), dtype, memory, offset), free_list)
+
+
 class Recorder:
-    def __init__(self, context: _kernels.Context, allocate: Callable[[int], Bytes] | None = None) -> None:
-        """`allocate` gives activations their memory, if it is to be other than NumPy's."""
+    def __init__(self, context: _kernels.Context) -> None:
         self.context = context
         self.graph = _kernels.Graph(context)  # the one being recorded
+        self.empty = BufferPool().empty
         self._segments: list[Segment] = []  # what comes before it
-        self._allocate = allocate or (lambda size: np.empty(size, np.uint8))
-        self._free_lists: dict[int, list[Bytes]] = defaultdict(list)  # by size, which is a power of two
 
     def record(self, work: Callable[[], R]) -> tuple[list[Segment], R]:
         """Calls `work`, whose ops are recorded and not run. Returns what will run them, and the work's result."""
         self.graph, self._segments = _kernels.Graph(self.context), []
         result = work()
         return [*self._segments, self.graph], result
-
-    def empty(self, rows: int, cols: int, dtype: type[np.float32 | np.int32] = np.float32) -> Buffer:
-        size = 1 << (4 * rows * cols - 1).bit_length()
-        free_list = self._free_lists[size]
-        memory = free_list.pop() if free_list else self._allocate(size + _ALIGNMENT - 1)
-        offset = -memory.ctypes.data % _ALIGNMENT
-        return Buffer(np.ndarray((rows, cols), dtype, memory, offset), free_list)
 
     def add_op(self, op: Callable[..., None], shape: tuple[int, ...], *operands: Any) -> Buffer:
         """Appends op(*operands, out) to the graph, and returns `out`, which has that shape."""

@@ -46,4 +46,4 @@ class CudaDevice(CardDevice):
         layer = expert_layer([load_matrix(self.context, each) for each in weights], weights, activation)
         bank = self.new_bank(layer, count)
         self.ring.send(layer, range(count), bank)
-        return BankedExperts(bank, gate.param.expert_count, range(first, first + count))
+        return BankedExperts(bank, gate.param.expert_count, {first + slot: slot for slot in range(count)})

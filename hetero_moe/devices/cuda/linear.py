@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hetero_moe.devices.card.companions import token_scales_of
 from hetero_moe.devices.card.linear import Linear, Linears
 from hetero_moe.devices.card.runtime import empty, upload, upload_bias
-from hetero_moe.devices.cuda.rowwise import by_rows
+from hetero_moe.devices.cuda.rowwise import by_rows, level_size, to_levels
 from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Int8Scales
 
@@ -27,13 +28,12 @@ def _quantize(
         for first in range(0, WIDTH, RUN):
             values = tl.load(x + at + first, (token < rows) & (first + run < WIDTH), 0).to(tl.float32)
             largest = tl.maximum(largest, tl.abs(values), tl.PropagateNan.ALL)
-        # A NaN must reach the logits, where it is noticed. A maximum would drop it, and a sum does not.
-        steps = (tl.maximum(tl.max(largest, 1), 1e-30) / 127 + tl.sum(largest * 0, 1))[:, None]
+        steps = level_size(largest)
         tl.store(scales + token, steps, token < rows)
     for first in range(0, WIDTH, RUN):
         inside = (token < rows) & (first + run < WIDTH)
-        rounded = tl.floor(tl.load(x + at + first, inside, 0).to(tl.float32) / steps + offset + 0.5)
-        tl.store(levels + at + first, tl.minimum(tl.maximum(rounded, -128.0), 127.0).to(tl.int8), inside)
+        values = tl.load(x + at + first, inside, 0).to(tl.float32)
+        tl.store(levels + at + first, to_levels(values, steps, offset), inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -61,6 +61,8 @@ def _multiply(
 
 
 def _levels(x: Tensor, scales: Tensor | None, scale: float = 1, offset: float = 0) -> Tensor:
+    if x.dtype is torch.int8:  # the norm before has rounded it
+        return x
     levels = empty(*x.shape, dtype=torch.int8)
     grid, (_, _, run, each) = by_rows(len(x), min(x.shape[1], _RUN))
     _quantize[grid](x.contiguous(), levels, scales, float(scale), float(offset), *x.shape, run, each, num_warps=8)
@@ -72,7 +74,7 @@ class CudaLinears(Linears):
         matrix, scales, added = upload(levels), upload(scales), upload_bias(bias, torch.float32)
 
         def linear(x: Tensor) -> Tensor:
-            token_scales = empty(len(x), dtype=torch.float32)
+            token_scales = token_scales_of(x) if x.dtype is torch.int8 else empty(len(x), dtype=torch.float32)
             return self._product(matrix, scales, added, _levels(x, token_scales), token_scales)
 
         return linear

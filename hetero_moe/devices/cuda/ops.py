@@ -1,21 +1,39 @@
 """The ops that have a Triton kernel of their own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from hetero_moe.devices.card.ops import CardOps
 from hetero_moe.devices.cuda import rowwise
 from hetero_moe.devices.cuda.attention import PagedAttention
+from hetero_moe.devices.cuda.latent import LatentAttention
 from hetero_moe.devices.cuda.recurrent import FusedCausalConv, FusedDeltaRule
-from hetero_moe.devices.ops import Attention, DeltaHeads, KvCache, Norm, StateCache, Step
+from hetero_moe.devices.cuda.routing import FusedRouter
+from hetero_moe.devices.ops import (
+    Attention,
+    DeltaHeads,
+    KvCache,
+    LatentCore,
+    LatentWeights,
+    Norm,
+    Routing,
+    StateCache,
+    Step,
+)
 from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Weight
 
 
 class CudaOps(CardOps):
-    def load_norm(self, weight: Weight, epsilon: float) -> Norm[Tensor]:
-        return rowwise.RmsNorm(weight, epsilon)
+    def load_norm(self, weight: Weight, epsilon: float, readers: Sequence[Weight] = ()) -> Norm[Tensor]:
+        return rowwise.RmsNorm(weight, epsilon, self._linears.input_form(readers))
+
+    def load_routing(self, rule: Routing, bias: Weight | None) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        return FusedRouter(rule, bias)
+
+    def load_fused_latent_attention(self, cache: KvCache, weights: LatentWeights, scale: float) -> LatentCore[Tensor]:
+        return LatentAttention(self._choices.dtype, cache, weights, scale)
 
     def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attention[Tensor]:
         return PagedAttention(cache, heads, scale)

@@ -34,9 +34,9 @@ class Sampler:
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int] = (), grammar: Grammar | None = None) -> None:
         self._sampling, self.grammar = sampling, grammar
-        is_greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1
+        self._is_greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1
         rule = _kernels.SamplingRule(
-            temperature=0 if is_greedy else sampling.temperature,
+            temperature=0 if self._is_greedy else sampling.temperature,
             top_k=min(sampling.top_k, _MOST_TOP_K),
             top_p=sampling.top_p,
             min_p=sampling.min_p,
@@ -54,6 +54,14 @@ class Sampler:
         for run in sampling.banned:
             self._banned_after[run[:-1]].append(run[-1])
         self._banned_lengths = {len(start) for start in self._banned_after}
+
+    @property
+    def takes_best_token(self) -> bool:
+        """Whether the next token is simply the one with the largest logit."""
+        sampling = self._sampling
+        penalties = sampling.repetition_penalty - 1, sampling.presence_penalty, sampling.frequency_penalty
+        is_steered = any(penalties) or sampling.logit_bias or sampling.banned or len(self._reply) < sampling.min_tokens
+        return self._is_greedy and not is_steered and not self.grammar and self._allowed is None
 
     def draw(self, logits: Floats) -> Draw:
         return self._native, logits, self._mask(), self._banned(len(logits))

@@ -83,6 +83,11 @@ class Block(Keys, ABC, frozen=True):
         """How many activations of one token it holds at its peak."""
 
     @property
+    def input_readers(self) -> tuple[str, ...]:
+        """The linear layers that read its input, as `Ops.load_norm` takes them."""
+        return ()
+
+    @property
     def rotary(self) -> Rotary | None:
         return None
 

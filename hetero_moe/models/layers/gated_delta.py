@@ -131,9 +131,13 @@ class GatedDeltaNet(Block, frozen=True):
         share = {"linear_num_key_heads": key_heads // ranks, "linear_num_value_heads": value_heads // ranks}
         return self.model_copy(update=share)
 
+    @property
+    def input_readers(self) -> tuple[str, ...]:
+        return "attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha"
+
     def build(self, load: Loader[T], caches: Caches) -> BlockForward[T]:
         ops, (recent_inputs, matrices) = load.ops, caches.states
-        project = load.projections("attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha")
+        project = load.projections(*self.input_readers)
         convolve = ops.load_causal_conv(recent_inputs, np.ascontiguousarray(load["ssm_conv1d"].main.floats().T))
         delta_rule = ops.load_delta_rule(
             matrices, self.heads, load["ssm_a"].main.floats(), load["ssm_dt"].main.floats()

@@ -137,9 +137,13 @@ class GroupedQueryAttention(Block, frozen=True):
             )
         return self.model_copy(update={"num_attention_heads": heads, "num_key_value_heads": max(1, kv_heads // ranks)})
 
+    @property
+    def input_readers(self) -> tuple[str, ...]:
+        return "attn_q", "attn_k", "attn_v"
+
     def build(self, load: Loader[T], caches: Caches) -> BlockForward[T]:
         ops, head_dim = load.ops, self.head_dim
-        project = load.projections("attn_q", "attn_k", "attn_v")
+        project = load.projections(*self.input_readers)
         normalize = self._build_qk_norm(load)
         angles_of = load.angles(self.rotary)
         scale = self.attention_multiplier or 1 / math.sqrt(head_dim)

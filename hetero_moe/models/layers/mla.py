@@ -118,9 +118,13 @@ class LatentAttention(Block, frozen=True):
     def shard(self, ranks: int) -> Self:
         return self.model_copy(update={"num_attention_heads": heads_of_rank(self.num_attention_heads, ranks)})
 
+    @property
+    def input_readers(self) -> tuple[str, ...]:
+        return "attn_q_a" if self.q_lora_rank else "attn_q", "attn_kv_a_mqa"
+
     def build(self, load: Loader[T], caches: Caches) -> BlockForward[T]:
-        project = load.projections("attn_q_a" if self.q_lora_rank else "attn_q", "attn_kv_a_mqa")
-        query_norm = load.norm("attn_q_a_norm", _LATENT_EPSILON) if self.q_lora_rank else None
+        project = load.projections(*self.input_readers)
+        query_norm = load.norm("attn_q_a_norm", _LATENT_EPSILON, ["attn_q_b"]) if self.q_lora_rank else None
         query_up = load.linear("attn_q_b") if self.q_lora_rank else None
         angles_of = load.angles(self.rotary)
         key_up, value_up = (

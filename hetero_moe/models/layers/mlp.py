@@ -37,9 +37,13 @@ class Mlp(Block, frozen=True):
     def shard(self, ranks: int) -> Self:
         return self.model_copy(update={"intermediate_size": self.intermediate_size // ranks})
 
+    @property
+    def input_readers(self) -> tuple[str, ...]:
+        return f"ffn_gate{self.name_suffix}", f"ffn_up{self.name_suffix}"
+
     def build(self, load: Loader[T], caches: Caches) -> BlockForward[T]:
         gate, up, down = (load[param.name] for param in self.params())
-        swiglu = load.ops.load_swiglu(gate, up)
+        swiglu = load.ops.load_swiglu(gate, up, readers=[down])
         project_down = load.ops.load_linear(down)
         return lambda x, residual, batch: project_down(swiglu(x))
 

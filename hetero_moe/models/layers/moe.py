@@ -153,6 +153,10 @@ class Moe(Block, frozen=True):
             return self
         return self.model_copy(update={"shared_expert_intermediate_size": shared.shard(ranks).intermediate_size})
 
+    @property
+    def input_readers(self) -> tuple[str, ...]:
+        return ("ffn_gate_inp",)  # which is never W8A8, so the experts can read it too
+
     def build(self, load: Loader[T], caches: Caches) -> BlockForward[T]:
         ops = load.ops
         submit = self._build_routed(load) if "ffn_up_exps" in load else None  # CPU experts are on one rank alone
