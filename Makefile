@@ -12,7 +12,7 @@ TORCH := $(or $(word 3,$(PAIR)),2.13.0)
 NPU_WHEELS := $(addprefix build/torch-npu/,2.13.0 2.8.0 2.9.0)
 INSTALL = $(BIN)/pip install --quiet torch==$(TORCH) -Cbuild-dir=build/module -Ccmake.define.HM_WERROR=$(if $(CI),ON,OFF)
 
-.PHONY: install serve test lint format test-kernels
+.PHONY: install serve test lint format test-kernels test-arm
 
 install: .venv/installed
 
@@ -54,6 +54,10 @@ ifeq ($(KERNELS),arm)  # the new Kunpeng, the old one, and plain NEON
 else
 	$(CTEST)
 endif
+
+# The whole package on an emulated Arm host. It is too slow for CI.
+test-arm: .venv/installed-dev
+	tools/check_on_arm.sh
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

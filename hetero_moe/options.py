@@ -193,7 +193,7 @@ class EngineOptions(DeviceOptions, frozen=True):
         default=0.9, ge=0, le=1, description="The share of a card's memory that may be filled."
     )
     device_experts: Annotated[_CountOrAuto, _count_or_auto("--device-experts", "for each layer")] = Field(
-        default=0, description="Keep each layer's N most used CPU experts on the card too."
+        default=0, description="Keep the most used CPU experts on the card too: N a layer on average."
     )
     device_expert_layers: Annotated[_CountOrAuto, _count_or_auto("--device-expert-layers", "of layers")] = Field(
         default="auto", description="Move N layers' experts to the card. auto: as few as the host's memory requires."

@@ -29,7 +29,7 @@ class Trial:
         self._x = np.random.default_rng(0).standard_normal((tokens, gate.cols), np.float32)
         self._ids = np.resize(np.array(experts, np.int32), (tokens, k))
         # Equal weights would hide two of a token's experts in each other's places.
-        self._weights = np.resize(np.arange(1, k + 1, dtype=np.float32) / k**2, (tokens, k))
+        self._weights = np.resize(np.arange(1, k + 1) / k**2, (tokens, k)).astype(np.float32)
         self._on_cpu = np.empty_like(self._x)
 
     def run_on_cpu(self) -> None:

@@ -7,14 +7,14 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 WHEELS = HERE.parent.parent / "build" / "torch-npu"  # `make test` unpacks them there, a folder a version
-RUNNING = WHEELS / os.environ.get("STANDIN_TORCH_NPU", "2.13.0")
+RUNNING = WHEELS / os.environ.get("STANDIN_TORCH_NPU", "2.13.0")  # a version, or the full path of a folder
 # Where these are absent torch_npu uses the plain calls, which runtime.c has.
 _OPTIONAL = re.compile(r"aclGetViewShape|aclrtMemcpy.*(Batch|Condition)|NpuFormatCast")
 _OBJECTS = ("Tensor", "Scalar", "IntArray", "FloatArray", "BoolArray", "TensorList", "ScalarList", "AclOpExecutor")
 
 
 def _compile(library, source, *more):
-    command = ["gcc", "-shared", "-fPIC", "-pthread", "-o", library, "-x", "c", "-", "-x", "none", *more]
+    command = [os.environ.get("CC", "gcc"), "-shared", "-fPIC", "-pthread", "-o", library, "-x", "c", "-", "-x", "none", *more]
     subprocess.run(command, input=source, text=True, check=True)
 
 

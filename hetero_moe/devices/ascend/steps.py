@@ -16,11 +16,19 @@ from hetero_moe.devices.ascend.runtime import AscendRuntime, npu
 from hetero_moe.devices.card.runtime import empty, runtime
 from hetero_moe.devices.card.steps import Launch, Steps
 from hetero_moe.devices.ops import HostStep
+from hetero_moe.errors import DeviceError
 
 
 def _borrowed(value: Any) -> Any:
     """The same memory without owning it, so that later layers and other graphs can reuse it."""
     return torch_npu._C._weak_ref_tensor(value) if isinstance(value, Tensor) else value
+
+
+def _workspace(operands: tuple[Tensor, ...], options: dict[str, Any]) -> Tensor:
+    try:
+        return cast(Tensor, torch_npu._npu_fused_infer_attention_score_get_max_workspace(*operands, **options))
+    except RuntimeError as error:  # the same call has just run eagerly
+        raise DeviceError(f"this CANN cannot capture attention; upgrade it, or use --enforce-eager: {error}") from None
 
 
 @dataclass
@@ -32,7 +40,7 @@ class _Graph:
     def attend(self, operands: tuple[Tensor, ...], options: dict[str, Any]) -> Tensor:
         stream, queries = runtime().stream, operands[0]
         if self.workspace is None:
-            self.workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace(*operands, **options)
+            self.workspace = _workspace(operands, options)
         shape = queries.transpose(0, 1).shape if options["input_layout"] == "TND_NTD" else queries.shape
         outputs = [empty(*shape, dtype=queries.dtype), empty(1, dtype=queries.dtype)]
         updated = npu.ExternalEvent()
