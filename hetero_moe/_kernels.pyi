@@ -134,7 +134,7 @@ class CallbackThread:
 class KvCache:
     page_bytes: int
     def __init__(
-        self, context: Context, pages: int, heads: int, key_dim: int, value_dim: int, is_latent: bool
+        self, context: Context, pages: int, heads: int, key_dim: int, value_dim: int, is_latent: bool, group: int = 1
     ) -> None: ...
     def read_page(self, page: int, out: _Bytes) -> None: ...
     def write_page(self, page: int, data: _Bytes) -> None: ...
@@ -218,7 +218,23 @@ class Graph:
         queries: _Floats,
         scale: float,
         out: _Floats,
+        window: int = 0,
+        chosen: _Ints | None = None,
+        logs: _Floats | None = None,
     ) -> None: ...
+    def merge_attention(self, results: list[_Floats], logs: list[_Floats], sinks: _Floats, out: _Floats) -> None: ...
+    def choose_rows(
+        self,
+        cache: KvCache,
+        query_starts: _Ints,
+        lengths: _Ints,
+        pages: _Ints,
+        queries: _Floats,
+        weights: _Floats | None,
+        budget: int,
+        chosen: _Ints,
+    ) -> None: ...
+    def center(self, x: _Floats, out: _Floats) -> None: ...
     def submit(
         self, mailbox: Mailbox, layer: ExpertLayer, hidden: _Floats, ids: _Ints, weights: _Floats, out: _Floats
     ) -> None: ...

@@ -20,7 +20,7 @@ from hetero_moe.placement.rules import Rules, read_rules
 DEFAULT_PORT = 10002
 PREFETCH_BYTES = 256 << 20  # of pages on their way from --kv-cache-dir; and as much of snapshots
 # The groups of vendor ops that --plain-ops can replace with unfused torch ops.
-FUSED_OPS = ("matmul", "norm", "norm-quant", "rotary", "swiglu", "routing", "attention", "latent-cache")
+FUSED_OPS = ("matmul", "norm", "norm-quant", "rotary", "swiglu", "routing", "attention", "latent-cache", "indexer")
 
 Quantization = Literal["auto", "none", "ascend"]
 # The first are those that a float checkpoint can be quantized to.
@@ -181,7 +181,7 @@ class EngineOptions(DeviceOptions, frozen=True):
         default=None,
         ge=0,
         le=65536,
-        description="Recurrent states that the prefix cache keeps. Default: from free memory.",
+        description="Recurrent states or windows that the prefix cache keeps. Default: from free memory.",
     )
     expert_cache: Path | None = Field(
         default=None, description="A folder on tmpfs or hugetlbfs where the experts stay between runs."

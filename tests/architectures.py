@@ -34,6 +34,8 @@ _DEEPSEEK = {
     "v_head_dim": 128,
     "rope_parameters": {**_YARN, "beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
 }
+# Budgets and windows are far shorter than the tests' texts, since within them dense attention would pass too.
+_SPARSE = {**_DEEPSEEK, "index_n_heads": 16, "index_head_dim": 128, "index_topk": 8}
 _QWEN_MOE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
 _V2_YARN = {**_DEEPSEEK["rope_parameters"], "mscale": 0.707, "mscale_all_dim": 0.707}
 
@@ -76,6 +78,17 @@ _OWN = {
         "topk_group": 1,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
     },
+    "deepseek_v32": _SPARSE,
+    "glm_moe_dsa": {
+        **_SPARSE,
+        "indexer_types": ["full", "shared", "full"],
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "n_group": 1,
+        "topk_group": 1,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    },
+    "gpt_oss": {"num_local_experts": 8, "num_experts_per_tok": 3, "sliding_window": 20},
     "minimax_m2": {"num_local_experts": 16, "num_experts_per_tok": 4, "head_dim": 128, "rotary_dim": 64},
     "qwen3_moe": {**_QWEN_MOE, "head_dim": 128, "norm_topk_prob": True, "rope_theta": 1e6},
     "qwen2_moe": {**_QWEN_MOE, "num_attention_heads": 2, "shared_expert_intermediate_size": 512},

@@ -31,7 +31,13 @@ _PAIRS = [("text", ARGUMENTS["text"]), ("code", "007"), ("count", "12"), ("urgen
 _GLM = "".join(f"<arg_key>{key}</arg_key>@<arg_value>{value}</arg_value>@" for key, value in _PAIRS)
 _CODER = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in _PAIRS)
 _MINIMAX = "".join(f'<parameter name="{key}">{value}</parameter>\n' for key, value in _PAIRS)
+_DSML = "".join(
+    f'<@parameter name="{key}" string="{str(key in ("text", "code")).lower()}">{value}</@parameter>\n'
+    for key, value in _PAIRS
+)
+_INVOKES = f'<@invoke name="save_note">\n{_DSML}</@invoke>\n<@invoke name="clock.now">\n\n</@invoke>'
 WRITTEN = {
+    "DEEPSEEK_V3_2": f"<@function_calls>\n{_INVOKES}\n</@function_calls>".replace("@", "｜DSML｜"),
     "DEEPSEEK_V3": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>save_note\n```json\n{_JSON}\n```"
     "<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>clock.now\n```json\n{}\n```<｜tool▁call▁end｜>"
     "<｜tool▁calls▁end｜>",

@@ -16,9 +16,13 @@ from tests import builders
 
 _ARCHITECTURES = {
     **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), "deepseek2"),
+    "deepseek_v32": "deepseek32",
+    "glm_moe_dsa": "glm-dsa",
+    "gpt_oss": "gpt-oss",
     "mixtral": "llama",
     "minimax_m2": "minimax-m2",
 }
+_NEWER_THAN_THE_PACKAGE = {"deepseek32": "glm-dsa"}  # and one that names the same tensors alike
 # The writer's add_* methods, and the config keys that feed them. Of several, the last that is present counts.
 _KEYS = {
     "block_count": ["num_hidden_layers"],
@@ -41,6 +45,9 @@ _KEYS = {
     "leading_dense_block_count": ["first_k_dense_replace"],
     "q_lora_rank": ["q_lora_rank"],
     "kv_lora_rank": ["kv_lora_rank"],
+    "indexer_head_count": ["index_n_heads"],
+    "indexer_key_length": ["index_head_dim"],
+    "indexer_top_k": ["index_topk"],
     "attention_scale": ["attention_multiplier"],
     "embedding_scale": ["embedding_multiplier"],
     "residual_scale": ["residual_multiplier"],
@@ -77,7 +84,7 @@ def blocks_of(values, type):
 
 
 def q4_k_m(name):
-    if re.search(r"norm|ffn_gate_inp|ssm_conv1d|ssm_a$", name) or name.endswith(".bias"):
+    if re.search(r"norm|ffn_gate_inp|ssm_conv1d|ssm_a$|sinks", name) or name.endswith(".bias"):
         return "F32"
     if "attn_k_b" in name:
         return "Q5_0"  # its rows are 128 long
@@ -114,6 +121,10 @@ def add_config(writer, config, split_kv_b=True):
         settings["key_length"], settings["value_length"] = (latent + turned, latent) if split_kv_b else sizes
         if split_kv_b:
             settings["head_count_kv"], (settings["key_length_mla"], settings["value_length_mla"]) = 1, sizes
+    if kinds := values.get("indexer_types"):
+        writer.add_array(f"{writer.arch}.attention.indexer.types", [kind == "full" for kind in kinds])
+    if config.model_type == "gpt_oss":
+        settings["sliding_window"] = config.sliding_window
     if "linear_conv_kernel_dim" in values:
         settings["ssm_inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
         is_linear = [kind == "linear_attention" for kind in config.layer_types]
@@ -156,6 +167,12 @@ def _converted(tensors, config, split_kv_b):
             tensor = tensor.float() + 1
         if ".linear_attn." in name:
             yield from _delta_net(name, tensor, config)
+        elif config.model_type == "gpt_oss" and ".experts." in name:
+            suffix, tensor = ("bias", tensor) if name.endswith("bias") else ("weight", tensor.transpose(1, 2))
+            parts = {"down": tensor} if "down" in name else {"gate": tensor[:, ::2], "up": tensor[:, 1::2]}
+            yield from ((f"blk.{name.split('.')[2]}.ffn_{key}_exps.{suffix}", each) for key, each in parts.items())
+        elif name.endswith("sinks"):
+            yield f"{name}.weight", tensor
         elif name.endswith("experts.gate_up_proj"):
             for half, part in zip(("gate", "up"), tensor.chunk(2, dim=1), strict=True):
                 yield name.replace("gate_up_proj", f"{half}_proj.weight"), part
@@ -185,7 +202,8 @@ def _converted(tensors, config, split_kv_b):
 
 def renamed(tensors, config, split_kv_b=True):
     """Yields a checkpoint's tensors under the names that the `gguf` package gives them."""
-    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture_of(config))
+    known = _NEWER_THAN_THE_PACKAGE.get(architecture_of(config), architecture_of(config))
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == known)
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers + 1)
     for name, tensor in _converted(tensors, config, split_kv_b):
         if match := re.fullmatch(r"model\.layers\.(\d+)\.(enorm|hnorm|eh_proj|shared_head\.norm)\.weight", name):

@@ -14,6 +14,10 @@ from tests.gguf_builder import save_gguf
 from tests.running import serving
 from tests.standin.build import build
 
+_QUICK_CHECKS = (
+    "^[a-z][^']*$|^Qwen( model|'s)"  # the ops and one model; with MLA, the emulator takes a quarter of an hour
+)
+
 
 def streamed_reply(model, log, command):
     with serving(model, log, "--device", "cpu", "--max-model-len", 256, command=command) as server:
@@ -39,13 +43,13 @@ def main(python, folder):
     on_arm = streamed_reply(folder / "merged", folder / "log", command)
     print((folder / "log").read_text(), f"the reply: {on_arm}", sep="")
     assert any(here) and on_arm == here, f"on this machine it is {here}"
-    run("selftest", "--device", "cpu")
+    run("selftest", "--device", "cpu", "--only", _QUICK_CHECKS)
 
     (folder / "standin").mkdir()
     standin = build(folder / "standin")
     standin["PYTHONPATH"] = os.pathsep.join([*standin["PYTHONPATH"].split(os.pathsep)[:-1], str(folder / "standin")])
     (folder / "standin" / "tests").symlink_to(Path(__file__).parent)  # without the package beside them
-    run("selftest", "--device", "npu", env=os.environ | standin)
+    run("selftest", "--device", "npu", "--only", _QUICK_CHECKS, env=os.environ | standin)
 
 
 if __name__ == "__main__":

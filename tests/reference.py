@@ -1,6 +1,7 @@
 """What transformers computes, and how near we must come."""
 
 import functools
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -28,9 +29,12 @@ class HalfCache(transformers.DynamicCache):
     def update(self, keys, values, *arguments, **options):
         return super().update(keys.half().float(), values.half().float(), *arguments, **options)
 
+    def update_compressed_states(self, keys, *arguments, **options):
+        return super().update_compressed_states(keys.half().float(), *arguments, **options)
+
 
 class NearTies(torch.overrides.TorchFunctionMode):
-    """Notes the tokens for which a router's last choice barely beats the next."""
+    """Notes the tokens for which a router's or an indexer's last choice barely beats the next."""
 
     def __init__(self):
         super().__init__()
@@ -38,6 +42,8 @@ class NearTies(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         result = function(*arguments, **options or {})
+        if function.__name__ == "topk" and arguments[0].ndim == 3 and "indices" in sys._getframe(1).f_code.co_name:
+            return self._index(*arguments)
         if function.__name__ == "topk" and (scores := arguments[0]).ndim == 2:
             k = result[0].shape[1]
             last, runner_up = (
@@ -45,6 +51,14 @@ class NearTies(torch.overrides.TorchFunctionMode):
             )
             self.positions += (last - runner_up < 5e-4).nonzero()[:, 0].tolist()
         return result
+
+    def _index(self, scores, k):
+        """Exact ties, as between scores of 0, go to the earlier position."""
+        values, indices = scores.sort(descending=True, stable=True)
+        if k < values.shape[2]:
+            gaps = (values[0, :, k - 1] - values[0, :, k]) / values[0, :, : k + 1].std(1)
+            self.positions += ((gaps > 0) & (gaps < 2e-3)).nonzero()[:, 0].tolist()
+        return values[..., :k], indices[..., :k]
 
 
 def _load(folder):
@@ -106,7 +120,7 @@ def unrounded_steps(path):
     device = CpuDevice(start_kernels())
     checkpoint = place(open_checkpoint(path), EngineOptions(), ALONE, None, device.context)
     checkpoint = replace(checkpoint, weights={name: widened(each) for name, each in checkpoint.weights.items()})
-    runner = Runner(load_model(experts_for(device), checkpoint, CacheSizes(6, 3), 256), graphs=0)
+    runner = Runner(load_model(experts_for(device), checkpoint, CacheSizes(6, 3, window_pages=6), 256), graphs=0)
     return [runner.run(chunks).logits.copy() for chunks in scenarios.mixed_steps()]
 
 

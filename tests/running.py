@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 import psutil
 
-from hetero_moe.cache.sequence import Sequence
+from hetero_moe.cache.sequence import Sequence, StateSlots
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.convert.merge import merge, plan_merge
 from hetero_moe.convert.servable import Servable
@@ -65,9 +65,16 @@ TOKENS = random_tokens(270)  # three pages
 CHUNKS = [100, 27, 1, 1, 1, 130, *[1] * 10]  # prefill and decode, both across a page boundary
 
 
+def placed(id, tokens, pages, wants_all_logits=True):
+    """A sequence that has been given its caches by hand."""
+    return Sequence(
+        id, tokens, wants_all_logits, pages=pages, window_pages=dict(enumerate(pages)), state=StateSlots(id)
+    )
+
+
 def logits_of(engine, tokens, chunks=None):
     """Every position's logits, computed in steps of the given sizes, on pages that are out of order."""
-    sequence = Sequence(0, tokens, wants_all_logits=True, pages=list(reversed(range(pages_for(len(tokens))))))
+    sequence = placed(0, tokens, list(reversed(range(pages_for(len(tokens))))))
     stops = np.cumsum(chunks or [len(tokens)]).tolist()
     assert stops[-1] == len(tokens)
     spans = zip([0, *stops], stops, strict=False)

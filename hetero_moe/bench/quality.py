@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hetero_moe.cache.sequence import Sequence
-from hetero_moe.devices.ops import pages_for
 from hetero_moe.engine.scheduler import Chunk
 from hetero_moe.engine.worker import Worker
 from hetero_moe.errors import InputError
@@ -29,11 +28,15 @@ def scored_rows(length: int) -> int:
 def score(worker: Worker, tokens: list[int]) -> Floats:
     """The log-probabilities after each token of the second half, but for the last."""
     worker.limits.check_ids("the text", tokens)
-    sequence = Sequence(0, tokens, pages=list(range(pages_for(len(tokens)))))
+    sequence, cache = Sequence(0, tokens), worker.new_cache_manager()
+    cache.reserve(sequence)
 
     def run(start: int, stop: int) -> Iterator[Floats]:
         for first in range(start, stop, _STEP_TOKENS):
-            yield worker.runner.run([Chunk(sequence, first, min(first + _STEP_TOKENS, stop))]).logits
+            chunk = Chunk(sequence, first, min(first + _STEP_TOKENS, stop))
+            cache.prepare(sequence, chunk.stop)
+            yield worker.runner.run([chunk]).logits
+            cache.commit(sequence, chunk.stop)
 
     half = len(tokens) // 2
     for _ in run(0, half):

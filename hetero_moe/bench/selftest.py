@@ -17,9 +17,9 @@ from hetero_moe.bench.synthetic import LinearForm, RandomWeights, small_model
 from hetero_moe.cache.memory import CacheMemory, CacheSizes
 from hetero_moe.cache.sequence import StateSlots
 from hetero_moe.devices.device import Device, Forward
-from hetero_moe.devices.ops import PAGE_SIZE, HostStep, Routing, Step, Swiglu
+from hetero_moe.devices.ops import PAGE_SIZE, HostStep, KvLayout, Routing, Step, Swiglu
 from hetero_moe.engine.loading import load_model, new_loader
-from hetero_moe.engine.steps import Run, build_step
+from hetero_moe.engine.steps import Run, WindowPages, build_step
 from hetero_moe.experts.select import experts_for
 from hetero_moe.models.decoder import build_block
 from hetero_moe.models.hf_config import parse_config
@@ -33,7 +33,7 @@ from hetero_moe.weights.weight import Weight
 # Relative error of a row. bfloat16 and int8 activations cost up to 2%; a wrong op gives tens of percent.
 TOLERANCE = 0.05
 _PAGES, _VOCABULARY, _WIDTH, _HEAD_DIM = 5, 512, 256, 128
-_SIZES = CacheSizes(_PAGES, state_slots=2, draft_logs=2)
+_SIZES = CacheSizes(_PAGES, state_slots=2, draft_logs=2, window_pages=_PAGES)
 _PREFILL_STEPS = 2
 _SOFTMAX = Routing(k=8, sigmoid=False, groups=1, kept_groups=1, group_votes=1, normalize=True, factor=1)
 _GROUPED = Routing(k=8, sigmoid=True, groups=8, kept_groups=4, group_votes=2, normalize=True, factor=1)
@@ -50,7 +50,8 @@ def _steps(full_pages: int = 1) -> Iterator[HostStep]:
     pages = [[3, 0, 4][: full_pages + 1], [2]]
 
     def run(sequence: int, start: int, stop: int) -> Run:
-        return Run(tokens[sequence][start:stop], start, pages[sequence], stop - start, state=StateSlots(sequence))
+        own = tokens[sequence][start:stop], start, pages[sequence], stop - start
+        return Run(*own, state=StateSlots(sequence), window=WindowPages(0, pages[sequence]))
 
     yield build_step([run(0, 0, end - 28), run(1, 0, 30)])
     yield build_step([run(1, 30, 31), run(0, end - 28, end - 2)])
@@ -114,6 +115,20 @@ class _Parts:
         frequencies = np.geomspace(1, 1e-4, _HEAD_DIM // 2, dtype=np.float32)
         angles = self.ops.load_rotary(frequencies, 1, _PAGES * PAGE_SIZE)
         return lambda x, step: self.ops.rotate(x, angles(step.positions), _HEAD_DIM)
+
+    def indexer(self) -> Op:
+        """Its operands are rows of the embedding, which are exact on any device, so rounding seldom sways a choice."""
+        index_keys = self.device.new_kv_cache(KvLayout(1, _HEAD_DIM, 0), _PAGES)
+        cache = self.device.new_kv_cache(KvLayout(1, _HEAD_DIM, _HEAD_DIM, is_sparse=True), _PAGES)
+        indexer, attention = self.ops.load_indexer(index_keys, 2, 12), self.ops.load_attention(cache, 2, 0.01)
+
+        def run(x: Any, step: Step[Any]) -> Any:
+            keys, values = self.ops.split(x, [_HEAD_DIM, _HEAD_DIM])
+            indexer.store(values, step)
+            attention.store(keys, values, step)
+            return attention.attend(x, step, indexer.choose(x, self.ops.split(x, [2, _WIDTH - 2])[0], step))
+
+        return run
 
     def router(self, rule: Routing, experts: int) -> Callable[[Any], tuple[Any, Any]]:
         logits = self.ops.load_linear(self.weight(Role.ROUTER, experts, _WIDTH))
@@ -205,7 +220,9 @@ def checks() -> Iterator[Check]:
     yield _routed_check("streamed experts", partial(_Parts.experts, streams=True), needs_card=True)
     for sample, config in SAMPLES.items():
         for mixer in dict.fromkeys(layer.mixer for layer in parse_config(config, Path(sample)).layers):
-            yield _op_check(f"{sample}'s {mixer.title}", partial(_Parts.block, block=mixer), is_long=True)
+            name = f"{sample}'s {mixer.title}" + (" in a window" if any(each.window for each in mixer.caches()) else "")
+            yield _op_check(name, partial(_Parts.block, block=mixer), is_long=True)
+    yield _routed_check("indexer", _Parts.indexer, is_long=True)
     for mode in ("eager", "captured"):
         for sample in SAMPLES:
             build = partial(_Parts.model, sample=sample)

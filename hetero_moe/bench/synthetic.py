@@ -1,5 +1,6 @@
 """Models with random weights, made in memory, for checks that have nothing to download."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -36,8 +37,14 @@ class RandomWeights:
 
     def weight(self, param: Param, form: LinearForm = "float") -> Weight:
         """`form` applies to linear layers. Experts are Q4_K."""
+        tensors = self._tensors(param, form)
+        if param.needs_bias:
+            tensors["bias"] = self._tensors(replace(param, role=Role.VECTOR, shape=param.bias_shape), form)["weight"]
+        return Weight(param, tensors)
+
+    def _tensors(self, param: Param, form: LinearForm) -> Parts:
         if param.role is Role.EXPERTS:
-            return Weight(param, {"weight": self._experts(param)})
+            return {"weight": self._experts(param)}
         values = self._rng.standard_normal(param.shape, np.float32)
         if param.role is Role.NORM:
             values /= 8
@@ -50,8 +57,8 @@ class RandomWeights:
             values /= param.shape[-1] ** 0.5
         tensor = from_array(decode("BF16", to_bfloat16(values)), param.name)  # exact in any device's floats
         if param.role is not Role.LINEAR or form == "float":
-            return Weight(param, {"weight": tensor})
-        return Weight(param, _static_w8a8(tensor) if form == "static" else to_w8a8(tensor))
+            return {"weight": tensor}
+        return _static_w8a8(tensor) if form == "static" else to_w8a8(tensor)
 
     def _experts(self, param: Param) -> Tensor:
         """Their rows are drawn from a few thousand: as distinct as their own would be, and far quicker to make."""

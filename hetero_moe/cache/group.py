@@ -46,6 +46,15 @@ class Group(ABC):
     def reserve(self, sequence: Sequence, hit: int) -> None:
         """Gives the sequence what is cached up to the hit, and room for the rest of its tokens."""
 
+    def note_branch(self, sequence: Sequence, point: int) -> None:  # noqa: B027
+        """Another prompt has parted from this one there, so more may."""
+
+    def prepare(self, sequence: Sequence, stop: int) -> None:  # noqa: B027
+        """Before a step that will take the sequence to `stop`, and perhaps on through drafts."""
+
+    def abandon_step(self, sequence: Sequence) -> None:  # noqa: B027
+        """In place of `commit`, after a step that will be run again."""
+
     @abstractmethod
     def commit(self, sequence: Sequence, stop: int) -> None:
         """The tokens before `stop` are final, and may be offered to other sequences. What the step computed beyond

@@ -6,15 +6,16 @@ from hetero_moe.cache.group import Group
 from hetero_moe.cache.paged import PagedGroup
 from hetero_moe.cache.sequence import Priority, Sequence
 from hetero_moe.cache.states import StateGroup
+from hetero_moe.cache.windows import WindowGroup
 from hetero_moe.devices.ops import PAGE_SIZE
 
 
 class CacheManager:
     """The scheduler reserves and releases, which is only bookkeeping. The engine does the rest."""
 
-    def __init__(self, paged: PagedGroup, states: StateGroup | None = None) -> None:
-        self.paged, self.states = paged, states
-        self._groups: list[Group] = [paged, states] if states else [paged]
+    def __init__(self, paged: PagedGroup, states: StateGroup | None = None, windows: WindowGroup | None = None) -> None:
+        self.paged, self.states, self.windows = paged, states, windows
+        self._groups: list[Group] = [group for group in (paged, states, windows) if group]
 
     def longest_hit(self, sequence: Sequence) -> int:
         """How many of its tokens need no computing: the longest hit that every group has."""
@@ -49,14 +50,16 @@ class CacheManager:
             sequence.computed = hit
             if 2 * sequence.reused > len(sequence.tokens):  # a conversation that goes on
                 sequence.priority = Priority.REUSED
-        if is_starting and self.states:  # the cached pages reach as far as an earlier prompt was the same
-            self.states.note_branch(sequence, self.paged.longest_stored(sequence, self._hit_limit(sequence)))
+        if is_starting and len(self._groups) > 1:  # the cached pages reach as far as an earlier prompt was the same
+            point = self.paged.longest_stored(sequence, self._hit_limit(sequence))
+            for group in self._groups:
+                group.note_branch(sequence, point)
         return True
 
     def prepare(self, sequence: Sequence, stop: int) -> None:
         """Before a step that will take the sequence to `stop`, and perhaps on through drafts."""
-        if self.states:
-            self.states.prepare(sequence, stop)
+        for group in self._groups:
+            group.prepare(sequence, stop)
 
     def commit(self, sequence: Sequence, stop: int) -> None:
         """After a step: the sequence's tokens before `stop`, accepted drafts included, are computed."""
@@ -66,8 +69,8 @@ class CacheManager:
 
     def abandon_step(self, sequence: Sequence) -> None:
         """In place of `commit`, after a step that will be run again."""
-        if self.states:
-            self.states.abandon_step(sequence)
+        for group in self._groups:
+            group.abandon_step(sequence)
 
     def release(self, sequence: Sequence) -> None:
         for group in self._groups:

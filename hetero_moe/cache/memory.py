@@ -8,24 +8,26 @@ from hetero_moe.devices.device import Device
 from hetero_moe.devices.ops import KvCache, KvLayout, StateCache, StateLayout
 from hetero_moe.weights.tensor import Bytes
 
-Unit = Literal["page", "state"]
+Unit = Literal["page", "window page", "state"]
 
 
 class CacheSizes(NamedTuple):
     pages: int
     state_slots: int = 1  # the running sequences' own, and the snapshots
     draft_logs: int = 0
+    window_pages: int = 0
 
 
 class CacheMemory:
     def __init__(self, device: Device[Any], sizes: CacheSizes) -> None:
         self._device, self._sizes = device, sizes
-        self._paged: list[KvCache] = []
+        self._paged: dict[Unit, list[KvCache]] = {"page": [], "window page": []}
         self._states: list[StateCache] = []
 
     def allocate_pages(self, layout: KvLayout) -> KvCache:
-        self._paged.append(self._device.new_kv_cache(layout, self._sizes.pages))
-        return self._paged[-1]
+        cache = self._device.new_kv_cache(layout, self._sizes.window_pages if layout.frees_pages else self._sizes.pages)
+        self._paged["window page" if layout.frees_pages else "page"].append(cache)
+        return cache
 
     def allocate_states(self, layout: StateLayout) -> StateCache:
         self._states.append(self._device.new_state_cache(layout, self._sizes.state_slots, self._sizes.draft_logs))
@@ -35,18 +37,18 @@ class CacheMemory:
         """Call it before any step has been run or captured."""
         if pages != self._sizes.pages:
             self._sizes = self._sizes._replace(pages=pages)
-            self._device.grow_kv_caches(self._paged, pages)
+            self._device.grow_kv_caches(self._paged["page"], pages)
 
     def read(self, unit: Unit, number: int) -> Bytes:
         """A copy of that page or slot of every layer's cache. Call it between steps."""
-        if unit == "page" and self._paged:
-            return self._device.read_page(self._paged, number)
+        if caches := self._paged.get(unit):
+            return self._device.read_page(caches, number)
         if unit == "state" and self._states:
             return self._device.read_state(self._states, number)
         return np.empty(0, np.uint8)  # a stage of a pipeline may have no layer of that kind
 
     def write(self, unit: Unit, number: int, data: Bytes) -> None:
-        if unit == "page" and self._paged:
-            self._device.write_page(self._paged, number, data)
+        if caches := self._paged.get(unit):
+            self._device.write_page(caches, number, data)
         elif unit == "state" and self._states:
             self._device.write_state(self._states, number, data)

@@ -91,7 +91,7 @@ class PagePool:
 
 
 class SnapshotPool(PagePool):
-    """Its pages are snapshots. Spare ones get the blank slots and a quarter of the pool, and beyond that go first."""
+    """Of snapshots or windows. Spare pages get the blank slots and a quarter of the pool, and beyond that go first."""
 
     @property
     def has_room_for_spare(self) -> bool:

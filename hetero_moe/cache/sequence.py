@@ -43,6 +43,7 @@ class Sequence:
     wants_all_logits: bool = False  # while its prompt is being scored
     computed: int = 0  # how many of the tokens are in the cache
     pages: list[int] = field(default_factory=list)
+    window_pages: dict[int, int] = field(default_factory=dict)  # by their indices, in the pool of the windows
     arrival: int = 0
     reused: int = 0  # how many of the computed tokens came from the prefix cache
     priority: Priority = Priority.ONE_OFF  # its pages get this when it ends

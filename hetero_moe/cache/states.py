@@ -68,7 +68,7 @@ class StateGroup(Group):
             sequence.state.accepted_drafts = 0
 
     def note_branch(self, sequence: Sequence, point: int) -> None:
-        """Another prompt has parted from this one there, so more may. It gets a snapshot, if it is still to come."""
+        """It gets a snapshot, if it is still to come."""
         if point > sequence.computed and self.pool.size:
             self._running[sequence].branches.add(point)
 

@@ -103,7 +103,7 @@ class UnitStore:
     def prefetch(self, keys: Iterable[bytes]) -> None:
         store = self._store
         on_disk = (name for key in keys if (name := self._name(key)) not in store.recent)
-        names = dict.fromkeys(itertools.islice(on_disk, max(1, PREFETCH_BYTES // self.entry_bytes)))
+        names = dict.fromkeys(itertools.islice(on_disk, max(1, PREFETCH_BYTES // max(1, self.entry_bytes))))
         for name in self._reads.keys() - names.keys():
             self._reads.pop(name).cancel()
         for name in names:

@@ -13,7 +13,7 @@ from hetero_moe.weights.files import SourceFile
 from hetero_moe.weights.formats.quantized import fp4, gptq_awq
 from hetero_moe.weights.formats.quantized.layers import Clues, normalize
 from hetero_moe.weights.params import Param, Role
-from hetero_moe.weights.tensor import Parts, Tensor, stacked
+from hetero_moe.weights.tensor import FLOAT_TYPES, Parts, Tensor, each_transposed, stacked
 from hetero_moe.weights.weight import Weight
 
 # A checkpoint with a vision tower nests its language model. Kimi's has this first, and Qwen's after "model.".
@@ -94,6 +94,13 @@ def take_inventory(folder: Path, tensors: Mapping[str, Tensor], spec: ModelSpec)
         inventory.modules[name] = normalize(
             parts, Clues(cols.get(_EXPERT_NUMBER.sub("{}", name)), declared_type, settings)
         )
+    for name in {each.hf_fused.name for each in params if each.hf_fused and each.hf_fused.is_transposed}:
+        if (
+            name in inventory
+            and (stack := inventory.modules[name]["weight"]).type in FLOAT_TYPES
+            and len(stack.shape) == 3
+        ):
+            inventory.modules[name]["weight"] = each_transposed(stack)
     return next((kind for kind, seen in clues.items() if seen), Kind.FLOAT), inventory
 
 
@@ -116,7 +123,7 @@ def open_hf(
 
 def _refuse_undeclared_biases(weights: list[Weight]) -> None:
     """transformers would ignore them. An exporter that shifts a norm adds biases that no config declares, though."""
-    if any(weight.param.role is Role.NORM and "bias" in weight.tensors for weight in weights):
+    if any(each.param.role is Role.NORM and "bias" in each.tensors and not each.param.needs_bias for each in weights):
         return
     for weight in weights:
         if (

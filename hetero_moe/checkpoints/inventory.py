@@ -11,7 +11,7 @@ from hetero_moe.errors import InputError
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.weights.files import SourceFile
 from hetero_moe.weights.params import Fused, Param
-from hetero_moe.weights.tensor import Parts, Tensor, leading_ranges, rows_of_each
+from hetero_moe.weights.tensor import Parts, Tensor, as_column, leading_ranges, rows_of_each
 from hetero_moe.weights.weight import Weight
 
 _LAYER = re.compile(r"(?:blk|model\.layers)\.([0-9]{1,6})\.")
@@ -88,6 +88,8 @@ class Inventory:
         by_name = {weight.param.name: weight for weight in weights}
         mtp_layers = range(spec.num_hidden_layers, spec.num_hidden_layers + spec.num_nextn_predict_layers)
         mtp = self.take_all(lambda name: layer_of(name) in mtp_layers)
+        unused = {name for param in spec.unused_params() for name in (param.name, param.hf_name)}
+        self.take_all(unused.__contains__)
         for tensor in self.take_all(lambda _: True).values():
             raise InputError(f"{tensor.origin} is not part of this architecture")
         return Checkpoint(kind, self.origin, files, spec, by_name, mtp)
@@ -97,6 +99,8 @@ def _rows_of_stack(tensor: Tensor, fused: Fused) -> Tensor:
     (rows,) = fused.rows
     if len(rows) == fused.total:
         return tensor
+    if tensor.shape[1:] == (fused.total,):  # a bias
+        tensor = replace(as_column(tensor), shape=(*tensor.shape, 1))
     if len(tensor.shape) == 3 and tensor.shape[1] == fused.total and 0 not in tensor.shape:
-        return rows_of_each(tensor, rows.start, len(rows))
+        return rows_of_each(tensor, rows)
     raise InputError(f"{tensor.origin} has the shape {tensor.shape}, but the model's config implies {fused.total} rows")

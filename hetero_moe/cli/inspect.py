@@ -38,7 +38,7 @@ def _rows(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     yield "architecture", f"{spec.model_type}, {spec.num_hidden_layers} layers, {billions:.2f} B parameters"
     for block, layers in spec.blocks().items():
         yield block.title, f"{block.describe()}; in {layers} layer(s)"
-    token_bytes = sum(layout.token_bytes() for layout in spec.caches())
+    token_bytes = sum(layout.token_bytes() for layout in spec.caches() if not layout.frees_pages)
     yield "context", f"{spec.max_model_len} tokens, at {token_bytes:,} bytes of cache each"
     if state_values := sum(layout.values for layout in spec.states()):
         yield "state", f"{4 * state_values / 1e6:,.1f} MB for each request"
@@ -58,7 +58,10 @@ def _notes(checkpoint: Checkpoint) -> Iterator[str]:
         yield "it is rotated (QuaRot)"
     if any(param.role is Role.NORM and param.name in weights for param in spec.adapter_params()):
         yield "its experts have norms of their own, to undo smoothing"
-    if any(weight.param.role is Role.NORM and "bias" in weight.tensors for weight in weights.values()):
+    if any(
+        each.param.role is Role.NORM and "bias" in each.tensors and not each.param.needs_bias
+        for each in weights.values()
+    ):
         yield "its norms have biases"
     if lacking := [param for param in spec.params() if param.hf_may_lack and param.name not in weights]:
         yield f"it lacks tensors such as {lacking[0].hf_name}, so it can be merged but not served"

@@ -142,8 +142,9 @@ def _memory_rows(plan: Plan) -> Iterator[Row]:
         yield "KV cache", f"{pool} on {plan.cache_budget.where}, at {size}; context {plan.max_model_len:,}"
     else:
         yield "KV cache", size
-    if state_bytes := footprint.state_bytes:
-        yield "snapshots", f"{plan.snapshots} of the recurrent state, at {state_bytes / 1e6:,.1f} MB each"
+    if footprint.snapshot_bytes:
+        kind = "recurrent state" if footprint.state_bytes else "sliding windows"
+        yield "snapshots", f"{plan.snapshots} of the {kind}, at {footprint.snapshot_bytes / 1e6:,.1f} MB each"
     if footprint.offload:
         tokens = plan.streamed_tokens
         streaming = f"steps of up to {tokens:,} tokens, where that is faster" if tokens else "off"

@@ -2,12 +2,13 @@
 
 import logging
 import platform
+import re
 from typing import Annotated, Any
 
 import typer
 
 from hetero_moe import __version__
-from hetero_moe.bench.selftest import TOLERANCE, checks, error_of, handoff_seconds
+from hetero_moe.bench.selftest import TOLERANCE, Check, checks, error_of, handoff_seconds
 from hetero_moe.bench.targets import Scale, check_targets
 from hetero_moe.cli.flags import with_flags
 from hetero_moe.devices.ascend.diagnosis import OPS_BY_CHECK
@@ -15,7 +16,7 @@ from hetero_moe.devices.cpu.device import CpuDevice
 from hetero_moe.devices.device import Device
 from hetero_moe.devices.faults import explained
 from hetero_moe.devices.select import open_device
-from hetero_moe.errors import DeviceError
+from hetero_moe.errors import DeviceError, InputError
 from hetero_moe.host.threads import start_kernels
 from hetero_moe.options import DeviceOptions
 
@@ -26,15 +27,26 @@ def selftest(
     targets: Annotated[
         bool, typer.Option("--targets", help="Instead, check a card's speed targets on layers of DeepSeek's size.")
     ] = False,
+    only: Annotated[str, typer.Option(help="Run only the checks whose names match this regular expression.")] = "",
 ) -> None:
-    """Check each op of the device, and some small models, against the CPU's scalar kernels."""
+    """Check each op of the device, and some small models, against the CPU's kernels."""
     tested = open_device(options)
     logging.getLogger("hetero_moe").setLevel(logging.WARNING)  # loading would write into the table
     print(f"hetero-moe {__version__}, Python {platform.python_version()}, {platform.machine()}\n{tested.describe()}\n")
     if targets:
         _check_targets(tested)
     else:
-        _check_ops(tested, options)
+        _check_ops(tested, options, _named(only))
+
+
+def _named(pattern: str) -> list[Check]:
+    try:
+        wanted = [check for check in checks() if re.search(pattern, check.name)]
+    except re.error as error:
+        raise InputError(f"--only: {error}") from None
+    if not wanted:
+        raise InputError(f"--only {pattern} matches no check's name")
+    return wanted
 
 
 def _check_targets(tested: Device[Any]) -> None:
@@ -48,14 +60,15 @@ def _check_targets(tested: Device[Any]) -> None:
     raise typer.Exit(misses > 0)
 
 
-def _check_ops(tested: Device[Any], options: DeviceOptions) -> None:
-    reference = CpuDevice(start_kernels(1, "scalar"))
-    print(f"{'check':26} {'error':>7}  result (up to {TOLERANCE:.0%} passes)")
+def _check_ops(tested: Device[Any], options: DeviceOptions, wanted: list[Check]) -> None:
+    # A card is held to the vector kernels, which are far quicker and have been held to the scalar ones at start.
+    reference = CpuDevice(tested.context if tested.card else start_kernels(1, "scalar"))
+    print(f"{'check':36} {'error':>7}  result (up to {TOLERANCE:.0%} passes)")
     failures = 0
-    for check in checks():
+    for check in wanted:
         if (check.needs_card and not tested.card) or (check.is_captured and not options.captures_graphs):
             continue
-        print(f"{check.name:26}", end=" ", flush=True)  # first, in case the process crashes
+        print(f"{check.name:36}", end=" ", flush=True)  # first, in case the process crashes
         try:
             error, reason = error_of(tested, reference, check), "it differs"
         except (RuntimeError, DeviceError) as fault:

@@ -37,7 +37,7 @@ def _weight(param: Param, type: str) -> Weight:
     if type == "NVFP4":
         tensors["weight_scale"] = Tensor("F32", (*param.shape[:-1], 1), param.name, _no_rows)
     if param.needs_bias:
-        tensors["bias"] = Tensor("BF16", param.shape[:1], param.name, _no_rows)
+        tensors["bias"] = Tensor("BF16", param.bias_shape, param.name, _no_rows)
     return Weight(param, tensors)
 
 

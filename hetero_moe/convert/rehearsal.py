@@ -24,6 +24,7 @@ from hetero_moe.weights.tensor import DTYPES, FLOAT_TYPES, Bytes, Parts, Tensor,
 from hetero_moe.weights.weight import Weight
 
 _EMBEDDING_RMS = 64  # a layer adds values of about 1
+_CLAMPED_EMBEDDING_RMS = 12  # if the last block cannot add as much
 _LAST_GAIN = 32  # of the last block's input. That block then outweighs the embedding, which would predict itself.
 _LEVELS_RMS = {"I8": 36, "NVFP4": 1}  # for the types whose rows have a scale of their own
 _LOGITS_RMS = 2
@@ -78,7 +79,7 @@ def _ends(real: Checkpoint) -> dict[str, Weight]:
     spec, type = real.spec, real.head.main.type
     if real.is_quantized and type in (*FLOAT_TYPES, *_LEVELS_RMS):
         type = "F16" if spec.hidden_size % 32 else "Q8_0"
-    rms = _EMBEDDING_RMS / spec.embedding_multiplier
+    rms = (_CLAMPED_EMBEDDING_RMS if spec.layers[-1].ffn.is_clamped else _EMBEDDING_RMS) / spec.embedding_multiplier
     table = random_tensor(type, real.head.main.shape, "token_embd", rms)
     ends = [each.param for each in real.weights.values() if each.param.role in (Role.EMBEDDING, Role.HEAD)]
     weights = {param.name: Weight(param, {"weight": table}, copy_of="token_embd") for param in ends}
@@ -99,7 +100,7 @@ def _tensors(param: Param, type: str, name: str, has_bias: bool) -> Parts:
         if type in _LEVELS_RMS:
             tensors["weight_scale"] = _constant((*param.shape[:-1], 1), name, rms / _LEVELS_RMS[type])
     if has_bias or param.needs_bias:
-        tensors["bias"] = _constant(param.shape if param.role.is_vector else param.shape[:-1], name, 1e-3)
+        tensors["bias"] = _constant(param.bias_shape, name, 1e-3)
     return tensors
 
 
@@ -119,4 +120,5 @@ def _router(routed: RoutedParams, type: str) -> Weight:
     def read(start: int, stop: int) -> Bytes:
         return (even.read(start, stop).view(np.float32) * lengths[start:stop]).astype(DTYPES[type]).view(np.uint8)
 
-    return Weight(param, {"weight": replace(even, type=type, read=read)})
+    bias = {"bias": _constant(param.bias_shape, param.name, 1e-3)} if param.needs_bias else {}
+    return Weight(param, {"weight": replace(even, type=type, read=read), **bias})

@@ -6,7 +6,8 @@ graph would miss, or look at a value in the middle of a step. Activations are [t
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
@@ -26,6 +27,11 @@ ZERO_STATE, NO_STATE = -1, -2  # in place of a slot
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
+
+
+def first_window_page(position: int, window: int) -> int:
+    """The index of the first page that a token at that position reads."""
+    return max(0, position + 1 - window) // PAGE_SIZE
 
 
 class Segment(NamedTuple):
@@ -63,13 +69,27 @@ class Step(Generic[T]):
     logit_rows: T  # [at least 1]: the tokens whose logits are wanted
     segments: T | None = None  # [segments, the fields of `Segment`], for a model with recurrent states
     hidden: T | None = None  # [tokens, hidden size]: their states, from the previous stage or for the MTP layer
-    source: "HostStep | None" = None  # on a card: the step on the host that it is a copy of
+    # For a model whose windows free their pages. Each sequence's table starts at the first page that it still holds,
+    # and its length counts from there.
+    window_slots: T | None = None
+    window_lengths: T | None = None
+    window_pages: T | None = None
 
+    source: "HostStep | None" = None  # on a card: the step on the host that it is a copy of
+    is_windowed: bool = False  # it is another step's `windowed`
     greedy_among: int = 0  # if set, a card returns no logits, but each row's best token of the first so many, or NaN
 
     def arrays(self) -> dict[str, T]:
-        fields = vars(self).items()
-        return {name: each for name, each in fields if each is not None and name not in ("source", "greedy_among")}
+        names = [each.name for each in fields(self) if each.name not in ("source", "is_windowed", "greedy_among")]
+        return {name: array for name in names if (array := getattr(self, name)) is not None}
+
+    @cached_property
+    def windowed(self) -> "Step[T]":
+        """The step as the windows' caches see it."""
+        slots, lengths, pages = self.window_slots, self.window_lengths, self.window_pages
+        assert slots is not None and lengths is not None and pages is not None
+        source = self.source and self.source.windowed
+        return replace(self, slots=slots, lengths=lengths, pages=pages, source=source, is_windowed=True)
 
     @property
     def on_host(self) -> "HostStep":
@@ -87,13 +107,20 @@ class KvLayout:
 
     heads: int
     key_dim: int
-    value_dim: int
+    value_dim: int  # 0 in an indexer's cache
     is_latent: bool = False  # a value is the start of its key, and is not stored again
     is_replicated: bool = False  # all ranks of a stage hold the same
+    is_sparse: bool = False  # a token reads only the rows that an indexer has chosen
+    window: int = 0  # if set, a token reads only so many positions, its own included
+    frees_pages: bool = False  # those that have left the window. They come from a pool of their own.
+
+    def step_for(self, step: Step[T]) -> Step[T]:
+        """The step with this cache's tables."""
+        return step.windowed if self.frees_pages else step
 
     def token_bytes(self, min_head_dim: int = 0) -> int:
         """`min_head_dim` is the width to which a device pads narrower heads."""
-        if self.is_latent:
+        if self.is_latent or not self.value_dim:
             return 2 * self.heads * self.key_dim
         return 2 * self.heads * (max(self.key_dim, min_head_dim) + max(self.value_dim, min_head_dim))
 
@@ -184,7 +211,28 @@ class Attention(ABC, Generic[T]):
         """A latent cache ignores the values."""
 
     @abstractmethod
-    def attend(self, queries: T, step: Step[T]) -> T: ...
+    def attend(self, queries: T, step: Step[T], chosen: T | None = None) -> T:
+        """With an indexer's choices, each token attends only to those."""
+
+    @abstractmethod
+    def attend_in_part(self, queries: T, step: Step[T], chosen: T | None = None) -> "Attended[T]":
+        """Like `attend`, for `load_attention_merge`."""
+
+
+class Attended(NamedTuple, Generic[T]):
+    values: T
+    logs: T  # [tokens, heads] in float32: the logarithm of the sum that each softmax has divided by
+
+
+class Indexer(ABC, Generic[T]):
+    """Chooses the positions that each token attends to. kernels/ops/indexer.h gives the arithmetic."""
+
+    @abstractmethod
+    def store(self, keys: T, step: Step[T]) -> None: ...
+
+    @abstractmethod
+    def choose(self, queries: T, weights: T | None, step: Step[T]) -> T:
+        """The result is only for attention's `chosen`."""
 
 
 class LatentCore(ABC, Generic[T]):
@@ -195,7 +243,7 @@ class LatentCore(ABC, Generic[T]):
         """`compressed` is the latent, followed by the RoPE key."""
 
     @abstractmethod
-    def attend(self, queries: T, angles: T, step: Step[T]) -> T:
+    def attend(self, queries: T, angles: T, step: Step[T], chosen: T | None) -> T:
         """Each head of the queries has its no-RoPE part, and then its RoPE part."""
 
 
@@ -292,6 +340,14 @@ class Ops(ABC, Generic[T]):
     def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attention[T]:
         """For so many query heads."""
 
+    @abstractmethod
+    def load_attention_merge(self, sinks: Floats) -> Callable[[Sequence[Attended[T]]], T]:
+        """Joins attention over different keys into one softmax, in which each head's sink is a score with no value."""
+
+    @abstractmethod
+    def load_indexer(self, cache: KvCache, heads: int, budget: int) -> Indexer[T]:
+        """It chooses `budget` rows of its cache."""
+
     def load_fused_latent_attention(self, cache: KvCache, weights: LatentWeights, scale: float) -> LatentCore[T] | None:
         """A card's own form of models/layers/mla.py, if it has one for these sizes."""
         return None
@@ -328,6 +384,10 @@ class Ops(ABC, Generic[T]):
     @abstractmethod
     def sigmoid_gate(self, x: T, gate: T) -> T:
         """x times the sigmoid of `gate`, which has one value for each of x's, or one for each row."""
+
+    @abstractmethod
+    def center(self, x: T) -> T:
+        """Subtracts each row's mean. An RMS norm of that is a layer norm."""
 
     @abstractmethod
     def add(self, a: T, b: T) -> T: ...

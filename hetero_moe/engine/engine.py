@@ -5,10 +5,7 @@ import time
 import weakref
 from collections.abc import Callable
 
-from hetero_moe.cache.manager import CacheManager
-from hetero_moe.cache.paged import PagedGroup
 from hetero_moe.cache.sequence import Priority, Sequence
-from hetero_moe.cache.states import StateGroup
 from hetero_moe.devices.device import AbandonedStepError
 from hetero_moe.engine.generation import Generation, Turn, sample_step
 from hetero_moe.engine.giving_way import giving_way
@@ -30,14 +27,6 @@ _WAIT_S = 0.001  # when every running request waits for the disk or for its gram
 Arrivals = Callable[[], list[Request]]  # the requests that have come during a step, and are yet to be added
 
 
-def _cache_manager(worker: Worker) -> CacheManager:
-    options, plan, store = worker.config.options, worker.plan, worker.store
-    paged = PagedGroup(plan.pages, options.enable_prefix_caching, store.of("page") if store else None)
-    if not worker.runner.has_states:
-        return CacheManager(paged)
-    return CacheManager(paged, StateGroup(options.max_num_seqs, plan.snapshots, store.of("state") if store else None))
-
-
 class Engine:
     def __init__(self, worker: Worker, grammars: Callable[[], GrammarCompiler] | None = None) -> None:
         """`grammars` is called for each request that has one. The engine closes the worker's ranks and store."""
@@ -47,7 +36,7 @@ class Engine:
         for resource in (worker.ranks, worker.store):
             if resource:
                 weakref.finalize(self, resource.close)
-        self.cache = _cache_manager(worker)
+        self.cache = worker.new_cache_manager()
         self.scheduler = Scheduler(self.cache, worker.step_limits)
         self.speculator = Speculator(options.speculation, self.runner, worker.step_limits.max_pages)
         log.info("speculation: %s", " and ".join(self.speculator.sources) or "off")

@@ -13,7 +13,7 @@ from hetero_moe.devices.device import Device, Forward
 from hetero_moe.devices.ops import PAGE_SIZE, ZERO_STATE, HostStep, T, pages_for
 from hetero_moe.engine.loading import LoadedModel
 from hetero_moe.engine.scheduler import Chunk
-from hetero_moe.engine.steps import Run, build_step
+from hetero_moe.engine.steps import Run, WindowPages, build_step
 from hetero_moe.placement.parallel import ALONE
 from hetero_moe.weights.tensor import Bytes, Floats
 
@@ -57,18 +57,22 @@ class Runner(Generic[T]):
         self._parallel = parallel = ranks.group.parallel if ranks else ALONE
         self.has_states = spec.has_states
         # So many ranks in a row hold the same pages, and only the first of them is asked for one.
-        self._copies = {"page": parallel.tensor if spec.has_replicated_pages else 1, "state": 1}
+        copies = parallel.tensor if spec.has_replicated_pages else 1
+        self._copies = {"page": copies, "window page": copies, "state": 1}
 
-        def example(with_hidden: bool, with_states: bool, size: int) -> HostStep:
-            pages = [0] * pages_for(model.max_model_len)
-            state = StateSlots(resumes_from=ZERO_STATE) if with_states else None
-            runs = [Run([0], row % PAGE_SIZE, pages, state=state) for row in range(size)]
-            return build_step(runs, np.zeros((size, spec.hidden_size), np.float32) if with_hidden else None)
+        def example(is_mtp: bool, size: int) -> HostStep:
+            run = Run([0], 0, [0] * pages_for(model.max_model_len))
+            if spec.has_states and not is_mtp:
+                run = run._replace(state=StateSlots(resumes_from=ZERO_STATE))
+            if spec.freed_window and not is_mtp:
+                run = run._replace(window=WindowPages(0, [0] * (pages_for(spec.freed_window) + 1)))
+            hidden = np.zeros((size, spec.hidden_size), np.float32) if is_mtp or parallel.stage else None
+            return build_step([run._replace(start=row % PAGE_SIZE) for row in range(size)], hidden)
 
-        self._main = _Graphs(model.device, model.decoder, graphs, partial(example, parallel.stage > 0, self.has_states))
+        self._main = _Graphs(model.device, model.decoder, graphs, partial(example, False))
         self._mtp = None
         if spec.runs_mtp:
-            self._mtp = _Graphs(model.device, model.decoder.predict, graphs, partial(example, True, False))
+            self._mtp = _Graphs(model.device, model.decoder.predict, graphs, partial(example, True))
 
     @property
     def runs_mtp(self) -> bool:
@@ -76,7 +80,7 @@ class Runner(Generic[T]):
 
     def run(self, chunks: list[Chunk], is_greedy: bool = False) -> Results:
         """`is_greedy` says that only each row's best token is wanted."""
-        step = build_step([Run.of(chunk, self.has_states) for chunk in chunks])
+        step = build_step([Run.of(chunk, self.has_states, self._spec.freed_window) for chunk in chunks])
         logits, *states = self._on_every_rank(self._run, self._greedily(step) if is_greedy else step)
         return Results(logits[:, : self._spec.vocab_size], *states)
 
@@ -102,8 +106,14 @@ class Runner(Generic[T]):
 
     def clear_pages(self, failed: Chunk) -> None:
         """Zeroes the pages that it wrote to. On a card, NaN even in a masked position would fail their next user."""
-        for page in failed.sequence.pages[failed.start // PAGE_SIZE : pages_for(failed.start + failed.size)]:
-            self.write_cache("page", page, [np.zeros_like(part) for part in self.read_cache("page", page)])
+        sequence = failed.sequence
+        for index in range(failed.start // PAGE_SIZE, pages_for(failed.start + failed.size)):
+            self._clear("page", sequence.pages[index])
+            if index in sequence.window_pages:
+                self._clear("window page", sequence.window_pages[index])
+
+    def _clear(self, unit: Unit, page: int) -> None:
+        self.write_cache(unit, page, [np.zeros_like(part) for part in self.read_cache(unit, page)])
 
     def follow(self) -> Any:
         """Repeats rank 0's calls until it calls `release_followers`, and returns the result that it gives there."""

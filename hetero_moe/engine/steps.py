@@ -1,14 +1,30 @@
 """From runs of tokens to the flat arrays that a device takes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from hetero_moe.cache.sequence import StateSlots
-from hetero_moe.devices.ops import MAX_DECODE_QUERIES, NO_STATE, PAGE_SIZE, ZERO_STATE, HostStep, Segment, Step
+from hetero_moe.devices.ops import (
+    MAX_DECODE_QUERIES,
+    NO_STATE,
+    PAGE_SIZE,
+    ZERO_STATE,
+    HostStep,
+    Segment,
+    Step,
+    first_window_page,
+    pages_for,
+)
 from hetero_moe.engine.scheduler import Chunk
 from hetero_moe.weights.tensor import Floats
+
+
+class WindowPages(NamedTuple):
+    first: int  # the index of the first of them in its sequence
+    pages: list[int]
 
 
 class Run(NamedTuple):
@@ -20,15 +36,31 @@ class Run(NamedTuple):
     logit_rows: int = 1  # how many of the last ones need logits
     is_decode: bool = False  # it is one token and its drafts
     state: StateSlots | None = None  # if the layers that will run have recurrent states
+    window: WindowPages | None = None  # if they have windows that free their pages
 
     @classmethod
-    def of(cls, chunk: Chunk, has_states: bool) -> Self:
+    def of(cls, chunk: Chunk, has_states: bool, window: int = 0) -> Self:
         tokens = [*chunk.sequence.tokens[chunk.start : chunk.stop], *chunk.drafts]
         state = chunk.sequence.state if has_states else None
-        return cls(tokens, chunk.start, chunk.sequence.pages, chunk.logit_rows, chunk.is_decode, state)
+        indices = range(first_window_page(chunk.start, window), pages_for(chunk.start + len(tokens)))
+        held = WindowPages(indices.start, [chunk.sequence.window_pages[at] for at in indices]) if window else None
+        return cls(tokens, chunk.start, chunk.sequence.pages, chunk.logit_rows, chunk.is_decode, state, held)
+
+    def in_window(self) -> Self:
+        """As if its sequence began with the first page that the window holds."""
+        assert self.window
+        return self._replace(start=self.start - self.window.first * PAGE_SIZE, pages=self.window.pages, state=None)
 
 
 def build_step(runs: list[Run], hidden: Floats | None = None) -> HostStep:
+    step = _arrays(runs, hidden)
+    if not runs[0].window:
+        return step
+    own = _arrays([run.in_window() for run in runs], None)
+    return replace(step, window_slots=own.slots, window_lengths=own.lengths, window_pages=own.pages)
+
+
+def _arrays(runs: list[Run], hidden: Floats | None) -> HostStep:
     tokens: list[int] = []
     positions: list[int] = []
     slots: list[int] = []

@@ -7,8 +7,12 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from hetero_moe.cache.memory import CacheSizes
-from hetero_moe.cache.store import PrefixStore
+from hetero_moe.cache.manager import CacheManager
+from hetero_moe.cache.memory import CacheSizes, Unit
+from hetero_moe.cache.paged import PagedGroup
+from hetero_moe.cache.states import StateGroup
+from hetero_moe.cache.store import PrefixStore, UnitStore
+from hetero_moe.cache.windows import WindowGroup
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.checkpoints.mtp import for_speculation
 from hetero_moe.checkpoints.sharding import shard, warn_of_widening
@@ -34,6 +38,7 @@ from hetero_moe.planning.footprint import host_weights
 from hetero_moe.planning.machine import this_machine
 from hetero_moe.planning.plan import Plan, make_plan
 from hetero_moe.planning.remedies import Planner
+from hetero_moe.planning.sizing import count_window_pages
 from hetero_moe.progress import Progress
 from hetero_moe.weights.files import drop_from_page_cache
 from hetero_moe.weights.weight import sizes_by_type
@@ -66,6 +71,22 @@ class Worker:
     @property
     def limits(self) -> Limits:
         return Limits(self.plan.checkpoint.spec.vocab_size, self.plan.max_model_len)
+
+    def new_cache_manager(self) -> CacheManager:
+        """It takes all of the caches to be empty."""
+        options, plan, spec = self.config.options, self.plan, self.plan.checkpoint.spec
+
+        def store_of(unit: Unit) -> UnitStore | None:
+            return self.store.of(unit) if self.store else None
+
+        paged = PagedGroup(plan.pages, options.enable_prefix_caching, store_of("page"))
+        states = windows = None
+        if spec.has_states:
+            states = StateGroup(options.max_num_seqs, plan.snapshots, store_of("state"))
+        if window := spec.freed_window:
+            pages = count_window_pages(options, window, plan.snapshots, plan.card is not None)
+            windows = WindowGroup(window, pages, options.enable_prefix_caching, store_of("window page"))
+        return CacheManager(paged, states, windows)
 
 
 def describe_failure(error: Exception) -> str:
@@ -214,7 +235,8 @@ class _Startup:
         group = self.ranks.group if self.ranks else None
         options = self.config.options
         pages = 1 if plan.streamed_tokens else plan.pages
-        sizes = CacheSizes(pages, options.max_num_seqs + plan.snapshots, options.draft_logs)
+        window_pages = count_window_pages(options, part.spec.freed_window, plan.snapshots, plan.card is not None)
+        sizes = CacheSizes(pages, options.max_num_seqs + plan.snapshots, options.draft_logs, window_pages)
         try:
             model = load_model(experts, part, sizes, max(longest, plan.max_model_len), group, progress)
         finally:  # a damaged shard is also the likeliest cause of any other complaint about the weights

@@ -13,6 +13,7 @@ from hetero_moe.models.layers.gated_delta import read_delta_or_attention
 from hetero_moe.models.layers.gqa import GroupedQueryAttention
 from hetero_moe.models.layers.mla import LatentAttention
 from hetero_moe.models.layers.moe import MoeNames, read_moe_or_mlp
+from hetero_moe.models.layers.sparse_mla import SparseLatentAttention
 from hetero_moe.models.residuals import PreNorm
 from hetero_moe.models.spec import Layer, ModelKeys, ModelSpec
 
@@ -38,10 +39,13 @@ _COMMON = (
 _GQA = (*_COMMON, "num_key_value_heads", "head_dim")
 _MLA = (*_COMMON, "attention_bias", "kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 _WINDOW = ("use_sliding_window", "sliding_window")
+_LAYERED_WINDOW = (*_WINDOW, "layer_types", "max_window_layers")
 _MOE = ("num_experts", "num_experts_per_tok")
 _QWEN_MOE = (*_MOE, "moe_intermediate_size", "norm_topk_prob", "decoder_sparse_step", "mlp_only_layers")
 _GROUPED_MOE = (*_MOE, "moe_intermediate_size", "n_shared_experts", "n_group", "topk_group", "routed_scaling_factor")
 _DEEPSEEK_MOE = (*_GROUPED_MOE, "first_k_dense_replace")
+_INDEXER = ("index_n_heads", "index_head_dim", "index_topk")
+_SHARED_INDEXERS = ("indexer_types", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset")
 _MULTIPLIERS = ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
 
 _HYBRID = (
@@ -66,6 +70,14 @@ _DEEPSEEK_V3 = Family(
     defaults={"norm_topk_prob": True, "rope_interleave": True},
 )
 
+_DEEPSEEK_V32 = Family(
+    SparseLatentAttention.read,
+    keys=(*_MLA, *_DEEPSEEK_MOE, "norm_topk_prob", "mlp_layer_types", "layer_types", *_INDEXER),
+    fixed={**_DEEPSEEK_V3.fixed, "rope_interleave": True},
+    defaults={"norm_topk_prob": True},
+)
+_GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
+
 _QWEN_SHARED_EXPERT = {"gated_shared_expert": True, "moe_names": MoeNames(shared="mlp.shared_expert")}
 _QWEN_HYBRID = {"use_qk_norm": True, "attn_output_gate": True, "norms_add_one": True}
 _HYBRID_DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25}
@@ -78,6 +90,34 @@ FAMILIES = {
     ),
     "deepseek_v3": _DEEPSEEK_V3,
     "kimi_k2": replace(_DEEPSEEK_V3, transformers_type="deepseek_v3"),
+    "deepseek_v32": _DEEPSEEK_V32,
+    "glm_moe_dsa": replace(
+        _DEEPSEEK_V32,
+        keys=(*_DEEPSEEK_V32.keys, *_SHARED_INDEXERS),
+        fixed={**_DEEPSEEK_V32.fixed, "indexer_rope_interleave": True},
+    ),
+    "gpt_oss": Family(
+        GroupedQueryAttention.read_with_window,
+        keys=(*_GQA, *_MOE, "attention_bias", "sliding_window", "layer_types", "swiglu_limit", "swiglu_alpha"),
+        fixed={
+            "use_sliding_window": True,
+            "window_rule": "even",
+            "has_sinks": True,
+            "norm_topk_prob": True,
+            "has_expert_biases": True,
+            "swiglu_up_offset": 1,
+            "moe_names": MoeNames(router="mlp.router", interleaves_stack=True),
+        },
+        defaults={
+            "attention_bias": True,
+            "head_dim": 64,
+            "sliding_window": 128,
+            "swiglu_limit": 7,
+            "swiglu_alpha": 1.702,
+            "rope_theta": 150000,
+            "rope_parameters": _GPT_OSS_ROPE,
+        },
+    ),
     "glm4_moe": Family(
         GroupedQueryAttention.read,
         keys=(*_GQA, *_DEEPSEEK_MOE, "norm_topk_prob", "attention_bias", "use_qk_norm", "partial_rotary_factor"),
@@ -103,22 +143,26 @@ FAMILIES = {
         defaults={"rope_theta": 5e6, "head_dim": 128},
     ),
     "qwen2": Family(
-        GroupedQueryAttention.read, keys=(*_GQA, *_WINDOW), fixed={"attention_bias": True, "biases_output": False}
+        GroupedQueryAttention.read_with_window,
+        keys=(*_GQA, *_LAYERED_WINDOW),
+        fixed={"attention_bias": True, "biases_output": False, "window_rule": "late"},
     ),
     "qwen2_moe": Family(
-        GroupedQueryAttention.read,
-        keys=(*_GQA, *_WINDOW, *_QWEN_MOE, "attention_bias", "shared_expert_intermediate_size"),
-        fixed={**_QWEN_SHARED_EXPERT, "biases_output": False},
+        GroupedQueryAttention.read_with_window,
+        keys=(*_GQA, *_LAYERED_WINDOW, *_QWEN_MOE, "attention_bias", "shared_expert_intermediate_size"),
+        fixed={**_QWEN_SHARED_EXPERT, "biases_output": False, "window_rule": "early and even"},
         defaults={"attention_bias": True},
     ),
     "qwen3": Family(
-        GroupedQueryAttention.read,
-        keys=(*_GQA, *_WINDOW, "attention_bias"),
-        fixed={"use_qk_norm": True},
+        GroupedQueryAttention.read_with_window,
+        keys=(*_GQA, *_LAYERED_WINDOW, "attention_bias"),
+        fixed={"use_qk_norm": True, "window_rule": "late"},
         defaults={"head_dim": 128},
     ),
     "qwen3_moe": Family(
-        GroupedQueryAttention.read, keys=(*_GQA, *_WINDOW, *_QWEN_MOE, "attention_bias"), fixed={"use_qk_norm": True}
+        GroupedQueryAttention.read_with_window,
+        keys=(*_GQA, *_WINDOW, *_QWEN_MOE, "attention_bias"),
+        fixed={"use_qk_norm": True},
     ),
     "qwen3_next": Family(
         read_delta_or_attention,
@@ -144,7 +188,7 @@ FAMILIES = {
         GroupedQueryAttention.read, keys=(*_GQA, "attention_bias", "mlp_bias"), fixed={"gguf_interleaves_rope": True}
     ),
     "mixtral": Family(
-        GroupedQueryAttention.read,
+        GroupedQueryAttention.read_with_window,
         keys=(*_GQA, *_MOE, "sliding_window"),
         fixed={
             "norm_topk_prob": True,
@@ -184,6 +228,7 @@ def build_spec(config: Config, origin: Path) -> ModelSpec:
         layers=layers,
         mtp_layer=mtp_layer,
         has_states=any(block.states() for block in blocks),
+        freed_window=max((each.window for block in blocks for each in block.caches() if each.frees_pages), default=0),
         has_replicated_pages=all(layout.is_replicated for block in blocks for layout in block.caches()),
     )
 

@@ -29,6 +29,9 @@ _KEYS = {
     "attention.scale": "attention_multiplier",
     "attention.q_lora_rank": "q_lora_rank",
     "attention.kv_lora_rank": "kv_lora_rank",
+    "attention.indexer.head_count": "index_n_heads",
+    "attention.indexer.key_length": "index_head_dim",
+    "attention.indexer.top_k": "index_topk",
     "leading_dense_block_count": "first_k_dense_replace",
     "expert_count": "num_experts",
     "expert_used_count": "num_experts_per_tok",
@@ -152,6 +155,29 @@ def _deepseek(keys: _Metadata, raw: dict[str, Any]) -> None:
         log.warning("%s records no expert groups; routing among %d of %d, as DeepSeek does", keys.origin, kept, groups)
 
 
+def _deepseek_v32(keys: _Metadata, raw: dict[str, Any]) -> None:
+    _deepseek(keys, raw)
+    raw["model_type"] = "deepseek_v32"
+
+
+def _glm_dsa(keys: _Metadata, raw: dict[str, Any]) -> None:
+    raw["n_group"] = raw["n_group"] or 1
+    _deepseek(keys, raw)
+    raw["model_type"] = "glm_moe_dsa"
+    if (has_indexer := keys.get("attention.indexer.types")) is not None:
+        raw["indexer_types"] = np.where(np.ravel(has_indexer), "full", "shared").tolist()
+    elif (raw["max_position_embeddings"] or 0) >= 1 << 20:  # an early file of GLM-5.2, which its context gives away
+        raw |= {"index_topk_freq": 4, "index_skip_topk_offset": 3}
+
+
+def _gpt_oss(keys: _Metadata, raw: dict[str, Any]) -> None:
+    keys.require("attention.sliding_window_pattern", 2)
+    keys.require("rope.freq_base_swa", raw["rope_parameters"]["rope_theta"])
+    raw |= {name: FAMILIES["gpt_oss"].defaults[name] for name in ("attention_bias", "swiglu_limit", "swiglu_alpha")}
+    raw["sliding_window"] = keys.number("attention.sliding_window")
+    raw["rope_parameters"]["truncate"] = bool(raw["rope_parameters"]["truncate"])  # early files do not record it
+
+
 def _partial_rotary(keys: _Metadata, raw: dict[str, Any]) -> None:
     if (rotated := keys.number("rope.dimension_count")) and raw["head_dim"]:
         raw["rope_parameters"]["partial_rotary_factor"] = rotated / raw["head_dim"]
@@ -201,6 +227,9 @@ def _llama(keys: _Metadata, raw: dict[str, Any]) -> None:
 # Each architecture's family, and what adds to the keys that all architectures share.
 _ARCHITECTURES: dict[str, tuple[str, Callable[[_Metadata, dict[str, Any]], None] | None]] = {
     "deepseek2": ("deepseek_v2", _deepseek),
+    "deepseek32": ("deepseek_v32", _deepseek_v32),
+    "glm-dsa": ("glm_moe_dsa", _glm_dsa),
+    "gpt-oss": ("gpt_oss", _gpt_oss),
     "glm4moe": ("glm4_moe", _glm4_moe),
     "minimax-m2": ("minimax_m2", _minimax_m2),
     "qwen2": ("qwen2", None),

@@ -30,7 +30,7 @@ _SIZES = {
     "v_head_dim", "num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size",
     "n_shared_experts", "first_k_dense_replace", "n_group", "topk_group", "routed_scaling_factor", "sliding_window",
     "linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim",
-    "linear_conv_kernel_dim",
+    "linear_conv_kernel_dim", "index_n_heads", "index_head_dim", "index_topk",
 }  # fmt: skip
 # Keys that change the arithmetic but no tensor's name or shape, so that nothing else would notice them. Each has the
 # value that asks for nothing, which holds unless a block of the model has read another.
@@ -38,8 +38,11 @@ _NEUTRAL: dict[str, Any] = {
     "attention_multiplier": None, "embedding_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1,
     "rope_interleave": False, "is_causal": True, "moe_layer_freq": 1, "per_layer_config": {},
 }  # fmt: skip
-# More such keys, which mean nothing to a model without experts.
-_ROUTING = ("scoring_func", "topk_method", "norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group")
+# More such keys, which mean nothing to a model without the block that has them.
+_OF_A_BLOCK = (
+    "scoring_func", "topk_method", "norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group", "swiglu_limit",
+    "swiglu_alpha", "indexer_rope_interleave",
+)  # fmt: skip
 _NEUTRAL_IN_ROPE = {"extrapolation_factor": 1, "apply_yarn_scaling": True, "llama_4_scaling_beta": 0}
 
 
@@ -89,6 +92,8 @@ def _language_model(raw: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _under_our_names(raw: Mapping[str, Any], origin: Path) -> dict[str, Any]:
     values = {key: value for key, value in raw.items() if key not in _SYNONYMS}
+    if values.get("rope_parameters") is None:
+        values.pop("rope_parameters", None)  # the family's default then holds
     for synonym, name in _SYNONYMS.items():
         if raw.get(synonym) is None:
             continue
@@ -147,13 +152,17 @@ def _unapplied(spec: ModelSpec, family: Family, given: Mapping[str, Any], rope: 
     """The keys that ask for other arithmetic than the model will do."""
     parts = [spec, spec.layers[0].residual, *spec.blocks()]
     in_effect = _NEUTRAL | {key: value for part in parts for key, value in part}
-    watched = [key for key in (*_NEUTRAL, *_ROUTING) if key in in_effect and key not in family.keys]
+    watched = [key for key in (*_NEUTRAL, *_OF_A_BLOCK) if key in in_effect and key not in family.keys]
     unapplied = {key: given[key] for key in watched if given.get(key) not in (None, in_effect[key])}
 
     in_rope = {"partial_rotary_factor": in_effect["rope_parameters"].partial_rotary_factor, **_NEUTRAL_IN_ROPE}
     unapplied |= {key: rope[key] for key, value in in_rope.items() if rope.get(key) not in (None, value)}
 
-    kinds = ["full_attention", "attention", *(["sliding_attention"] if in_effect.get("use_sliding_window") else [])]
+    kinds = [
+        "full_attention",
+        "attention",
+        *(["sliding_attention"] if family.fixed.get("use_sliding_window") or in_effect.get("window") else []),
+    ]
     layer_types = [] if "layer_types" in family.keys else given.get("layer_types") or []
     if not isinstance(layer_types, list) or any(each not in kinds for each in layer_types):
         unapplied["layer_types"] = layer_types

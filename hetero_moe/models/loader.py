@@ -28,6 +28,7 @@ class Batch(Generic[T]):
         self.step = step
         self.only_fills_caches = only_fills_caches  # nobody reads the outputs, so a mixer may stop once it has stored
         self.angles: dict[Rotary, T] = {}
+        self.chosen: T | None = None  # by the latest indexer
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal, Self
 
 from hetero_moe.devices.ops import KvLayout, StateLayout
@@ -12,7 +13,7 @@ from hetero_moe.models.layers.block import Block, RoutedParams
 from hetero_moe.models.layers.moe import expert_rotations
 from hetero_moe.models.norms import norm_param
 from hetero_moe.models.residuals import PreNorm
-from hetero_moe.placement.parallel import Parallel
+from hetero_moe.placement.parallel import Parallel, share
 from hetero_moe.weights.params import Cut, Param, Role
 
 _COLUMN_GRAIN = 32  # a W8A8 row is a multiple of this long
@@ -74,8 +75,9 @@ class ModelSpec(ModelKeys, frozen=True):
 
     layers: tuple[Layer, ...]
     mtp_layer: Layer | None  # the first multi-token prediction layer, if the config has any
-    # These two are of the whole model even in a rank's share, since all ranks must agree on them.
+    # These three are of the whole model even in a rank's share, since all ranks must agree on them.
     has_states: bool
+    freed_window: int  # the widest whose pages are freed, or 0
     has_replicated_pages: bool
     runs_mtp: bool = False
     has_embedding: bool = True
@@ -110,6 +112,12 @@ class ModelSpec(ModelKeys, frozen=True):
         for layer in self.layers:
             yield from layer.params()
 
+    def unused_params(self) -> Iterator[Param]:
+        for layer in self.layers:
+            yield from (
+                param.in_layer(layer.index) for each in (layer.mixer, layer.ffn) for param in each.unused_params()
+            )
+
     def head_param(self) -> Param:
         return Param("output", Role.HEAD, (self.vocab_size, self.hidden_size), Cut.PADDED_ROWS, "lm_head")
 
@@ -143,18 +151,27 @@ class ModelSpec(ModelKeys, frozen=True):
     def with_mtp(self) -> Self:
         return self.model_copy(update={"runs_mtp": True})
 
+    def stages(self, count: int) -> list[range]:
+        """The layers of each stage of a pipeline."""
+        layers = self.num_hidden_layers
+        if count > layers:
+            raise InputError(f"--pipeline-parallel-size {count}: the model has only {layers} layers")
+        allowed = [layer.index for layer in self.layers if not layer.mixer.needs_earlier_layer]
+        even = [share(layers, stage, count).start for stage in range(count)]
+        starts = [min(reversed(allowed), key=lambda at: abs(at - start)) for start in even]
+        if len(set(starts)) < count:
+            raise InputError(f"--pipeline-parallel-size {count} would part layers that share their work; use fewer")
+        return [range(*pair) for pair in pairwise([*starts, layers])]
+
     def shard(self, parallel: Parallel) -> Self:
         """Raises if the model cannot be cut so."""
-        if parallel.pipeline > self.num_hidden_layers:
-            layers = self.num_hidden_layers
-            raise InputError(f"--pipeline-parallel-size {parallel.pipeline}: the model has only {layers} layers")
         every = [layer.shard(parallel.tensor) for layer in self.layers]  # so that all stages refuse alike
         runs_mtp = self.runs_mtp and parallel.is_last_stage
-        share = {
-            "layers": tuple(every[index] for index in parallel.layers(self.num_hidden_layers)),
+        own = {
+            "layers": tuple(every[index] for index in self.stages(parallel.pipeline)[parallel.stage]),
             "mtp_layer": self.mtp_layer.shard(parallel.tensor) if self.mtp_layer and runs_mtp else None,
             "runs_mtp": runs_mtp,
             "has_embedding": parallel.stage == 0 or runs_mtp,
             "has_head": parallel.is_last_stage,
         }
-        return self.model_copy(update=share)
+        return self.model_copy(update=own)

@@ -49,9 +49,6 @@ class Parallel:
         """Among the visible ones."""
         return self.rank - (self.launched.start if self.launched else 0)
 
-    def layers(self, count: int) -> range:
-        return share(count, self.stage, self.pipeline)
-
 
 ALONE = Parallel()
 

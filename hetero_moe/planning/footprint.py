@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.devices.card.traits import TRANSFER_BYTES, Card
-from hetero_moe.devices.ops import MAX_DRAFTS, PAGE_SIZE
+from hetero_moe.devices.ops import MAX_DRAFTS, PAGE_SIZE, pages_for
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.options import EngineOptions
 from hetero_moe.weights.params import Role
@@ -39,9 +39,15 @@ class Footprint:
     max_model_len: int
     state_bytes: int  # of one sequence, or one snapshot
     log_bytes: int  # of one sequence's drafts
+    window_page_bytes: int  # of the windows that free their pages
     card_bytes: Mapping[float, int] = field(default_factory=dict)  # of its weights, by the share that a token reads
     card_working: int = 0
     offload: Offload | None = None
+
+    @property
+    def snapshot_bytes(self) -> int:
+        """What the prefix cache needs, besides pages, to resume at one place."""
+        return self.state_bytes + pages_for(self.spec.freed_window) * self.window_page_bytes
 
     @property
     def card_weights(self) -> int:
@@ -57,7 +63,7 @@ def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptio
     log_bytes = 4 * MAX_DRAFTS * sum(layout.draft_values for layout in spec.states())
     host_bytes = sum({weight.identity: weight.nbytes for weight in on_host}.values())
     if not card:
-        cache_sizes = page_bytes(spec), spec.max_model_len, state_bytes, log_bytes
+        cache_sizes = page_bytes(spec), spec.max_model_len, state_bytes, log_bytes, page_bytes(spec, of_windows=True)
         return Footprint(spec, on_host, host_bytes, host_working, *cache_sizes)
     on_card = [weight for weight in checkpoint.weights.values() if not weight.on_host]
     card_bytes: Counter[float] = Counter()
@@ -79,6 +85,7 @@ def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptio
         max_model_len=min(spec.max_model_len, card.max_model_len),
         state_bytes=state_bytes,
         log_bytes=log_bytes,
+        window_page_bytes=page_bytes(spec, card.min_head_dim, of_windows=True),
         card_bytes=card_bytes,
         card_working=_CARD_WORKSPACE_BYTES + tokens * token_bytes + _CARD_EXTRA_STATES * state_bytes,
         offload=_offload(card, on_host, token_bytes),
@@ -89,9 +96,9 @@ def host_weights(checkpoint: Checkpoint, card: Card | None) -> list[Weight]:
     return [weight for weight in checkpoint.weights.values() if weight.on_host or not card]
 
 
-def page_bytes(spec: ModelSpec, min_head_dim: int = 0) -> int:
+def page_bytes(spec: ModelSpec, min_head_dim: int = 0, of_windows: bool = False) -> int:
     """The bytes of one KV page, summed over all layers."""
-    return PAGE_SIZE * sum(layout.token_bytes(min_head_dim) for layout in spec.caches())
+    return PAGE_SIZE * sum(each.token_bytes(min_head_dim) for each in spec.caches() if each.frees_pages == of_windows)
 
 
 def on_one_host(ranks: list[Footprint]) -> Footprint:
@@ -107,6 +114,7 @@ def on_one_host(ranks: list[Footprint]) -> Footprint:
         page_bytes=max(1, together([each.page_bytes for each in ranks])),  # a stage may have no attention layer
         state_bytes=together([each.state_bytes for each in ranks]),
         log_bytes=together([each.log_bytes for each in ranks]),
+        window_page_bytes=together([each.window_page_bytes for each in ranks]),
         card_bytes=max(ranks, key=lambda each: each.card_weights).card_bytes,
         card_working=max(each.card_working for each in ranks),
         offload=Offload(*map(max, zip(*offloads, strict=True))) if offloads else None,

@@ -14,7 +14,7 @@ from hetero_moe.options import PREFETCH_BYTES, EngineOptions
 from hetero_moe.placement.parallel import Parallel
 from hetero_moe.planning.footprint import Footprint, Offload, footprint_of, on_one_host
 from hetero_moe.planning.machine import Machine
-from hetero_moe.planning.sizing import count_snapshots, size_cache
+from hetero_moe.planning.sizing import count_snapshots, count_window_pages, size_cache
 
 _HOST_CACHE_SHARE = 0.5  # of the spare bytes, when no flag sizes the cache; the rest is for whatever else runs here
 _MODEST_CACHE_BYTES = 4 << 30
@@ -58,7 +58,7 @@ class Plan:
     nodes: list[Budget]
     hot_experts: int = 0  # of each layer
     streamed_tokens: int = 0  # the longest step that there is room to stream
-    snapshots: int = 0  # of recurrent states, for the prefix cache
+    snapshots: int = 0  # of recurrent states or windows, for the prefix cache
     pages: int = 0
     max_model_len: int = 0
     refusal: str | None = None
@@ -104,7 +104,7 @@ def make_plan(
         host=_host_budget(footprint, machine, options),
         nodes=_node_budgets(footprint, machine),
     )
-    if checkpoint.spec.has_states:
+    if checkpoint.spec.has_states or checkpoint.spec.freed_window:
         plan = _with_states(plan, options)
     if plan.card and footprint.offload:
         plan = _with_offload(plan, plan.card, footprint.offload, options)
@@ -154,7 +154,7 @@ def _card_budget(footprint: Footprint, machine: Machine, options: EngineOptions)
 def _host_budget(footprint: Footprint, machine: Machine, options: EngineOptions) -> Budget:
     working = footprint.host_working + options.pipeline_parallel_size * machine.threads * _kernels.THREAD_SCRATCH_BYTES
     if options.kv_cache_dir:
-        working += int(1e9 * options.kv_cache_host_gb) + PREFETCH_BYTES * (2 if footprint.state_bytes else 1)
+        working += int(1e9 * options.kv_cache_host_gb) + PREFETCH_BYTES * (2 if footprint.snapshot_bytes else 1)
     parts = {"for weights": footprint.host_weights, "to work in": working}
     advice = "that is within a cgroup's limit" if machine.is_contained else ""
     return Budget("the host", parts, machine.available, advice)
@@ -172,10 +172,13 @@ def _with_states(plan: Plan, options: EngineOptions) -> Plan:
     footprint = plan.footprint
     running_bytes = options.max_num_seqs * footprint.state_bytes + options.draft_logs * footprint.log_bytes
     budget = plan.cache_budget.plus("for recurrent states", running_bytes)
-    budget = replace(budget, advice="; ".join(filter(None, [budget.advice, "each of --max-num-seqs has a state"])))
+    window_pages = count_window_pages(options, footprint.spec.freed_window, 0, plan.card is not None)
+    budget = budget.plus("for sliding windows", window_pages * footprint.window_page_bytes)
+    advice = f"each of --max-num-seqs has a {'window' if window_pages else 'state'}"
+    budget = replace(budget, advice="; ".join(filter(None, [budget.advice, advice])))
     spare = budget.spare if plan.card else _usual_host_cache_bytes(footprint, options, budget.spare)
-    snapshots = count_snapshots(options, footprint.state_bytes, spare)
-    budget = budget.plus("for snapshots", snapshots * footprint.state_bytes)
+    snapshots = count_snapshots(options, footprint.snapshot_bytes, spare)
+    budget = budget.plus("for snapshots", snapshots * footprint.snapshot_bytes)
     plan = replace(plan, snapshots=snapshots)
     return replace(plan, card=budget) if plan.card else replace(plan, host=budget)
 

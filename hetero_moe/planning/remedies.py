@@ -75,7 +75,7 @@ class Planner:
         free_context = options.model_copy(update={"max_model_len": None, "kv_cache_tokens": None})
         small_batch = free_context.model_copy(update={"max_num_seqs": min(_FEW_SEQUENCES, options.max_num_seqs)})
         trials = [options, *([free_context] if free_context != options else ())]
-        for tried in [*trials, small_batch] if checkpoint.spec.has_states else trials:
+        for tried in [*trials, small_batch] if checkpoint.spec.has_states or checkpoint.spec.freed_window else trials:
             layers = fewest_card_layers(placed, tried, self.parallel, self.card, self.machine) if self.card else 0
             plan = self.plan(placed, tried.model_copy(update={"device_expert_layers": layers or 0}))
             if not plan.refusal and (tried is options or plan.max_model_len >= _LEAST_CONTEXT):

@@ -5,6 +5,7 @@ from hetero_moe.errors import InputError
 from hetero_moe.options import EngineOptions
 
 _SNAPSHOT_SHARE = 0.25  # of the memory for caches
+_LEAST_WINDOW_PAGES = 16  # a card's attention op counts a page for each row of a captured step
 _SNAPSHOTS_A_REQUEST, _USUAL_SNAPSHOTS = 4, 64  # a conversation keeps about five
 
 
@@ -15,6 +16,16 @@ def count_snapshots(options: EngineOptions, state_bytes: int, spare_bytes: int) 
         return options.state_snapshots
     wanted = max(_USUAL_SNAPSHOTS, _SNAPSHOTS_A_REQUEST * options.max_num_seqs)
     return min(wanted, int(_SNAPSHOT_SHARE * max(0, spare_bytes)) // max(1, state_bytes))
+
+
+def count_window_pages(options: EngineOptions, window: int, snapshots: int, has_card: bool) -> int:
+    """Each running request holds the pages that its window reaches from its last page's start, and that page. A step
+    writes some more, and the prefix cache keeps a window for each snapshot."""
+    if not window:
+        return 0
+    step_tokens = max(options.max_num_batched_tokens, options.streamed_prefill_tokens if has_card else 0)
+    running = options.max_num_seqs * (pages_for(window) + 2) + pages_for(step_tokens)
+    return max(running, _LEAST_WINDOW_PAGES) + snapshots * pages_for(window)
 
 
 def size_cache(

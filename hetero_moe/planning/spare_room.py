@@ -6,7 +6,6 @@ from typing import NamedTuple
 from hetero_moe.devices.card.traits import Card
 from hetero_moe.devices.ops import pages_for
 from hetero_moe.options import EngineOptions
-from hetero_moe.placement.parallel import share
 from hetero_moe.planning.plan import STREAMING, Plan
 from hetero_moe.weights.params import Role
 
@@ -36,7 +35,6 @@ def spare_room(plan: Plan, card: Card, options: EngineOptions) -> SpareRoom | No
     spare -= pages_for(kv_tokens) * plan.footprint.page_bytes + _EXPERTS_WORKING_BYTES
     layers_a_stage = max(0, int(spare // bytes_a_card))
     fitting = []
-    for stage in range(stages):
-        own = share(plan.checkpoint.spec.num_hidden_layers, stage, stages)
+    for own in plan.checkpoint.spec.stages(stages):
         fitting += [layer for layer in own if layer in layer_bytes][:layers_a_stage]
     return SpareRoom(fitting, len(layer_bytes), kv_tokens)

@@ -140,7 +140,7 @@ class Frontend:
             grammar=grammar,
             banned=self._spellings(settings.bad_words),
             allowed=None if settings.allowed_token_ids is None else tuple(settings.allowed_token_ids),
-            turn_tokens=endings,
+            turn_tokens=self.tokenizer.turn_tokens,
             cache_salt=settings.cache_salt,
         )
         self.limits.check(prompt, sampling)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from hetero_moe.text.formats import channels
 from hetero_moe.text.formats.base import CallFormat
 from hetero_moe.text.formats.headed import HeadedCalls
 from hetero_moe.text.formats.json_object import ObjectCalls
@@ -27,7 +28,13 @@ class Thinking:
 THINK = Thinking("<think>", "</think>")
 _GRANITE_3_2 = Thinking("Here is my thought process:", "Here is my response:")
 _GRANITE_3_3 = replace(THINK, around_answer=("<response>", "</response>"))
-_THINKING = {"<response></response>": _GRANITE_3_3, _GRANITE_3_2.open: _GRANITE_3_2, "think>": THINK}
+CHANNELS = Thinking(channels.THOUGHT, channels.NEXT_MESSAGE, around_answer=channels.ChannelCalls().markers)
+_THINKING = {
+    channels.THOUGHT: CHANNELS,
+    "<response></response>": _GRANITE_3_3,
+    _GRANITE_3_2.open: _GRANITE_3_2,
+    "think>": THINK,
+}
 
 DEEPSEEK_V3_1 = HeadedCalls(
     before="<｜tool▁calls▁begin｜>",
@@ -94,8 +101,28 @@ MINIMAX_M2 = TaggedCalls(
     between="\n",
     after="\n</minimax:tool_call>",
 )
+DSML = "｜DSML｜"  # one token, inside each tag
+DEEPSEEK_V3_2 = TaggedCalls(
+    before=f"<{DSML}function_calls>\n",
+    open=f"<{DSML}invoke",
+    name=(' name="', '">\n'),
+    key=(f'<{DSML}parameter name="', '"'),
+    kinds=(' string="true">', ' string="false">'),
+    value=("", f"</{DSML}parameter>\n"),
+    no_arguments="\n",
+    close=f"</{DSML}invoke>",
+    between="\n",
+    after=f"\n</{DSML}function_calls>",
+    inner=(DSML,),
+    ends_reasoning=True,
+)
+DEEPSEEK_V4 = replace(DEEPSEEK_V3_2, before=f"<{DSML}tool_calls>\n", after=f"\n</{DSML}tool_calls>")
+HARMONY = channels.ChannelCalls()
 # A template gets the first format whose words are all in it.
 _CALLS: list[tuple[tuple[str, ...], CallFormat]] = [
+    ((channels.THOUGHT,), HARMONY),
+    ((DSML, "function_calls"), DEEPSEEK_V3_2),
+    ((DSML,), DEEPSEEK_V4),
     (("<｜tool▁sep｜>", "```json"), DEEPSEEK_V3),
     (("<｜tool▁sep｜>",), DEEPSEEK_V3_1),
     (("<|tool_call_argument_begin|>",), KIMI),
@@ -114,6 +141,9 @@ MARKERS = {THINK.open, THINK.close}.union(*(calls.markers for _, calls in _CALLS
 _CALL_PARSERS: dict[str, Sequence[CallFormat | None]] = {
     "deepseekv3": [DEEPSEEK_V3],
     "deepseekv31": [DEEPSEEK_V3_1],
+    "deepseekv32": [DEEPSEEK_V3_2],
+    "deepseekv4": [DEEPSEEK_V4],
+    **dict.fromkeys(("openai", "gptoss"), (HARMONY,)),
     "kimik2": [KIMI],
     **dict.fromkeys(("glm", "glm45"), (GLM_4_5, GLM_4_7)),
     "glm47": [GLM_4_7],
@@ -126,6 +156,8 @@ _CALL_PARSERS: dict[str, Sequence[CallFormat | None]] = {
 _REASONING_PARSERS: dict[str, Sequence[Thinking | None]] = {
     **dict.fromkeys(("deepseekr1", "deepseekv3", "kimik2", "glm45", "glm47", "qwen3", "qwen3thinking"), (THINK,)),
     **dict.fromkeys(("minimax", "minimaxm2", "minimaxappendthink", "minimaxm2appendthink"), (THINK,)),
+    **dict.fromkeys(("deepseekv32", "deepseekv4"), (THINK,)),
+    **dict.fromkeys(("openaigptoss", "gptoss"), (CHANNELS,)),
     "granite": [_GRANITE_3_2, _GRANITE_3_3],
     "none": [None],
 }

@@ -14,6 +14,8 @@ from llguidance.gbnf_to_lark import any_to_lark
 from hetero_moe.errors import InputError
 from hetero_moe.text import schemas, trial
 from hetero_moe.text.conversation import Constraint, Tool
+from hetero_moe.text.dialects import CHANNELS
+from hetero_moe.text.formats import channels
 from hetero_moe.text.formats.base import CallFormat
 from hetero_moe.text.parsing.parser import Syntax
 from hetero_moe.text.schemas import json_rule, literal
@@ -48,6 +50,11 @@ def _joined(rules: Iterable[str]) -> str:
 def _rules(syntax: Syntax, constraint: Constraint | None, tools: Sequence[Tool]) -> Iterator[str]:
     yield from (r"SPACE: /[ \n]{1,4}/", "TEXT: /(?s:.*)/")
     thinking, calls = syntax.thinking if syntax.reasoning != "over" else None, syntax.calls
+    if syntax.thinking is CHANNELS:
+        yield from [f"constrained: {_constraint_rule(constraint)}"] if constraint else []
+        answer = "constrained" if constraint else None if syntax.is_forced else "TEXT"
+        yield from channels.reply_rules(thinking is not None, answer, tools if calls else ())
+        return
     space = "SPACE?" if syntax.thinking else ""
     answers, thoughts = [], ["thought answer"]
     if constraint:

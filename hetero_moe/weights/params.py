@@ -50,6 +50,7 @@ class Fused(NamedTuple):
     name: str
     rows: tuple[range, ...]
     total: int
+    is_transposed: bool = False  # for a stack: its matrices are, if they are floats
 
     @classmethod
     def run(cls, name: str, first: int, count: int, total: int) -> "Fused":
@@ -92,6 +93,10 @@ class Param:
     def expert_count(self) -> int:
         """The number of experts in the whole layer, even if this is a rank's share."""
         return self.all_experts or self.shape[0]
+
+    @property
+    def bias_shape(self) -> tuple[int, ...]:
+        return self.shape if self.role.is_vector else self.shape[:-1]
 
     @property
     def used_share(self) -> float:

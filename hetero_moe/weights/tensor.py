@@ -199,10 +199,32 @@ def as_column(small: Tensor) -> Tensor:
     return replace(small, shape=(count, 1), read=lambda a, b: small.read(0, small.rows).reshape(count, -1)[a:b])
 
 
-def rows_of_each(stack: Tensor, first: int, count: int) -> Tensor:
-    """The same range of rows from each matrix of a stack."""
-    matrices, rows, _ = stack.shape
-    return stacked([row_range(stack, matrix * rows + first, count) for matrix in range(matrices)])
+def rows_of_each(stack: Tensor, wanted: range) -> Tensor:
+    """The same rows from each matrix of a stack."""
+    matrices, rows, cols = stack.shape
+
+    def of_matrix(first: int) -> Tensor:
+        def read(start: int, stop: int) -> Bytes:
+            span = stack.read(first + wanted[start], first + wanted[stop - 1] + 1)
+            return np.ascontiguousarray(span[:: wanted.step])
+
+        return replace(stack, shape=(len(wanted), cols), read=read)
+
+    return stacked([of_matrix(matrix * rows) for matrix in range(matrices)])
+
+
+def each_transposed(stack: Tensor) -> Tensor:
+    """For a stack of floats."""
+    matrices, rows, cols = stack.shape
+
+    def of_matrix(first: int) -> Tensor:
+        def read(start: int, stop: int) -> Bytes:
+            columns = stack.read(first, first + rows).view(DTYPES[stack.type])[:, start:stop]
+            return np.ascontiguousarray(columns.T).view(np.uint8)
+
+        return replace(stack, shape=(cols, rows), read=read)
+
+    return stacked([of_matrix(matrix * rows) for matrix in range(matrices)])
 
 
 def column_range(tensor: Tensor, first: int, count: int) -> Tensor:

@@ -29,14 +29,14 @@ Rows<T> rows(const Array2<T>& values) {
     return {values.data(), static_cast<int>(values.shape(0)), static_cast<int>(values.shape(1))};
 }
 
-template <class T>
-T* exactly(const Array1<T>& values, size_t count) {
+template <class... Traits>
+auto* exactly(const nb::ndarray<Traits...>& values, size_t count) {
     require(values.size() == count, "an array has the wrong length");
     return values.data();
 }
 
-template <class T>
-T* exactly(const std::optional<Array1<T>>& values, size_t count) {
+template <class Array>
+auto* exactly(const std::optional<Array>& values, size_t count) {
     return values ? exactly(*values, count) : nullptr;
 }
 

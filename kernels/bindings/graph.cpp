@@ -6,6 +6,7 @@
 #include "bindings/arrays.h"
 #include "ops/attention.h"
 #include "ops/experts.h"
+#include "ops/indexer.h"
 #include "ops/linear.h"
 #include "ops/recurrent.h"
 #include "ops/route.h"
@@ -22,6 +23,16 @@ using Vector = Array1<const float>;
 using Bias = std::optional<Vector>;
 template <class T>
 using Shared = std::shared_ptr<T>;
+
+Sequences sequences(const Indices& starts, const Indices& lengths, const Table& pages) {
+    return {exactly(starts, pages.shape(0) + 1), exactly(lengths, pages.shape(0)), rows(pages)};
+}
+
+std::vector<Rows<const float>> each_rows(const std::vector<In>& arrays) {
+    std::vector<Rows<const float>> all;
+    for (const In& each : arrays) all.push_back(rows(each));
+    return all;
+}
 
 // Turns `op(context, arguments...)` into a method that records that call.
 template <class... Arguments>
@@ -141,12 +152,32 @@ void bind_graph(nb::module_& module) {
     def(
         "attention",
         [](Context& c, const Shared<KvCache>& cache, const Indices& starts, const Indices& lengths, const Table& pages,
-           const In& queries, const float& scale, const Out& out) {
-            const Sequences sequences{exactly(starts, pages.shape(0) + 1), exactly(lengths, pages.shape(0)),
-                                      rows(pages)};
-            attention(c, *cache, sequences, rows(queries), scale, rows(out));
+           const In& queries, const float& scale, const Out& out, const int& window, const std::optional<Table>& chosen,
+           const std::optional<Out>& logs) {
+            const Reach reach{window, chosen ? rows(*chosen) : Rows<const int32_t>{}};
+            float* own_logs = exactly(logs, queries.size() / cache->key_dim);
+            attention(c, *cache, sequences(starts, lengths, pages), reach, rows(queries), scale, rows(out), own_logs);
         },
         nb::arg("cache"), array("query_starts"), array("lengths"), array("pages"), array("queries"), nb::arg("scale"),
+        array("out"), nb::arg("window") = 0, array("chosen") = nb::none(), array("logs") = nb::none());
+    def(
+        "merge_attention",
+        [](Context& c, const std::vector<In>& results, const std::vector<In>& logs, const Vector& sinks,
+           const Out& out) {
+            merge_attention(c, each_rows(results), each_rows(logs), exactly(sinks, logs.at(0).shape(1)), rows(out));
+        },
+        array("results"), array("logs"), array("sinks"), array("out"));
+    def(
+        "choose_rows",
+        [](Context& c, const Shared<KvCache>& cache, const Indices& starts, const Indices& lengths, const Table& pages,
+           const In& queries, const std::optional<In>& weights, const int& budget, const Array2<int32_t>& chosen) {
+            choose_rows(c, *cache, sequences(starts, lengths, pages), rows(queries),
+                        exactly(weights, queries.size() / cache->key_dim), budget, rows(chosen));
+        },
+        nb::arg("cache"), array("query_starts"), array("lengths"), array("pages"), array("queries"),
+        array("weights").none(), nb::arg("budget"), array("chosen"));
+    def(
+        "center", [](Context& c, const In& x, const Out& out) { center(c, rows(x), rows(out)); }, array("x"),
         array("out"));
     def(
         "gated_norm",

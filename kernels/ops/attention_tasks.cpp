@@ -16,16 +16,19 @@ int64_t work_of(const Block& block, int first_page, int pages) {
 
 int64_t work_of(const AttentionTask& task) { return work_of(*task.block, task.first_page, task.pages); }
 
+AttentionTask whole(const Block& block) { return {&block, block.first_page(), block.pages() - block.first_page()}; }
+
 // Smaller blocks read each page more often, but a step with few pages has too few tasks without them.
-int block_rows(const Pool& pool, const KvCache& cache, const std::vector<Sequence>& sequences, int group) {
+int block_rows(const Pool& pool, const KvCache& cache, const std::vector<Sequence>& sequences, int group, int window) {
     int best = kBlockRows;
     int64_t least_time = INT64_MAX;
     int most_rows = kReadingRows;
     for (const Sequence& each : sequences) most_rows = std::clamp(each.tokens * group, most_rows, kBlockRows);
     for (int rows = most_rows; rows >= kReadingRows; --rows) {
-        int64_t tasks = 0;  // of one page each
+        int64_t tasks = 0;  // of one page each, or one window
         for (const Sequence& each : sequences)
-            tasks += cache.heads * ceil_div(each.tokens * group, rows) * ceil_div(each.length, kPageSize);
+            tasks +=
+                cache.heads * ceil_div(each.tokens * group, rows) * (window ? 1 : ceil_div(each.length, kPageSize));
         if (rows == most_rows && tasks >= AttentionTasks::kTasksPerThread * pool.threads()) break;
         const int64_t time = ceil_div(tasks, pool.threads()) * (rows + kReadingRows);
         if (time < least_time) std::tie(least_time, best) = std::pair(time, rows);
@@ -63,16 +66,16 @@ std::vector<std::vector<AttentionTask>> dealt(const Pool& pool, const KvCache& c
 }  // namespace
 
 AttentionTasks::AttentionTasks(const Pool& pool, const KvCache& cache, const std::vector<Sequence>& sequences,
-                               int group) {
-    const int most_rows = block_rows(pool, cache, sequences, group);
+                               int group, int window) {
+    const int most_rows = block_rows(pool, cache, sequences, group, window);
     int64_t total_work = 0;
     for (const Sequence& sequence : sequences) {
         const int rows = sequence.tokens * group;
         for (int head = 0; head < cache.heads; ++head)
             // Last rows first: they see the most, and the job should end on short tasks.
             for (int first = (rows - 1) / most_rows * most_rows; first >= 0; first -= most_rows) {
-                blocks.push_back({&sequence, head, group, first, std::min(most_rows, rows - first)});
-                total_work += work_of(blocks.back(), 0, blocks.back().pages());
+                blocks.push_back({&sequence, head, group, first, std::min(most_rows, rows - first), window});
+                total_work += work_of(whole(blocks.back()));
             }
     }
 
@@ -81,8 +84,8 @@ AttentionTasks::AttentionTasks(const Pool& pool, const KvCache& cache, const std
     tasks.reserve(blocks.size() + 2 * kTasksPerThread * pool.threads());
     for (Block& block : blocks) {
         const int pages = block.pages();
-        if (pages == 1 || work_of(block, 0, pages) <= fair_work) {
-            tasks.push_back({&block, 0, pages});
+        if (window || pages == 1 || work_of(whole(block)) <= fair_work) {
+            tasks.push_back(whole(block));
             continue;
         }
         for (block.span = 1; work_of(block, 0, 2 * block.span) <= fair_work;) block.span *= 2;

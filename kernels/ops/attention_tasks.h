@@ -1,28 +1,25 @@
 // Cutting attention into tasks of about equal work, and dealing them to the nodes that hold their pages.
 #pragma once
 
-#include "ops/kv_cache.h"
+#include "ops/sequences.h"
 
 namespace hm {
 
 constexpr int kBlockRows = 48;  // whole groups of the kernel's 6 tokens, whose scores still fit in L1
-
-// Query rows `start` to `start + tokens`, which are the last of `length` positions.
-struct Sequence {
-    int start, tokens, length;
-    const int32_t* pages;
-};
 
 // Query rows that share a KV head: (token, head within the group) pairs of one sequence, numbered token-major.
 struct Block {
     const Sequence* sequence;
     int head, group;  // the KV head, and how many query heads share it
     int first, rows;
+    int window;           // as in Reach
     int span = 0;         // the pages of each of its tasks, a power of two; 0 if one task takes them all
     int64_t partial = 0;  // where its tasks' results start, in rows
 
     int token(int row) const { return sequence->start + (first + row) / group; }
-    int position(int row) const { return sequence->length - sequence->tokens + (first + row) / group; }
+    int position(int row) const { return sequence->position((first + row) / group); }
+    int first_seen(int row) const { return window ? std::max(0, position(row) + 1 - window) : 0; }
+    int first_page() const { return first_seen(0) / kPageSize; }
     int pages_seen(int row) const { return position(row) / kPageSize + 1; }
     int pages() const { return pages_seen(rows - 1); }
 };
@@ -37,7 +34,8 @@ struct AttentionTask {
 struct AttentionTasks {
     static constexpr int kTasksPerThread = 8;
 
-    AttentionTasks(const Pool& pool, const KvCache& cache, const std::vector<Sequence>& sequences, int group);
+    AttentionTasks(const Pool& pool, const KvCache& cache, const std::vector<Sequence>& sequences, int group,
+                   int window);
     AttentionTasks(const AttentionTasks&) = delete;
 
     std::vector<Block> blocks;

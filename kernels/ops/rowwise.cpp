@@ -61,6 +61,14 @@ void normalize(Context& context, Rows<const float> x, Rows<const float> mean_squ
                  [&](int64_t t) { normalize_row(x[t], x.cols, mean_squares[t][0], weight, bias, epsilon, out[t]); });
 }
 
+void center(Context& context, Rows<const float> x, Rows<float> out) {
+    require(out.has_shape(x.rows, x.cols), kMisfit);
+    for_each_row(context, x.rows, x.cols, [&](int64_t t) {
+        const float mean = std::accumulate(x[t], x[t + 1], 0.f) / x.cols;
+        std::transform(x[t], x[t + 1], out[t], [mean](float value) { return value - mean; });
+    });
+}
+
 void add(Context& context, Rows<const float> a, Rows<const float> b, Rows<float> out) {
     require(b.has_shape(a.rows, a.cols) && out.has_shape(a.rows, a.cols), kMisfit);
     for_each_row(context, a.rows, a.cols,

@@ -19,6 +19,9 @@ void mean_square(Context& context, Rows<const float> x, Rows<float> out);
 void normalize(Context& context, Rows<const float> x, Rows<const float> mean_squares, const float* weight,
                const float* bias, float epsilon, Rows<float> out);
 
+// out = x less the mean of its row. An RMS norm of that is a layer norm.
+void center(Context& context, Rows<const float> x, Rows<float> out);
+
 // out = a + b
 void add(Context& context, Rows<const float> a, Rows<const float> b, Rows<float> out);
 

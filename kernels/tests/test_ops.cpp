@@ -47,8 +47,8 @@ std::vector<float> run_layer(const Isa& isa, bool latent, const std::vector<size
     std::iota(slots.begin(), slots.end(), 0);
     write_kv(context, cache, kv.view, kv.view, slots.data());
     const int32_t prompt[] = {0, kTokens}, one[] = {0, 1}, pages[] = {0, 1};
-    attention(context, cache, {prompt, prompt + 1, {pages, 1, 2}}, x.view, 0.2f, attended.view);
-    attention(context, cache, {one, prompt + 1, {pages, 1, 2}}, {x.view[kTokens - 1], 1, kHidden}, 0.2f, last.view);
+    attention(context, cache, {prompt, prompt + 1, {pages, 1, 2}}, {}, x.view, 0.2f, attended.view);
+    attention(context, cache, {one, prompt + 1, {pages, 1, 2}}, {}, {x.view[kTokens - 1], 1, kHidden}, 0.2f, last.view);
     EXPECT(std::equal(last.begin(), last.end(), attended.view[kTokens - 1]));
 
     Buffer logits(kTokens, kExperts), weights(kTokens, 2), out(kTokens, kHidden);

@@ -9,9 +9,12 @@ from dataclasses import replace
 from hetero_moe.cache.manager import CacheManager
 from hetero_moe.cache.paged import PagedGroup
 from hetero_moe.cache.states import StateGroup
+from hetero_moe.cache.windows import WindowGroup
 from hetero_moe.devices.ops import PAGE_SIZE, ZERO_STATE, Segment
 from hetero_moe.engine.scheduler import Scheduler, StepLimits
 from hetero_moe.engine.steps import Run, build_step
+from hetero_moe.options import EngineOptions
+from hetero_moe.planning.sizing import count_window_pages
 
 
 def digest_after(digest, token):
@@ -48,16 +51,24 @@ class FakeStore:
 
 
 class FakeModel:
-    def __init__(self, pages, sequences, tokens, snapshots=None, caches_prefixes=True, disk=None, loses=bool, **limits):
-        """With `snapshots`, it has recurrent states. `disk` is a pair of dicts that may outlive it."""
+    def __init__(
+        self, pages, sequences, tokens, snapshots=None, caches_prefixes=True, disk=None, loses=bool, window=0, **limits
+    ):
+        """It has a `window`, or with `snapshots`, recurrent states. `disk` is a pair of dicts that may outlive it."""
+        options = EngineOptions(max_num_seqs=sequences, max_num_batched_tokens=tokens)
+        window_pages = count_window_pages(options, window, snapshots or 0, has_card=False)
+        self.window, self.window_kv = window, [[None] * PAGE_SIZE for _ in range(window_pages)]
         self.kv = [[None] * PAGE_SIZE for _ in range(pages)]
         self.states = [[None] for _ in range(sequences + (snapshots or 0))]
         self.logs = [[] for _ in range(sequences)]
         stores = (
-            [FakeStore(*each, loses) for each in zip((self.kv, self.states), disk, strict=True)] if disk else [None] * 2
+            [FakeStore(*each, loses) for each in zip((self.kv, self.window_kv or self.states), disk, strict=True)]
+            if disk
+            else [None] * 2
         )
-        states = None if snapshots is None else StateGroup(sequences, snapshots, stores[1])
-        self.cache = CacheManager(PagedGroup(pages, caches_prefixes, stores[0]), states)
+        states = None if snapshots is None or window else StateGroup(sequences, snapshots, stores[1])
+        windows = WindowGroup(window, window_pages, caches_prefixes, stores[1]) if window else None
+        self.cache = CacheManager(PagedGroup(pages, caches_prefixes, stores[0]), states, windows)
         self.scheduler = Scheduler(self.cache, StepLimits(sequences, tokens, **limits))
         self._digests = {}
 
@@ -74,11 +85,21 @@ class FakeModel:
             chunks = [replace(chunk, drafts=tuple(draft(chunk))) for chunk in chunks]
         for chunk in chunks:
             self.cache.prepare(chunk.sequence, chunk.stop)
-        step = build_step([Run.of(chunk, bool(self.cache.states)) for chunk in chunks])
+        step = build_step([Run.of(chunk, bool(self.cache.states), self.window) for chunk in chunks])
         wanted = [digest for chunk in chunks for digest in self._attend(chunk)]
         if self.cache.states:
             assert self._recur(step) == wanted
+        if self.window:
+            self._attend_to_windows(step, chunks, wanted)
         return chunks
+
+    def _attend_to_windows(self, step, chunks, digests):
+        for slot, digest in zip(step.window_slots.tolist(), digests, strict=True):
+            self.window_kv[slot // PAGE_SIZE][slot % PAGE_SIZE] = digest
+        for chunk, table, length in zip(chunks, step.window_pages, step.window_lengths, strict=False):
+            held = [each for page in table for each in self.window_kv[page]][: length - len(chunk.drafts)]
+            seen = min(chunk.stop, chunk.stop - chunk.start + self.window - 1)
+            assert held[-seen:] == self._digests[chunk.sequence][: chunk.stop + 1][-seen:]
 
     def remove(self, sequence):
         self.scheduler.remove(sequence)

@@ -28,6 +28,8 @@ from tests.standin.schemas import OLDER
 FUSED = {"npu_add_rms_norm", "npu_add_rms_norm_dynamic_quant", "npu_quant_matmul", "npu_fused_infer_attention_score"}
 SLOW_ROUTES = {
     "granitemoe": ["attention heads padded from 64 to 128, in the KV cache too"],
+    "gpt_oss": ["attention heads padded from 64 to 128, in the KV cache too"],
+    "glm_moe_dsa": ["unfused torch ops for matmul (MLA's heads of 192)"],
     "glm4_moe_lite": [
         "MLA's absorbed form for long prompts too (heads of (192, 256))",
         "unfused torch ops for matmul (MLA's heads of 192)",

@@ -30,7 +30,8 @@ def shallow(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", ["deepseek_v3", "granitemoe", "glm4_moe", "qwen2_moe", "glm4_moe_lite", "minimax_m2"]
+    "family",
+    ["deepseek_v3", "granitemoe", "glm4_moe", "qwen2_moe", "glm4_moe_lite", "minimax_m2", "deepseek_v32", "gpt_oss"],
 )
 def test_float_models(gpu, shallow, family):
     path = shallow(family, first_k_dense_replace=0)

@@ -25,7 +25,7 @@ from tests.standin.scenarios import assert_drafted_and_stored, steps_of
 
 MODES = {"tp": (2, 1, False), "tp+ep": (2, 1, True), "pp": (1, 2, False), "tp x pp": (2, 2, False)}
 FLOATS, QUANTIZED = (
-    ("deepseek", "qwen", "one kv head", "minimax", "minimax, one kv head", "next", "tiled heads"),
+    ("deepseek", "qwen", "one kv head", "minimax", "minimax, one kv head", "next", "tiled heads", "sparse", "windows"),
     ("kimi", "gguf", "mixed"),
 )
 MTP_FAMILIES = "deepseek_v3", "glm4_moe", "qwen3_5_moe"  # whose caches are repeated, cut, and partly states
@@ -43,6 +43,8 @@ def paths(small, like_kimi, tmp_path_factory):
         "deepseek": small("deepseek_v3", calm=True),
         "qwen": small("qwen2_moe", calm=True),
         "one kv head": small("qwen2", calm=True),
+        "sparse": small("glm_moe_dsa", calm=True),
+        "windows": small("gpt_oss", calm=True),
         "kimi": like_kimi,
         "gguf": small("qwen3_moe", "gguf", True),
         "mixed": small("deepseek_v3", "gguf", True),

@@ -22,7 +22,7 @@ def next_chunks(scheduler):
     return scheduler.schedule()
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(80))
 def test_random_workloads_never_leak_a_page_or_a_state_or_share_one_wrongly(seed):
     rng = random.Random(seed)
     pages, most, budget = rng.randint(5, 12), rng.randint(1, 6), rng.choice([6, 50, 512])
@@ -30,6 +30,7 @@ def test_random_workloads_never_leak_a_page_or_a_state_or_share_one_wrongly(seed
     snapshots = rng.choice([0, 1, 3, 20]) * caches_prefixes if seed % 3 else None
     disk = ({}, {}) if caches_prefixes and seed % 5 < 2 else None
     limits = {"max_pages": pages if seed % 2 else 999, "pace": Pace(0.7)}
+    limits["window"] = rng.choice([1, 20, 128, 129, 300]) if seed >= 60 else 0
     model = FakeModel(pages, most, budget, snapshots, caches_prefixes, disk, lambda: rng.random() < 0.1, **limits)
     scheduler, pool, ends, texts = model.scheduler, model.cache.paged.pool, {}, [[]]
 
@@ -70,7 +71,8 @@ def test_random_workloads_never_leak_a_page_or_a_state_or_share_one_wrongly(seed
             model.remove(sequence)
             del ends[sequence]
         if len(texts) == 16 and not ends:
-            assert pool.available == pages and (snapshots is None or model.cache.states.pool.available == snapshots)
+            groups = filter(None, [model.cache.paged, model.cache.states, model.cache.windows])
+            assert all(group.pool.available == group.pool.size for group in groups)
             return
     pytest.fail("some sequence never finished")
 

@@ -47,6 +47,8 @@ JOBS = [
         ("glm4_moe", "auto"),
         ("qwen3_5_moe", "ngram"),
         ("qwen3_next", "auto"),
+        ("deepseek_v32", "mtp"),
+        ("gpt_oss", "ngram"),
     ],
 )
 def test_every_output_is_that_of_plain_decoding(small, with_mtp, model, speculation):
@@ -67,7 +69,7 @@ def test_keeping_a_rejected_draft_in_the_state_would_be_noticed(small, monkeypat
     expected = without_ids(generate(engine_for(path), JOBS[1:2])[0])
     engine, drafted = drafting(engine_for(path, speculation="ngram")), [0]
     run = engine.runner.run
-    engine.runner.run = lambda chunks: drafted.append(len(chunks[0].drafts)) or run(chunks)
+    engine.runner.run = lambda chunks, _: drafted.append(len(chunks[0].drafts)) or run(chunks)
 
     def keeping_all(group, sequence, stop):
         sequence.state.accepted_drafts = drafted[-1]
@@ -190,7 +192,9 @@ def test_deeper_drafts_are_what_the_layer_says_when_it_is_run_a_step_at_a_time(w
     engine = drafting(engine_for(with_mtp("some"), speculation="mtp"))
     runner, seen = engine_for(with_mtp("some"), speculation="mtp").runner, []
     run = engine.runner.run
-    engine.runner.run = lambda chunks: seen.append((list(chunks[0].sequence.tokens), chunks[0].drafts)) or run(chunks)
+    engine.runner.run = lambda chunks, _: (
+        seen.append((list(chunks[0].sequence.tokens), chunks[0].drafts)) or run(chunks)
+    )
     generate(engine, [(random_tokens(20), Sampling(max_tokens=40, temperature=0))])
     for tokens, drafts in (deep := [each for each in seen if len(each[1]) > 1]):
         states = runner.run([Chunk(Sequence(0, tokens, pages=[0]), 0, len(tokens) - 1)]).states

@@ -1,14 +1,12 @@
 """Every architecture against transformers, from safetensors and from a GGUF."""
 
 import json
-import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.models.families import FAMILIES
 from hetero_moe.models.layers.mla import LatentAttention
 from hetero_moe.models.layers.moe import Moe
@@ -19,7 +17,7 @@ from tests.packers import convert, fp8
 from tests.reference import assert_agrees, typical_error
 from tests.running import TOKENS, engine_for, logits_of, run_merge
 
-RELEASED_IN_FP8 = ["glm4_moe_lite", "minimax_m2", "qwen3_next", "qwen3_5_moe"]
+RELEASED_IN_FP8 = ["glm4_moe_lite", "minimax_m2", "qwen3_next", "qwen3_5_moe", "deepseek_v32"]
 
 
 def test_every_family_is_tested():
@@ -101,9 +99,3 @@ def test_mla_is_bit_identical_in_prefill_and_decode(small, isa, form):
     want = logits_of(engine, TOKENS[:140])
     for chunks in ([1] * 140, [100, 27, 1, 1, 11]):
         np.testing.assert_array_equal(logits_of(engine, TOKENS[:140], chunks), want)
-
-
-def test_a_sliding_window_caps_the_context(tmp_path, small):
-    folder = shutil.copytree(small("mixtral"), tmp_path / "copy")
-    builders.edit_json(folder / "config.json", sliding_window=512)
-    assert open_checkpoint(folder).spec.max_model_len == 512

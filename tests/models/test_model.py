@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from hetero_moe.cache.sequence import Sequence, StateSlots
+from hetero_moe.cache.sequence import Sequence
 from hetero_moe.engine.scheduler import Chunk
 from hetero_moe.host import threads
 from hetero_moe.host.threads import Threads
 from tests import builders
 from tests.gguf_builder import all_f32, save_gguf
 from tests.reference import assert_agrees, typical_error
-from tests.running import TOKENS, engine_for, logits_of, random_tokens
+from tests.running import TOKENS, engine_for, logits_of, placed, random_tokens
 
 
 @pytest.mark.parametrize(
@@ -62,12 +62,12 @@ def test_logits_are_bit_identical_in_any_chunks_and_on_any_threads_and_nodes(sma
         np.testing.assert_array_equal(logits_of(engine, tokens, chunks), want)
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3_next"])
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_next", "glm_moe_dsa", "gpt_oss"])
 def test_logits_are_bit_identical_beside_any_batch_mates(small, family):
     engine, rng = engine_for(small(family, "merged")), np.random.default_rng(0)
     prompts = [random_tokens(length, seed=length) for length in (200, 131, 256, 90)]
     wanted = [logits_of(engine, prompt) for prompt in prompts]
-    sequences = [Sequence(i, prompt, True, pages=[7 - i, i], state=StateSlots(i)) for i, prompt in enumerate(prompts)]
+    sequences = [placed(i, prompt, [7 - i, i]) for i, prompt in enumerate(prompts)]
     while unfinished := [each for each in sequences if each.computed < len(each.tokens)]:
         most = rng.choice([1, 1, 1, 30])  # mostly captured decode steps, of changing sizes and orders
         batch = [unfinished[i] for i in rng.permutation(len(unfinished))[: rng.integers(1, 5)]]

@@ -14,7 +14,20 @@ _OBJECTS = ("Tensor", "Scalar", "IntArray", "FloatArray", "BoolArray", "TensorLi
 
 
 def _compile(library, source, *more):
-    command = [os.environ.get("CC", "gcc"), "-shared", "-fPIC", "-pthread", "-o", library, "-x", "c", "-", "-x", "none", *more]
+    command = [
+        os.environ.get("CC", "gcc"),
+        "-shared",
+        "-fPIC",
+        "-pthread",
+        "-o",
+        library,
+        "-x",
+        "c",
+        "-",
+        "-x",
+        "none",
+        *more,
+    ]
     subprocess.run(command, input=source, text=True, check=True)
 
 
@@ -27,6 +40,7 @@ def build(folder):
     looked_up = re.findall(rb"\0((?:acl|Hccl)\w+)(?=\0)", (package / "lib" / "libtorch_npu.so").read_bytes())
     named = {name for name in map(bytes.decode, looked_up) if not _OPTIONAL.search(name)}
 
+    named.add("aclmdlRIDestroy")  # on Arm, a name so short is in the code and not among the strings
     calls = linked | {name for name in named if re.match("acl(rt|mdl|sys|Get|Set|op|Init|Fin)", name)}
     calls |= {name for name in named if re.match("Hccl(GetRootInfo$|CommInitRootInfo|CommDestroy|All|GetComm)", name)}
     idle = "".join(f"__attribute__((weak)) long {name}(void) {{ return 0; }}\n" for name in calls)

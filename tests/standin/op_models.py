@@ -156,20 +156,21 @@ def npu_kv_rmsnorm_rope_cache(kv, gamma, cos, sin, index, k_cache, ckv_cache, *,
     _write_rows(k_cache.view(-1, 64), index, npu_interleave_rope(kv[..., 512:], cos, sin)[:, 0, 0])
 
 
-def _attend(queries, keys, values, scale, causal):
-    """One request, in [positions, heads, width]."""
+def _attend(queries, keys, values, scale, causal, before=None):
+    """One request, in [positions, heads, width]. A query sees up to `before` keys before its own. Also returns the
+    logarithms of the softmaxes' sums."""
     keys, values = (each.float().repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (keys, values))
     scores = scale * torch.einsum("qhd,khd->hqk", queries.float(), keys)
+    back = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
     if causal:
-        hidden = torch.ones(scores.shape[1:], dtype=torch.bool).triu(len(keys) - len(queries) + 1)
-        scores.masked_fill_(hidden, -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).to(queries.dtype)
+        scores.masked_fill_((back < 0) | (back > (len(keys) if before is None else before)), -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).to(queries.dtype), scores.logsumexp(-1).T[..., None]
 
 
 def npu_fused_infer_attention_score(
     query, key, value, *, atten_mask=None, actual_seq_lengths=None, actual_seq_lengths_kv=None, block_table=None,
     query_rope=None, key_rope=None, num_heads=1, scale=1.0, input_layout="BSH", num_key_value_heads=0, sparse_mode=0,
-    block_size=0, workspace=None,
+    block_size=0, pre_tokens=None, next_tokens=None, softmax_lse_flag=False, workspace=None,
 ):  # fmt: skip
     kv_heads, lengths = num_key_value_heads or num_heads, actual_seq_lengths_kv
     assert query.dtype in HALF and query.dtype == key.dtype == value.dtype and query.shape[1] == num_heads <= 256
@@ -178,7 +179,9 @@ def npu_fused_infer_attention_score(
     sizes = [b - a for a, b in itertools.pairwise([0, *ends])]
     assert ends[-1] == len(query) and len(ends) == len(lengths)
     assert all(0 <= size <= length for size, length in zip(sizes, lengths, strict=True))
-    if sparse_mode == 3:
+    if sparse_mode == 4:
+        assert pre_tokens >= 0 and next_tokens == 0 and input_layout == "TND" and query.shape[2] in (64, 128)
+    if sparse_mode in (3, 4):
         assert atten_mask.shape == (2048, 2048) and atten_mask.dtype in (torch.int8, torch.bool)
         assert atten_mask[7].tolist() == [0] * 8 + [1] * 2040
     else:
@@ -213,8 +216,51 @@ def npu_fused_infer_attention_score(
             for pages, count, length in zip(block_table, counts, lengths, strict=True)
         ]
     spans = zip(itertools.pairwise([0, *ends]), contexts, strict=True)
-    out = torch.cat([_attend(queries[a:b], *context, scale, sparse_mode == 3) for (a, b), context in spans if a < b])
-    return out.transpose(0, 1) if input_layout == "TND_NTD" else out
+    mask = sparse_mode > 0, pre_tokens if sparse_mode == 4 else None
+    results = [_attend(queries[a:b], *context, scale, *mask) for (a, b), context in spans if a < b]
+    out, logs = map(torch.cat, zip(*results, strict=True))
+    return out.transpose(0, 1) if input_layout == "TND_NTD" else out, logs if softmax_lse_flag else None
+
+
+def _causal_contexts(cache, table, ends, lengths):
+    """For each query of a paged call whose lengths are on the card: the rows that it may see."""
+    assert all(each.dtype is torch.int32 for each in (table, ends, lengths)) and len(table) == len(ends) == len(lengths)
+    assert cache.ndim == 4 and cache.shape[1] % 16 == 0 and cache.shape[1] <= 1024 and cache.shape[2] == 1
+    for pages, (a, b), length in zip(table, itertools.pairwise([0, *ends.tolist()]), lengths.tolist(), strict=True):
+        assert 0 <= b - a <= length <= len(pages) * cache.shape[1]
+        rows = cache[pages[: -(-length // cache.shape[1])].long()].flatten(0, 1)
+        yield from (rows[:stop] for stop in range(length - (b - a) + 1, length + 1))
+
+
+def npu_lightning_indexer(
+    query, key, weights, *, actual_seq_lengths_query, actual_seq_lengths_key, block_table, layout_query, layout_key,
+    sparse_count=2048,
+):  # fmt: skip
+    assert (layout_query, layout_key) == ("TND", "PA_BSND") and query.dtype == key.dtype == weights.dtype in HALF
+    assert query.shape[1] <= 64 and query.shape[2] == key.shape[3] == 128 and weights.shape == query.shape[:2]
+    assert 1 <= sparse_count <= 2048 or sparse_count in range(3072, 8193, 1024)
+    chosen = torch.full((len(query), 1, sparse_count), -1, dtype=torch.int32)
+    contexts = _causal_contexts(key, block_table, actual_seq_lengths_query, actual_seq_lengths_key)
+    for own, heads, weight, keys in zip(chosen, query.float(), weights.float(), contexts, strict=True):
+        best = _best((weight @ (heads @ keys[:, 0].float().T).relu())[None], sparse_count)
+        own[:, : best.shape[1]] = best
+    return chosen
+
+
+def npu_sparse_flash_attention(
+    query, key, value, sparse_indices, scale_value, *, block_table, actual_seq_lengths_query, actual_seq_lengths_kv,
+    query_rope, key_rope, layout_query, layout_kv, attention_mode=0,
+):  # fmt: skip
+    assert (layout_query, layout_kv, attention_mode) == ("TND", "PA_BSND", 2) and key.data_ptr() == value.data_ptr()
+    assert query.shape[1] in [2**i for i in range(8)] and query.dtype == key.dtype == query_rope.dtype in HALF
+    assert query.shape[2] == key.shape[3] == 512 and query_rope.shape[2] == key_rope.shape[3] == 64
+    assert sparse_indices.dtype is torch.int32 and sparse_indices.shape[:2] == (len(query), 1)
+    lengths, sums = (actual_seq_lengths_query, actual_seq_lengths_kv), []
+    contexts = _causal_contexts(torch.cat([key, key_rope], -1), block_table, *lengths)
+    for heads, (chosen,), keys in zip(torch.cat([query, query_rope], -1), sparse_indices, contexts, strict=True):
+        keys = keys[chosen[: (chosen >= 0).sum()].long()]  # the padding must come last
+        sums.append(_attend(heads[None], keys, keys[..., :512], scale_value, False)[0])
+    return torch.cat(sums)
 
 
 def _best(scores, k):

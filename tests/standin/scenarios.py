@@ -33,7 +33,7 @@ from hetero_moe.weights.quantizers import int8_rows
 from hetero_moe.weights.tensor import BLOCKS, Tensor, decode, from_array, to_bfloat16
 from hetero_moe.weights.weight import Weight
 from tests.blocks import QUANTIZED, random_rows
-from tests.running import drafting, engine_for, generate, random_tokens
+from tests.running import drafting, engine_for, generate, placed, random_tokens
 
 DRAFTING = {"max_model_len": 256, "max_num_seqs": 1, "kv_cache_tokens": 768, "speculation": "mtp"}
 
@@ -47,9 +47,7 @@ def start(python_path):
 
 def mixed_steps():
     """Three sequences: prompts in chunks, decode beside prefill, then batches of changing size across a page's end."""
-    a, b, c = (
-        Sequence(i, random_tokens(140, seed=3 + i), True, pages=[5 - i, i], state=StateSlots(i)) for i in range(3)
-    )
+    a, b, c = (placed(i, random_tokens(140, seed=12 + i), [5 - i, i]) for i in range(3))
     plan = [{a: 100, b: 3}, {b: 1, a: 25, c: 9}, {a: 1}, {c: 1, a: 1, b: 1}, {b: 1, a: 1}, {a: 1, c: 1}, {a: 1}]
     for counts in [*plan, {c: 4, a: 1}, {a: 1, b: 1, c: 1}]:
         yield [Chunk(each, each.computed, each.computed + count) for each, count in counts.items()]
@@ -106,7 +104,7 @@ def with_drafts_and_snapshots(path, **options):
     logits of all tokens that stand."""
     runner = engine_for(path, max_num_seqs=3, kv_cache_tokens=4096, speculation="ngram", **options).runner
     texts, logits = [random_tokens(170, seed=i) for i in range(3)], []
-    sequences = [Sequence(i, [], pages=[5 - i, i], state=StateSlots(i)) for i in range(3)]
+    sequences = [placed(i, [], [5 - i, i], False) for i in range(3)]
     # For each sequence: its certain tokens, its drafts, and how many of those are right.
     plan = [{0: (127, 0, 0), 1: (2, 0, 0)}, {0: (2, 0, 0), 1: (1, 0, 0), 2: (150, 0, 0)}, {0: (1, 5, 3), 1: (1, 1, 1)}]
     plan += [
@@ -518,13 +516,13 @@ def every_kernel():
 
     device = open_device(DeviceOptions(device="cuda"))
     context = device.context
-    for name, heads in [("DeepSeek", 16), ("Qwen", 8), ("Qwen3.5", 16)]:
-        fewer = {"n_routed_experts": 32} if name == "DeepSeek" else {}
+    for name, heads in [("DeepSeek", 16), ("V3.2", 16), ("gpt-oss", 8), ("Qwen", 8), ("Qwen3.5", 16)]:
+        fewer = {"n_routed_experts": 32} if name in ("DeepSeek", "V3.2") else {}
         checkpoint = small_model(name, context, num_attention_heads=heads, **fewer)
         placed = place(checkpoint, EngineOptions(), ALONE, device.card, context)
-        runner = Runner(load_model(experts_for(device), placed, CacheSizes(2), 256), graphs=0)
+        runner = Runner(load_model(experts_for(device), placed, CacheSizes(2, window_pages=2), 256), graphs=0)
         for span in [(0, 199), (199, 203), (203, 204)]:
-            runner.run([Chunk(Sequence(0, [5] * span[1], pages=[0, 1]), *span)])
+            runner.run([Chunk(placed(0, [5] * span[1], [0, 1], False), *span)])
     for type, tokens in [("Q4_K", 99), *((each, 1) for each in (*device.card.tile_types, "I8"))]:
         layer = _kernels.ExpertLayer(*[_kernels.Matrix(context, type, 2, 256, 256)] * 3)
         if type == "MXFP4":

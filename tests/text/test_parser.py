@@ -162,7 +162,7 @@ def test_a_marker_inside_a_forced_answer_is_text():
 def vocabulary(request):
     """Bytes, an end token, and the markers either as tokens or not at all."""
     tokenizer = bpe.byte_level({bpe.to_piece(bytes([byte])): byte for byte in range(256)}, [], KIMI)
-    added = ["<|end|>", *(sorted(dialects.MARKERS) if request.param == "tokens" else ())]
+    added = ["<|stop|>", *(sorted(dialects.MARKERS) if request.param == "tokens" else ())]
     tokenizer.add_tokens([AddedToken(text, normalized=False) for text in added])
     tokens = [bytes([byte]) for byte in range(256)] + [text.encode() for text in added]
     return tokenizer, tokens, GrammarCompiler(Vocabulary(tokens, frozenset(), frozenset([256]), tokenizer.to_str()))
@@ -202,7 +202,7 @@ def test_whatever_a_grammar_allows_is_a_valid_call(vocabulary, family):
     syntax = syntax_of(family, has_grammar=True, is_forced=True, reasoning="over")
     grammar, schemas, finished = grammar_for(syntax, None, TOOLS, True), {t.name: t.parameters for t in TOOLS}, 0
     closer = b"</parameter>\n"  # unless it is helped, a raw string never ends
-    if "GLM" in family:
+    if "GLM" in family or "DSML" in WRITTEN[family]:
         closer = syntax.calls.value[1].encode()
     for _ in range(12):
         matcher, data = compiler.compile(grammar), b""

@@ -12,18 +12,20 @@ from torch.nn.functional import pad
 from hetero_moe.devices.ascend.steps import AscendSteps
 from hetero_moe.devices.ascend.traits import ASCEND
 from hetero_moe.devices.card.choices import OpChoices
+from hetero_moe.devices.card.gathered import gathered_attention, joined, log_sum_exp
 from hetero_moe.devices.card.latent import PIECE_BYTES
 from hetero_moe.devices.card.runtime import upload, zeros
 from hetero_moe.devices.card.sequences import prompts
-from hetero_moe.devices.ops import PAGE_SIZE, Attention, KvCache, KvLayout, Step
+from hetero_moe.devices.ops import PAGE_SIZE, Attended, Attention, KvCache, KvLayout, Step
 
 _CAUSAL = 3  # the op's sparse mode in which the last query sees the last key
+_BAND = 4  # likewise, but a query sees only `pre_tokens` keys before its own
 _WIDE_HEAD_DIM = 256
 
 
 def cache_widths(layout: KvLayout) -> list[int]:
     """The op takes a latent and its RoPE key as two tensors. Other caches are keys and values, with padded heads."""
-    if layout.is_latent:
+    if layout.is_latent or not layout.value_dim:
         return [layout.value_dim, layout.key_dim - layout.value_dim]
     return [layout.heads * max(dim, ASCEND.min_head_dim) for dim in (layout.key_dim, layout.value_dim)]
 
@@ -39,7 +41,7 @@ def store(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
     torch_npu.npu_scatter_nd_update_(cache.view(-1, cache.shape[-1]), slots.view(-1, 1), rows)
 
 
-def unfused_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+def unfused_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Attended[Tensor]:
     """One sequence, in [positions, heads, width]. The queries are its last positions."""
     length, kv_heads, _ = keys.shape
     _, heads, width = queries.shape
@@ -52,8 +54,10 @@ def unfused_attention(queries: Tensor, keys: Tensor, values: Tensor, scale: floa
         scores = (torch.bmm(rows, keys) * scale).view(heads, len(piece), length)
         scores = scores.masked_fill(key_positions > positions[:, None], -1e30)
         sums = torch.bmm(scores.softmax(-1).view(kv_heads, -1, length), values)
-        pieces.append(sums.view(heads, len(piece), -1).transpose(0, 1))
-    return torch.cat(pieces).to(queries.dtype)
+        pieces.append(
+            Attended(sums.view(heads, len(piece), -1).transpose(0, 1).to(queries.dtype), log_sum_exp(scores).T)
+        )
+    return joined(pieces)
 
 
 def _takes_wide_heads(choices: OpChoices) -> bool:
@@ -84,66 +88,90 @@ def paged_options(queries: Tensor, kv_heads: int, ends: list[int], lengths: list
     return causal_options(ends, lengths) | heads | {"block_table": pages, "block_size": PAGE_SIZE}
 
 
-class GroupedAttention(Attention[Tensor]):
+class UnfusedAttention(Attention[Tensor]):
+    """In plain torch. It takes a latent cache of sizes that latent.py does not, and is the base of the fused form."""
+
+    def __init__(self, choices: OpChoices, cache: KvCache, heads: int, scale: float) -> None:
+        self._cache, self._heads, self._scale = cache, heads, scale
+        self._is_gathered = cache.layout.is_sparse or cache.layout.window > 0
+        self._is_fused = self._chooses_fused(choices)
+        choices.can_capture &= self._is_fused or self._is_gathered
+
+    def _chooses_fused(self, choices: OpChoices) -> bool:
+        if self._is_gathered:
+            choices.note_slow_route("unfused torch ops for attention over a window or chosen keys")
+        return False
+
+    def store(self, keys: Tensor, values: Tensor, step: Step[Tensor]) -> None:
+        tensors = self._cache.memory
+        for tensor, part in zip(tensors, torch.split(keys, [each.shape[-1] for each in tensors], -1), strict=True):
+            store(tensor, step.slots, part)
+
+    def attend(self, queries: Tensor, step: Step[Tensor], chosen: Tensor | None = None) -> Tensor:
+        return self.attend_in_part(queries, step, chosen).values
+
+    def attend_in_part(self, queries: Tensor, step: Step[Tensor], chosen: Tensor | None = None) -> Attended[Tensor]:
+        values, logs = self._unfused(queries.view(len(queries), self._heads, -1), step, chosen)
+        return Attended(values.contiguous().flatten(1), logs)
+
+    def _unfused(self, queries: Tensor, step: Step[Tensor], chosen: Tensor | None) -> Attended[Tensor]:
+        layout, pieces = self._cache.layout, []
+        if self._is_gathered:
+            return gathered_attention(self._cache, queries, step, chosen, self._scale)
+        for prompt in prompts(step):
+            parts = [each.view(len(each), layout.heads, -1) for each in prompt.context(step, self._cache.memory)]
+            keys, values = (torch.cat(parts, -1), parts[0]) if layout.is_latent else parts
+            pieces.append(unfused_attention(queries[prompt.rows], keys, values, self._scale))
+        return joined(pieces)
+
+
+class GroupedAttention(UnfusedAttention):
     """Heads narrower than the op's are padded with zeros, which changes no score."""
 
     def __init__(self, choices: OpChoices, steps: AscendSteps, cache: KvCache, heads: int, scale: float) -> None:
-        kv_heads, head_dim, op_dim = cache.layout.heads, cache.layout.key_dim, ASCEND.min_head_dim
-        self._steps, self._kv_heads, self._head_dim, self._scale = steps, kv_heads, head_dim, scale
-        self._keys, self._values = cache.memory
-        self._padded_dim = max(head_dim, op_dim)
+        super().__init__(choices, cache, heads, scale)
+        head_dim, op_dim = cache.layout.key_dim, ASCEND.min_head_dim
+        self._steps, self._head_dim, self._padded_dim = steps, head_dim, max(head_dim, op_dim)
         causal_mask()  # it is uploaded now, since nothing may be under capture
-        has_op_width = head_dim <= op_dim or (head_dim == _WIDE_HEAD_DIM and _takes_wide_heads(choices))
-        fits = has_op_width and heads <= min(256, 64 * kv_heads)
-        self._is_fused = choices.uses_fused("attention", fits, f"{heads} heads of {head_dim} on {kv_heads} KV heads")
-        choices.can_capture &= self._is_fused
         if head_dim < op_dim:
             choices.note_slow_route(f"attention heads padded from {head_dim} to {op_dim}, in the KV cache too")
 
-    def store(self, keys: Tensor, values: Tensor, step: Step[Tensor]) -> None:
-        store(self._keys, step.slots, self._by_head(keys))
-        store(self._values, step.slots, self._by_head(values))
+    def _chooses_fused(self, choices: OpChoices) -> bool:
+        layout, heads = self._cache.layout, self._heads
+        if layout.is_sparse:  # the vendor's sparse op is only for MLA
+            return super()._chooses_fused(choices)
+        is_wide = layout.key_dim == _WIDE_HEAD_DIM and not layout.window
+        has_op_width = layout.key_dim <= ASCEND.min_head_dim or (is_wide and _takes_wide_heads(choices))
+        fits = has_op_width and heads <= min(256, 64 * layout.heads)
+        return choices.uses_fused("attention", fits, f"{heads} heads of {layout.key_dim} on {layout.heads} KV heads")
 
-    def attend(self, queries: Tensor, step: Step[Tensor]) -> Tensor:
+    def store(self, keys: Tensor, values: Tensor, step: Step[Tensor]) -> None:
+        for tensor, rows in zip(self._cache.memory, (keys, values), strict=True):
+            store(tensor, step.slots, self._by_head(rows))
+
+    def attend(self, queries: Tensor, step: Step[Tensor], chosen: Tensor | None = None) -> Tensor:
+        return self._attend(queries, step, chosen).values
+
+    def attend_in_part(self, queries: Tensor, step: Step[Tensor], chosen: Tensor | None = None) -> Attended[Tensor]:
+        values, logs = self._attend(queries, step, chosen, softmax_lse_flag=True)
+        return Attended(values, logs.view(len(queries), self._heads))
+
+    def _attend(self, queries: Tensor, step: Step[Tensor], chosen: Tensor | None, **options: Any) -> Attended[Tensor]:
         queries = self._by_head(queries)
-        sums = self._fused(queries, step) if self._is_fused else self._unfused(queries, step)
-        return sums[..., : self._head_dim].contiguous().flatten(1)
+        sums, logs = self._fused(queries, step, options) if self._is_fused else self._unfused(queries, step, chosen)
+        return Attended(sums[..., : self._head_dim].contiguous().flatten(1), logs)
 
     def _by_head(self, x: Tensor) -> Tensor:
         x = x.view(len(x), -1, self._head_dim)
         return pad(x, (0, self._padded_dim - self._head_dim)) if self._padded_dim > self._head_dim else x
 
-    def _fused(self, queries: Tensor, step: Step[Tensor]) -> Tensor:
-        ends, lengths = step.on_host.query_starts[1:].tolist(), step.on_host.lengths.tolist()
-        options = paged_options(queries, self._kv_heads, ends, lengths, step.pages)
-        return self._steps.attend(queries, self._keys, self._values, **options, scale=self._scale)
-
-    def _unfused(self, queries: Tensor, step: Step[Tensor]) -> Tensor:
-        pieces = []
-        for prompt in prompts(step):
-            cached = prompt.context(step, [self._keys, self._values])
-            keys, values = (each.view(len(each), -1, self._padded_dim) for each in cached)
-            pieces.append(unfused_attention(queries[prompt.rows], keys, values, self._scale))
-        return torch.cat(pieces)
-
-
-class UnfusedLatentAttention(Attention[Tensor]):
-    """Attention over a latent cache, for the sizes that latent.py does not take."""
-
-    def __init__(self, choices: OpChoices, cache: KvCache, heads: int, scale: float) -> None:
-        choices.can_capture = False
-        self._heads, self._scale = heads, scale
-        self._latents, self._ropes = cache.memory
-
-    def store(self, keys: Tensor, values: Tensor, step: Step[Tensor]) -> None:
-        latent_dim = self._latents.shape[-1]
-        store(self._latents, step.slots, keys[:, :latent_dim])
-        store(self._ropes, step.slots, keys[:, latent_dim:])
-
-    def attend(self, queries: Tensor, step: Step[Tensor]) -> Tensor:
-        queries, pieces = queries.view(len(queries), self._heads, -1), []
-        for prompt in prompts(step):
-            latents, ropes = prompt.context(step, [self._latents, self._ropes])
-            cached_keys = torch.cat([latents, ropes], -1)
-            pieces.append(unfused_attention(queries[prompt.rows], cached_keys[:, None], latents[:, None], self._scale))
-        return torch.cat(pieces).flatten(1)
+    def _fused(self, queries: Tensor, step: Step[Tensor], options: dict[str, Any]) -> list[Tensor]:
+        layout, host = self._cache.layout, step.on_host
+        options |= paged_options(
+            queries, layout.heads, host.query_starts[1:].tolist(), host.lengths.tolist(), step.pages
+        )
+        if layout.window:
+            options |= {"sparse_mode": _BAND, "pre_tokens": layout.window - 1, "next_tokens": 0}
+        return self._steps.attend(
+            queries, *self._cache.memory, is_windowed=step.is_windowed, scale=self._scale, **options
+        )

@@ -8,9 +8,11 @@ from torch.nn.functional import pad
 from hetero_moe.devices.ascend.attention import causal_mask, causal_options, paged_options, store
 from hetero_moe.devices.ascend.norms import RmsNorm
 from hetero_moe.devices.ascend.rowwise import rotate
+from hetero_moe.devices.ascend.sparse import has_sparse_attention, sparse_attention
 from hetero_moe.devices.ascend.steps import AscendSteps
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.companions import widened
+from hetero_moe.devices.card.gathered import gathered_attention
 from hetero_moe.devices.card.latent import CardLatentAttention
 from hetero_moe.devices.card.sequences import Prompt
 from hetero_moe.devices.ops import MAX_DECODE_QUERIES, KvCache, LatentWeights, Step
@@ -39,7 +41,9 @@ class FusedLatentAttention(CardLatentAttention):
         causal_mask()  # it is uploaded now, since nothing may be under capture
         dims = self._nope_dim, self._value_dim
         self._can_expand = dims == _EXPANDED_DIMS
-        if not self._can_expand:
+        self._padded_heads = 1 << (self._heads - 1).bit_length()  # the ops take only powers of two
+        self._has_sparse_op = cache.layout.is_sparse and has_sparse_attention(choices, cache, self._padded_heads)
+        if not self._can_expand and not cache.layout.is_sparse:
             choices.note_slow_route(f"MLA's absorbed form for long prompts too (heads of {dims})")
         self._has_fused_store = choices.uses_fused("latent-cache", weights.interleaved, "the latent's RoPE order")
 
@@ -66,13 +70,25 @@ class FusedLatentAttention(CardLatentAttention):
     def _latents_and_ropes(self, context: list[Tensor]) -> list[Tensor]:
         return context
 
-    def _absorbed(self, queries: Tensor, angles: Tensor, step: Step[Tensor], prompt: Prompt | None) -> Tensor:
+    def _absorb(self, queries: Tensor, angles: Tensor) -> list[Tensor]:
+        """The queries' latent and RoPE parts."""
         parts = [
             self._by_head(queries[..., : self._nope_dim], self._key_up, is_head_major=False),
             self._rotate(queries[..., self._nope_dim :], angles),
         ]
-        if missing := (1 << (self._heads - 1).bit_length()) - self._heads:  # the op takes only powers of two
-            parts = [pad(each, (0, 0, 0, missing)) for each in parts]
+        missing = self._padded_heads - self._heads
+        return [pad(each, (0, 0, 0, missing)) for each in parts] if missing else parts
+
+    def _sparse(self, queries: Tensor, angles: Tensor, step: Step[Tensor], chosen: Tensor) -> Tensor:
+        parts = self._absorb(queries, angles)
+        if self._has_sparse_op:
+            sums = sparse_attention(self._cache, parts, step, chosen, self._scale)
+        else:
+            sums = gathered_attention(self._cache, torch.cat(parts, -1), step, chosen, self._scale).values
+        return self._by_head(sums[:, : self._heads], self._value_up, is_head_major=False)
+
+    def _absorbed(self, queries: Tensor, angles: Tensor, step: Step[Tensor], prompt: Prompt | None) -> Tensor:
+        parts = self._absorb(queries, angles)
         if prompt:
             sums = self._attend_prompt(parts, prompt, prompt.pages(step))
         else:
@@ -96,10 +112,11 @@ class FusedLatentAttention(CardLatentAttention):
     def _attend_paged(self, parts: list[Tensor], ends: list[int], lengths: list[int], pages: Tensor) -> Tensor:
         """From the queries' latent and RoPE parts, to [heads, tokens, latent]."""
         queries, latents = parts[0].contiguous(), self._latents[:, None]
-        options = paged_options(queries, 1, ends, lengths, pages) | {"input_layout": "TND_NTD", "scale": self._scale}
+        options = paged_options(queries, 1, ends, lengths, pages)
+        options |= {"input_layout": "TND_NTD", "scale": self._scale}
         return self._steps.attend(
             queries, latents, latents, query_rope=parts[1], key_rope=self._ropes[:, None], **options
-        )
+        )[0]
 
     def _by_head(self, x: Tensor, matrices: Tensor, is_head_major: bool) -> Tensor:
         """Each head's rows times its own matrix, as [tokens, heads, width]."""

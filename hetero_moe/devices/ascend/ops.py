@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from hetero_moe.devices.ascend import latent, norms, rowwise
-from hetero_moe.devices.ascend.attention import GroupedAttention, UnfusedLatentAttention
+from hetero_moe.devices.ascend import latent, norms, rowwise, sparse
+from hetero_moe.devices.ascend.attention import GroupedAttention, UnfusedAttention
 from hetero_moe.devices.ascend.linear import AscendLinears
 from hetero_moe.devices.ascend.routing import FusedRouter
 from hetero_moe.devices.ascend.steps import AscendSteps
@@ -13,7 +13,7 @@ from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.handoff import Handoff
 from hetero_moe.devices.card.linear import Form
 from hetero_moe.devices.card.ops import CardOps
-from hetero_moe.devices.ops import Attention, KvCache, LatentCore, LatentWeights, Norm, Routing
+from hetero_moe.devices.ops import Attention, Indexer, KvCache, LatentCore, LatentWeights, Norm, Routing
 from hetero_moe.weights.weight import Weight
 
 
@@ -30,8 +30,11 @@ class AscendOps(CardOps):
 
     def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attention[Tensor]:
         if cache.layout.is_latent:
-            return UnfusedLatentAttention(self._choices, cache, heads, scale)
+            return UnfusedAttention(self._choices, cache, heads, scale)
         return GroupedAttention(self._choices, self._steps, cache, heads, scale)
+
+    def load_indexer(self, cache: KvCache, heads: int, budget: int) -> Indexer[Tensor]:
+        return sparse.load_indexer(self._choices, cache, heads, budget)
 
     def load_fused_latent_attention(
         self, cache: KvCache, weights: LatentWeights, scale: float

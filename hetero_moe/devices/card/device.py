@@ -86,7 +86,9 @@ class CardDevice(Device[Tensor]):
 
     def new_kv_cache(self, layout: KvLayout, pages: int) -> KvCache:
         # Zeros, since a masked position may still take part as 0 x its value, and must not be NaN.
-        tensors = [zeros(pages, PAGE_SIZE, width, dtype=self.choices.dtype) for width in self._cache_widths(layout)]
+        tensors = [
+            zeros(pages, PAGE_SIZE, width, dtype=self.choices.dtype) for width in self._cache_widths(layout) if width
+        ]
         return KvCache(layout, tensors)
 
     def grow_kv_caches(self, caches: Sequence[KvCache], pages: int) -> None:

@@ -35,6 +35,7 @@ class CardLatentAttention(LatentCore[Tensor]):
 
     def __init__(self, dtype: torch.dtype, cache: KvCache, weights: LatentWeights, scale: float) -> None:
         self._scale, self._interleaved = scale, weights.interleaved
+        self._cache = cache
         self._caches: list[Tensor] = cache.memory
         self._key_up = upload(floats_of(weights.key_up, dtype).transpose(1, 2))  # [heads, no-RoPE, latent]
         self._value_up = upload(floats_of(weights.value_up, dtype).transpose(1, 2))  # [heads, latent, value]
@@ -49,15 +50,20 @@ class CardLatentAttention(LatentCore[Tensor]):
         present = [bias for bias in biases if bias is not None]
         self._value_bias = upload_bias(np.sum(present, 0), dtype) if present else None
 
-    def attend(self, queries: Tensor, angles: Tensor, step: Step[Tensor]) -> Tensor:
-        queries, decoding = queries.view(len(queries), self._heads, -1), count_decoding(step)
+    def attend(self, queries: Tensor, angles: Tensor, step: Step[Tensor], chosen: Tensor | None) -> Tensor:
+        queries = queries.view(len(queries), self._heads, -1)
+        values = self._dense(queries, angles, step) if chosen is None else self._sparse(queries, angles, step, chosen)
+        values = values.contiguous().flatten(1)
+        return values if self._value_bias is None else values + self._value_bias
+
+    def _dense(self, queries: Tensor, angles: Tensor, step: Step[Tensor]) -> Tensor:
+        decoding = count_decoding(step)
         pieces = [self._absorbed(queries[:decoding], angles[:, :decoding], step, None)] if decoding else []
         for prompt in prompts(step, first=decoding):
             sizes = prompt.tokens, prompt.length, self._latent_dim, self._nope_dim + self._value_dim
             form = self._expanded if self._can_expand and is_cheaper_expanded(*sizes) else self._absorbed
             pieces.append(form(queries[prompt.rows], angles[:, prompt.rows], step, prompt))
-        values = (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).contiguous().flatten(1)
-        return values if self._value_bias is None else values + self._value_bias
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
     def _expanded(self, queries: Tensor, angles: Tensor, step: Step[Tensor], prompt: Prompt) -> Tensor:
         """A few heads at a time: all 128 over a long context would take gigabytes."""
@@ -79,6 +85,10 @@ class CardLatentAttention(LatentCore[Tensor]):
     @abstractmethod
     def _absorbed(self, queries: Tensor, angles: Tensor, step: Step[Tensor], prompt: Prompt | None) -> Tensor:
         """For a prompt, or with None for the step's decoding sequences."""
+
+    @abstractmethod
+    def _sparse(self, queries: Tensor, angles: Tensor, step: Step[Tensor], chosen: Tensor) -> Tensor:
+        """The absorbed form over each token's chosen positions."""
 
     @abstractmethod
     def _rotate(self, x: Tensor, angles: Tensor) -> Tensor: ...

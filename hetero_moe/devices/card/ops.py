@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from hetero_moe.devices.card.choices import OpChoices
+from hetero_moe.devices.card.gathered import AttentionMerge
 from hetero_moe.devices.card.handoff import Handoff
 from hetero_moe.devices.card.linear import Form, Linear, Linears, floats_of
 from hetero_moe.devices.card.recurrent import CausalConv, DeltaRule
 from hetero_moe.devices.card.routing import Router
 from hetero_moe.devices.card.runtime import upload, upload_bias, zeros
 from hetero_moe.devices.card.states import StepParts
-from hetero_moe.devices.ops import DeltaHeads, Ops, Routing, ShardedNorm, StateCache, Step
+from hetero_moe.devices.ops import Attended, DeltaHeads, Ops, Routing, ShardedNorm, StateCache, Step
 from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Weight
 
@@ -82,6 +83,9 @@ class CardOps(Ops[Tensor]):
     def load_routing(self, rule: Routing, bias: Weight | None) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
         return Router(rule, bias)
 
+    def load_attention_merge(self, sinks: Floats) -> Callable[[Sequence[Attended[Tensor]]], Tensor]:
+        return AttentionMerge(sinks)
+
     def load_causal_conv(self, cache: StateCache, taps: Floats) -> Callable[[Tensor, Step[Tensor]], Tensor]:
         return CausalConv(self._step_parts, cache, taps)
 
@@ -103,6 +107,9 @@ class CardOps(Ops[Tensor]):
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return x * gate.sigmoid().flatten(1)
+
+    def center(self, x: Tensor) -> Tensor:
+        return x - x.mean(-1, keepdim=True)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b

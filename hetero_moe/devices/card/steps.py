@@ -50,6 +50,7 @@ class Steps(ABC):
     def __init__(self, handoff: Handoff, dtype: torch.dtype) -> None:
         self._handoff, self._dtype = handoff, dtype
         self._pool = runtime().api.graph_pool_handle()  # graphs run one at a time, and share memory
+        self._pool_holder: Launch | None = None  # torch cannot capture into a pool once all of its graphs are gone
         self._results = [pinned(1, torch.float32) for _ in range(2)]
 
     @abstractmethod
@@ -71,7 +72,7 @@ class Steps(ABC):
         self.run(forward, example)  # ops load, and pinned buffers are allocated; neither may happen under capture
         inputs = _Inputs(example)
         launch, results = self._record(partial(self._forward, forward, inputs.step))
-        work = self._handoff.take_work()
+        work, self._pool_holder = self._handoff.take_work(), launch
 
         def replay(step: HostStep) -> list[Floats]:
             runtime().enter()

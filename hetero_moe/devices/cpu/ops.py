@@ -7,12 +7,15 @@ import numpy as np
 
 from hetero_moe import _kernels
 from hetero_moe._kernels import Graph
+from hetero_moe.devices.cpu.attention import CpuAttention, CpuIndexer
 from hetero_moe.devices.cpu.recorder import Buffer, Recorder
 from hetero_moe.devices.cpu.tiles import Matrices
 from hetero_moe.devices.ops import (
+    Attended,
     Attention,
     DeltaHeads,
     Experts,
+    Indexer,
     KvCache,
     Norm,
     Ops,
@@ -72,7 +75,17 @@ class CpuOps(Ops[Buffer]):
         return route
 
     def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attention[Buffer]:
-        return _Attention(self._recorder, cache, heads, scale)
+        return CpuAttention(self._recorder, cache, heads, scale)
+
+    def load_attention_merge(self, sinks: Floats) -> Callable[[Sequence[Attended[Buffer]]], Buffer]:
+        def merge(parts: Sequence[Attended[Buffer]]) -> Buffer:
+            results, logs = [part.values.array for part in parts], [part.logs.array for part in parts]
+            return self._add_op(Graph.merge_attention, results[0].shape, results, logs, sinks)
+
+        return merge
+
+    def load_indexer(self, cache: KvCache, heads: int, budget: int) -> Indexer[Buffer]:
+        return CpuIndexer(self._recorder, cache, budget)
 
     def load_causal_conv(self, cache: StateCache, taps: Floats) -> Callable[[Buffer, Step[Buffer]], Buffer]:
         def convolve(x: Buffer, step: Step[Buffer]) -> Buffer:
@@ -116,6 +129,9 @@ class CpuOps(Ops[Buffer]):
     def sigmoid_gate(self, x: Buffer, gate: Buffer) -> Buffer:
         return self._add_op(Graph.sigmoid_gate, x.array.shape, x, gate)
 
+    def center(self, x: Buffer) -> Buffer:
+        return self._add_op(Graph.center, x.array.shape, x)
+
     def add(self, a: Buffer, b: Buffer) -> Buffer:
         return self._add_op(Graph.add, a.array.shape, a, b)
 
@@ -132,19 +148,6 @@ class CpuOps(Ops[Buffer]):
 def _by_head(x: Buffer, heads: int) -> Floats:
     """A view with one row for each head of each token."""
     return x.array.reshape(x.rows * heads, -1)
-
-
-class _Attention(Attention[Buffer]):
-    def __init__(self, recorder: Recorder, cache: KvCache, heads: int, scale: float) -> None:
-        self._recorder, self._memory, self._scale = recorder, cache.memory, scale
-        self._width = heads * cache.layout.value_dim
-
-    def store(self, keys: Buffer, values: Buffer, step: Step[Buffer]) -> None:
-        self._recorder.graph.write_kv(self._memory, keys.array, values.array, step.slots.array)
-
-    def attend(self, queries: Buffer, step: Step[Buffer]) -> Buffer:
-        shape, sequences = (queries.rows, self._width), (step.query_starts, step.lengths, step.pages)
-        return self._recorder.add_op(Graph.attention, shape, self._memory, *sequences, queries, self._scale)
 
 
 class _Norm(Norm[Buffer]):

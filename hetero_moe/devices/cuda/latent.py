@@ -8,7 +8,7 @@ from torch import Tensor
 from hetero_moe.devices.card.latent import CardLatentAttention
 from hetero_moe.devices.card.runtime import empty, runtime, upload
 from hetero_moe.devices.card.sequences import Prompt
-from hetero_moe.devices.cuda.attention import Sequences, attention
+from hetero_moe.devices.cuda.attention import Sequences, attend_step, attention
 from hetero_moe.devices.cuda.rowwise import by_rows, rotate
 from hetero_moe.devices.ops import KvCache, LatentWeights, Step, pages_for
 
@@ -60,15 +60,28 @@ class LatentAttention(CardLatentAttention):
         return list(torch.split(context[0], [self._latent_dim, self._rope_dim], -1))
 
     def _absorbed(self, queries: Tensor, angles: Tensor, step: Step[Tensor], prompt: Prompt | None) -> Tensor:
+        own = (
+            Sequences.prompts(step, prompt.number, prompt.number + 1)
+            if prompt
+            else Sequences.decoding(step, len(queries))
+        )
+        absorbed = self._absorb(queries, angles)
+        return self._values(attention(own, absorbed, self._caches[0], None, self._latent_dim, self._scale).values)
+
+    def _sparse(self, queries: Tensor, angles: Tensor, step: Step[Tensor], chosen: Tensor) -> Tensor:
+        return self._values(attend_step(self._cache, self._absorb(queries, angles), step, chosen, self._scale).values)
+
+    def _absorb(self, queries: Tensor, angles: Tensor) -> Tensor:
         """Each op writes straight to where the next reads, since cuBLAS takes any strides between rows and heads."""
-        tokens, latent_dim = len(queries), self._latent_dim
-        absorbed = empty(tokens, self._heads, latent_dim + self._rope_dim, dtype=queries.dtype)
+        latent_dim = self._latent_dim
+        absorbed = empty(len(queries), self._heads, latent_dim + self._rope_dim, dtype=queries.dtype)
         by_head = queries[..., : self._nope_dim].transpose(0, 1)
         torch.bmm(by_head, self._key_up, out=absorbed[..., :latent_dim].transpose(0, 1))
         rotate(queries[..., self._nope_dim :], angles, self._interleaved, out=absorbed[..., latent_dim:])
-        own = Sequences.prompts(step, prompt.number, prompt.number + 1) if prompt else Sequences.decoding(step, tokens)
-        sums = attention(own, absorbed, self._caches[0], None, latent_dim, self._scale)
-        values = empty(tokens, self._heads, self._value_dim, dtype=queries.dtype)
+        return absorbed
+
+    def _values(self, sums: Tensor) -> Tensor:
+        values = empty(len(sums), self._heads, self._value_dim, dtype=sums.dtype)
         torch.bmm(sums.transpose(0, 1), self._value_up, out=values.transpose(0, 1))
         return values
 
@@ -80,4 +93,5 @@ class LatentAttention(CardLatentAttention):
 
         tokens, length = len(queries), len(keys)
         tables = numbers(0, tokens + 1, tokens), numbers(length, length + 1), numbers(0, pages_for(length))[None]
-        return attention(Sequences(*tables, 0, tokens), queries, keys.flatten(1), values, self._value_dim, self._scale)
+        own = Sequences(*tables, 0, tokens)
+        return attention(own, queries, keys.flatten(1), values, self._value_dim, self._scale).values

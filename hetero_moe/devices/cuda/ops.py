@@ -6,13 +6,15 @@ from torch import Tensor
 
 from hetero_moe.devices.card.ops import CardOps
 from hetero_moe.devices.cuda import rowwise
-from hetero_moe.devices.cuda.attention import PagedAttention
+from hetero_moe.devices.cuda.attention import PagedAttention, store
+from hetero_moe.devices.cuda.indexer import FusedIndexer
 from hetero_moe.devices.cuda.latent import LatentAttention
 from hetero_moe.devices.cuda.recurrent import FusedCausalConv, FusedDeltaRule
 from hetero_moe.devices.cuda.routing import FusedRouter
 from hetero_moe.devices.ops import (
     Attention,
     DeltaHeads,
+    Indexer,
     KvCache,
     LatentCore,
     LatentWeights,
@@ -37,6 +39,9 @@ class CudaOps(CardOps):
 
     def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attention[Tensor]:
         return PagedAttention(cache, heads, scale)
+
+    def load_indexer(self, cache: KvCache, heads: int, budget: int) -> Indexer[Tensor]:
+        return FusedIndexer(store, cache, heads, budget)
 
     def load_causal_conv(self, cache: StateCache, taps: Floats) -> Callable[[Tensor, Step[Tensor]], Tensor]:
         return FusedCausalConv(self._step_parts, cache, taps)

@@ -30,6 +30,9 @@ class Cost(NamedTuple):
     read_bytes: float = 0
     macs: float = 0  # int8 multiply-adds. A float32 one counts as four, since a vector holds a quarter as many.
 
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(self.read_bytes + other.read_bytes, self.macs + other.macs)
+
 
 class RoutedParams(NamedTuple):
     """The parameters of routed experts, which `merge` takes from a GGUF or compares with it."""
@@ -62,6 +65,10 @@ class Block(Keys, ABC, frozen=True):
     def params(self) -> Iterator[Param]:
         """Its weights, named within their layer."""
 
+    def unused_params(self) -> Iterator[Param]:
+        """What some files hold for it, though it plays no part."""
+        return iter(())
+
     def routed_params(self) -> RoutedParams | None:
         return None
 
@@ -86,6 +93,16 @@ class Block(Keys, ABC, frozen=True):
     def input_readers(self) -> tuple[str, ...]:
         """The linear layers that read its input, as `Ops.load_norm` takes them."""
         return ()
+
+    @property
+    def needs_earlier_layer(self) -> bool:
+        """Whether it reads what an earlier layer has left in the `Batch`. No stage of a pipeline can start with it."""
+        return False
+
+    @property
+    def is_clamped(self) -> bool:
+        """Whether its output stops growing with its input."""
+        return False
 
     @property
     def rotary(self) -> Rotary | None:
@@ -116,5 +133,6 @@ def heads_of_rank(heads: int, ranks: int) -> int:
 
 def attention_cost(layout: KvLayout, heads: int, tokens: int, sequences: int, context: float) -> Cost:
     """Each sequence reads its cache once. Each head of each token takes two float32 products with every position."""
+    context = min(context, layout.window or context)
     read_bytes = sequences * context * layout.token_bytes()
     return Cost(read_bytes, 4 * tokens * context * heads * (layout.key_dim + layout.value_dim))

@@ -1,7 +1,7 @@
 """Grouped-query attention (GQA): groups of query heads share a key and a value head."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from hetero_moe.devices.ops import MAX_HEAD_DIM, KvLayout, T
 from hetero_moe.errors import InputError
 from hetero_moe.models.keys import Count, Factor, Size
 from hetero_moe.models.layers.block import Block, BlockForward, Caches, Cost, attention_cost, heads_of_rank
+from hetero_moe.models.layers.windows import window_keys
 from hetero_moe.models.loader import Batch, Loader
 from hetero_moe.models.norms import norm_param
 from hetero_moe.models.rope import RopeParameters, Rotary
@@ -32,14 +33,19 @@ class GroupedQueryAttention(Block, frozen=True):
     attention_bias: bool = False
     attention_multiplier: Factor | None = None  # in place of the usual scale on the scores
     use_qk_norm: bool = False
-    use_sliding_window: bool = False
-    sliding_window: int = 0
+    window: int = 0
+    frees_pages: bool = False
     # These are facts about a family, and no config has them.
     attn_output_gate: bool = False  # each query head is followed by a gate on that head's output
     norms_add_one: bool = False
+    has_sinks: bool = False  # a learned score for each head, which takes a share of the softmax and has no value
     biases_output: bool = True  # attention_bias gives the output projection one too
     gguf_interleaves_rope: bool = False
     qk_norm_spans_heads: bool = False  # one norm over the whole projection, in place of one for each head
+
+    @classmethod
+    def read_with_window(cls, config: Mapping[str, Any], layer: int) -> Self:
+        return cls.model_validate({**config, **window_keys(config, layer)})
 
     @model_validator(mode="before")
     @classmethod
@@ -70,6 +76,8 @@ class GroupedQueryAttention(Block, frozen=True):
         needs_bias = self.attention_bias and self.biases_output
         shape = (self.hidden_size, self.num_attention_heads * self.head_dim)
         yield Param("attn_output", Role.LINEAR, shape, Cut.COLUMNS, "self_attn.o_proj", needs_bias=needs_bias)
+        if self.has_sinks:
+            yield Param("attn_sinks", Role.VECTOR, (self.num_attention_heads,), Cut.ROWS, "self_attn.sinks")
 
     @property
     def _query_rows(self) -> int:
@@ -104,7 +112,11 @@ class GroupedQueryAttention(Block, frozen=True):
         return mapped(tensor, tensor.type, tensor.cols, lambda bias: bias.reshape(len(order), -1)[order].reshape(1, -1))
 
     def caches(self) -> list[KvLayout]:
-        return [KvLayout(self.num_key_value_heads, self.head_dim, self.head_dim)]
+        return [
+            KvLayout(
+                self.num_key_value_heads, self.head_dim, self.head_dim, window=self.window, frees_pages=self.frees_pages
+            )
+        ]
 
     def cost(self, tokens: int, sequences: int, context: float) -> Cost:
         return attention_cost(self.caches()[0], self.num_attention_heads, tokens, sequences, context)
@@ -122,10 +134,7 @@ class GroupedQueryAttention(Block, frozen=True):
 
     @property
     def max_model_len(self) -> int:
-        """Sliding windows are not implemented. Up to a window's length, a model gives the same answers without it."""
-        length = self.rope_parameters.context_length(self.max_position_embeddings)
-        has_window = self.use_sliding_window and self.sliding_window > 0
-        return min(length, self.sliding_window) if has_window else length
+        return self.rope_parameters.context_length(self.max_position_embeddings)
 
     def shard(self, ranks: int) -> Self:
         """With fewer KV heads than ranks, neighbouring ranks hold the same one."""
@@ -147,7 +156,9 @@ class GroupedQueryAttention(Block, frozen=True):
         normalize = self._build_qk_norm(load)
         angles_of = load.angles(self.rotary)
         scale = self.attention_multiplier or 1 / math.sqrt(head_dim)
-        attention = ops.load_attention(caches.paged[0], self.num_attention_heads, scale)
+        cache = caches.paged[0]
+        attention = ops.load_attention(cache, self.num_attention_heads, scale)
+        merge = ops.load_attention_merge(load["attn_sinks"].main.floats()) if self.has_sinks else None
         project_output = load.linear("attn_output")
 
         def forward(x: T, residual: T, batch: Batch[T]) -> T:
@@ -156,11 +167,12 @@ class GroupedQueryAttention(Block, frozen=True):
             if self.attn_output_gate:
                 queries, gate = ops.split(queries, [head_dim, head_dim], self.num_attention_heads)
             queries, keys = normalize(queries, keys)
-            angles = angles_of(batch)
-            attention.store(ops.rotate(keys, angles, head_dim), values, batch.step)
+            angles, step = angles_of(batch), cache.layout.step_for(batch.step)
+            attention.store(ops.rotate(keys, angles, head_dim), values, step)
             if batch.only_fills_caches:
                 return x
-            attended = attention.attend(ops.rotate(queries, angles, head_dim), batch.step)
+            queries = ops.rotate(queries, angles, head_dim)
+            attended = merge([attention.attend_in_part(queries, step)]) if merge else attention.attend(queries, step)
             return project_output(attended if gate is None else ops.sigmoid_gate(attended, gate))
 
         return forward
@@ -191,4 +203,5 @@ class GroupedQueryAttention(Block, frozen=True):
 
     def describe(self) -> str:
         heads, kv_heads = self.num_attention_heads, self.num_key_value_heads
-        return f"{heads} heads, {kv_heads} KV heads, rope {self.rope_parameters.rope_type}"
+        window = f", a window of {self.window}" if self.window else ""
+        return f"{heads} heads, {kv_heads} KV heads, rope {self.rope_parameters.rope_type}{window}"

@@ -9,7 +9,7 @@ less arithmetic there, but would round otherwise than decode.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import ClassVar, Self
 
 import numpy as np
@@ -122,16 +122,22 @@ class LatentAttention(Block, frozen=True):
     def input_readers(self) -> tuple[str, ...]:
         return "attn_q_a" if self.q_lora_rank else "attn_q", "attn_kv_a_mqa"
 
+    def _build_chooser(self, load: Loader[T], caches: Caches) -> Callable[[T, T, Batch[T]], T | None]:
+        """From the block's input and the queries' latent to the positions that each token attends to, if not all."""
+        return lambda x, query_latent, batch: None
+
     def build(self, load: Loader[T], caches: Caches) -> BlockForward[T]:
-        project = load.projections(*self.input_readers)
-        query_norm = load.norm("attn_q_a_norm", _LATENT_EPSILON, ["attn_q_b"]) if self.q_lora_rank else None
+        project = load.projections(*self.input_readers[:2])
+        query_norm = (
+            load.norm("attn_q_a_norm", _LATENT_EPSILON, ["attn_q_b", "indexer.attn_q_b"]) if self.q_lora_rank else None
+        )
         query_up = load.linear("attn_q_b") if self.q_lora_rank else None
         angles_of = load.angles(self.rotary)
         key_up, value_up = (
             (load["attn_k_b"], load["attn_v_b"]) if "attn_k_b" in load else self._split(load["attn_kv_b"])
         )
         weights = LatentWeights(load["attn_kv_a_norm"], _LATENT_EPSILON, key_up, value_up, self.rope_interleave)
-        (cache,) = caches.paged
+        cache, choose = caches.paged[0], self._build_chooser(load, caches)
         fused = load.ops.load_fused_latent_attention(cache, weights, self.scale)
         core = fused or _Absorbed(self, load.ops, cache, weights)
         project_output = load.linear("attn_output")
@@ -140,11 +146,11 @@ class LatentAttention(Block, frozen=True):
             queries, compressed = project(x)
             angles = angles_of(batch)
             core.store(compressed, angles, batch.step)
+            queries = query_norm(queries) if query_norm else queries
+            chosen = choose(x, queries, batch)
             if batch.only_fills_caches:
                 return x
-            if query_norm and query_up:
-                queries = query_up(query_norm(queries))
-            return project_output(core.attend(queries, angles, batch.step))
+            return project_output(core.attend(query_up(queries) if query_up else queries, angles, batch.step, chosen))
 
         return forward
 
@@ -194,9 +200,9 @@ class _Absorbed(LatentCore[T]):
         keys = ops.concat([self._latent_norm(latent), key_rope])  # [tokens, latent + RoPE part]
         self._attention.store(keys, keys, step)
 
-    def attend(self, queries: T, angles: T, step: Step[T]) -> T:
+    def attend(self, queries: T, angles: T, step: Step[T], chosen: T | None) -> T:
         block, ops, heads = self._block, self._ops, self._block.num_attention_heads
         query_nope, query_rope = ops.split(queries, [block.qk_nope_head_dim, block.qk_rope_head_dim], heads)
         query_rope = ops.rotate(query_rope, angles, block.qk_rope_head_dim, block.rope_interleave)
         queries = ops.concat([self._key_up(query_nope), query_rope], heads)  # [tokens, heads x (latent + RoPE part)]
-        return self._value_up(self._attention.attend(queries, step))
+        return self._value_up(self._attention.attend(queries, step, chosen))

@@ -25,6 +25,7 @@ class MoeNames:
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # of one expert
     stacks: tuple[str, str] = ("gate_up_proj", "down_proj")  # of all experts, where a checkpoint stacks them
     shared: str = "mlp.shared_experts"
+    interleaves_stack: bool = False  # its gate and up rows alternate; and as floats, both stacks are transposed
 
 
 class Moe(Block, frozen=True):
@@ -45,10 +46,13 @@ class Moe(Block, frozen=True):
     shared_expert_intermediate_size: WidthOrZero = 0  # if it is not that many experts' width
     mlp_bias: bool = False  # for the shared expert
     rms_norm_eps: Factor = 1e-6
+    swiglu_limit: Factor | None = None
+    swiglu_alpha: Factor = 1
     # These are facts about a family, and no config has them.
     gated_shared_expert: bool = False
     moe_names: MoeNames = MoeNames()
-    expert_activation: Swiglu = Swiglu()
+    has_expert_biases: bool = False  # the router has one too
+    swiglu_up_offset: float = 0
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -63,6 +67,14 @@ class Moe(Block, frozen=True):
     @property
     def expert_size(self) -> int:
         return self.moe_intermediate_size or self.intermediate_size
+
+    @property
+    def expert_activation(self) -> Swiglu:
+        return Swiglu(self.swiglu_limit or float("inf"), self.swiglu_alpha, self.swiglu_up_offset)
+
+    @property
+    def is_clamped(self) -> bool:
+        return self.swiglu_limit is not None
 
     @property
     def routing(self) -> Routing:
@@ -104,7 +116,13 @@ class Moe(Block, frozen=True):
     def routed_params(self) -> RoutedParams:
         names, count, hidden, width = self.moe_names, self.num_experts, self.hidden_size, self.expert_size
         router = Param(
-            "ffn_gate_inp", Role.ROUTER, (count, hidden), Cut.WITH_EXPERTS, names.router, rule_class=names.router_class
+            "ffn_gate_inp",
+            Role.ROUTER,
+            (count, hidden),
+            Cut.WITH_EXPERTS,
+            names.router,
+            rule_class=names.router_class,
+            needs_bias=self.has_expert_biases,
         )
         bias = Param(
             "exp_probs_b",
@@ -124,12 +142,15 @@ class Moe(Block, frozen=True):
                 Cut.EXPERTS,
                 f"{names.experts}.{{}}.{hf_name}",
                 active_experts=self.num_experts_per_tok,
-                hf_fused=hf.renamed(f"{names.experts}."),
+                needs_bias=self.has_expert_biases,
+                hf_fused=hf.renamed(f"{names.experts}.")._replace(is_transposed=names.interleaves_stack),
                 gguf_fused=gguf,
             )
 
         def half(name: str, hf_name: str, first: int) -> Param:
             hf, gguf = (Fused.run(each, first, width, 2 * width) for each in (names.stacks[0], "ffn_gate_up_exps"))
+            if names.interleaves_stack:
+                hf = hf._replace(rows=(range(first // width, 2 * width, 2),))
             return stack(name, hf_name, (width, hidden), hf, gguf)
 
         return RoutedParams(

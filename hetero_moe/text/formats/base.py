@@ -81,6 +81,10 @@ class CallFormat(ABC):
     def write(self, calls: Sequence[tuple[str, Json]]) -> str:
         return self.before + self.between.join(self.open + self.body(*each) + self.close for each in calls) + self.after
 
+    def arrange(self, messages: list[Json]) -> list[Json]:
+        """The messages as its templates need them."""
+        return messages
+
     def history_id(self, name: str, number: int) -> str | None:
         """The id that the model itself would have given its call, if it gives any."""
         return None

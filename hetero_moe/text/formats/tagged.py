@@ -1,8 +1,8 @@
-"""A call with each argument between tags of its own. Qwen3-Coder, GLM and MiniMax write these.
+"""A call with each argument between tags of its own. Qwen3-Coder, GLM, MiniMax and DeepSeek's DSML are such.
 
-A string is written as it is, and anything else as JSON; only the tool's schema can tell which. Since nothing is
-escaped, a tag may be part of a value, and models also leave tags out or double them. So a value ends where what follows
-is the rest of a call, and not simply at the first closing tag.
+A string is written as it is, and anything else as JSON; in most formats only the tool's schema can tell which. Since
+nothing is escaped, a tag may be part of a value, and models also leave tags out or double them. So a value ends where
+what follows is the rest of a call, and not simply at the first closing tag.
 """
 
 import json
@@ -29,6 +29,8 @@ class TaggedCalls(CallFormat):
     key: tuple[str, str]
     value: tuple[str, str]
     end: str = ""  # after the last argument
+    kinds: tuple[str, str] = ("", "")  # after a key, what says that its value is a string, or that it is JSON
+    no_arguments: str = ""  # what stands in their place
 
     @property
     def closing_tags(self) -> tuple[str, ...]:
@@ -51,33 +53,42 @@ class TaggedCalls(CallFormat):
         return True
 
     def body(self, name: str, arguments: Json) -> str:
-        texts = {key: value if isinstance(value, str) else dumps(value) for key, value in arguments.items()}
-        pairs = "".join(key.join(self.key) + text.join(self.value) for key, text in texts.items())
-        return name.join(self.name) + pairs + self.end
+        pairs = "".join(key.join(self.key) + self._written(value) for key, value in arguments.items())
+        return name.join(self.name) + (pairs or self.no_arguments) + self.end
+
+    def _written(self, value: Any) -> str:
+        is_string = isinstance(value, str)
+        return self.kinds[not is_string] + (value if is_string else dumps(value)).join(self.value)
 
     def rules(self, rule: str, tool: Tool) -> Iterator[str]:
         shapes = schemas.shapes(tool.parameters)
         choices = " | ".join(f"{rule}_{number}" for number in range(len(shapes)))
-        yield f"{rule}: {literal(tool.name.join(self.name))} ({choices}) {literal(self.end)}"
+        blank = f"{literal(self.no_arguments)}?" if self.no_arguments else ""
+        yield f"{rule}: {literal(tool.name.join(self.name))} ({choices}) {blank} {literal(self.end)}"
         for number, shape in enumerate(shapes):
             yield from self._shape_rules(f"{rule}_{number}", *shape, lenient=not tool.strict)
 
     def _shape_rules(self, rule: str, properties: Json, required: set[str], lenient: bool) -> Iterator[str]:
         arguments = []
         for number, (key, schema) in enumerate(properties.items()):
-            each, (opening, closing) = f"{rule}_{number}", self.value
-            optional = "" if key in required else "?"
-            arguments.append(f"({literal(key.join(self.key) + opening)} {each}){optional}")
-            listed, types = [*map(schemas.listed_values, schemas.alternatives(schema))], schemas.types_of(schema)
-            if listed and all(listed):
-                texts = (one if isinstance(one, str) else dumps(one) for values in listed for one in values or ())
-                yield f"{each}: " + " | ".join(literal(text + closing) for text in texts)
-            elif "string" in types or not types:
-                yield f"{each}[lazy]: /(?s:.*)/ {literal(closing.lstrip())}"
-            else:
-                yield f"{each}: {each}_json {literal(closing)}"
-                yield f"{each}_json: {json_rule(schema, lenient)}"
+            each, optional = f"{rule}_{number}", "" if key in required else "?"
+            arguments.append(f"({literal(key.join(self.key))} {each}){optional}")
+            yield from self._value_rules(each, schema, lenient)
         yield f"{rule}: {' '.join(arguments)}"
+
+    def _value_rules(self, rule: str, schema: Json, lenient: bool) -> Iterator[str]:
+        listed, types = [*map(schemas.listed_values, schemas.alternatives(schema))], schemas.types_of(schema)
+        if listed and all(listed):
+            yield f"{rule}: " + " | ".join(literal(self._written(one)) for values in listed for one in values or ())
+            return
+        (opening, closing), forms = self.value, []
+        if "string" in types or not types:
+            forms.append(f"{literal(self.kinds[0] + opening)} {rule}_text")
+            yield f"{rule}_text[lazy]: /(?s:.*)/ {literal(closing.lstrip())}"
+        if not forms or (self.kinds[1] and types != {"string"}):  # without kinds, any text covers JSON too
+            forms.append(f"{literal(self.kinds[1] + opening)} {rule}_json {literal(closing)}")
+            yield f"{rule}_json: {json_rule(schema, lenient)}"
+        yield f"{rule}: {' | '.join(forms)}"
 
 
 class _Arguments:
@@ -113,6 +124,13 @@ class _Arguments:
         return True
 
     def _value(self, types: set[str], emit: Emit) -> Reading[bool]:
+        if self._format.kinds[0]:
+            as_string, as_json = (each.strip() for each in self._format.kinds)
+            kind = yield from self._reader.take(as_string, as_json, ">")  # a model may leave the kind out
+            if kind == as_string and ("string" in types or not types):
+                types = {"string"}
+            elif kind == as_json and types != {"string"}:
+                types = types - {"string"}
         if self._value_open:
             yield from self._reader.take(self._value_open)
         if self._line_break:

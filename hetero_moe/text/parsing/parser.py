@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from hetero_moe.text.conversation import Tool
-from hetero_moe.text.dialects import Thinking
+from hetero_moe.text.dialects import CHANNELS, Thinking
+from hetero_moe.text.formats import channels
 from hetero_moe.text.formats.base import CallFormat, CallReading, Sink
 from hetero_moe.text.parsing.quoting import Quoting
 from hetero_moe.text.parsing.reader import Reader, Reading, ignore
@@ -83,6 +85,9 @@ class Parser:
 
     def _reply(self) -> Reading[None]:
         syntax, reader = self._syntax, self._reader
+        if syntax.thinking is CHANNELS:
+            yield from self._messages()
+            return
         if thinking := syntax.thinking:
             first = yield from reader.take(thinking.open, thinking.close)
             if first == thinking.open or (syntax.reasoning == "open" and not first):
@@ -93,6 +98,29 @@ class Parser:
             yield from reader.until([], self._text)
         else:
             yield from self._answer()
+
+    def _messages(self) -> Reading[None]:
+        """A reply in channels. Text that no heading announces counts as the answer."""
+        syntax, reader = self._syntax, self._reader
+        while True:
+            heading = ""
+            if (yield from reader.peek(channels.CHANNEL, channels.START, "to=")):
+                heading, marker = yield from reader.collect(channels.MESSAGE)
+                if not marker:
+                    return
+            if syntax.calls and (yield from syntax.calls.read(CallReading(reader, self, syntax.tools), heading)):
+                self._end_call()
+                self.is_done = True
+                return
+            # Nobody can run a tool that the request has not declared, so a message to one is only a thought.
+            self.is_reasoning = "analysis" in heading or channels.recipient(heading) is not None
+            emit = partial(self._words, "reasoning") if self.is_reasoning else self._text
+            self._trims = self.is_reasoning
+            endings = [] if syntax.is_forced and not self.is_reasoning else [channels.END, channels.CHANNEL]
+            if not (marker := (yield from reader.until(endings, emit))):
+                return
+            reader.unread(marker if marker == channels.CHANNEL else "")
+            self.is_reasoning, self._space = False, []
 
     def _reasoning(self, thinking: Thinking) -> Reading[None]:
         reader, self.is_reasoning = self._reader, True

@@ -9,8 +9,9 @@ from pydantic_core import from_json
 
 from hetero_moe.errors import InputError
 from hetero_moe.text.conversation import Call, Conversation, Json, Message, Tool
-from hetero_moe.text.dialects import THINK, Thinking
+from hetero_moe.text.dialects import CHANNELS, THINK, Thinking
 from hetero_moe.text.formats.base import CallFormat
+from hetero_moe.text.formats.channels import ANSWER
 from hetero_moe.text.grammar import grammar_for
 from hetero_moe.text.parsing.parser import Syntax
 from hetero_moe.text.prompts.template import Template
@@ -41,15 +42,11 @@ def build_prompt(template: Template, escape: Escape, chat: Conversation, force_t
 
     text = _render(template, escape, chat, tools, thinking, wants_thought)
     if thinking and (chat.wants_reply or chat.continues):
-        state = _reasoning_state(text, thinking)
-        if wants_thought is False and state == "open":
-            text += f"\n{thinking.close}\n\n"
-        elif wants_thought is False and state == "optional" and template.always_thinks and not template.has_switch:
-            text += f"{thinking.open}\n\n{thinking.close}\n\n"
-        elif wants_thought and (force_think or chat.continues) and state == "optional":
-            text += f"{thinking.open}\n"
+        text += _reply_opening(template, chat, thinking, _reasoning_state(text, thinking), wants_thought, force_think)
     reasoning = _reasoning_state(text, thinking) if thinking and wants_thought is not False else "over"
-    if chat.continues and thinking and wants_thought:
+    if thinking is CHANNELS:  # its prompt ends as a thought does, and every message has a heading
+        reasoning = "over" if wants_thought is False else "optional"
+    elif chat.continues and thinking and wants_thought:
         begun = begun.removeprefix(thinking.open).lstrip()
     elif chat.continues or (reasoning == "over" and chat.constraint and chat.constraint.kind != "schema"):
         thinking = None  # so that the reply's leading white space is its own
@@ -65,6 +62,28 @@ def build_prompt(template: Template, escape: Escape, chat: Conversation, force_t
     )
     grammar = grammar_for(syntax, chat.constraint, callable_tools, must_call) if syntax.has_grammar else None
     return Prompt(text + escape(begun), syntax, grammar)
+
+
+def _reply_opening(
+    template: Template,
+    chat: Conversation,
+    thinking: Thinking,
+    state: str,
+    wants_thought: bool | None,
+    force_think: bool,
+) -> str:
+    """What we add to the template's prompt, so that the model thinks or does not."""
+    if thinking is CHANNELS:
+        if chat.continues:
+            return ANSWER
+        return thinking.open + thinking.close if wants_thought is False else ""
+    if wants_thought is False and state == "open":
+        return f"\n{thinking.close}\n\n"
+    if wants_thought is False and state == "optional" and template.always_thinks and not template.has_switch:
+        return f"{thinking.open}\n\n{thinking.close}\n\n"
+    if wants_thought and (force_think or chat.continues) and state == "optional":
+        return f"{thinking.open}\n"
+    return ""
 
 
 def _refuse_new_media(chat: Conversation) -> None:
@@ -98,6 +117,8 @@ def _render(
     variables = {**escape(dict(chat.variables)), "add_generation_prompt": chat.wants_reply or chat.continues}
     if wants_thought is not None:
         variables |= {"enable_thinking": wants_thought, "thinking": wants_thought}
+    if thinking is CHANNELS and wants_thought is False:
+        variables["reasoning_effort"] = "low"  # the least that the model knows
     history = _arranged(chat.messages[:-1] if chat.continues else chat.messages, template.keeps_late_system)
     messages = _for_template(history, template, thinking, escape)
     if tools and template.calls and (usage := _tool_instructions(template, template.calls, tools, messages, escape)):
@@ -190,7 +211,7 @@ def _for_template(
         elif calls:
             entry["tool_calls"] = calls
         entries.append(entry)
-    return entries
+    return format.arrange(entries) if format else entries
 
 
 def _arguments(call: Call) -> Json:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -13,6 +14,14 @@ from hetero_moe.cancellation import stop_if_cancelled
 from hetero_moe.errors import InputError
 from hetero_moe.text import dialects
 from hetero_moe.text.conversation import Json
+
+# DeepSeek ships these models with a Python encoder and no template. By model_type, and by GGUF architecture.
+_OURS = dict.fromkeys(("deepseek_v32", "deepseek32"), "deepseek_v32.jinja")
+
+
+def our_template(architecture: object) -> str | None:
+    name = _OURS.get(str(architecture))
+    return Path(__file__).with_name(name).read_text("utf-8") if name else None
 
 
 def _refuse(message: str) -> NoReturn:

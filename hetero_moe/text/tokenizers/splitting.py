@@ -70,5 +70,5 @@ BY_GGUF_NAME = {
     # The converter names a tokenizer by a hash of some ids, and DeepSeek's without its BOS has the hash of JoyAI's.
     **dict.fromkeys(("deepseek-v3", "joyai-llm"), Splitting(_DEEPSEEK_V3)),
     "kimi-k2": KIMI,
-    "minimax-m2": _GPT4O,
+    **dict.fromkeys(("minimax-m2", "gpt-4o"), _GPT4O),
 }

@@ -13,8 +13,9 @@ from transformers import TokenizersBackend
 
 from hetero_moe.cancellation import stop_if_cancelled
 from hetero_moe.errors import InputError, read_json_object, read_text
-from hetero_moe.text.dialects import Parsers
-from hetero_moe.text.prompts.template import Template
+from hetero_moe.text.dialects import DSML, Parsers
+from hetero_moe.text.formats import channels
+from hetero_moe.text.prompts.template import Template, our_template
 from hetero_moe.text.tokenizers import bpe
 from hetero_moe.text.tokenizers.gguf_vocab import tokenizer_from_gguf
 from hetero_moe.text.tokenizers.kimi_vocab import tokenizer_from_tiktoken
@@ -25,7 +26,7 @@ _RAW_BYTE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's way to spell wha
 # These end a turn wherever they exist. A GGUF has room for only three stop tokens, and often records just one.
 _ENDINGS = {
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>", "<|end|>", "</s>", "<end_of_turn>",
-    "[EOS]", "[EOT]", "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    "[EOS]", "[EOT]", "<\uff5cend\u2581of\u2581sentence\uff5c>", "<|return|>", "<|call|>",
 }  # fmt: skip
 _GGUF_ENDINGS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")  # the keys whose tokens end a reply in llama.cpp
 _BREAK = "\ufdd0"  # a noncharacter: Unicode sets these aside for a program's own use
@@ -54,8 +55,10 @@ class Tokenizer:
         steps = [pre_tokenizers.Split(_BREAK, "removed"), tokenizer.pre_tokenizer]
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
 
-        endings = (id for id, token in self._added.items() if token.content in _ENDINGS)
-        self.stop_tokens = frozenset([*stop_tokens, *endings])
+        ids = {token.content: id for id, token in self._added.items()}
+        self.turn_tokens = frozenset([*stop_tokens, *(ids[text] for text in _ENDINGS & ids.keys())])  # end a message
+        # In channels, a reply has several messages.
+        self.stop_tokens = self.turn_tokens - {ids.get(channels.END) if channels.CHANNEL in ids else None}
         # What `encode` puts before any text: a start token, and for SentencePiece a space.
         self.lead = b"".join(map(self.bytes_of, self.encode("\0"))).partition(b"\0")[0]
         self.size: int = max(tokenizer.get_vocab().values()) + 1
@@ -65,7 +68,9 @@ class Tokenizer:
         self._source, self._parsers, self.special_tokens = source, parsers, backend.special_tokens_map
         # DeepSeek's roles are not marked as special. GLM's /nothink is, but users are meant to type it.
         added = {token.content: token.special for token in self._added.values()}
-        controls = [text for text, special in added.items() if special or (text[0] in "<[" and text[-1] in ">]")]
+        controls = [
+            text for text, special in added.items() if special or text == DSML or (text[0] in "<[" and text[-1] in ">]")
+        ]
         controls = [text for text in controls if len(text) > 1 and text != "/nothink"]
         by_start = itertools.groupby(sorted(controls), key=lambda text: text[0])
         starts = [f"{re.escape(first)}(?={'|'.join(re.escape(each[1:]) for each in same)})" for first, same in by_start]
@@ -131,7 +136,9 @@ def load_tokenizer(path: Path, template: str | None = None, parsers: Parsers | N
 def _from_gguf(path: Path) -> tuple[TokenizersBackend, list[Any]]:
     metadata = read_gguf(path).metadata
     stops = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in _GGUF_ENDINGS]
-    return tokenizer_from_gguf(metadata, path), stops
+    backend = tokenizer_from_gguf(metadata, path)
+    backend.chat_template = backend.chat_template or our_template(metadata.get("general.architecture"))
+    return backend, stops
 
 
 def _from_folder(folder: Path) -> tuple[TokenizersBackend, list[Any]]:
@@ -145,6 +152,7 @@ def _from_folder(folder: Path) -> tuple[TokenizersBackend, list[Any]]:
         stops += ids if isinstance(ids, list) else [ids]
     is_tiktoken = find_tokenizer(folder).name == "tiktoken.model"
     backend = tokenizer_from_tiktoken(folder) if is_tiktoken else _from_tokenizer_json(folder)
+    backend.chat_template = backend.chat_template or our_template(config.get("model_type"))
     # transformers 5 drops this flag, and DeepSeek's tokenizer.json relies on it.
     tokenizer, bos = backend.backend_tokenizer, backend.bos_token_id
     if (

@@ -1,0 +1,86 @@
+"""The vendor's two ops for sparse attention, which torch_npu has from 2.9 on. Both read lengths on the card."""
+
+from functools import partial
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from hetero_moe.devices.ascend.attention import store
+from hetero_moe.devices.card.choices import OpChoices
+from hetero_moe.devices.card.indexer import CardIndexer
+from hetero_moe.devices.card.runtime import upload, zeros
+from hetero_moe.devices.ops import Indexer, KvCache, Step
+
+_INDEX_DIM, _MOST_INDEX_HEADS, _MOST_CHOICES = 128, 64, 2048
+_ABSORBED = 2  # the only attention_mode that A2 cards take, and not the default
+
+
+def _one_token() -> Step[Tensor]:
+    first, ends = upload(torch.zeros(1, dtype=torch.int32)), upload(torch.arange(2, dtype=torch.int32))
+    return Step(first, first, first, ends, upload(torch.ones(1, dtype=torch.int32)), first[None], first)
+
+
+def load_indexer(choices: OpChoices, cache: KvCache, heads: int, budget: int) -> Indexer[Tensor]:
+    dim, fused = cache.layout.key_dim, _FusedIndexer(store, cache, heads, budget)
+    fits = dim == _INDEX_DIM and heads <= _MOST_INDEX_HEADS and budget <= _MOST_CHOICES
+    if not choices.uses_fused("indexer", fits, f"{heads} heads of {dim} that choose {budget}"):
+        return CardIndexer(store, cache, heads, budget)
+    operands = zeros(1, heads * dim, dtype=choices.dtype), zeros(1, heads, dtype=choices.dtype), _one_token()
+    is_taken = hasattr(torch_npu, "npu_lightning_indexer") and choices.passes_trial(
+        "indexer", partial(fused.choose, *operands)
+    )
+    return (
+        fused
+        if choices.uses_fused("indexer", is_taken, "this release has none")
+        else CardIndexer(store, cache, heads, budget)
+    )
+
+
+class _FusedIndexer(CardIndexer):
+    def choose(self, queries: Tensor, weights: Tensor | None, step: Step[Tensor]) -> Tensor:
+        assert weights is not None
+        chosen: Tensor = torch_npu.npu_lightning_indexer(
+            queries.contiguous().view(len(queries), self._heads, -1),
+            self._keys[:, :, None],
+            weights.contiguous(),
+            actual_seq_lengths_query=step.query_starts[1:],
+            actual_seq_lengths_key=step.lengths,
+            block_table=step.pages,
+            layout_query="TND",
+            layout_key="PA_BSND",
+            sparse_count=self._budget,
+        )[0]
+        return chosen[:, 0]
+
+
+def has_sparse_attention(choices: OpChoices, cache: KvCache, heads: int) -> bool:
+    """Call it outside capture."""
+
+    def trial() -> None:
+        parts = [zeros(1, heads, each.shape[-1], dtype=choices.dtype) for each in cache.memory]
+        sparse_attention(cache, parts, _one_token(), zeros(1, 1, dtype=torch.int32), 1)
+
+    is_taken = hasattr(torch_npu, "npu_sparse_flash_attention") and choices.passes_trial("sparse attention", trial)
+    return choices.uses_fused("attention", is_taken, "this release has no sparse form")
+
+
+def sparse_attention(cache: KvCache, parts: list[Tensor], step: Step[Tensor], chosen: Tensor, scale: float) -> Tensor:
+    """From the queries' latent and RoPE parts, to [tokens, heads, latent]."""
+    latents, ropes = (each[:, :, None] for each in cache.memory)
+    sums: Tensor = torch_npu.npu_sparse_flash_attention(
+        parts[0].contiguous(),
+        latents,
+        latents,
+        chosen[:, None],
+        scale,
+        block_table=step.pages,
+        actual_seq_lengths_query=step.query_starts[1:],
+        actual_seq_lengths_kv=step.lengths,
+        query_rope=parts[1],
+        key_rope=ropes,
+        layout_query="TND",
+        layout_kv="PA_BSND",
+        attention_mode=_ABSORBED,
+    )[0]
+    return sums

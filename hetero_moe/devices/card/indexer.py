@@ -1,0 +1,64 @@
+"""The indexer in plain torch. kernels/ops/indexer.h defines it."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from hetero_moe.devices.card.latent import PIECE_BYTES
+from hetero_moe.devices.card.sequences import count_decoding, prompts
+from hetero_moe.devices.card.states import count_to, gathered
+from hetero_moe.devices.card.tokens import Places, places_of
+from hetero_moe.devices.ops import PAGE_SIZE, Indexer, KvCache, Step, pages_for
+
+Store = Callable[[Tensor, Tensor, Tensor], None]  # a cache's tensor, slots, and the rows to write there
+
+
+class CardIndexer(Indexer[Tensor]):
+    def __init__(self, store: Store, cache: KvCache, heads: int, budget: int) -> None:
+        self._store, self._heads, self._budget = store, heads, budget
+        (self._keys,) = cache.memory
+
+    def store(self, keys: Tensor, step: Step[Tensor]) -> None:
+        self._store(self._keys, step.slots, keys)
+
+    def choose(self, queries: Tensor, weights: Tensor | None, step: Step[Tensor]) -> Tensor:
+        queries, places, pieces = queries.view(len(queries), self._heads, -1), places_of(step), []
+        for some, pages, is_prompt in self._pieces(step):
+            own = places.some(some)
+            scores = self._scores(queries[some], None if weights is None else weights[some], own, pages, is_prompt)
+            pieces.append(self._best(scores, own.positions + 1))
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+
+    def _pieces(self, step: Step[Tensor]) -> Iterator[tuple[slice, int, bool]]:
+        """Rows of the step that fit in memory together, how many pages they scan, and whether they are one prompt's."""
+        decoding = count_decoding(step)
+        parts = [(slice(0, decoding), step.pages.shape[1], False)]
+        parts += [(prompt.rows, pages_for(prompt.length), True) for prompt in prompts(step, first=decoding)]
+        for rows, pages, is_prompt in parts:
+            count = max(1, PIECE_BYTES // (pages * PAGE_SIZE * self._bytes_a_score(is_prompt)))
+            for first in range(rows.start, rows.stop, count):
+                yield slice(first, min(first + count, rows.stop)), pages, is_prompt
+
+    def _bytes_a_score(self, is_prompt: bool) -> int:
+        return 32 + 12 * self._heads + (0 if is_prompt else 6 * int(self._keys.shape[-1]))
+
+    def _scores(self, queries: Tensor, weights: Tensor | None, places: Places, pages: int, is_prompt: bool) -> Tensor:
+        """[tokens, all rows of so many pages]. Those beyond a token's position may be anything."""
+        tables = places.pages.index_select(0, places.sequences[:1] if is_prompt else places.sequences)
+        keys = gathered(self._keys, tables[:, :pages]).flatten(1, 2).float()
+        products = queries.float().view(len(keys), -1, keys.shape[-1]) @ keys.transpose(1, 2)
+        products = products.view(len(queries), self._heads, -1).clamp(min=0)
+        return (products if weights is None else products * weights.float()[..., None]).sum(1)
+
+    def _best(self, scores: Tensor, visible: Tensor) -> Tensor:
+        """topk leaves ties to chance, so it only gives the least score that is taken."""
+        budget, rows = self._budget, count_to(scores.shape[1])
+        is_seen = rows < visible
+        scores = scores.masked_fill(rows >= visible, -torch.inf)
+        least = scores.topk(min(budget, len(rows))).values[:, -1:]
+        is_above, is_tied = scores > least, (scores == least) & is_seen
+        is_taken = is_above | (is_tied & (is_tied.cumsum(1) <= budget - is_above.sum(1, keepdim=True)))
+        places = is_taken.cumsum(1) * is_taken  # counted from 1, so that the rest can go to column 0
+        none = torch.full((len(scores), 1 + budget), -1, dtype=torch.int32, device=scores.device)
+        return none.scatter(1, places, rows.int().expand(places.shape))[:, 1:].contiguous()

@@ -1,0 +1,53 @@
+"""The CPU device's ops on a paged cache."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hetero_moe.devices.cpu.recorder import Buffer, Recorder
+from hetero_moe.devices.ops import Attended, Attention, Indexer, KvCache, Step
+
+
+def _sequences(step: Step[Buffer]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    return step.query_starts.array, step.lengths.array, step.pages.array
+
+
+def _array(buffer: Buffer | None) -> NDArray[Any] | None:
+    return buffer.array if buffer else None
+
+
+class CpuAttention(Attention[Buffer]):
+    def __init__(self, recorder: Recorder, cache: KvCache, heads: int, scale: float) -> None:
+        self._recorder, self._cache, self._heads, self._scale = recorder, cache, heads, scale
+
+    def store(self, keys: Buffer, values: Buffer, step: Step[Buffer]) -> None:
+        self._recorder.graph.write_kv(self._cache.memory, keys.array, values.array, step.slots.array)
+
+    def attend(self, queries: Buffer, step: Step[Buffer], chosen: Buffer | None = None) -> Buffer:
+        return self._attend(queries, step, chosen, None)
+
+    def attend_in_part(self, queries: Buffer, step: Step[Buffer], chosen: Buffer | None = None) -> Attended[Buffer]:
+        logs = self._recorder.empty(queries.rows, self._heads)
+        return Attended(self._attend(queries, step, chosen, logs), logs)
+
+    def _attend(self, queries: Buffer, step: Step[Buffer], chosen: Buffer | None, logs: Buffer | None) -> Buffer:
+        layout = self._cache.layout
+        out = self._recorder.empty(queries.rows, self._heads * layout.value_dim)
+        operands = self._cache.memory, *_sequences(step), queries.array, self._scale, out.array
+        self._recorder.graph.attention(*operands, layout.window, _array(chosen), _array(logs))
+        return out
+
+
+class CpuIndexer(Indexer[Buffer]):
+    def __init__(self, recorder: Recorder, cache: KvCache, budget: int) -> None:
+        self._recorder, self._memory, self._budget = recorder, cache.memory, budget
+
+    def store(self, keys: Buffer, step: Step[Buffer]) -> None:
+        self._recorder.graph.write_kv(self._memory, keys.array, keys.array, step.slots.array)
+
+    def choose(self, queries: Buffer, weights: Buffer | None, step: Step[Buffer]) -> Buffer:
+        chosen = self._recorder.empty(queries.rows, self._budget, np.int32)
+        operands = self._memory, *_sequences(step), queries.array, _array(weights)
+        self._recorder.graph.choose_rows(*operands, self._budget, chosen.array)
+        return chosen

@@ -1,0 +1,82 @@
+"""gpt-oss's Harmony format. A reply is several messages, each on a channel that says what it is.
+
+    <|channel|>analysis<|message|>a thought<|end|><|start|>assistant<|channel|>final<|message|>the answer
+
+A call is a message with a recipient, which may stand before or after the channel, and it ends the turn. The makers'
+`openai-harmony` package downloads its vocabulary when first used, so prompts come from the model's own template.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from hetero_moe.text.conversation import TOOL_NAME, Json, Tool
+from hetero_moe.text.formats.base import CallFormat, CallReading, arguments_rule
+from hetero_moe.text.parsing.reader import Reading
+from hetero_moe.text.schemas import dumps, literal
+
+START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
+NEXT_MESSAGE = f"{END}{START}assistant"
+THOUGHT, ANSWER, PREAMBLE = (f"{CHANNEL}{name}{MESSAGE}" for name in ("analysis", "final", "commentary"))
+_RECIPIENT = re.compile(rf"\bto=(?:functions\.)?({TOOL_NAME})")
+
+
+def recipient(heading: str) -> str | None:
+    return found[1] if (found := _RECIPIENT.search(heading)) else None
+
+
+def _headings(name: str) -> tuple[str, str]:
+    """As the model writes a call, and as its template does."""
+    to = f" to=functions.{name}"
+    return f"{CHANNEL}commentary{to} <|constrain|>json{MESSAGE}", f"{to}{CHANNEL}commentary json{MESSAGE}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChannelCalls(CallFormat):
+    openers: tuple[str, ...] = (CHANNEL,)
+    inner: tuple[str, ...] = (START, MESSAGE, END, "<|constrain|>")
+
+    def read(self, reading: CallReading, trigger: str) -> Reading[bool]:
+        """The trigger is the message's whole heading."""
+        if not (name := recipient(trigger)):
+            return False
+        reading.sink.call(name)
+        if not (yield from self.read_json_arguments(reading.reader, reading.sink.arguments)):
+            reading.sink.cut_short()
+        return True
+
+    def rules(self, rule: str, tool: Tool) -> Iterator[str]:
+        yield f"{rule}: ({' | '.join(map(literal, _headings(tool.name)))}) {rule}_arguments"
+        yield arguments_rule(rule, tool)
+
+    def body(self, name: str, arguments: Json) -> str:
+        return _headings(name)[0] + dumps(arguments)
+
+    def arrange(self, messages: list[Json]) -> list[Json]:
+        """The template shows only a message's first call, and takes a result to be the latest call's. It has its own
+        name for reasoning, and no place for text beside both that and a call."""
+        arranged, later_calls = [], iter(list[Json]())
+        for message in messages:
+            if calls := message.get("tool_calls"):
+                thought = "\n\n".join(filter(None, [message.get("reasoning_content"), message["content"]]))
+                arranged.append({"role": "assistant", "content": "", "thinking": thought, "tool_calls": calls[:1]})
+                later_calls = itertools.chain([{}], calls[1:])
+                continue
+            if message["role"] == "tool" and (call := next(later_calls, None)):
+                arranged.append({"role": "assistant", "content": "", "tool_calls": [call]})
+            arranged.append(message)
+        return arranged
+
+
+def reply_rules(may_think: bool, answer: str | None, tools: Sequence[Tool]) -> Iterator[str]:
+    """Lark rules for a whole reply. `answer` is the rule for its text, or None if it must be a call."""
+    calls = [f"tool_{number}" for number in range(len(tools))]
+    for rule, tool in zip(calls, tools, strict=True):
+        yield from ChannelCalls().rules(rule, tool)
+    endings = [*calls, *([f"{literal(ANSWER)} {answer}"] if answer else [])]
+    asides = [*[THOUGHT] * may_think, *[PREAMBLE] * (answer == "TEXT")]
+    before = "".join(f"({literal(heading)} aside {literal(START + 'assistant')})? " for heading in asides)
+    yield '%llguidance {"no_forcing": true}'
+    yield f"aside[lazy]: TEXT {literal(END)}"
+    yield f"start: {before}({' | '.join(endings)})"

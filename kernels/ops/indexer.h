@@ -1,0 +1,16 @@
+// The indexer of sparse attention, which chooses the rows of a cache that each query attends to.
+#pragma once
+
+#include "ops/sequences.h"
+
+namespace hm {
+
+// A row's score is the sum over the index heads of weight * ReLU(query . key). Each token gets the `budget` rows with
+// the best scores among those that are whole at its position; ties go to the earlier row. `weights` may be null for 1s.
+//
+// `chosen` is as Reach takes it. If it is wider than the budget, it gets the tokens of each chosen group in place of
+// the group's row, and then those of the unfinished group.
+void choose_rows(Context& context, const KvCache& cache, const Sequences& sequences, Rows<const float> queries,
+                 const float* weights, int budget, Rows<int32_t> chosen);
+
+}  // namespace hm
