@@ -48,6 +48,16 @@ _HYBRID = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
 }
 _HYBRID_MOE = {**_HYBRID, **_QWEN_MOE, "shared_expert_intermediate_size": 256}
+_KDA = {
+    **_DEEPSEEK,
+    "num_key_value_heads": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "layer_types": _HYBRID["layer_types"],
+    "mlp_layer_types": ["dense", "sparse", "sparse"],
+    "linear_num_heads": 2,
+}
+del _KDA["rope_parameters"], _KDA["first_k_dense_replace"], _KDA["n_routed_experts"]
 
 _OWN = {
     "granitemoe": {
@@ -98,6 +108,49 @@ _OWN = {
     "qwen3_next": _HYBRID_MOE,
     "qwen3_5": {**_HYBRID, "model_type": "qwen3_5_text"},
     "qwen3_5_moe": {**_HYBRID_MOE, "model_type": "qwen3_5_moe_text"},
+    "qwen4_exp": {
+        **_HYBRID_MOE,
+        "model_type": "qwen4_exp_text",
+        "output_gate_type": "sigmoid",
+        "hc_lowrank": 64,
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 128,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 4,
+        "ple_layer_ids": [3],
+        "ple_embed_dim": 512,
+        "ngram_vocab_size_base": 100,
+        "split_ngram_parts": 4,
+        "eos_token_id": 14,  # the tests' text has it, so that n-grams start again
+    },
+    "kimi_linear": {**_KDA, "q_lora_rank": None, "num_experts": 16},
+    "glm5_next": {
+        **_KDA,
+        "model_type": "glm5_next_text",
+        "qk_rope_head_dim": 0,
+        "n_routed_experts": 16,
+        "index_n_heads": 16,
+        "index_topk": 16,
+        "index_kpool": 4,
+        "swiglu_limit": 1.5,
+    },
+    "deepseek_v4": {
+        "num_key_value_heads": 1,
+        "q_lora_rank": 256,
+        "o_groups": 2,
+        "o_lora_rank": 256,
+        "index_n_heads": 16,
+        "index_topk": 4,
+        "sliding_window": 20,
+        "compress_ratios": [0, 4, 128],
+        "num_hash_layers": 1,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 256,
+        "swiglu_limit": 1.5,
+        "rope_parameters": {key: value for key, value in _YARN.items() if key != "rope_theta"},
+    },
     "llama": {"head_dim": 128, "rope_parameters": _LLAMA3},
 }
 SETTINGS = {name: {"model_type": name, **_COMMON, **own} for name, own in _OWN.items()}

@@ -4,11 +4,13 @@ import copy
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers.models.glm5_next import modeling_glm5_next as glm5_next
 
 from tests.architectures import SETTINGS
 
@@ -21,6 +23,25 @@ CORPUS = "the quick brown fox jumps over the lazy dog, and then the other foxes 
 QWEN_MTP_NAMES = {
     "eh_proj": "fc", "enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "shared_head.norm": "norm",
 }  # fmt: skip
+
+
+class Glm5NextForCausalLM(glm5_next.Glm5NextPreTrainedModel):
+    """transformers has this language model only inside its vision model."""
+
+    config_class = transformers.Glm5NextTextConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.model = glm5_next.Glm5NextTextModel(config)
+        self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    def forward(self, tokens, **options):
+        return SimpleNamespace(logits=self.lm_head(self.model(tokens, **options).last_hidden_state))
+
+
+Glm5NextForCausalLM.__module__ = glm5_next.__name__  # so that it is saved under the release's names
+transformers.MODEL_FOR_CAUSAL_LM_MAPPING._extra_content[transformers.Glm5NextTextConfig] = Glm5NextForCausalLM
 
 
 def save_tokenizer(folder):
@@ -40,7 +61,7 @@ def save_tokenizer(folder):
 
 def adds_one(config, name):
     """Whether that norm multiplies by 1 + its weight."""
-    return hasattr(config, "linear_conv_kernel_dim") and "norm" in name and "linear_attn" not in name
+    return hasattr(config, "linear_num_key_heads") and "norm" in name and "linear_attn" not in name
 
 
 def save_model(folder, family="granitemoe", seed=0, dtype=torch.bfloat16, calm=False, **changes):
@@ -53,8 +74,15 @@ def save_model(folder, family="granitemoe", seed=0, dtype=torch.bfloat16, calm=F
         transformers.AutoConfig.for_model(**copy.deepcopy(SETTINGS[family] | changes))
     )
     for name, tensor in model.state_dict().items():
-        if name.endswith("A_log"):  # so that states live from about ten tokens to about a thousand
-            tensor.copy_(torch.linspace(-7, -2, len(tensor))[torch.randperm(len(tensor))])
+        if name.endswith("tid2eid"):
+            tensor.copy_(torch.rand(len(tensor), model.config.n_routed_experts).topk(tensor.shape[1]).indices)
+        elif not tensor.is_floating_point():
+            continue
+        elif name.endswith("dt_bias") and getattr(model.config, "linear_lower_bound", None):
+            tensor.uniform_(-400, -20)  # for the same lives as below
+        elif name.endswith("A_log"):  # so that states live from about ten tokens to about a thousand
+            rates = torch.linspace(*(-7, -2) if tensor.numel() > 2 else (-4, -2), tensor.numel())
+            tensor.view(-1).copy_(rates[torch.randperm(len(rates))])
         elif name.endswith("bias"):
             tensor.normal_(0, 0.2)
         elif tensor.ndim == 1:
@@ -69,30 +97,50 @@ def save_model(folder, family="granitemoe", seed=0, dtype=torch.bfloat16, calm=F
 def save_with_mtp(folder, family="deepseek_v3", skill="none", layers=3):
     """A model whose last layer has become the MTP layer. With "some" skill, that layer passes the next token's
     embedding on, as a calm model mostly does; with "perfect" skill, no layer does anything else."""
-    is_qwen = "layer_types" in SETTINGS[family]
-    kinds = {"layer_types": [*SETTINGS[family]["layer_types"][:layers], "full_attention"]} if is_qwen else {}
+    settings, is_qwen = SETTINGS[family], family.startswith("qwen")
+    more = {"layer_types": "full_attention", "mlp_layer_types": "sparse", "compress_ratios": 0}
+    kinds = {key: [*settings[key][:layers], kind] for key, kind in more.items() if key in settings}
     source = save_model(folder / "deeper", family, calm=True, num_hidden_layers=layers + 1, **kinds)
+    last = f"model.layers.{layers}."
 
     def edit(tensors):
         for name in list(tensors):
             tensors[name.replace("language_model.", "")] = tensors.pop(name)
-        hidden = len(norm := tensors["model.norm.weight"])
-        own = {name: torch.rand(hidden) + 0.5 - int(is_qwen) for name in ("enorm", "hnorm", "shared_head.norm")}
-        own["eh_proj"] = torch.randn(hidden, 2 * hidden) / hidden**0.5
+        hidden = settings["hidden_size"]
+        widths = {"enorm": hidden, "hnorm": 4 * hidden if family == "qwen4_exp" else hidden}
+        own = {f"{name}.weight": torch.rand(width) + 0.5 - int(is_qwen) for name, width in widths.items()}
+        own |= {
+            name[len("model.") :]: each.clone()
+            for name, each in tensors.items()
+            if re.match(r"model\.(hyper|hc_|norm)", name)
+        }
+        joining = torch.randn(hidden, 2 * hidden) / hidden**0.5
         if skill != "none":
-            own |= {"enorm": torch.ones(hidden) - int(is_qwen), "shared_head.norm": norm.clone()}
-            own["eh_proj"] = 2 * torch.eye(hidden, 2 * hidden) + own["eh_proj"] / 8 * (skill == "some")
-        for name in (name for name in tensors if re.search(r"(o|out|down)_proj(\.weight)?$", name)):
+            own["enorm.weight"] = torch.ones(hidden) - int(is_qwen)
+            joining = 2 * torch.eye(hidden, 2 * hidden) + joining / 8 * (skill == "some")
+        for name in (name for name in tensors if re.search(r"((o|out|down|value)_proj|wo_b|w2)(\.weight)?$", name)):
             tensors[name] *= {"none": 1, "some": 0.25, "perfect": 0}[skill]
-        last = f"model.layers.{layers}."
+        halves = {"qwen4_exp": ("fc_embedding", "fc_hidden"), "deepseek_v4": ("e_proj", "h_proj")}.get(
+            family, ["eh_proj"]
+        )
+        own |= {f"{name}.weight": part for name, part in zip(halves, joining.chunk(len(halves), 1), strict=True)}
+        for name in [name for name in tensors if name.startswith(last)]:
+            each = tensors.pop(name)
+            if not (family == "glm5_next" and ".hc_" in name):  # its MTP layer has one stream
+                own[name.replace(last, "layers.0." if is_qwen else "")] = each
         for name, each in own.items():
-            tensors[f"mtp.{QWEN_MTP_NAMES[name]}.weight" if is_qwen else f"{last}{name}.weight"] = each.bfloat16()
-        for name in [name for name in tensors if is_qwen and name.startswith(last)]:
-            tensors[name.replace(last, "mtp.layers.0.")] = tensors.pop(name)
+            module, _, rest = name.partition(".")
+            if is_qwen:
+                name = f"mtp.{QWEN_MTP_NAMES.get(module, module)}.{rest}"
+            elif family == "deepseek_v4":
+                name = "mtp.0." + name.replace("hc_head.hc", "hc_head")
+            else:
+                name = last + (f"shared_head.{name}" if module == "norm" else name)
+            tensors[name] = each.bfloat16()
 
     edited_copy(source, folder / "mtp", edit)
     config = json.loads((source / "config.json").read_text())
-    changes = {key: value[:layers] for key, value in config.items() if key.endswith("layer_types")}
+    changes = {key: value[:layers] for key, value in config.items() if key.endswith(("layer_types", "indexer_types"))}
     changes["mtp_num_hidden_layers" if is_qwen else "num_nextn_predict_layers"] = 1
     edit_json(folder / "mtp" / "config.json", num_hidden_layers=layers, **changes)
     return folder / "mtp"

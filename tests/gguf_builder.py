@@ -12,21 +12,26 @@ from safetensors.torch import load_file
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hetero_moe.host.threads import start_kernels
-from tests import builders
+from tests import builders, gguf_newer
 
 _ARCHITECTURES = {
     **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), "deepseek2"),
     "deepseek_v32": "deepseek32",
     "glm_moe_dsa": "glm-dsa",
+    "deepseek_v4": "deepseek4",
+    "glm5_next_text": "glm5-next",
+    "kimi_linear": "kimi-linear",
     "gpt_oss": "gpt-oss",
     "mixtral": "llama",
     "minimax_m2": "minimax-m2",
 }
-_NEWER_THAN_THE_PACKAGE = {"deepseek32": "glm-dsa"}  # and one that names the same tensors alike
+# Each with one that names most tensors alike.
+_NEWER_THAN_THE_PACKAGE = dict.fromkeys(("deepseek32", "deepseek4", "glm5-next", "kimi-linear"), "glm-dsa")
+_NEWER_THAN_THE_PACKAGE["qwen4exp"] = "qwen35moe"
 # The writer's add_* methods, and the config keys that feed them. Of several, the last that is present counts.
 _KEYS = {
     "block_count": ["num_hidden_layers"],
-    "context_length": ["max_position_embeddings"],
+    "context_length": ["max_position_embeddings", "model_max_length"],
     "embedding_length": ["hidden_size"],
     "feed_forward_length": ["intermediate_size"],
     "head_count": ["num_attention_heads"],
@@ -34,10 +39,10 @@ _KEYS = {
     "key_length": ["head_dim"],
     "layer_norm_rms_eps": ["rms_norm_eps"],
     "expert_count": ["num_local_experts", "num_experts", "n_routed_experts"],
-    "expert_used_count": ["num_experts_per_tok"],
+    "expert_used_count": ["num_experts_per_tok", "num_experts_per_token"],
     "expert_feed_forward_length": ["moe_intermediate_size"],
     "expert_shared_feed_forward_length": ["shared_expert_intermediate_size"],
-    "expert_shared_count": ["n_shared_experts"],
+    "expert_shared_count": ["n_shared_experts", "num_shared_experts"],
     "expert_group_count": ["n_group"],
     "expert_group_used_count": ["topk_group"],
     "expert_weights_scale": ["routed_scaling_factor"],
@@ -69,7 +74,7 @@ def as_last_layer(name, layer):
     """Qwen's name for a tensor of the MTP layer, as DeepSeek would have it."""
     for usual, qwens in builders.QWEN_MTP_NAMES.items():
         name = name.replace(f"mtp.{qwens}.", f"model.layers.{layer}.{usual}.")
-    return name.replace("mtp.layers.0.", f"model.layers.{layer}.")
+    return name.replace("mtp.hyper", "mtp.layers.0.hyper").replace("mtp.layers.0.", f"model.layers.{layer}.")
 
 
 def blocks_of(values, type):
@@ -84,10 +89,10 @@ def blocks_of(values, type):
 
 
 def q4_k_m(name):
-    if re.search(r"norm|ffn_gate_inp|ssm_conv1d|ssm_a$|sinks", name) or name.endswith(".bias"):
+    if re.search(r"norm|ffn_gate_inp|conv1d|ssm_a$|sinks|_(ape|fn|base|scale)\.", name) or name.endswith(".bias"):
         return "F32"
-    if "attn_k_b" in name:
-        return "Q5_0"  # its rows are 128 long
+    if re.search(r"attn_k_b|ssm_[fg]_b|hc_.*up|per_layer", name):
+        return "Q5_0"  # their rows are short
     return "Q6_K" if re.search(r"token_embd|^output|blk\.\d*[02468]\.(attn_v|ffn_down)", name) else "Q4_K"
 
 
@@ -100,10 +105,15 @@ def architecture_of(config):
 
 
 def add_config(writer, config, split_kv_b=True):
-    values, rope = config.to_dict(), config.rope_parameters
+    values, rope = (
+        config.to_dict(),
+        getattr(config, "rope_parameters", None) or {"rope_type": "default", "rope_theta": 1e4},
+    )
+    if "compress" in rope:
+        rope = rope["compress"] | rope["main"] | {"rope_type": rope["compress"]["rope_type"]}
     settings = {method: values[key] for method, keys in _KEYS.items() for key in keys if values.get(key) is not None}
     settings["rope_freq_base"] = rope["rope_theta"]
-    if config.model_type.startswith("glm4_moe") and (
+    if config.model_type.startswith(("glm4_moe", "glm5")) and (
         extra := values.get("num_mtp_layers") or values.get("num_nextn_predict_layers")
     ):
         settings |= {"nextn_predict_layers": extra, "block_count": config.num_hidden_layers + extra}
@@ -125,7 +135,7 @@ def add_config(writer, config, split_kv_b=True):
         writer.add_array(f"{writer.arch}.attention.indexer.types", [kind == "full" for kind in kinds])
     if config.model_type == "gpt_oss":
         settings["sliding_window"] = config.sliding_window
-    if "linear_conv_kernel_dim" in values:
+    if "linear_num_key_heads" in values:
         settings["ssm_inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
         is_linear = [kind == "linear_attention" for kind in config.layer_types]
         writer.add_array(f"{writer.arch}.attention.recurrent_layers", is_linear)
@@ -133,6 +143,7 @@ def add_config(writer, config, split_kv_b=True):
             settings |= {"nextn_predict_layers": extra, "block_count": config.num_hidden_layers + extra}
     for method, value in settings.items():
         getattr(writer, f"add_{method}")(value)
+    gguf_newer.add_metadata(writer, config)
 
 
 def _delta_net(name, tensor, config):
@@ -195,7 +206,7 @@ def _converted(tensors, config, split_kv_b):
             yield name.replace("e_score_correction_bias", "e_score_correction.bias"), tensor
     for name, each in experts.items():
         yield name, torch.stack([each[i] for i in range(len(each))])
-    if config.rope_parameters["rope_type"] == "llama3":
+    if "llama3" in str(getattr(config, "rope_parameters", "")):
         plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
         yield "rope_freqs.weight", plain / ROPE_INIT_FUNCTIONS["llama3"](config)[0]
 
@@ -208,7 +219,11 @@ def renamed(tensors, config, split_kv_b=True):
     for name, tensor in _converted(tensors, config, split_kv_b):
         if match := re.fullmatch(r"model\.layers\.(\d+)\.(enorm|hnorm|eh_proj|shared_head\.norm)\.weight", name):
             name = f"blk.{match[1]}.nextn.{match[2].replace('.', '_')}.weight"
-        yield name if name.startswith("blk.") else names.get_name(name, try_suffixes=(".weight", ".bias")), tensor
+        name = gguf_newer.own_name(name, architecture_of(config)) or name
+        yield (
+            name if name.startswith(("blk.", "output")) else names.get_name(name, try_suffixes=(".weight", ".bias")),
+            tensor,
+        )
 
 
 def save_gguf(source, path, type_of=q4_k_m, split_kv_b=True, edit=lambda writer, tensors: None, **writer_options):
@@ -217,9 +232,13 @@ def save_gguf(source, path, type_of=q4_k_m, split_kv_b=True, edit=lambda writer,
     writer = gguf.GGUFWriter(path, architecture_of(config), **writer_options)
     add_config(writer, config, split_kv_b)
     add_vocabulary(writer, source, config.vocab_size)
-    tensors = dict(renamed(load_file(source / "model.safetensors"), config, split_kv_b))
+    stored = load_file(source / "model.safetensors")
+    tensors = gguf_newer.rearrange(writer, stored, config) | dict(renamed(stored, config, split_kv_b))
     edit(writer, tensors)
     for key, tensor in tensors.items():
+        if not tensor.is_floating_point():
+            writer.add_tensor(key, tensor.int().numpy())
+            continue
         type = "F32" if "rope_freqs" in key else type_of(key)
         writer.add_tensor(
             key, blocks_of(tensor.float().contiguous().numpy(), type), raw_dtype=gguf.GGMLQuantizationType[type]

@@ -7,6 +7,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 import transformers
+from transformers.models.deepseek_v4 import modeling_deepseek_v4
+from transformers.models.glm5_next import modeling_glm5_next
 
 from hetero_moe.cache.memory import CacheSizes
 from hetero_moe.checkpoints.sources import open_checkpoint
@@ -31,6 +33,14 @@ class HalfCache(transformers.DynamicCache):
 
     def update_compressed_states(self, keys, *arguments, **options):
         return super().update_compressed_states(keys.half().float(), *arguments, **options)
+
+
+def _pooling_halves(prepare):
+    return lambda states, *arguments, **options: prepare(states.half().float(), *arguments, **options)
+
+
+for _module in (modeling_deepseek_v4, modeling_glm5_next):  # what is pooled has been in a cache too
+    _module.prepare_compression_groups = _pooling_halves(_module.prepare_compression_groups)
 
 
 class NearTies(torch.overrides.TorchFunctionMode):

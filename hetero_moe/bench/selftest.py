@@ -21,7 +21,7 @@ from hetero_moe.devices.ops import PAGE_SIZE, HostStep, KvLayout, Routing, Step,
 from hetero_moe.engine.loading import load_model, new_loader
 from hetero_moe.engine.steps import Run, WindowPages, build_step
 from hetero_moe.experts.select import experts_for
-from hetero_moe.models.decoder import build_block
+from hetero_moe.models.decoder import Decoder, build_block
 from hetero_moe.models.hf_config import parse_config
 from hetero_moe.models.layers.block import Block
 from hetero_moe.models.loader import Batch
@@ -35,8 +35,8 @@ TOLERANCE = 0.05
 _PAGES, _VOCABULARY, _WIDTH, _HEAD_DIM = 5, 512, 256, 128
 _SIZES = CacheSizes(_PAGES, state_slots=2, draft_logs=2, window_pages=_PAGES)
 _PREFILL_STEPS = 2
-_SOFTMAX = Routing(k=8, sigmoid=False, groups=1, kept_groups=1, group_votes=1, normalize=True, factor=1)
-_GROUPED = Routing(k=8, sigmoid=True, groups=8, kept_groups=4, group_votes=2, normalize=True, factor=1)
+_SOFTMAX = Routing(k=8, scoring="softmax", groups=1, kept_groups=1, group_votes=1, normalize=True, factor=1)
+_GROUPED = Routing(k=8, scoring="sigmoid", groups=8, kept_groups=4, group_votes=2, normalize=True, factor=1)
 _CLAMPED = Swiglu(limit=1.5, sharpness=1.702, up_offset=1)
 
 Op = Callable[[Any, Step[Any]], Any]  # from an activation and its step
@@ -51,7 +51,8 @@ def _steps(full_pages: int = 1) -> Iterator[HostStep]:
 
     def run(sequence: int, start: int, stop: int) -> Run:
         own = tokens[sequence][start:stop], start, pages[sequence], stop - start
-        return Run(*own, state=StateSlots(sequence), window=WindowPages(0, pages[sequence]))
+        earlier = tuple([-1, -1, *tokens[sequence]][start : start + 2])
+        return Run(*own, state=StateSlots(sequence), window=WindowPages(0, pages[sequence]), earlier=earlier)
 
     yield build_step([run(0, 0, end - 28), run(1, 0, 30)])
     yield build_step([run(1, 30, 31), run(0, end - 28, end - 2)])
@@ -132,7 +133,7 @@ class _Parts:
 
     def router(self, rule: Routing, experts: int) -> Callable[[Any], tuple[Any, Any]]:
         logits = self.ops.load_linear(self.weight(Role.ROUTER, experts, _WIDTH))
-        route = self.ops.load_routing(rule, self.weight(Role.VECTOR, experts) if rule.sigmoid else None)
+        route = self.ops.load_routing(rule, self.weight(Role.VECTOR, experts) if rule.scoring == "sigmoid" else None)
         return lambda x: route(logits(x))
 
     def routing(self, rule: Routing, experts: int) -> Op:
@@ -196,6 +197,13 @@ def _routed_check(name: str, op: Callable[[_Parts], Op], **traits: bool) -> Chec
     return _op_check(name, op, has_routing=True, **traits)
 
 
+def _variant(mixer: Block) -> str:
+    """Tells apart one sample's mixers of the same kind."""
+    if (group := max((each.group for each in mixer.caches()), default=1)) > 1:
+        return f" by {group}s"
+    return " in a window" if any(each.window for each in mixer.caches()) else ""
+
+
 def checks() -> Iterator[Check]:
     """A check may rely on the ops that earlier checks have tested."""
     yield _op_check("embedding", lambda _: lambda x, _: x)
@@ -220,7 +228,7 @@ def checks() -> Iterator[Check]:
     yield _routed_check("streamed experts", partial(_Parts.experts, streams=True), needs_card=True)
     for sample, config in SAMPLES.items():
         for mixer in dict.fromkeys(layer.mixer for layer in parse_config(config, Path(sample)).layers):
-            name = f"{sample}'s {mixer.title}" + (" in a window" if any(each.window for each in mixer.caches()) else "")
+            name = f"{sample}'s {mixer.title}{_variant(mixer)}"
             yield _op_check(name, partial(_Parts.block, block=mixer), is_long=True)
     yield _routed_check("indexer", _Parts.indexer, is_long=True)
     for mode in ("eager", "captured"):
@@ -232,6 +240,8 @@ def checks() -> Iterator[Check]:
 def _results(device: Device[Any], check: Check) -> tuple[Floats, Floats]:
     """Returns the output rows of the prefill steps, and those of the decode steps."""
     forward, steps = check.build(_Parts(device)), list(_steps(2 if check.is_long else 1))
+    if isinstance(forward, Decoder):
+        steps = [forward.with_lookups(step) for step in steps]
     run = decode = partial(device.run, forward)
     if check.is_captured and device.max_graphs:
         decode = partial(device.capture(forward, steps[-1]))

@@ -43,6 +43,8 @@ class RandomWeights:
         return Weight(param, tensors)
 
     def _tensors(self, param: Param, form: LinearForm) -> Parts:
+        if param.made_up:
+            return {"weight": from_array(param.made_up(), param.name)}
         if param.role is Role.EXPERTS:
             return {"weight": self._experts(param)}
         values = self._rng.standard_normal(param.shape, np.float32)

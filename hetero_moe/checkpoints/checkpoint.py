@@ -63,7 +63,8 @@ class Checkpoint:
 
     @property
     def is_quantized(self) -> bool:
-        return any(weight.main.type not in FLOAT_TYPES for weight in self.weights.values())
+        matrices = (each for each in self.weights.values() if each.param.role is not Role.INTEGERS)
+        return any(weight.main.type not in FLOAT_TYPES for weight in matrices)
 
     @property
     def is_rotated(self) -> bool:

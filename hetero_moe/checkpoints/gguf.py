@@ -5,25 +5,45 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
 from hetero_moe.checkpoints.inventory import Inventory
+from hetero_moe.errors import InputError
 from hetero_moe.models.gguf_config import spec_from_gguf
-from hetero_moe.weights.formats.gguf_file import read_gguf
+from hetero_moe.models.spec import ModelSpec
+from hetero_moe.weights.formats.gguf_file import Gguf, read_gguf
 from hetero_moe.weights.formats.quantized import fp4
 from hetero_moe.weights.params import Param, Role
-from hetero_moe.weights.tensor import Parts, Tensor, stacked
+from hetero_moe.weights.tensor import Parts, Tensor, from_array, stacked, without_unit_axes
 from hetero_moe.weights.weight import Weight
 
 
 def open_gguf(path: Path) -> Checkpoint:
     gguf = read_gguf(path)
     spec = spec_from_gguf(gguf)
-    inventory = Inventory(gguf.files[0].path, gguf.tensors)
+    inventory = Inventory(gguf.files[0].path, _all_in_layers(gguf, spec))
     inventory.modules = {name: fp4.from_gguf(parts) for name, parts in inventory.modules.items()}
     if any(block.rotary and block.rotary.rope.divisors for block in spec.blocks()):
         inventory.take("rope_freqs")  # the spec has read it
     weights = [weight for param in spec.params() for weight in find_gguf(inventory, param)]
     return inventory.finish(Kind.GGUF, gguf.files, spec, weights)
+
+
+def _all_in_layers(gguf: Gguf, spec: ModelSpec) -> dict[str, Tensor]:
+    """The file's tensors, and under their own names those parameters that it holds outside their layers."""
+    tensors, path = dict(gguf.tensors), gguf.files[0].path
+    for param in (each for each in spec.params() if each.gguf_outside):
+        key = f"{gguf.metadata['general.architecture']}.{param.gguf_outside}"
+        if param.role is not Role.INTEGERS:
+            for theirs, ours in (("weight", "weight"), ("scale", "weight_scale")):
+                if tensor := tensors.pop(f"{param.gguf_outside}.{theirs}", None):
+                    tensors[f"{param.name}.{ours}"] = tensor
+        elif (values := np.array(gguf.metadata.get(key))).dtype == np.int64 and values.ndim:
+            tensors[f"{param.name}.weight"] = from_array(values, f"{path}: {key}")
+        else:
+            raise InputError(f"{path}: {key} is not a list of integers")
+    return tensors
 
 
 def find_gguf(inventory: Inventory, param: Param) -> Iterator[Weight]:
@@ -52,5 +72,7 @@ def _tensors(inventory: Inventory, param: Param) -> Parts:
 
 def _with_leading_axes(tensor: Tensor, param: Param) -> Tensor:
     """Converters may flatten a tensor's leading axes, or drop one of size 1."""
+    if param.role.is_vector:
+        tensor = without_unit_axes(tensor, param.shape)
     has_same_rows = (tensor.rows, tensor.cols) == (math.prod(param.shape[:-1]), param.shape[-1])
     return replace(tensor, shape=param.shape) if has_same_rows and len(tensor.shape) < len(param.shape) else tensor

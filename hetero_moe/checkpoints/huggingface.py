@@ -2,33 +2,33 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
 from hetero_moe.checkpoints.inventory import Inventory
 from hetero_moe.errors import InputError, UnsupportedError, read_json_object
 from hetero_moe.models.spec import ModelSpec
+from hetero_moe.models.tensor_names import usual_name
 from hetero_moe.weights.files import SourceFile
 from hetero_moe.weights.formats.quantized import fp4, gptq_awq
 from hetero_moe.weights.formats.quantized.layers import Clues, normalize
 from hetero_moe.weights.params import Param, Role
-from hetero_moe.weights.tensor import FLOAT_TYPES, Parts, Tensor, each_transposed, stacked
+from hetero_moe.weights.tensor import (
+    FLOAT_TYPES,
+    Parts,
+    Tensor,
+    each_transposed,
+    one_below_another,
+    stacked,
+    without_unit_axes,
+)
 from hetero_moe.weights.weight import Weight
 
-# A checkpoint with a vision tower nests its language model. Kimi's has this first, and Qwen's after "model.".
-_NESTING = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
-# Qwen keeps its MTP layer apart, where others number it after the last layer and use these names.
-_MTP = re.compile(r"(?:model\.)?mtp\.(?:layers\.([0-9]{1,3})\.|(\w+)\.)")
-_MTP_NAMES = {
-    "fc": "eh_proj",
-    "pre_fc_norm_embedding": "enorm",
-    "pre_fc_norm_hidden": "hnorm",
-    "norm": "shared_head.norm",
-}
-# gpt-oss has the tensors of a stack of experts side by side, and not inside a module.
-_STACK_PART = re.compile(r"(?<=_proj)_(blocks|scales|bias)$")
-_STACK_SUFFIXES = {"blocks": ".weight_packed", "scales": ".weight_scale", "bias": ".bias"}
+_SHARD = re.compile(r"(.*)\.shard_([0-9]{1,6})")
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)[0-9]+(?=\.)")
 # Vision towers; tables that we compute; scales for an 8-bit KV cache, where ours has 16; msModelSlim's duplicates.
 _UNNEEDED = re.compile(
@@ -61,19 +61,10 @@ def quantization_config(path: Path) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def _usual_name(name: str, layers: int) -> str:
-    name = _STACK_PART.sub(lambda part: _STACK_SUFFIXES[part[1]], _NESTING.sub("", name))
-    if not (match := _MTP.match(name)):
-        return name
-    module = f"{_MTP_NAMES.get(match[2], match[2])}." if match[2] else ""
-    return f"model.layers.{layers + int(match[1] or 0)}.{module}{name[match.end() :]}"
-
-
 def take_inventory(folder: Path, tensors: Mapping[str, Tensor], spec: ModelSpec) -> tuple[Kind, Inventory]:
     """The language model's modules, each in a type that we run."""
-    layers = spec.num_hidden_layers
-    description = {_usual_name(name, layers): type for name, type in read_description(folder).items()}
-    needed = {_usual_name(name, layers): each for name, each in tensors.items() if not _UNNEEDED.search(name)}
+    description = {usual_name(name, spec): type for name, type in read_description(folder).items()}
+    needed = {usual_name(name, spec): each for name, each in tensors.items() if not _UNNEEDED.search(name)}
     inventory = Inventory(folder, needed)
     config_path = folder / "config.json"
     quantization, is_gptq_awq = quantization_config(config_path), any(name.endswith(".qweight") for name in tensors)
@@ -89,7 +80,11 @@ def take_inventory(folder: Path, tensors: Mapping[str, Tensor], spec: ModelSpec)
         Kind.W8A8: "I8" in types,
         Kind.FP8: "F8_E4M3" in types,
     }
+    tables = {each.hf_name for each in params if each.role is Role.TABLE}
+    _join_shards(inventory, tables)
     for name, parts in inventory.modules.items():
+        if name in tables:  # its rows are read from the file as they are
+            continue
         declared_type = description.get(name if name in inventory.unsuffixed else f"{name}.weight")
         inventory.modules[name] = normalize(
             parts, Clues(cols.get(_EXPERT_NUMBER.sub("{}", name)), declared_type, settings)
@@ -102,6 +97,20 @@ def take_inventory(folder: Path, tensors: Mapping[str, Tensor], spec: ModelSpec)
         ):
             inventory.modules[name]["weight"] = each_transposed(stack)
     return next((kind for kind, seen in clues.items() if seen), Kind.FLOAT), inventory
+
+
+def _join_shards(inventory: Inventory, tables: set[str]) -> None:
+    for table in tables:
+        matches = [match for name in inventory.modules if (match := _SHARD.fullmatch(name)) and match[1] == table]
+        shards = [inventory.take(f"{table}.shard_{number}") for number in range(len(matches))]
+        for match, parts in zip(matches, shards, strict=True):
+            if len(parts) > 1:
+                raise UnsupportedError(
+                    f"{parts['weight'].origin}: a table's shard with scales of its own is not supported"
+                )
+            del inventory.modules[match[0]]
+        if shards:
+            inventory.modules.setdefault(table, {})["weight"] = one_below_another([each["weight"] for each in shards])
 
 
 def open_hf(
@@ -140,9 +149,18 @@ def find_hf(inventory: Inventory, param: Param) -> Iterator[Weight]:
         parts = inventory.take_fused(param, param.hf_fused)
     elif param.role is Role.EXPERTS:
         parts = _stacked_experts(inventory, param)
+    elif param.hf_halves and param.hf_halves[0] in inventory:
+        parts = {"weight": _side_by_side(inventory, param)}
     else:
         parts = inventory.take(param.hf_name)
-    yield Weight(param, {**parts, "weight": param.from_hf(parts["weight"])} if param.from_hf else parts)
+    main = without_unit_axes(parts["weight"], param.shape) if param.role.is_vector else parts["weight"]
+    yield Weight(param, {**parts, "weight": param.from_hf(main) if param.from_hf else main})
+
+
+def _side_by_side(inventory: Inventory, param: Param) -> Tensor:
+    half = replace(param, shape=(param.shape[0], param.shape[1] // 2))
+    left, right = (Weight(half, inventory.take(name)).as_halves() for name in param.hf_halves)
+    return replace(left, shape=param.shape, read=lambda a, b: np.hstack([left.read(a, b), right.read(a, b)]))
 
 
 def _stacked_experts(inventory: Inventory, param: Param) -> Parts:

@@ -14,7 +14,7 @@ from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.errors import InputError
 from hetero_moe.placement.parallel import Parallel, share
 from hetero_moe.weights.params import Cut
-from hetero_moe.weights.tensor import BLOCKS, Bytes, Tensor, column_ranges, leading_ranges
+from hetero_moe.weights.tensor import BLOCKS, Tensor, column_ranges, leading_ranges
 from hetero_moe.weights.weight import Weight
 
 log = logging.getLogger(__name__)
@@ -104,11 +104,7 @@ def _columns(weight: Weight, ranges: list[range]) -> Weight:
     main, tensors = weight.main, dict(weight.tensors)
     block = BLOCKS[main.type][0]
     if any(own.start % block or own.stop % block for own in ranges):
-
-        def halves(start: int, stop: int) -> Bytes:
-            return weight.dequantized(start, stop).astype(np.float16).view(np.uint8)
-
-        main = Tensor("F16", main.shape, main.origin, halves)
+        main = weight.as_halves()
         tensors.pop("weight_scale", None)  # NVFP4's, which the halves include
     tensors["weight"] = column_ranges(main, ranges)
     if ranges[0].start > 0:

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from hetero_moe.checkpoints.huggingface import quantization_config
-from hetero_moe.errors import InputError, UnsupportedError, first_problem
+from hetero_moe.errors import InputError, UnsupportedError, first_problem, read_json_object
 from hetero_moe.weights.params import Param, Role
 
 
@@ -66,6 +66,8 @@ def read_declared_types(config: Path) -> DeclaredTypes:
     except re.error as error:
         raise InputError(f"{config}: quantization_config has a bad pattern ({error})") from None
     type = _type(declaration, config)
+    if not type and read_json_object(config).get("expert_dtype") == "fp4":  # as DeepSeek-V4 says it
+        return DeclaredTypes("MXFP4", re.compile(r"(?!.*\.experts\.)"))
     return DeclaredTypes(type, left_float) if type else DeclaredTypes(float_bytes=1)
 
 

@@ -30,7 +30,9 @@ def _no_rows(start: int, stop: int) -> NoReturn:
 
 
 def _weight(param: Param, type: str) -> Weight:
-    if type != "BF16" and param.shape[-1] % max(32, BLOCKS[type][0]):
+    if param.role is Role.INTEGERS:
+        type = "I64"
+    elif type != "BF16" and param.shape[-1] % max(32, BLOCKS[type][0]):
         type = "BF16"
     main = Tensor(type, param.shape, param.name, _no_rows)
     tensors = to_w8a8(main) if type == "I8" else {"weight": main}
@@ -48,7 +50,7 @@ def _types(spec: ModelSpec, options: EngineOptions, declared: DeclaredTypes) -> 
     if declared.type and not options.expert_type:
         return declared.of
     experts = expert_types(spec, options.expert_type or "Q4_K_M")
-    return lambda param: experts.get(param.name, "I8" if param.role is Role.LINEAR else "BF16")
+    return lambda param: experts.get(param.name, {Role.LINEAR: "I8", Role.TABLE: "Q8_0"}.get(param.role, "BF16"))
 
 
 def _estimated(spec: ModelSpec, path: Path, type_of: Callable[[Param], str], has_mtp: bool = True) -> Checkpoint:

@@ -48,7 +48,7 @@ def plan_merge(dense: Checkpoint, gguf: Checkpoint) -> MergePlan:
         )
     weights = {}
     for param in dense.spec.params():
-        is_from_gguf = param.role is Role.EXPERTS or param.name not in dense.weights
+        is_from_gguf = param.role in (Role.EXPERTS, Role.TABLE) or param.name not in dense.weights
         weights[param.name] = (gguf if is_from_gguf else dense).weights[param.name]
     if lacking := [name for name in weights if name not in dense.weights]:
         log.info("%s lacks %d tensors, such as %s; taking them from the GGUF", dense.path, len(lacking), lacking[0])

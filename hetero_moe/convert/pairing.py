@@ -72,7 +72,11 @@ def reconcile(dense: Checkpoint, gguf: Checkpoint) -> dict[str, Weight]:
     for layer in dense.spec.layers:
         if not (routed := layer.routed_params()):
             continue
-        pair = _LayerPair(dense, gguf, layer.ffn_norm(), rotation)
+        if rotation is not None and not layer.residual.feeds_blocks_a_norm:
+            raise InputError(
+                f"{dense.path} is rotated (QuaRot), which cannot be undone in this family; serve it as it is"
+            )
+        pair = _LayerPair(dense, gguf, layer.ffn_norm() if layer.residual.feeds_blocks_a_norm else None, rotation)
         pair.compare_router(routed)
         pair.compare_experts(routed)
         if pair.has_other_input:
@@ -91,12 +95,14 @@ def reconcile(dense: Checkpoint, gguf: Checkpoint) -> dict[str, Weight]:
 class _LayerPair:
     """One layer with routed experts, as the checkpoint and the GGUF each have it."""
 
-    def __init__(self, dense: Checkpoint, gguf: Checkpoint, norm: Param, rotation: Floats | None) -> None:
+    def __init__(self, dense: Checkpoint, gguf: Checkpoint, norm: Param | None, rotation: Floats | None) -> None:
         self._dense, self._gguf, self._rotation = dense, gguf, rotation
-        dense_norm, gguf_norm = self._weights(norm)
-        self._dense_norm, self._gguf_norm = dense_norm.main.floats(), gguf_norm.main.floats()
+        norms: list[Floats] = (
+            [each.main.floats() for each in self._weights(norm)] if norm else [np.ones(1, np.float32)] * 2
+        )
+        self._dense_norm, self._gguf_norm = norms
         self._is_transformed = rotation is not None or _distance(self._dense_norm, self._gguf_norm) > _SAME
-        shift = dense_norm.bias()
+        shift = dense.weights[norm.name].bias() if norm else None
         # Whether the checkpoint's norm gives another input than the GGUF's experts expect.
         self.has_other_input = self._is_transformed or (shift is not None and bool(shift.any()))
 

@@ -62,6 +62,8 @@ def _quantized(weight: Weight, expert_types: Mapping[str, str], context: _kernel
     param = weight.param
     if param.role is Role.EXPERTS and _fits_blocks(weight.main):
         return Weight(param, {**weight.tensors, "weight": to_blocks(context, weight.main, expert_types[param.name])})
+    if param.role is Role.TABLE and _fits_blocks(weight.main):
+        return Weight(param, {**weight.tensors, "weight": to_blocks(context, weight.main, "Q8_0")})
     if param.role is Role.LINEAR and _fits_blocks(weight.main):
         return Weight(param, {**weight.tensors, **to_w8a8(weight.main)})
     return weight

@@ -46,7 +46,7 @@ def with_random_weights(real: Checkpoint, turn_bytes: int) -> Checkpoint:
     def sets(is_experts: bool) -> int:
         own = [each for each in layer_weights if (each.param.role is Role.EXPERTS) == is_experts]
         layers = len({each.param.layer for each in own})
-        return math.ceil(turn_bytes * layers / max(1, sum(each.nbytes for each in own)))
+        return math.ceil(turn_bytes * layers / max(1, sum(each.resident_bytes for each in own)))
 
     counts = {is_experts: sets(is_experts) for is_experts in (False, True)}
     weights = _ends(real)
@@ -84,13 +84,19 @@ def _ends(real: Checkpoint) -> dict[str, Weight]:
     ends = [each.param for each in real.weights.values() if each.param.role in (Role.EMBEDDING, Role.HEAD)]
     weights = {param.name: Weight(param, {"weight": table}, copy_of="token_embd") for param in ends}
     gain = _LOGITS_RMS * spec.logits_scaling / (rms * math.sqrt(spec.hidden_size))
-    gains = np.random.default_rng(0).choice(np.array([-gain, gain], np.float32), spec.hidden_size)
-    norm = real.weights["output_norm"].param
+    norm = spec.residual.final_params()[0]
+    gains = np.resize(
+        np.random.default_rng(0).choice(np.array([-gain, gain], np.float32), spec.hidden_size), norm.shape
+    )
     return weights | {norm.name: Weight(norm, {"weight": from_array(gains, norm.name)})}
 
 
 def _tensors(param: Param, type: str, name: str, has_bias: bool) -> Parts:
-    if param.role is Role.NORM or param.is_negative:
+    if param.made_up:
+        tensors = {"weight": from_array(param.made_up(), name)}
+    elif param.role is Role.TABLE:
+        tensors = {"weight": random_tensor("F16" if type == "F8_E4M3" else type, param.shape, name, 1)}
+    elif param.role is Role.NORM or param.is_negative:
         tensors = {"weight": _constant(param.shape, name, -0.05 if param.is_negative else 1)}
     elif param.role is Role.VECTOR:
         tensors = {"weight": random_tensor("F32", param.shape, name, 1e-3)}  # too small to sway a router

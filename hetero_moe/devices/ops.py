@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
 
@@ -22,6 +22,7 @@ PAGE_SIZE = _kernels.PAGE_SIZE  # tokens
 MAX_HEAD_DIM = _kernels.MAX_HEAD_DIM
 MAX_DECODE_QUERIES = 16  # tokens in one of a decode step's sequences, which is the most that Ascend's MLA op takes
 MAX_DRAFTS = _kernels.MAX_DRAFTS  # of one sequence in a step, for a model with recurrent states
+MAX_TAPS = _kernels.MAX_TAPS  # of a convolution
 ZERO_STATE, NO_STATE = -1, -2  # in place of a slot
 
 
@@ -54,7 +55,7 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Step(Generic[T]):
-    """A flat batch of tokens from several sequences. The arrays are int32, but for `hidden`.
+    """A flat batch of tokens from several sequences. The arrays are int32, but for `hidden` and `looked_up`.
 
     A decode step is padded with empty sequences until it has as many as tokens. Its shapes then depend only on that
     number, and the graph of that size serves it however the drafts are spread.
@@ -68,7 +69,10 @@ class Step(Generic[T]):
     pages: T  # [sequences, pages]
     logit_rows: T  # [at least 1]: the tokens whose logits are wanted
     segments: T | None = None  # [segments, the fields of `Segment`], for a model with recurrent states
-    hidden: T | None = None  # [tokens, hidden size]: their states, from the previous stage or for the MTP layer
+    hidden: T | None = None  # [tokens, width]: their states, from the previous stage or for the MTP layer
+    # For a model with a table on disk: each token's last few, itself first and -1 before the start, and their rows.
+    ngrams: T | None = None
+    looked_up: T | None = None
     # For a model whose windows free their pages. Each sequence's table starts at the first page that it still holds,
     # and its length counts from there.
     window_slots: T | None = None
@@ -113,6 +117,7 @@ class KvLayout:
     is_sparse: bool = False  # a token reads only the rows that an indexer has chosen
     window: int = 0  # if set, a token reads only so many positions, its own included
     frees_pages: bool = False  # those that have left the window. They come from a pool of their own.
+    group: int = 1  # so many tokens have one row, which `load_pooling` makes and the last of them stores
 
     def step_for(self, step: Step[T]) -> Step[T]:
         """The step with this cache's tables."""
@@ -121,7 +126,7 @@ class KvLayout:
     def token_bytes(self, min_head_dim: int = 0) -> int:
         """`min_head_dim` is the width to which a device pads narrower heads."""
         if self.is_latent or not self.value_dim:
-            return 2 * self.heads * self.key_dim
+            return -(-2 * self.heads * self.key_dim // self.group)
         return 2 * self.heads * (max(self.key_dim, min_head_dim) + max(self.value_dim, min_head_dim))
 
 
@@ -155,6 +160,13 @@ class DeltaHeads:
     key_dim: int
     value_dim: int
     is_tiled: bool = False  # value head h has key head h % key_heads; else neighbours share one
+    decays_by_channel: bool = False  # each row of a state has its own decay
+    lower_bound: float = 0  # of a decay's logarithm, if it has one
+
+    @property
+    def decays(self) -> int:
+        """Of one value head."""
+        return self.key_dim if self.decays_by_channel else 1
 
     @property
     def channels(self) -> int:
@@ -165,7 +177,8 @@ class DeltaHeads:
     def layout(self) -> StateLayout:
         return StateLayout(
             values=self.value_heads * self.key_dim * self.value_dim,
-            draft_values=self.value_heads * (self.key_dim + self.value_dim + 1),  # a key, an update and a decay
+            draft_values=self.value_heads
+            * (self.key_dim + self.value_dim + self.decays),  # a key, an update and decays
         )
 
 
@@ -179,12 +192,16 @@ class Swiglu:
     up_offset: float = 0
 
 
+SILU_GATED = Swiglu()
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
+
+
 @dataclass(frozen=True)
 class Routing:
     """How a router's logits choose experts."""
 
     k: int
-    sigmoid: bool  # else softmax
+    scoring: Scoring
     groups: int
     kept_groups: int
     group_votes: int  # a group counts as the sum of this many of its best scores
@@ -316,8 +333,10 @@ class Ops(ABC, Generic[T]):
         return lambda x: project(x)[0]
 
     @abstractmethod
-    def load_swiglu(self, gate: Weight, up: Weight, readers: Sequence[Weight] = ()) -> Callable[[T], T]:
-        """From x to silu(gate(x)) * up(x). `readers` are as in `load_norm`."""
+    def load_swiglu(
+        self, gate: Weight, up: Weight, readers: Sequence[Weight] = (), form: Swiglu = SILU_GATED
+    ) -> Callable[[T], T]:
+        """From x to the activation of gate(x) and up(x). `readers` are as in `load_norm`."""
 
     @abstractmethod
     def load_norm(self, weight: Weight, epsilon: float, readers: Sequence[Weight] = ()) -> Norm[T]:
@@ -328,13 +347,17 @@ class Ops(ABC, Generic[T]):
     def load_sharded_norm(self, weight: Weight, epsilon: float) -> ShardedNorm[T]: ...
 
     @abstractmethod
-    def load_rotary(self, frequencies: Floats, gain: float, positions: int) -> Callable[[T], T]:
+    def load_rotary(self, frequencies: Floats, gain: float, positions: int, lag: int = 0) -> Callable[[T], T]:
         """From positions, all below `positions`, to the angles that `rotate` takes. `gain` multiplies their cosines
-        and sines."""
+        and sines, and `lag` is subtracted from each position."""
 
     @abstractmethod
     def load_routing(self, rule: Routing, bias: Weight | None) -> Callable[[T], tuple[T, T]]:
         """A router's logits to each token's expert ids and weights. `bias` steers the choice, not the weights."""
+
+    @abstractmethod
+    def load_routing_by_token(self, rule: Routing, table: NDArray[Any]) -> Callable[[T, T], tuple[T, T]]:
+        """Like `load_routing`, from logits and tokens. Each token's experts are its row of the table."""
 
     @abstractmethod
     def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attention[T]:
@@ -345,8 +368,18 @@ class Ops(ABC, Generic[T]):
         """Joins attention over different keys into one softmax, in which each head's sink is a score with no value."""
 
     @abstractmethod
-    def load_indexer(self, cache: KvCache, heads: int, budget: int) -> Indexer[T]:
-        """It chooses `budget` rows of its cache."""
+    def load_indexer(self, cache: KvCache, heads: int, budget: int, expands: bool = False) -> Indexer[T]:
+        """It chooses `budget` rows of its cache. If it `expands` them, it gives the tokens of those groups in their
+        place, and those of the unfinished group too."""
+
+    @abstractmethod
+    def load_pooling(self, cache: KvCache, group: int, biases: Floats | None) -> Callable[[T, Step[T]], T]:
+        """Stores each token's row, and gives the last token of each group the group's. Other tokens get anything
+        finite. kernels/ops/pooling.h has the arithmetic."""
+
+    @abstractmethod
+    def load_affine(self, factors: Floats, biases: Floats) -> Callable[[T], T]:
+        """x * factors + biases, which have one value for each column."""
 
     def load_fused_latent_attention(self, cache: KvCache, weights: LatentWeights, scale: float) -> LatentCore[T] | None:
         """A card's own form of models/layers/mla.py, if it has one for these sizes."""
@@ -372,6 +405,28 @@ class Ops(ABC, Generic[T]):
         """Applies RoPE to the start of each head, as far as the angles reach. A pair is a value from each half of that
         part; or if `interleaved`, two neighbours. A device may reorder a head's results, but always alike, so that
         products of queries and keys are unchanged."""
+
+    @abstractmethod
+    def rotate_end(self, x: T, angles: T, head_dim: int, backwards: bool = False) -> T:
+        """Interleaved RoPE on the end of each head, whose order is kept. Going `backwards` undoes it."""
+
+    @abstractmethod
+    def mix_streams(self, x: T, weights: T | None, width: int) -> T:
+        """Weighted sums of x's streams, or with None their mean. kernels/ops/streams.h has this and the next two."""
+
+    @abstractmethod
+    def sinkhorn(self, logits: T, rounds: int, epsilon: float) -> T:
+        """The result is only for the weights of `mix_streams`, as those of the next two are."""
+
+    @abstractmethod
+    def match_streams(self, a: T, b: T, width: int) -> T: ...
+
+    @abstractmethod
+    def scaled_sigmoid(self, x: T, gain: float, offset: float = 0) -> T: ...
+
+    @abstractmethod
+    def reshape(self, x: T, width: int) -> T:
+        """The same values, in rows of that width."""
 
     @abstractmethod
     def split(self, x: T, widths: Sequence[int], heads: int = 1) -> list[T]:

@@ -61,13 +61,15 @@ class Runner(Generic[T]):
         self._copies = {"page": copies, "window page": copies, "state": 1}
 
         def example(is_mtp: bool, size: int) -> HostStep:
-            run = Run([0], 0, [0] * pages_for(model.max_model_len))
+            run = Run([0], 0, [0] * pages_for(model.max_model_len), earlier=() if is_mtp else (-1,) * spec.lookback)
             if spec.has_states and not is_mtp:
                 run = run._replace(state=StateSlots(resumes_from=ZERO_STATE))
             if spec.freed_window and not is_mtp:
                 run = run._replace(window=WindowPages(0, [0] * (pages_for(spec.freed_window) + 1)))
-            hidden = np.zeros((size, spec.hidden_size), np.float32) if is_mtp or parallel.stage else None
-            return build_step([run._replace(start=row % PAGE_SIZE) for row in range(size)], hidden)
+            width = (spec.mtp_layer.residual if is_mtp and spec.mtp_layer else spec.residual).width
+            hidden = np.zeros((size, width), np.float32) if is_mtp or parallel.stage else None
+            step = build_step([run._replace(start=row % PAGE_SIZE) for row in range(size)], hidden)
+            return step if is_mtp else model.decoder.with_lookups(step)
 
         self._main = _Graphs(model.device, model.decoder, graphs, partial(example, False))
         self._mtp = None
@@ -80,7 +82,9 @@ class Runner(Generic[T]):
 
     def run(self, chunks: list[Chunk], is_greedy: bool = False) -> Results:
         """`is_greedy` says that only each row's best token is wanted."""
-        step = build_step([Run.of(chunk, self.has_states, self._spec.freed_window) for chunk in chunks])
+        step = build_step(
+            [Run.of(chunk, self.has_states, self._spec.freed_window, self._spec.lookback) for chunk in chunks]
+        )
         logits, *states = self._on_every_rank(self._run, self._greedily(step) if is_greedy else step)
         return Results(logits[:, : self._spec.vocab_size], *states)
 
@@ -141,8 +145,9 @@ class Runner(Generic[T]):
     def _run(self, step: HostStep) -> list[Floats]:
         """Hidden states pass between a pipeline's stages through the host, outside the graphs."""
         self.model.experts.between_steps()
+        step = self.model.decoder.with_lookups(step)
         if self._ranks and self._parallel.stage > 0:
-            step = replace(step, hidden=self._ranks.group.receive_hidden(len(step.tokens), self._spec.hidden_size))
+            step = replace(step, hidden=self._ranks.group.receive_hidden(len(step.tokens), self._spec.residual.width))
         results = self._main(step if self._parallel.is_last_stage else replace(step, greedy_among=0))
         if self._ranks and not self._parallel.is_last_stage:
             self._ranks.group.send_hidden(results[0])

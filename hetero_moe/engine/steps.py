@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from hetero_moe.cache.sequence import StateSlots
 from hetero_moe.devices.ops import (
@@ -37,14 +38,18 @@ class Run(NamedTuple):
     is_decode: bool = False  # it is one token and its drafts
     state: StateSlots | None = None  # if the layers that will run have recurrent states
     window: WindowPages | None = None  # if they have windows that free their pages
+    earlier: tuple[int, ...] = ()  # if they read n-grams: the tokens before these, and -1 before the start
 
     @classmethod
-    def of(cls, chunk: Chunk, has_states: bool, window: int = 0) -> Self:
+    def of(cls, chunk: Chunk, has_states: bool, window: int = 0, lookback: int = 0) -> Self:
         tokens = [*chunk.sequence.tokens[chunk.start : chunk.stop], *chunk.drafts]
         state = chunk.sequence.state if has_states else None
         indices = range(first_window_page(chunk.start, window), pages_for(chunk.start + len(tokens)))
         held = WindowPages(indices.start, [chunk.sequence.window_pages[at] for at in indices]) if window else None
-        return cls(tokens, chunk.start, chunk.sequence.pages, chunk.logit_rows, chunk.is_decode, state, held)
+        earlier = tuple(
+            chunk.sequence.tokens[at] if at >= 0 else -1 for at in range(chunk.start - lookback, chunk.start)
+        )
+        return cls(tokens, chunk.start, chunk.sequence.pages, chunk.logit_rows, chunk.is_decode, state, held, earlier)
 
     def in_window(self) -> Self:
         """As if its sequence began with the first page that the window holds."""
@@ -54,6 +59,9 @@ class Run(NamedTuple):
 
 def build_step(runs: list[Run], hidden: Floats | None = None) -> HostStep:
     step = _arrays(runs, hidden)
+    if size := len(runs[0].earlier):
+        windows = [sliding_window_view(np.array([*run.earlier, *run.tokens], np.int32), size + 1) for run in runs]
+        step = replace(step, ngrams=np.concatenate(windows)[:, ::-1].copy())
     if not runs[0].window:
         return step
     own = _arrays([run.in_window() for run in runs], None)

@@ -8,14 +8,21 @@ from typing import Any
 from pydantic import ValidationError
 
 from hetero_moe.errors import InputError, first_problem
+from hetero_moe.models import spellings
 from hetero_moe.models.layers.block import Block
-from hetero_moe.models.layers.gated_delta import read_delta_or_attention
+from hetero_moe.models.layers.compressed import CompressedAttention
+from hetero_moe.models.layers.gated_delta import GatedDeltaNet
 from hetero_moe.models.layers.gqa import GroupedQueryAttention
+from hetero_moe.models.layers.hybrids import hybrid
+from hetero_moe.models.layers.kimi_delta import KimiDeltaAttention
 from hetero_moe.models.layers.mla import LatentAttention
-from hetero_moe.models.layers.moe import MoeNames, read_moe_or_mlp
-from hetero_moe.models.layers.sparse_mla import SparseLatentAttention
-from hetero_moe.models.residuals import PreNorm
+from hetero_moe.models.layers.moe import Moe, MoeNames, read_moe_or_mlp
+from hetero_moe.models.layers.ngrams import read_ngram_table
+from hetero_moe.models.layers.sparse_gqa import SparseGroupedAttention
+from hetero_moe.models.layers.sparse_mla import PooledSparseLatentAttention, SparseLatentAttention
+from hetero_moe.models.residuals import PreNorm, Residual
 from hetero_moe.models.spec import Layer, ModelKeys, ModelSpec
+from hetero_moe.models.streams import GatedStreams, SinkhornStreams
 
 Config = Mapping[str, Any]
 ReadBlock = Callable[[Config, int], Block]  # from a config and a layer's index
@@ -29,6 +36,10 @@ class Family:
     # transformers' defaults for keys that released configs leave out. Asking it would cost each start some seconds.
     defaults: Config = field(default_factory=dict)
     ffn: ReadBlock = read_moe_or_mlp
+    residual: type[Residual] = PreNorm
+    prelude: Callable[[Config, int], Block | None] = lambda config, layer: None
+    synonyms: Mapping[str, str] = field(default_factory=dict)  # its own names for keys, and ours
+    respell: Callable[[Config], Config] = lambda config: config  # see spellings.py
     transformers_type: str | None = None  # of its config class there, if that is not the family's name
 
 
@@ -81,6 +92,26 @@ _GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32, "truncate": False, "original
 _QWEN_SHARED_EXPERT = {"gated_shared_expert": True, "moe_names": MoeNames(shared="mlp.shared_expert")}
 _QWEN_HYBRID = {"use_qk_norm": True, "attn_output_gate": True, "norms_add_one": True}
 _HYBRID_DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25}
+_DELTA_OR_GQA = hybrid(GatedDeltaNet, GroupedQueryAttention)
+
+_KDA = ("layer_types", "mlp_layer_types", "linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim")
+_NO_ROPE = {"has_no_rope": True, "rope_parameters": {"original_max_position_embeddings": 1}}
+_SINKHORN = {"hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6}
+_FLASH_NEXT = (
+    "indexer_n_heads", "indexer_kv_heads", "indexer_head_dim", "indexer_budget", "indexer_compress_ratio", "hc_count",
+    "hc_lowrank", "ple_layer_ids", "ple_embed_dim", "ple_conv_kernel_size", "ngram_size", "heads_per_ngram",
+    "ngram_vocab_size_base", "make_ngram_vocab_size_divisible_by", "eos_token_id",
+)  # fmt: skip
+_V4 = (
+    "moe_intermediate_size", "scoring_func", "routed_scaling_factor", "swiglu_limit", "mlp_bias", "hash_layers",
+    "q_lora_rank", "o_groups", "o_lora_rank", "sliding_window", "layer_types", "compress_rates",
+    "partial_rotary_factor", "window_rope_theta",
+)  # fmt: skip
+
+
+def _without(keys: tuple[str, ...], unread: str) -> tuple[str, ...]:
+    return tuple(key for key in keys if key != unread)
+
 
 FAMILIES = {
     "deepseek_v2": Family(
@@ -95,6 +126,77 @@ FAMILIES = {
         _DEEPSEEK_V32,
         keys=(*_DEEPSEEK_V32.keys, *_SHARED_INDEXERS),
         fixed={**_DEEPSEEK_V32.fixed, "indexer_rope_interleave": True},
+    ),
+    "deepseek_v4": Family(
+        CompressedAttention.read,
+        keys=(*_without(_GQA, "intermediate_size"), *_MOE, *_INDEXER, *_SINKHORN, *_V4),
+        fixed={
+            "use_sliding_window": True,
+            "topk_method": "noaux_tc",
+            "norm_topk_prob": True,
+            "n_shared_experts": 1,
+            "moe_names": replace(_DEEPSEEK_NAMES, projections=_MIXTRAL_NAMES.projections),
+        },
+        defaults={
+            **_SINKHORN,
+            "head_dim": 512,
+            "o_groups": 8,
+            "o_lora_rank": 1024,
+            "sliding_window": 128,
+            "scoring_func": "sqrtsoftplus",
+            "swiglu_limit": 10,
+            "rope_theta": 10000,
+            "compress_rope_theta": 160000,
+            "num_nextn_predict_layers": 1,
+        },
+        ffn=Moe.read,
+        residual=SinkhornStreams,
+        synonyms={"intermediate_size": "moe_intermediate_size"},
+        respell=spellings.deepseek_v4,
+    ),
+    "glm5_next": Family(
+        hybrid(KimiDeltaAttention, PooledSparseLatentAttention),
+        keys=(
+            *_MLA,
+            *_GROUPED_MOE,
+            *_KDA,
+            *_INDEXER,
+            *_SHARED_INDEXERS,
+            *_SINKHORN,
+            "norm_topk_prob",
+            "swiglu_limit",
+            "linear_lower_bound",
+            "index_kpool",
+            "index_kpool_always_select_tail",
+            "inner_norm_eps",
+        ),
+        fixed={**_DEEPSEEK_V3.fixed, **_NO_ROPE, "first_k_dense_replace": 3, "ends_in_mean": True},
+        defaults={**_SINKHORN, "norm_topk_prob": True, "swiglu_limit": 10, "linear_lower_bound": -5},
+        residual=SinkhornStreams,
+        respell=spellings.glm5_next,
+        transformers_type="glm5_next_text",
+    ),
+    "kimi_linear": Family(
+        hybrid(KimiDeltaAttention, LatentAttention),
+        keys=(*_MLA, *_DEEPSEEK_MOE, *_KDA, "norm_topk_prob"),
+        fixed={
+            **_SIGMOID_ROUTING,
+            **_NO_ROPE,
+            "moe_names": replace(
+                _MIXTRAL_NAMES,
+                bias="block_sparse_moe.gate.e_score_correction_bias",
+                shared="block_sparse_moe.shared_experts",
+            ),
+        },
+        defaults={"norm_topk_prob": True, "first_k_dense_replace": 1},
+        synonyms={
+            "model_max_length": "max_position_embeddings",
+            "moe_renormalize": "norm_topk_prob",
+            "num_expert_group": "n_group",
+            "num_experts_per_token": "num_experts_per_tok",
+            "num_shared_experts": "n_shared_experts",
+        },
+        respell=spellings.kimi_linear,
     ),
     "gpt_oss": Family(
         GroupedQueryAttention.read_with_window,
@@ -165,24 +267,52 @@ FAMILIES = {
         fixed={"use_qk_norm": True},
     ),
     "qwen3_next": Family(
-        read_delta_or_attention,
+        _DELTA_OR_GQA,
         keys=(*_HYBRID, *_QWEN_MOE, "shared_expert_intermediate_size"),
         fixed={**_QWEN_HYBRID, **_QWEN_SHARED_EXPERT, "groups_inputs_by_key_head": True},
         defaults={**_HYBRID_DEFAULTS, "norm_topk_prob": True, "num_nextn_predict_layers": 1},  # no key tells of MTP
     ),
     "qwen3_5": Family(
-        read_delta_or_attention,
+        _DELTA_OR_GQA,
         keys=_HYBRID,
         fixed=_QWEN_HYBRID,
         defaults=_HYBRID_DEFAULTS,
         transformers_type="qwen3_5_text",
     ),
     "qwen3_5_moe": Family(
-        read_delta_or_attention,
-        keys=(*_HYBRID, *_MOE, "moe_intermediate_size", "shared_expert_intermediate_size"),
+        _DELTA_OR_GQA,
+        keys=(
+            *_without(_HYBRID, "intermediate_size"),
+            *_MOE,
+            "moe_intermediate_size",
+            "shared_expert_intermediate_size",
+        ),
         fixed={**_QWEN_HYBRID, **_QWEN_SHARED_EXPERT, "norm_topk_prob": True},
         defaults=_HYBRID_DEFAULTS,
         transformers_type="qwen3_5_moe_text",
+    ),
+    "qwen4_exp": Family(
+        hybrid(GatedDeltaNet, SparseGroupedAttention),
+        keys=(
+            *_without(_HYBRID, "intermediate_size"),
+            *_MOE,
+            *_FLASH_NEXT,
+            "moe_intermediate_size",
+            "shared_expert_intermediate_size",
+            "norm_topk_prob",
+        ),
+        fixed={**_QWEN_HYBRID, **_QWEN_SHARED_EXPERT, "may_have_sigmoid_gate": True},
+        defaults={
+            "head_dim": 256,
+            "norm_topk_prob": True,
+            "hc_count": 4,
+            "hc_lowrank": 320,
+            "num_nextn_predict_layers": 1,
+        },
+        residual=GatedStreams,
+        prelude=read_ngram_table,
+        respell=spellings.indexed_as_full,
+        transformers_type="qwen4_exp_text",
     ),
     "llama": Family(
         GroupedQueryAttention.read, keys=(*_GQA, "attention_bias", "mlp_bias"), fixed={"gguf_interleaves_rope": True}
@@ -213,20 +343,25 @@ def build_spec(config: Config, origin: Path) -> ModelSpec:
     family = FAMILIES[config["model_type"]]
     try:
         keys = ModelKeys.model_validate(config)
-        residual = PreNorm.model_validate(config)
+        residual = family.residual.model_validate(config)
 
         def layer(index: int) -> Layer:
-            return Layer(index, family.mixer(config, index), family.ffn(config, index), residual)
+            own = residual if index < keys.num_hidden_layers else residual.of_mtp_layer()
+            return Layer(
+                index, family.mixer(config, index), family.ffn(config, index), own, family.prelude(config, index)
+            )
 
         layers = tuple(map(layer, range(keys.num_hidden_layers)))
         mtp_layer = layer(keys.num_hidden_layers) if keys.num_nextn_predict_layers else None
     except ValidationError as error:
         raise InputError(f"{origin}: {first_problem(error)}") from None
-    blocks = {block for each in layers for block in (each.mixer, each.ffn)}
+    blocks = {block for each in layers for block in each.blocks()}
     return ModelSpec(
         **dict(keys),
         layers=layers,
         mtp_layer=mtp_layer,
+        residual=residual,
+        lookback=max(block.lookback for block in blocks),
         has_states=any(block.states() for block in blocks),
         freed_window=max((each.window for block in blocks for each in block.caches() if each.frees_pages), default=0),
         has_replicated_pages=all(layout.is_replicated for block in blocks for layout in block.caches()),

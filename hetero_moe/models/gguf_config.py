@@ -9,6 +9,7 @@ import numpy as np
 from hetero_moe.errors import InputError, UnsupportedError
 from hetero_moe.models.families import FAMILIES, build_spec
 from hetero_moe.models.spec import ModelSpec
+from hetero_moe.models.spellings import V4_LAYER_TYPES
 from hetero_moe.weights.formats.gguf_file import Gguf
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,6 @@ _KEYS = {
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
     "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.scale": "attention_multiplier",
@@ -47,6 +47,18 @@ _KEYS = {
     "ssm.state_size": "linear_key_head_dim",
     "ssm.group_count": "linear_num_key_heads",
     "ssm.time_step_rank": "linear_num_value_heads",
+    "kda.head_dim": "linear_head_dim",
+    "kda.gate_lower_bound": "linear_lower_bound",
+    "attention.output_group_count": "o_groups",
+    "attention.output_lora_rank": "o_lora_rank",
+    "hyper_connection.count": "hc_mult",
+    "hyper_connection.low_rank": "hc_lowrank",
+    "hyper_connection.sinkhorn_iterations": "hc_sinkhorn_iters",
+    "hyper_connection.epsilon": "hc_eps",
+    "ple.ngram_size": "ngram_size",
+    "ple.heads_per_ngram": "heads_per_ngram",
+    "ple.conv_kernel": "ple_conv_kernel_size",
+    "ple.eos_token_id": "eos_token_id",
 }
 _ROPE_KEYS = {
     "rope.freq_base": "rope_theta",
@@ -59,12 +71,14 @@ _ROPE_KEYS = {
 _NEUTRAL = {
     "attention.causal": True,
     "attention.temperature_scale": 0,
+    "attention.indexer.kpool_select_tail": True,
+    "hyper_connection.single_pass": False,
     "rope.scaling.alpha": 0,
     "rope.scaling.yarn_ext_factor": 1,
 }
 # Older converters dropped DeepSeek's expert groups. The releases that have any are told apart by their experts.
 _RELEASED_GROUPS = {("deepseek_v2", 160): (8, 3), ("deepseek_v3", 256): (8, 4)}
-_SOFTMAX, _SIGMOID = 1, 2  # values of expert_gating_func
+_SOFTMAX, _SIGMOID, _SQRT_SOFTPLUS = 1, 2, 4  # values of expert_gating_func
 
 
 class _Metadata:
@@ -88,6 +102,19 @@ class _Metadata:
             raise InputError(f"{self.origin}: {self.architecture}.{key} is not a single number")
         return value
 
+    def numbers(self, key: str) -> list[Any]:
+        """Of a key that may have one for each layer."""
+        values = [] if (value := self.get(key)) is None else value if isinstance(value, list) else [value]
+        if not all(isinstance(each, int | float) for each in values):
+            raise InputError(f"{self.origin}: {self.architecture}.{key} is not a list of numbers")
+        return values
+
+    def shared_number(self, key: str) -> Any:
+        """The one that all layers have, where it is not 0."""
+        if len(values := set(self.numbers(key)) - {0}) > 1:
+            raise UnsupportedError(f"{self.origin}: {self.architecture}.{key} differs between layers")
+        return min(values, default=None)
+
     def require(self, key: str, *allowed: object) -> None:
         if (value := self.get(key)) not in (None, *allowed):
             raise UnsupportedError(f"{self.origin}: {self.architecture}.{key} is {value!r}, which is not supported")
@@ -104,6 +131,7 @@ def spec_from_gguf(gguf: Gguf) -> ModelSpec:
     raw = {name: keys.number(key) for key, name in _KEYS.items()}
     raw |= {
         "model_type": model_type,
+        "num_key_value_heads": keys.shared_number("attention.head_count_kv"),
         "num_hidden_layers": (keys.number("block_count") or 0) - (raw["num_nextn_predict_layers"] or 0),
         "vocab_size": tensors["token_embd.weight"].shape[0] if "token_embd.weight" in tensors else None,
         "tie_word_embeddings": "output.weight" not in tensors,
@@ -114,7 +142,7 @@ def spec_from_gguf(gguf: Gguf) -> ModelSpec:
         adjust(keys, raw)
     stated = {name: value for name, value in raw.items() if value is not None}
     spec = build_spec({**FAMILIES[raw["model_type"]].fixed, **stated}, keys.origin)
-    keys.require("rope.dimension_count", *(block.rotary.dim for block in spec.blocks() if block.rotary))
+    keys.require("rope.dimension_count", *[block.rotary.dim for block in spec.blocks() if block.rotary] or [0])
     return spec
 
 
@@ -135,12 +163,16 @@ def _rope(keys: _Metadata) -> dict[str, Any]:
     return rope
 
 
-def _deepseek(keys: _Metadata, raw: dict[str, Any]) -> None:
+def _latent_sizes(keys: _Metadata, raw: dict[str, Any]) -> None:
     # Newer files describe the absorbed form, and keep the heads' real sizes under *_mla.
     rope_dim = keys.number("rope.dimension_count") or 0
     key_dim = keys.number("attention.key_length_mla") or raw["head_dim"] or 0
     raw["qk_rope_head_dim"], raw["qk_nope_head_dim"] = rope_dim, key_dim - rope_dim
     raw["v_head_dim"] = keys.number("attention.value_length_mla") or keys.number("attention.value_length")
+
+
+def _deepseek(keys: _Metadata, raw: dict[str, Any]) -> None:
+    _latent_sizes(keys, raw)
     raw["rope_interleave"] = True
     strength = 10 * (keys.number("rope.scaling.yarn_log_multiplier") or 0)
     raw["rope_parameters"] |= {"mscale": strength, "mscale_all_dim": strength}
@@ -160,13 +192,16 @@ def _deepseek_v32(keys: _Metadata, raw: dict[str, Any]) -> None:
     raw["model_type"] = "deepseek_v32"
 
 
+def _indexer_types(keys: _Metadata, raw: dict[str, Any]) -> None:
+    raw["indexer_types"] = ["full" if each else "shared" for each in keys.numbers("attention.indexer.types")]
+
+
 def _glm_dsa(keys: _Metadata, raw: dict[str, Any]) -> None:
     raw["n_group"] = raw["n_group"] or 1
     _deepseek(keys, raw)
     raw["model_type"] = "glm_moe_dsa"
-    if (has_indexer := keys.get("attention.indexer.types")) is not None:
-        raw["indexer_types"] = np.where(np.ravel(has_indexer), "full", "shared").tolist()
-    elif (raw["max_position_embeddings"] or 0) >= 1 << 20:  # an early file of GLM-5.2, which its context gives away
+    _indexer_types(keys, raw)
+    if (raw["max_position_embeddings"] or 0) >= 1 << 20:  # an early file of GLM-5.2, which its context gives away
         raw |= {"index_topk_freq": 4, "index_skip_topk_offset": 3}
 
 
@@ -219,6 +254,62 @@ def _qwen3_5(keys: _Metadata, raw: dict[str, Any]) -> None:
     raw["tiles_value_heads"] = True
 
 
+def _flash_next(keys: _Metadata, raw: dict[str, Any]) -> None:
+    _qwen3_5(keys, raw)
+    raw |= {
+        "output_gate_type": "sigmoid",
+        "hc_count": raw["hc_mult"],
+        "indexer_n_heads": raw["index_n_heads"],
+        "indexer_head_dim": raw["index_head_dim"],
+        "indexer_budget": raw["index_topk"],
+        "indexer_compress_ratio": keys.shared_number("attention.compress_ratios"),
+        "ple_layer_ids": [layer + 1 for layer in keys.numbers("ple.layers")],
+    }
+    if table := keys.tensors.get("per_layer_token_embd.weight"):
+        heads = ((raw["ngram_size"] or 0) - 1) * (raw["heads_per_ngram"] or 0)
+        raw |= {"table_rows": table.rows, "ple_embed_dim": heads * table.cols}
+
+
+def _kimi_linear(keys: _Metadata, raw: dict[str, Any]) -> None:
+    """A layer with no KV heads is KDA."""
+    keys.require("expert_gating_func", _SIGMOID)
+    _latent_sizes(keys, raw)
+    kv_heads = keys.numbers("attention.head_count_kv")[: max(0, int(raw["num_hidden_layers"]))]
+    raw["layer_types"] = ["full_attention" if each else "linear_attention" for each in kv_heads]
+    raw["linear_num_heads"], raw["rope_parameters"] = raw["num_attention_heads"], None
+    raw["linear_head_dim"] = raw["linear_head_dim"] or raw["linear_key_head_dim"]  # as early files have it
+    raw["norm_topk_prob"] = raw["norm_topk_prob"] is not False
+
+
+def _glm5_next(keys: _Metadata, raw: dict[str, Any]) -> None:
+    _kimi_linear(keys, raw)
+    _indexer_types(keys, raw)
+    _swiglu_limit(keys, raw)
+    raw["inner_norm_eps"], raw["first_k_dense_replace"] = raw["rms_norm_eps"], raw["first_k_dense_replace"] or 0
+    raw["index_kpool"] = keys.number("attention.indexer.kpool") or keys.number("attention.indexer.block_size")
+
+
+def _swiglu_limit(keys: _Metadata, raw: dict[str, Any]) -> None:
+    raw["swiglu_limit"] = keys.shared_number("swiglu_clamp_exp")
+    if keys.shared_number("swiglu_clamp_shexp") not in (None, raw["swiglu_limit"]):
+        raise UnsupportedError(f"{keys.origin}: swiglu_clamp_exp and swiglu_clamp_shexp differ")
+
+
+def _deepseek_v4(keys: _Metadata, raw: dict[str, Any]) -> None:
+    keys.require("expert_gating_func", _SQRT_SOFTPLUS)
+    _partial_rotary(keys, raw)
+    _swiglu_limit(keys, raw)
+    rope, hash_layers = raw["rope_parameters"], min(keys.number("hash_layer_count") or 0, raw["num_hidden_layers"])
+    raw |= {
+        "scoring_func": "sqrtsoftplus",
+        "sliding_window": keys.number("attention.sliding_window"),
+        "layer_types": [V4_LAYER_TYPES.get(ratio, ratio) for ratio in keys.numbers("attention.compress_ratios")],
+        "hash_layers": range(int(hash_layers)),
+        "window_rope_theta": rope["rope_theta"],
+    }
+    rope |= {"rope_theta": keys.number("attention.compress_rope_freq_base"), "attention_factor": 1}
+
+
 def _llama(keys: _Metadata, raw: dict[str, Any]) -> None:
     if raw["num_experts"]:
         raw["model_type"] = "mixtral"
@@ -229,6 +320,11 @@ _ARCHITECTURES: dict[str, tuple[str, Callable[[_Metadata, dict[str, Any]], None]
     "deepseek2": ("deepseek_v2", _deepseek),
     "deepseek32": ("deepseek_v32", _deepseek_v32),
     "glm-dsa": ("glm_moe_dsa", _glm_dsa),
+    "deepseek4": ("deepseek_v4", _deepseek_v4),
+    "glm5-next": ("glm5_next", _glm5_next),
+    "glm5next": ("glm5_next", _glm5_next),
+    "kimi-linear": ("kimi_linear", _kimi_linear),
+    "qwen4exp": ("qwen4_exp", _flash_next),
     "gpt-oss": ("gpt_oss", _gpt_oss),
     "glm4moe": ("glm4_moe", _glm4_moe),
     "minimax-m2": ("minimax_m2", _minimax_m2),

@@ -9,7 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hetero_moe.errors import InputError, UnsupportedError, read_json_object
+from pydantic import ValidationError
+
+from hetero_moe.errors import InputError, UnsupportedError, first_problem, read_json_object
 from hetero_moe.models.families import FAMILIES, Family, build_spec
 from hetero_moe.models.spec import ModelSpec
 
@@ -30,7 +32,7 @@ _SIZES = {
     "v_head_dim", "num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size",
     "n_shared_experts", "first_k_dense_replace", "n_group", "topk_group", "routed_scaling_factor", "sliding_window",
     "linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim",
-    "linear_conv_kernel_dim", "index_n_heads", "index_head_dim", "index_topk",
+    "linear_conv_kernel_dim", "index_n_heads", "index_head_dim", "index_topk", "linear_num_heads", "linear_head_dim",
 }  # fmt: skip
 # Keys that change the arithmetic but no tensor's name or shape, so that nothing else would notice them. Each has the
 # value that asks for nothing, which holds unless a block of the model has read another.
@@ -43,6 +45,7 @@ _OF_A_BLOCK = (
     "scoring_func", "topk_method", "norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group", "swiglu_limit",
     "swiglu_alpha", "indexer_rope_interleave",
 )  # fmt: skip
+_NESTING = ("qwen3_5", "qwen3_5_moe", "qwen4_exp", "glm5_next")  # their language model has a text_config
 _NEUTRAL_IN_ROPE = {"extrapolation_factor": 1, "apply_yarn_scaling": True, "llama_4_scaling_beta": 0}
 
 
@@ -61,12 +64,17 @@ def parse_config(raw: Mapping[str, Any], origin: Path, strict: bool = True) -> M
         supported = ", ".join([*FAMILIES, "kimi_k25"])
         raise UnsupportedError(f"{origin}: the architecture {model_type!r} is not supported ({supported} are)")
     family = FAMILIES[model_type]
-    given = {**family.defaults, **_under_our_names(raw, origin)}
-    given = _missing_sizes(model_type, given) | given
+    given = {**family.defaults, **_under_our_names(raw, _SYNONYMS | dict(family.synonyms), origin)}
+    try:
+        given = dict(family.respell(_missing_sizes(model_type, given) | given))
+    except ValidationError as error:
+        raise InputError(f"{origin}: {first_problem(error)}") from None
+    except ValueError as error:
+        raise InputError(f"{origin}: {error}") from None
     values = {key: given[key] for key in family.keys if key in given}
     rope = _rope_block(given, origin)
     own_rope = {key: each for key, each in rope.items() if key != "partial_rotary_factor" or key in family.keys}
-    spec = build_spec({**values, **family.fixed, "model_type": model_type, "rope_parameters": own_rope}, origin)
+    spec = build_spec({**values, "model_type": model_type, "rope_parameters": own_rope, **family.fixed}, origin)
     for key, value in _unapplied(spec, family, given, rope).items():
         complaint = f"{origin}: {key} is {value!r}, which does not apply to {model_type}"
         if strict:
@@ -79,10 +87,10 @@ def _language_model(raw: Mapping[str, Any]) -> Mapping[str, Any]:
     if raw.get("model_type") == "kimi_k25":
         text = raw.get("text_config")
         return {**(text if isinstance(text, Mapping) else {}), "model_type": "kimi_k2"}
-    if raw.get("model_type") in ("qwen3_5", "qwen3_5_moe") and isinstance(text := raw.get("text_config"), Mapping):
+    if raw.get("model_type") in _NESTING and isinstance(text := raw.get("text_config"), Mapping):
         is_tied = raw.get("tie_word_embeddings") or text.get("tie_word_embeddings")
         return {**text, "model_type": raw["model_type"], "tie_word_embeddings": is_tied}
-    if raw.get("model_type") in ("qwen3_5_text", "qwen3_5_moe_text"):
+    if raw.get("model_type") in [f"{each}_text" for each in _NESTING]:
         return {**raw, "model_type": raw["model_type"].removesuffix("_text")}
     # msModelSlim's export for MindIE labels V2 and V3 alike. Only V3 has this way to choose experts.
     if raw.get("model_type") in ("deepseekv2", "deepseek_v2"):
@@ -90,11 +98,11 @@ def _language_model(raw: Mapping[str, Any]) -> Mapping[str, Any]:
     return raw
 
 
-def _under_our_names(raw: Mapping[str, Any], origin: Path) -> dict[str, Any]:
-    values = {key: value for key, value in raw.items() if key not in _SYNONYMS}
+def _under_our_names(raw: Mapping[str, Any], synonyms: Mapping[str, str], origin: Path) -> dict[str, Any]:
+    values = {key: value for key, value in raw.items() if key not in synonyms}
     if values.get("rope_parameters") is None:
         values.pop("rope_parameters", None)  # the family's default then holds
-    for synonym, name in _SYNONYMS.items():
+    for synonym, name in synonyms.items():
         if raw.get(synonym) is None:
             continue
         if values.get(name) not in (None, raw[synonym]) and name != "num_nextn_predict_layers":
@@ -150,7 +158,7 @@ def _rope_block(given: Mapping[str, Any], origin: Path) -> dict[str, Any]:
 
 def _unapplied(spec: ModelSpec, family: Family, given: Mapping[str, Any], rope: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that ask for other arithmetic than the model will do."""
-    parts = [spec, spec.layers[0].residual, *spec.blocks()]
+    parts = [spec, spec.residual, *spec.blocks()]
     in_effect = _NEUTRAL | {key: value for part in parts for key, value in part}
     watched = [key for key in (*_NEUTRAL, *_OF_A_BLOCK) if key in in_effect and key not in family.keys]
     unapplied = {key: given[key] for key in watched if given.get(key) not in (None, in_effect[key])}

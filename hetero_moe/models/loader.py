@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Generic, Self
+from typing import Any, Generic, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from hetero_moe.devices.ops import (
     Collectives,
@@ -18,7 +21,11 @@ from hetero_moe.devices.ops import (
     T,
 )
 from hetero_moe.models.rope import Rotary
+from hetero_moe.weights.params import Cut, Param, Role
+from hetero_moe.weights.tensor import Floats, from_array
 from hetero_moe.weights.weight import Weight
+
+Lookup = Callable[[NDArray[Any]], Floats]  # from a step's `ngrams` to its `looked_up`
 
 
 class Batch(Generic[T]):
@@ -41,6 +48,7 @@ class Loader(Generic[T]):
     load_experts: Callable[[Weight, Weight, Weight, Swiglu], Experts[T]]  # from gate, up and down
     positions: int  # more than any token's position
     prefix: str = ""  # of the names in one layer
+    lookups: list[Lookup] = field(default_factory=list)  # a block with a table on disk adds its own
     _rotaries: dict[Rotary, Callable[[T], T]] = field(default_factory=dict)
 
     def in_layer(self, layer: int) -> Self:
@@ -65,10 +73,26 @@ class Loader(Generic[T]):
     def norm(self, name: str, epsilon: float, readers: Iterable[str] = ()) -> Norm[T]:
         return self.ops.load_norm(self[name], epsilon, [self[each] for each in readers if each in self])
 
+    def bare_norm(self, width: int, epsilon: float) -> Norm[T]:
+        """An RMS norm with no weights."""
+        ones = from_array(np.ones(width, np.float32), "ones")
+        return self.ops.load_norm(Weight(Param("ones", Role.NORM, (width,), Cut.REPLICATED), {"weight": ones}), epsilon)
+
+    def grouped_norm(self, name: str, width: int, epsilon: float) -> Callable[[T], T]:
+        """It norms each `width` values apart. They may share their weights, or each have their own."""
+        weight = self[name]
+        if weight.size == width:
+            return self.norm(name, epsilon)
+        norm, bias = self.bare_norm(width, epsilon), weight.bias()
+        weigh = self.ops.load_affine(weight.main.floats(), np.zeros(weight.size, np.float32) if bias is None else bias)
+        return lambda x: weigh(norm(x))
+
     def angles(self, rotary: Rotary) -> Callable[[Batch[T]], T]:
         """Layers with the same rotary share its table, and its angles in each step."""
         if rotary not in self._rotaries:
-            self._rotaries[rotary] = self.ops.load_rotary(rotary.frequencies(), rotary.gain(), self.positions)
+            self._rotaries[rotary] = self.ops.load_rotary(
+                rotary.frequencies(), rotary.gain(), self.positions, rotary.lag
+            )
         compute = self._rotaries[rotary]
 
         def of_batch(batch: Batch[T]) -> T:

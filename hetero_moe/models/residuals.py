@@ -1,8 +1,9 @@
-"""How a layer's two blocks read the residual stream and add to it."""
+"""How a layer's two blocks read the residual stream and add to it. streams.py has the schemes with several."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic
+from typing import ClassVar, Generic
 
 from hetero_moe.devices.ops import Norm, Ops, T
 from hetero_moe.models.keys import Factor, Keys, Width
@@ -42,20 +43,54 @@ class BuiltBlock(Generic[T]):
     input_readers: tuple[str, ...]
 
 
-class PreNorm(Keys, frozen=True):
-    """One stream. Each block reads an RMS norm of it, and its output is added back."""
+class Residual(Keys, ABC, frozen=True):
+    """The parameters declared here are those of a scheme that has one RMS norm before each block, and at the end."""
+
+    feeds_blocks_a_norm: ClassVar[bool] = True  # which an exporter may have rescaled
 
     hidden_size: Width
     rms_norm_eps: Factor = 1e-6
-    residual_multiplier: Factor = 1
     norms_add_one: bool = False
 
-    def mixer_norm(self) -> Param:
-        return norm_param("attn_norm", self.hidden_size, "input_layernorm", self.norms_add_one)
+    @property
+    def streams(self) -> int:
+        return 1
 
-    def ffn_norm(self) -> Param:
-        hf_name, alias = "post_attention_layernorm", "post_attention_norm"
-        return norm_param("ffn_norm", self.hidden_size, hf_name, self.norms_add_one, alias)
+    @property
+    def width(self) -> int:
+        return self.streams * self.hidden_size
+
+    def of_mtp_layer(self) -> "Residual":
+        return self
+
+    def mixer_params(self) -> list[Param]:
+        """Those before the mixer. In this list and the next two, the first is the norm."""
+        return [self._norm("attn_norm", "input_layernorm")]
+
+    def ffn_params(self) -> list[Param]:
+        return [self._norm("ffn_norm", "post_attention_layernorm", "post_attention_norm")]
+
+    def final_params(self, of_mtp: bool = False) -> list[Param]:
+        """Those before the head."""
+        names = ("nextn.shared_head_norm", "shared_head.norm") if of_mtp else ("output_norm", "model.norm")
+        return [self._norm(*names)]
+
+    def _norm(self, name: str, hf_name: str, gguf_alias: str | None = None) -> Param:
+        return norm_param(name, self.hidden_size, hf_name, self.norms_add_one, gguf_alias)
+
+    @abstractmethod
+    def build(self, load: Loader[T], mixer: BuiltBlock[T], ffn: BuiltBlock[T]) -> LayerForward[T]: ...
+
+    def build_final(self, load: Loader[T], of_mtp: bool = False) -> Callable[[Stream[T]], T]:
+        """From the last layer's stream to the head's input."""
+        norm = load.norm(self.final_params(of_mtp)[0].name, self.rms_norm_eps)
+        return lambda stream: stream.normed(norm)[0]
+
+
+class PreNorm(Residual, frozen=True):
+    """One stream. Each block reads an RMS norm of it, and its output is added back."""
+
+    residual_multiplier: Factor = 1
 
     def build(self, load: Loader[T], mixer: BuiltBlock[T], ffn: BuiltBlock[T]) -> LayerForward[T]:
         ops = load.ops

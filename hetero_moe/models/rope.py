@@ -54,6 +54,8 @@ class Rotary:
 
     rope: RopeParameters
     dim: int
+    lag: int = 0  # a token is rotated as the one so many before it is
+    is_still: bool = False  # the model has the dimensions, but leaves them as they are
 
     def check(self) -> None:
         if not self.dim or self.dim % 2 or len(self.rope.divisors) not in (0, self.dim // 2):
@@ -61,6 +63,8 @@ class Rotary:
 
     def frequencies(self) -> Floats:
         rope, pairs = self.rope, self.dim // 2
+        if self.is_still:
+            return np.zeros(pairs, np.float32)
         unscaled = rope.rope_theta ** -(np.arange(pairs) / pairs)
         share = self._interpolation(unscaled)
         return np.asarray(unscaled * (1 - share + share / rope.factor) / (rope.divisors or 1), np.float32)

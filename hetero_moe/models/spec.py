@@ -12,7 +12,7 @@ from hetero_moe.models.keys import Count, CountOrZero, Factor, Keys, Size, Width
 from hetero_moe.models.layers.block import Block, RoutedParams
 from hetero_moe.models.layers.moe import expert_rotations
 from hetero_moe.models.norms import norm_param
-from hetero_moe.models.residuals import PreNorm
+from hetero_moe.models.residuals import Residual
 from hetero_moe.placement.parallel import Parallel, share
 from hetero_moe.weights.params import Cut, Param, Role
 
@@ -24,19 +24,24 @@ class Layer:
     index: int
     mixer: Block
     ffn: Block
-    residual: PreNorm
+    residual: Residual
+    prelude: Block | None = None  # it reads the whole stream before them, and all ranks add its output alike
+
+    def blocks(self) -> list[Block]:
+        return [block for block in (self.prelude, self.mixer, self.ffn) if block]
 
     def params(self) -> Iterator[Param]:
-        yield self.residual.mixer_norm().in_layer(self.index)
+        yield from self.params_of(self.prelude) if self.prelude else ()
+        yield from (param.in_layer(self.index) for param in self.residual.mixer_params())
         yield from self.params_of(self.mixer)
-        yield self.ffn_norm()
+        yield from (param.in_layer(self.index) for param in self.residual.ffn_params())
         yield from self.params_of(self.ffn)
 
     def params_of(self, block: Block) -> list[Param]:
         return [param.in_layer(self.index, block.rule_class) for param in block.params()]
 
     def ffn_norm(self) -> Param:
-        return self.residual.ffn_norm().in_layer(self.index)
+        return self.residual.ffn_params()[0].in_layer(self.index)
 
     def routed_params(self) -> RoutedParams | None:
         if not (routed := self.ffn.routed_params()):
@@ -75,10 +80,12 @@ class ModelSpec(ModelKeys, frozen=True):
 
     layers: tuple[Layer, ...]
     mtp_layer: Layer | None  # the first multi-token prediction layer, if the config has any
-    # These three are of the whole model even in a rank's share, since all ranks must agree on them.
+    residual: Residual
+    # These four are of the whole model even in a rank's share, since all ranks must agree on them.
     has_states: bool
     freed_window: int  # the widest whose pages are freed, or 0
     has_replicated_pages: bool
+    lookback: int
     runs_mtp: bool = False
     has_embedding: bool = True
     has_head: bool = True
@@ -89,7 +96,7 @@ class ModelSpec(ModelKeys, frozen=True):
 
     def blocks(self) -> Counter[Block]:
         """The distinct blocks of the layers that run, each with its number of layers."""
-        return Counter(block for layer in self.running_layers for block in (layer.mixer, layer.ffn))
+        return Counter(block for layer in self.running_layers for block in layer.blocks())
 
     def caches(self) -> list[KvLayout]:
         return [layout for block in self.blocks().elements() for layout in block.caches()]
@@ -106,7 +113,7 @@ class ModelSpec(ModelKeys, frozen=True):
         if self.has_embedding:
             yield Param("token_embd", Role.EMBEDDING, self.head_param().shape, Cut.FIRST_RANK, "model.embed_tokens")
         if self.has_head:
-            yield norm_param("output_norm", self.hidden_size, "model.norm", self.norms_add_one)
+            yield from self.residual.final_params()
         if self.has_head and not self.tie_word_embeddings:
             yield self.head_param()
         for layer in self.layers:
@@ -114,9 +121,7 @@ class ModelSpec(ModelKeys, frozen=True):
 
     def unused_params(self) -> Iterator[Param]:
         for layer in self.layers:
-            yield from (
-                param.in_layer(layer.index) for each in (layer.mixer, layer.ffn) for param in each.unused_params()
-            )
+            yield from (param.in_layer(layer.index) for each in layer.blocks() for param in each.unused_params())
 
     def head_param(self) -> Param:
         return Param("output", Role.HEAD, (self.vocab_size, self.hidden_size), Cut.PADDED_ROWS, "lm_head")
@@ -125,13 +130,14 @@ class ModelSpec(ModelKeys, frozen=True):
         """Those of the MTP layer, and of what joins it to the model's embedding and head."""
         if not (layer := self.mtp_layer):
             return
-        hidden = self.hidden_size
+        hidden, residual = self.hidden_size, layer.residual
+        joining = Param("nextn.eh_proj", Role.FLOAT_LINEAR, (hidden, 2 * hidden), Cut.REPLICATED, "eh_proj")
         yield from layer.params()
         for param in (
             norm_param("nextn.enorm", hidden, "enorm", self.norms_add_one),
-            norm_param("nextn.hnorm", hidden, "hnorm", self.norms_add_one),
-            Param("nextn.eh_proj", Role.FLOAT_LINEAR, (hidden, 2 * hidden), Cut.REPLICATED, "eh_proj"),
-            norm_param("nextn.shared_head_norm", hidden, "shared_head.norm", self.norms_add_one),
+            norm_param("nextn.hnorm", residual.mixer_params()[0].shape[0], "hnorm", self.norms_add_one),
+            replace(joining, hf_halves=("e_proj", "h_proj")),
+            *residual.final_params(of_mtp=True),
         ):
             yield param.in_layer(layer.index)
 
@@ -156,9 +162,12 @@ class ModelSpec(ModelKeys, frozen=True):
         layers = self.num_hidden_layers
         if count > layers:
             raise InputError(f"--pipeline-parallel-size {count}: the model has only {layers} layers")
-        allowed = [layer.index for layer in self.layers if not layer.mixer.needs_earlier_layer]
+        allowed, is_needed = [], False
+        for layer in reversed(self.layers):
+            is_needed = layer.mixer.needs_earlier_layer or (is_needed and not layer.mixer.serves_later_layers)
+            allowed += [] if is_needed else [layer.index]
         even = [share(layers, stage, count).start for stage in range(count)]
-        starts = [min(reversed(allowed), key=lambda at: abs(at - start)) for start in even]
+        starts = [min(allowed, key=lambda at: abs(at - start)) for start in even]
         if len(set(starts)) < count:
             raise InputError(f"--pipeline-parallel-size {count} would part layers that share their work; use fewer")
         return [range(*pair) for pair in pairwise([*starts, layers])]

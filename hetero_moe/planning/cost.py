@@ -39,7 +39,7 @@ class StepCost:
     def __init__(self, footprint: Footprint, hot_experts: int = 0) -> None:
         spec, last = footprint.spec, footprint.spec.layers[-1]
         for_logits = {param.name for param in last.params_of(last.ffn)}
-        head = spec.head_param().name
+        head, rotations = spec.head_param().name, spec.rotation_params()
         embedding_is_head = not footprint.card_weights and all(each.param.name != head for each in footprint.on_host)
         self._bytes: dict[_Use, float] = defaultdict(float)
         self._values: dict[_Use, float] = defaultdict(float)
@@ -52,7 +52,7 @@ class StepCost:
                 continue
             is_head = param.role in (Role.HEAD, Role.EMBEDDING)
             use = _Use(param.role is Role.EXPERTS, is_head or param.name in for_logits, param.used_share)
-            times: float = len(spec.layers) if param.layer is None and not is_head else 1  # layers share a rotation
+            times: float = len(spec.layers) if param in rotations else 1  # layers share a rotation
             times *= on_cpu if use.is_experts else 1
             self._bytes[use] += times * weight.nbytes
             self._values[use] += times * weight.size

@@ -65,7 +65,7 @@ def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptio
     if not card:
         cache_sizes = page_bytes(spec), spec.max_model_len, state_bytes, log_bytes, page_bytes(spec, of_windows=True)
         return Footprint(spec, on_host, host_bytes, host_working, *cache_sizes)
-    on_card = [weight for weight in checkpoint.weights.values() if not weight.on_host]
+    on_card = [weight for weight in checkpoint.weights.values() if not weight.on_host and weight.resident_bytes]
     card_bytes: Counter[float] = Counter()
     for weight in on_card:
         share = 0 if weight.param.role is Role.EMBEDDING else weight.param.used_share
@@ -74,7 +74,7 @@ def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptio
     # Activations have 16 bits. The card's experts hold a token's hidden state three times for each of its choices.
     routed_values = 3 * spec.hidden_size * max((each.param.active_experts or 0 for each in card_experts), default=0)
     block_values = max(block.working_values for block in spec.blocks())
-    token_bytes = 2 * (10 * spec.hidden_size + block_values + routed_values)
+    token_bytes = 2 * (10 * spec.residual.width + block_values + routed_values)
     return Footprint(
         spec=spec,
         on_host=on_host,
@@ -93,7 +93,7 @@ def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptio
 
 
 def host_weights(checkpoint: Checkpoint, card: Card | None) -> list[Weight]:
-    return [weight for weight in checkpoint.weights.values() if weight.on_host or not card]
+    return [weight for weight in checkpoint.weights.values() if weight.resident_bytes and (weight.on_host or not card)]
 
 
 def page_bytes(spec: ModelSpec, min_head_dim: int = 0, of_windows: bool = False) -> int:
@@ -125,7 +125,7 @@ def _host_working_bytes(checkpoint: Checkpoint, tokens: int, runs_blocks: bool) 
     """Activations are float32. They count twice, since buffers are powers of two and matmuls keep an int8 copy."""
     spec = checkpoint.spec
     routed = [each for layer in spec.running_layers if (each := layer.routed_params())]
-    values = 3 * spec.hidden_size
+    values = 3 * spec.residual.width
     values += max(((each.gate.active_experts or 0) * each.gate.shape[1] for each in routed), default=0)
     if runs_blocks:
         values += max(layer.mixer.working_values for layer in spec.running_layers)

@@ -61,7 +61,11 @@ def split(checkpoint: Checkpoint, rules: Rules | None, parallel: Parallel) -> Ch
     immovable: list[str] = []
     for name, weight in checkpoint.weights.items():
         param = weight.param
-        if not param.hf_name or param.role is Role.VECTOR:  # these are part of the op that reads them
+        if not param.hf_name or param.role in (
+            Role.VECTOR,
+            Role.INTEGERS,
+            Role.TABLE,
+        ):  # these are part of the op that reads them
             continue
         on_host = param.role in usual
         if rules and (rule := rules.deciding(list(_lineage(param)))):

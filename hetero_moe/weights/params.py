@@ -6,7 +6,9 @@ Our names are GGUF's, such as `blk.3.attn_q`. A parameter's tensors add a suffix
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from hetero_moe.weights.tensor import Tensor
 
@@ -22,6 +24,8 @@ class Role(Enum):
     HEAD = auto()
     NORM = auto()
     VECTOR = auto()  # any other small float weight, such as a correction bias. It lives with the op that reads it.
+    INTEGERS = auto()  # constants, such as a hash's. They live with the op too.
+    TABLE = auto()  # it stays on disk, and a step reads a few rows
     LINEAR = auto()
     FLOAT_LINEAR = auto()  # one that quantizers leave alone
     ROUTER = auto()  # left alone too, and float32 on a card, since its near ties are too fine for 16 bits
@@ -29,7 +33,7 @@ class Role(Enum):
 
     @property
     def is_vector(self) -> bool:
-        return self in (Role.NORM, Role.VECTOR)
+        return self in (Role.NORM, Role.VECTOR, Role.INTEGERS)
 
 
 class Cut(Enum):
@@ -73,13 +77,16 @@ class Param:
     sections: tuple[int, ...] = ()  # the lengths of parts of the cut axis, of each of which a rank gets its share
     active_experts: int | None = None  # for experts: how many a token uses
     hf_fused: Fused | None = None
+    hf_halves: tuple[str, ...] = ()  # what some checkpoints hold in its place: its left and right halves
     hf_may_lack: bool = False  # exporters drop it, and `merge` then takes the GGUF's
     from_hf: Callable[[Tensor], Tensor] | None = None  # turns a checkpoint's weight into the one that the op takes
     gguf_alias: str | None = None  # another name that it has in some GGUFs
+    gguf_outside: str | None = None  # a GGUF has it outside its layer, as a tensor or as metadata of this name
     gguf_fused: tuple[Fused, ...] = ()  # converters differ in what they join
     gguf_parts: tuple["Param", ...] = ()  # what some GGUFs hold in its place
     from_gguf: Callable[[Tensor], Tensor] | None = None  # undoes what llama.cpp's converter has done to its tensors
     is_negative: bool = False  # as a rate of decay is; random weights must be so too
+    made_up: Callable[[], NDArray[Any]] | None = None  # for integers: values that will do among random weights
     stays_on_card: bool = False  # it is part of an op whose data is there, so no placement rule can move it
     rule_class: str | None = None  # its class in placement rules, if the role does not say
     # `in_layer` sets these two.
@@ -111,6 +118,7 @@ class Param:
             name=ours + self.name,
             hf_name=self.hf_name and theirs + self.hf_name,
             hf_fused=self.hf_fused and self.hf_fused.renamed(theirs),
+            hf_halves=tuple(theirs + each for each in self.hf_halves),
             gguf_alias=self.gguf_alias and ours + self.gguf_alias,
             gguf_fused=tuple(each.renamed(ours) for each in self.gguf_fused),
             gguf_parts=tuple(part.in_layer(layer, block_class) for part in self.gguf_parts),

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES
@@ -104,9 +104,11 @@ def to_bfloat16(values: Floats) -> Bytes:
     return values.astype(bfloat16).view(np.uint8)
 
 
-def from_array(values: NDArray[np.float32 | np.float16], origin: str) -> Tensor:
+def from_array(values: NDArray[Any], origin: str) -> Tensor:
     rows = np.ascontiguousarray(values).reshape(-1, values.shape[-1]).view(np.uint8)
-    return Tensor(f"F{8 * values.itemsize}", values.shape, origin, lambda start, stop: rows[start:stop])
+    return Tensor(
+        f"{values.dtype.kind.upper()}{8 * values.itemsize}", values.shape, origin, lambda start, stop: rows[start:stop]
+    )
 
 
 def decode(type: str, data: Bytes) -> NDArray[Any]:
@@ -141,6 +143,48 @@ class _FileRows:
 def in_file(file: SourceFile, name: str, type: str, shape: tuple[int, ...], offset: int) -> Tensor:
     rows = _FileRows(file, offset, row_bytes(type, shape[-1] if shape else 1))
     return Tensor(type, shape, f"{file.path}: tensor {name}", rows)
+
+
+@dataclass(frozen=True, slots=True)
+class _Below:
+    parts: Sequence[Tensor]
+
+    def __call__(self, start: int, stop: int) -> Bytes:
+        pieces = []
+        for part in self.parts:
+            if start < part.rows and stop > 0:
+                pieces.append(part.read(max(start, 0), min(stop, part.rows)))
+            start, stop = start - part.rows, stop - part.rows
+        return _joined(pieces)
+
+
+def one_below_another(parts: Sequence[Tensor]) -> Tensor:
+    first = parts[0]
+    for part in parts:
+        if (part.type, part.cols) != (first.type, first.cols):
+            raise InputError(f"{part.origin} is {part.type} {part.shape}, unlike its peers: {first.type} {first.shape}")
+    return Tensor(first.type, (sum(part.rows for part in parts), first.cols), first.origin, _Below(parts))
+
+
+class Place(NamedTuple):
+    file: SourceFile
+    offset: int
+    rows: int
+
+
+def places_in_files(tensor: Tensor) -> list[Place]:
+    """Where its rows are stored as they are. Empty if they are computed."""
+    if isinstance(tensor.read, _Below):
+        return [place for part in tensor.read.parts for place in places_in_files(part)]
+    return [Place(tensor.read.file, tensor.read.offset, tensor.rows)] if isinstance(tensor.read, _FileRows) else []
+
+
+def without_unit_axes(small: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """It gets that shape if it differs only in axes of size 1, which convolutions' taps and some rates have."""
+    if small.shape == shape or [each for each in small.shape if each != 1] != [each for each in shape if each != 1]:
+        return small
+    rows = math.prod(shape[:-1])
+    return replace(small, shape=shape, read=lambda start, stop: small.read(0, small.rows).reshape(rows, -1)[start:stop])
 
 
 def reinterpreted(stored: Tensor, type: str, shape: tuple[int, ...]) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hetero_moe import _kernels
 from hetero_moe.errors import InputError, UnsupportedError
 from hetero_moe.weights.params import Param, Role
-from hetero_moe.weights.tensor import FLOAT_TYPES, Floats, Tensor, decode, row_range
+from hetero_moe.weights.tensor import FLOAT_TYPES, Bytes, Floats, Tensor, decode, from_array, row_range
 
 BLOCK_TYPES = (
     "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS",
@@ -64,15 +64,22 @@ class Weight:
             raise InputError(f"{main.origin}: W8A8 rows must be a multiple of 32 long, not {main.cols}")
 
     def _main_types(self) -> tuple[str, ...]:
+        if self.param.role is Role.INTEGERS:
+            return "I32", "I64"
         if self.param.role.is_vector:
             return FLOAT_TYPES
+        if self.param.role is Role.TABLE:
+            return *FLOAT_TYPES, "F8_E4M3", *(each for each in BLOCK_TYPES if each not in ROW_SCALED_TYPES)
         if self.param.role is Role.EMBEDDING:
             return FLOAT_TYPES + BLOCK_TYPES
         return (*FLOAT_TYPES, *BLOCK_TYPES, "I8")
 
     def _check_extra(self, suffix: str) -> None:
         main, tensor, role = self.main, self.tensors[suffix], self.param.role
-        if suffix == "bias" and role is not Role.EMBEDDING:
+        if (suffix == "bias" and role not in (Role.EMBEDDING, Role.TABLE)) or (suffix, role) == (
+            "weight_scale",
+            Role.TABLE,
+        ):
             _check_type(tensor, FLOAT_TYPES)
         elif (suffix in _W8A8_TYPES and main.type == "I8") or (suffix, main.type) == ("weight_scale", "NVFP4"):
             _check_type(tensor, _W8A8_TYPES[suffix])
@@ -80,7 +87,7 @@ class Weight:
             raise InputError(f"{tensor.origin} has no meaning beside a {main.type} weight")
         outputs = main.cols if role.is_vector else main.rows
         matrices = math.prod(main.shape[:-2])
-        count = matrices if suffix.startswith("input_") else outputs
+        count = matrices if suffix.startswith("input_") or role is Role.TABLE else outputs
         if math.prod(tensor.shape) != count:
             raise InputError(f"{tensor.origin} has the shape {tensor.shape}, but should hold {count} values")
 
@@ -102,6 +109,10 @@ class Weight:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
+    def resident_bytes(self) -> int:
+        return 0 if self.param.role is Role.TABLE else self.nbytes
 
     @property
     def size(self) -> int:
@@ -138,12 +149,19 @@ class Weight:
 
     def dequantized(self, start: int, stop: int) -> Floats:
         """Some rows as floats, on one thread."""
-        main, rows = self.main, self.main.read(start, stop)
-        if main.type in BLOCK_TYPES:
-            _kernels.dequantize(main.type, rows, values := np.empty((stop - start, main.cols), np.float32))
-        else:
-            values = decode(main.type, rows).astype(np.float32)
-        return values * self._row_scales(start, stop)[:, None] if main.type in ROW_SCALED_TYPES else values
+        values = to_floats(self.main, self.main.read(start, stop))
+        return values * self._row_scales(start, stop)[:, None] if self.main.type in ROW_SCALED_TYPES else values
+
+    def as_halves(self) -> Tensor:
+        """Its values in float16, for a layout that its blocks or scales would not survive."""
+        main = self.main
+        return Tensor("F16", main.shape, main.origin, lambda a, b: self.dequantized(a, b).astype("f2").view(np.uint8))
+
+    def without_row_scales(self) -> "Weight":
+        if self.main.type not in ROW_SCALED_TYPES:
+            return self
+        bias = {} if (values := self.float_bias()) is None else {"bias": from_array(values, self.main.origin)}
+        return replace(self, tensors={"weight": self.as_halves(), **bias})
 
     def _row_scales(self, start: int, stop: int) -> Floats:
         """What one step of a stored weight is worth."""
@@ -159,6 +177,14 @@ class Weight:
         if scales.min() <= 0:
             raise InputError(f"{self.tensors['input_scale'].origin} is not positive")
         return scales
+
+
+def to_floats(tensor: Tensor, rows: Bytes) -> Floats:
+    """Some of its rows, before any scales that it has apart."""
+    if tensor.type not in BLOCK_TYPES:
+        return decode(tensor.type, rows).astype(np.float32)
+    _kernels.dequantize(tensor.type, rows, values := np.empty((len(rows), tensor.cols), np.float32))
+    return values
 
 
 def named_tensors(weights: Iterable[Weight]) -> dict[str, Tensor]:

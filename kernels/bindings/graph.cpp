@@ -8,9 +8,11 @@
 #include "ops/experts.h"
 #include "ops/indexer.h"
 #include "ops/linear.h"
+#include "ops/pooling.h"
 #include "ops/recurrent.h"
 #include "ops/route.h"
 #include "ops/rowwise.h"
+#include "ops/streams.h"
 
 namespace hm {
 namespace {
@@ -116,8 +118,10 @@ void bind_graph(nb::module_& module) {
         array("x"), nb::arg("source"), nb::arg("target"), nb::arg("width"), array("out"));
     def(
         "swiglu",
-        [](Context& c, const In& gate, const In& up, const Out& out) { swiglu(c, rows(gate), rows(up), rows(out)); },
-        array("gate"), array("up"), array("out"));
+        [](Context& c, const Swiglu& form, const In& gate, const In& up, const Out& out) {
+            swiglu(c, form, rows(gate), rows(up), rows(out));
+        },
+        nb::arg("form"), array("gate"), array("up"), array("out"));
     def(
         "sigmoid_gate",
         [](Context& c, const In& x, const In& gate, const Out& out) {
@@ -126,10 +130,12 @@ void bind_graph(nb::module_& module) {
         array("x"), array("gate"), array("out"));
     def(
         "rotary_angles",
-        [](Context& c, const Indices& positions, const Vector& frequencies, const float& gain, const Out& out) {
-            rotary_angles(c, exactly(positions, out.shape(0)), exactly(frequencies, out.shape(1) / 2), gain, rows(out));
+        [](Context& c, const Indices& positions, const int& lag, const Vector& frequencies, const float& gain,
+           const Out& out) {
+            rotary_angles(c, exactly(positions, out.shape(0)), lag, exactly(frequencies, out.shape(1) / 2), gain,
+                          rows(out));
         },
-        array("positions"), array("frequencies"), nb::arg("gain"), array("out"));
+        array("positions"), nb::arg("lag"), array("frequencies"), nb::arg("gain"), array("out"));
     def(
         "rotate",
         [](Context& c, const In& x, const In& angles, const int& head_dim, const bool& interleaved, const Out& out) {
@@ -143,6 +149,58 @@ void bind_graph(nb::module_& module) {
             route(c, rule, exactly(bias, logits.shape(1)), rows(logits), rows(ids), rows(weights));
         },
         nb::arg("rule"), array("bias").none(), array("logits"), array("ids"), array("weights"));
+    def(
+        "route_by_token",
+        [](Context& c, const RouteRule& rule, const Table& table, const Indices& tokens, const In& logits,
+           const Array2<int32_t>& ids, const Out& weights) {
+            route_by_token(c, rule, rows(table), exactly(tokens, logits.shape(0)), rows(logits), rows(ids),
+                           rows(weights));
+        },
+        nb::arg("rule"), array("table"), array("tokens"), array("logits"), array("ids"), array("weights"));
+    def(
+        "rotate_end",
+        [](Context& c, const In& x, const In& angles, const int& head_dim, const bool& backwards, const Out& out) {
+            rotate_end(c, rows(x), rows(angles), head_dim, backwards, rows(out));
+        },
+        array("x"), array("angles"), nb::arg("head_dim"), nb::arg("backwards"), array("out"));
+    def(
+        "affine",
+        [](Context& c, const In& x, const Vector& factors, const Vector& biases, const Out& out) {
+            affine(c, rows(x), exactly(factors, x.shape(1)), exactly(biases, x.shape(1)), rows(out));
+        },
+        array("x"), array("factors"), array("biases"), array("out"));
+    def(
+        "scaled_sigmoid",
+        [](Context& c, const In& x, const float& gain, const float& offset, const Out& out) {
+            scaled_sigmoid(c, rows(x), gain, offset, rows(out));
+        },
+        array("x"), nb::arg("gain"), nb::arg("offset"), array("out"));
+    def(
+        "mix_streams",
+        [](Context& c, const In& x, const std::optional<In>& weights, const int& width, const Out& out) {
+            require(width > 0, "a stream cannot be empty");
+            mix_streams(c, rows(x), exactly(weights, x.size() / width * (out.shape(1) / width)), width, rows(out));
+        },
+        array("x"), array("weights").none(), nb::arg("width"), array("out"));
+    def(
+        "sinkhorn",
+        [](Context& c, const In& logits, const int& rounds, const float& epsilon, const Out& out) {
+            sinkhorn(c, rows(logits), rounds, epsilon, rows(out));
+        },
+        array("logits"), nb::arg("rounds"), nb::arg("epsilon"), array("out"));
+    def(
+        "match_streams",
+        [](Context& c, const In& a, const In& b, const Out& out) { match_streams(c, rows(a), rows(b), rows(out)); },
+        array("a"), array("b"), array("out"));
+    def(
+        "pool_groups",
+        [](Context& c, const Shared<KvCache>& cache, const Indices& starts, const Indices& lengths, const Table& pages,
+           const int& group, const std::optional<In>& biases, const Out& out) {
+            pool_groups(c, *cache, sequences(starts, lengths, pages), group,
+                        biases ? rows(*biases) : Rows<const float>{}, rows(out));
+        },
+        nb::arg("cache"), array("query_starts"), array("lengths"), array("pages"), nb::arg("group"),
+        array("biases").none(), array("out"));
     def(
         "write_kv",
         [](Context& c, const Shared<KvCache>& cache, const In& keys, const In& values, const Indices& slots) {
@@ -197,7 +255,7 @@ void bind_graph(nb::module_& module) {
         [](Context& c, const Out& slots, const Out& logs, const Table& segments, const DeltaHeads& heads,
            const Vector& rates, const Vector& biases, const In& qkv, const In& b, const In& a, const Out& out) {
             delta_rule(c, {rows(slots), rows(logs), rows(segments)}, heads, exactly(rates, heads.value_heads),
-                       exactly(biases, heads.value_heads), rows(qkv), rows(b), rows(a), rows(out));
+                       exactly(biases, heads.value_heads * heads.decays()), rows(qkv), rows(b), rows(a), rows(out));
         },
         array("slots"), array("logs"), array("segments"), nb::arg("heads"), array("rates"), array("biases"),
         array("qkv"), array("b"), array("a"), array("out"));

@@ -31,6 +31,7 @@ NB_MODULE(_kernels, module) {
     module.attr("PAGE_SIZE") = kPageSize;
     module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
     module.attr("MAX_DRAFTS") = kMaxDrafts;
+    module.attr("MAX_TAPS") = kMaxTaps;
     module.attr("THREAD_SCRATCH_BYTES") = kThreadScratchBytes;
     module.attr("LAYOUT_VERSION") = kLayoutVersion;
     module.def("supported_isas", [] {
@@ -237,12 +238,17 @@ NB_MODULE(_kernels, module) {
                 self.write_page(page, exactly(data, self.page_bytes()));
             },
             nb::arg("page"), array("data"));
+    nb::enum_<Scoring>(module, "Scoring")
+        .value("softmax", Scoring::softmax)
+        .value("sigmoid", Scoring::sigmoid)
+        .value("sqrtsoftplus", Scoring::sqrtsoftplus);
     nb::class_<RouteRule>(module, "RouteRule")
-        .def(nb::init<bool, int, int, int, bool, float>(), nb::arg("sigmoid"), nb::arg("groups"),
+        .def(nb::init<Scoring, int, int, int, bool, float>(), nb::arg("scoring"), nb::arg("groups"),
              nb::arg("kept_groups"), nb::arg("group_votes"), nb::arg("normalize"), nb::arg("factor"));
     nb::class_<DeltaHeads>(module, "DeltaHeads")
-        .def(nb::init<int, int, int, int, bool>(), nb::arg("key_heads"), nb::arg("value_heads"), nb::arg("key_dim"),
-             nb::arg("value_dim"), nb::arg("is_tiled"));
+        .def(nb::init<int, int, int, int, bool, bool, float>(), nb::arg("key_heads"), nb::arg("value_heads"),
+             nb::arg("key_dim"), nb::arg("value_dim"), nb::arg("is_tiled"), nb::arg("decays_by_channel"),
+             nb::arg("lower_bound"));
     bind_conversions(module);
     bind_graph(module);
     bind_handoff(module);

@@ -130,7 +130,7 @@ void check_recurrent(const Isa& isa, std::mt19937& random) {
         each.read_state(matrix.data(), kCount, a.data(), b.data(), out, out + kStateColumns);
     });
     compare_output("update_state", matrix.size(), [&](const Isa& each, float* out) {
-        each.update_state(matrix.data(), kCount, 0.7f, a.data(), b.data(), out);
+        each.update_state(matrix.data(), kCount, b.data(), 1, a.data(), b.data(), out);
     });
 }
 

@@ -69,10 +69,12 @@ struct Isa {
     // out[c] = silu(the sum over i of weights[i * stride + c] * inputs[i][c]), for `taps` inputs.
     void (*convolve)(const float* const* inputs, int taps, const float* weights, int stride, float* out, int count);
     // The two halves of the delta rule, on a block of [rows, kStateColumns]. The first multiplies a key and a query by
-    // it. The second sets to = from * decay + key^T update, and may work in place.
+    // it. The second sets to = from * decay + key^T update, and may work in place. Row r's decay is decays[r *
+    // decay_stride].
     void (*read_state)(const float* state, int rows, const float* key, const float* query, float* by_key,
                        float* by_query);
-    void (*update_state)(const float* from, int rows, float decay, const float* key, const float* update, float* to);
+    void (*update_state)(const float* from, int rows, const float* decays, int decay_stride, const float* key,
+                         const float* update, float* to);
 
     // Ceilings for `bench`: read all of `bytes` through several streams; run the peak int8 loop and count its products.
     uint64_t (*read_streams)(const uint8_t* data, size_t bytes, int streams);

@@ -134,10 +134,12 @@ void read_state(const float* state, int rows, const float* key, const float* que
         }
 }
 
-void update_state(const float* from, int rows, float decay, const float* key, const float* update, float* to) {
+void update_state(const float* from, int rows, const float* decays, int decay_stride, const float* key,
+                  const float* update, float* to) {
     for (int row = 0; row < rows; ++row)
         for (int c = 0; c < kStateColumns; ++c)
-            to[row * kStateColumns + c] = from[row * kStateColumns + c] * decay + key[row] * update[c];
+            to[row * kStateColumns + c] =
+                from[row * kStateColumns + c] * decays[row * decay_stride] + key[row] * update[c];
 }
 
 uint64_t read_streams(const uint8_t* data, size_t bytes, int streams) {

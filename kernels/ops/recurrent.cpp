@@ -1,8 +1,8 @@
 #include "ops/recurrent.h"
 
-#include <cmath>
 #include <cstring>
-#include <numeric>
+
+#include "ops/scalars.h"
 
 namespace hm {
 namespace {
@@ -74,16 +74,6 @@ private:
     alignas(64) float copies_[kMaxTaps][kChannelsPerTask];
 };
 
-// Sixteen running sums: a fixed order that the compiler can still vectorize. `count` is a multiple of 16.
-float dot(const float* a, const float* b, int count) {
-    float sums[16] = {};
-    for (int i = 0; i < count; i += 16)
-        for (int lane = 0; lane < 16; ++lane) sums[lane] += a[i + lane] * b[i + lane];
-    return std::accumulate(sums, sums + 16, 0.f);
-}
-
-float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
-
 // A decay this small is as good as 0, and a subnormal one would be slow to multiply by.
 float decay_from_log(float log_decay) { return log_decay < -60 ? 0 : std::exp(log_decay); }
 
@@ -96,26 +86,33 @@ public:
           qkv_(qkv),
           out_(out),
           blocks_(heads.value_dim / kStateColumns),
-          pair_size_(2 * heads.key_dim),
+          decays_(heads.decays()),
+          pair_size_((heads.decays_by_channel ? 4 : 2) * heads.key_dim),
           pairs_(context.floats.get<float>(size_t{1} * qkv.rows * heads.key_heads * pair_size_)),
           gates_(context.encoded[0].get<Gate>(size_t{1} * qkv.rows * heads.value_heads)) {}
 
     int parts() const { return heads_.value_heads * blocks_; }
 
-    // Works out all of a token's inputs that several tasks will share.
-    void prepare(int row, const float* rates, const float* biases, const float* b, const float* a) const {
+    // Works out the inputs of one key head of a token, which several tasks will share.
+    void prepare(int row, int key_head, const float* rates, const float* biases, const float* b, const float* a) const {
         const int dim = heads_.key_dim, ratio = heads_.value_heads / heads_.key_heads;
-        for (int key_head = 0; key_head < heads_.key_heads; ++key_head) {
-            float* key = pair(row, key_head);
-            float* query = key + dim;
-            to_length(qkv_[row] + (heads_.key_heads + key_head) * dim, 1, key);
-            to_length(qkv_[row] + key_head * dim, 1 / std::sqrt(static_cast<float>(dim)), query);
-            const float key_dot_query = dot(key, query, dim);
-            for (int i = 0; i < ratio; ++i) {
-                const int head = heads_.is_tiled ? i * heads_.key_heads + key_head : key_head * ratio + i;
-                const float decay = decay_from_log(rates[head] * softplus(a[head] + biases[head]));
-                gate(row, head) = {decay, 1 / (1 + std::exp(-b[head])), key_dot_query};
-            }
+        const Pair own = pair(row, key_head);
+        to_length(qkv_[row] + (heads_.key_heads + key_head) * dim, 1, own.key);
+        to_length(qkv_[row] + key_head * dim, 1 / std::sqrt(static_cast<float>(dim)), own.reading_query);
+        const float key_dot_query = dot(own.key, own.reading_query, dim);
+        const auto decay = [&](int head, int at) {
+            const float x = a[at] + biases[at];
+            return decay_from_log(heads_.lower_bound ? heads_.lower_bound * sigmoid(-rates[head] * x)
+                                                     : rates[head] * softplus(x));
+        };
+        for (int i = 0; i < ratio; ++i) {
+            const int head = heads_.is_tiled ? i * heads_.key_heads + key_head : key_head * ratio + i;
+            gate(row, head) = {own.decays ? 1 : decay(head, head), sigmoid(b[head]), key_dot_query};
+        }
+        for (int i = 0; own.decays && i < dim; ++i) {
+            own.decays[i] = decay(key_head, key_head * dim + i);
+            own.reading_key[i] = own.key[i] * own.decays[i];
+            own.reading_query[i] *= own.decays[i];
         }
     }
 
@@ -130,7 +127,7 @@ public:
 
         for (int draft = 0; draft < segment.replays; ++draft) {
             const Logged logged = log_entry(segment, draft, head);
-            isa_.update_state(state, heads_.key_dim, *logged.decay, logged.key, logged.update + column, target);
+            update_state(state, logged.decays, logged.key, logged.update + column, target);
             state = target;
         }
         alignas(64) float update[kStateColumns];
@@ -151,8 +148,9 @@ public:
             for (int head = 0; head < heads_.value_heads; ++head) {
                 const int row = segment.first_row + segment.tokens + draft;
                 const Logged logged = log_entry(segment, draft, head);
-                std::copy_n(pair(row, key_head_of(head)), heads_.key_dim, logged.key);
-                *logged.decay = gate(row, head).decay;
+                const Pair own = pair(row, key_head_of(head));
+                std::copy_n(own.key, heads_.key_dim, logged.key);
+                std::copy_n(own.decays ? own.decays : &gate(row, head).decay, decays_, logged.decays);
             }
     }
 
@@ -161,21 +159,30 @@ private:
         float decay, beta, key_dot_query;
     };
     struct Logged {
-        float *key, *update, *decay;
+        float *key, *update, *decays;
+    };
+    // A key and a query, as they read the state before its decay. Decays by channel are multiplied into them, and the
+    // gate's decay is then 1.
+    struct Pair {
+        float *reading_key, *reading_query, *key, *decays;
     };
 
     // The query reads the old state in the same pass as the key, and what the update adds is made up for afterwards.
     void step(int row, int head, int column, const float* from, float* update, float* to) const {
-        const float* key = pair(row, key_head_of(head));
+        const Pair own = pair(row, key_head_of(head));
         const int at = head * heads_.value_dim + column;
         const float* value = qkv_[row] + 2 * heads_.key_heads * heads_.key_dim + at;
         const auto [decay, beta, key_dot_query] = gate(row, head);
         alignas(64) float by_key[kStateColumns], by_query[kStateColumns];
-        isa_.read_state(from, heads_.key_dim, key, key + heads_.key_dim, by_key, by_query);
+        isa_.read_state(from, heads_.key_dim, own.reading_key, own.reading_query, by_key, by_query);
         for (int c = 0; c < kStateColumns; ++c) update[c] = beta * (value[c] - decay * by_key[c]);
         float* out = out_[row] + at;
         for (int c = 0; c < kStateColumns; ++c) out[c] = decay * by_query[c] + key_dot_query * update[c];
-        isa_.update_state(from, heads_.key_dim, decay, key, update, to);
+        update_state(from, own.decays ? own.decays : &decay, own.key, update, to);
+    }
+
+    void update_state(const float* from, const float* decays, const float* key, const float* update, float* to) const {
+        isa_.update_state(from, heads_.key_dim, decays, heads_.decays_by_channel, key, update, to);
     }
 
     void to_length(const float* x, float length, float* out) const {
@@ -185,11 +192,16 @@ private:
     int key_head_of(int head) const {
         return heads_.is_tiled ? head % heads_.key_heads : head / (heads_.value_heads / heads_.key_heads);
     }
-    // A key and then a query. They are stored by head, so that a task reads its tokens' one after another.
-    float* pair(int row, int key_head) const { return pairs_ + (size_t{1} * key_head * qkv_.rows + row) * pair_size_; }
+    // They are stored by head, so that a task reads its tokens' one after another.
+    Pair pair(int row, int key_head) const {
+        float* at = pairs_ + (size_t{1} * key_head * qkv_.rows + row) * pair_size_;
+        const int dim = heads_.key_dim;
+        return heads_.decays_by_channel ? Pair{at, at + dim, at + 2 * dim, at + 3 * dim}
+                                        : Pair{at, at + dim, at, nullptr};
+    }
     Gate& gate(int row, int head) const { return gates_[size_t{1} * head * qkv_.rows + row]; }
     Logged log_entry(const Segment& segment, int draft, int head) const {
-        float* key = log_row(states_, segment, draft) + head * (heads_.key_dim + heads_.value_dim + 1);
+        float* key = log_row(states_, segment, draft) + head * (heads_.key_dim + heads_.value_dim + decays_);
         return {key, key + heads_.key_dim, key + heads_.key_dim + heads_.value_dim};
     }
 
@@ -198,7 +210,7 @@ private:
     const DeltaHeads heads_;
     const Rows<const float> qkv_;
     const Rows<float> out_;
-    const int blocks_, pair_size_;
+    const int blocks_, decays_, pair_size_;
     float* const pairs_;
     Gate* const gates_;
 };
@@ -238,16 +250,21 @@ void delta_rule(Context& context, const States& states, const DeltaHeads& heads,
                 const float* biases, Rows<const float> qkv, Rows<const float> b, Rows<const float> a, Rows<float> out) {
     const int keys = heads.key_heads * heads.key_dim, values = heads.value_heads * heads.value_dim;
     require(keys > 0 && values > 0 && heads.value_heads % heads.key_heads == 0 && heads.key_dim % 16 == 0 &&
-                heads.key_dim <= kMaxStateRows && heads.value_dim % kStateColumns == 0,
+                heads.key_dim <= kMaxStateRows && heads.value_dim % kStateColumns == 0 &&
+                (!heads.decays_by_channel || heads.key_heads == heads.value_heads),
             "the delta rule's sizes are not supported");
     require(qkv.cols == 2 * keys + values && out.has_shape(qkv.rows, values) &&
-                b.has_shape(qkv.rows, heads.value_heads) && a.has_shape(qkv.rows, heads.value_heads) &&
+                b.has_shape(qkv.rows, heads.value_heads) && a.has_shape(qkv.rows, heads.value_heads * heads.decays()) &&
                 states.slots.cols == heads.key_dim * values &&
-                states.logs.cols == values + heads.value_heads * (heads.key_dim + 1),
+                states.logs.cols == values + heads.value_heads * (heads.key_dim + heads.decays()),
             "the operands do not fit the delta rule");
     const std::vector<Chain> chains = checked_chains(states, qkv.rows);
     const DeltaRule rule(context, states, heads, qkv, out);
-    for_each_row(context, qkv.rows, 2 * keys, [&](int64_t row) { rule.prepare(row, rates, biases, b[row], a[row]); });
+    const int work = (heads.decays_by_channel ? 64 : 2) * heads.key_dim;
+    for_each_row(context, int64_t{qkv.rows} * heads.key_heads, work, [&](int64_t task) {
+        const int row = task / heads.key_heads;
+        rule.prepare(row, task % heads.key_heads, rates, biases, b[row], a[row]);
+    });
     context.pool.label("delta rule", chains.size() * states.slots.cols * sizeof(float));
     for_each_part(context, chains, rule.parts(), [&](const Segment& segment, int part) { rule.run(segment, part); });
     for (const Chain& chain : chains) rule.log_keys_and_decays(chain.back());

@@ -8,7 +8,7 @@
 namespace hm {
 
 constexpr int kMaxDrafts = 15;
-constexpr int kMaxTaps = 8;
+constexpr int kMaxTaps = 16;
 constexpr int kMaxStateRows = 256;
 
 // One row of the step's table, which `Segment` in devices/ops.py explains.
@@ -29,7 +29,11 @@ void causal_conv(Context& context, const States& states, Rows<const float> weigh
 
 struct DeltaHeads {
     int key_heads, value_heads, key_dim, value_dim;
-    bool is_tiled;  // value head h has key head h % key_heads; else neighbours share one
+    bool is_tiled;                   // value head h has key head h % key_heads; else neighbours share one
+    bool decays_by_channel = false;  // each row of a state has its own decay
+    float lower_bound = 0;
+
+    int decays() const { return decays_by_channel ? key_dim : 1; }  // of a value head
 };
 
 // The gated delta rule. Each value head has a state S of [key_dim, value_dim], and for each token
@@ -37,10 +41,12 @@ struct DeltaHeads {
 //   S = decay S;   S += key^T beta (value - key S);   out = query S / sqrt(key_dim)
 //
 // where queries and keys are scaled to length 1, beta = sigmoid(b), and decay = exp(rate * softplus(a + bias)).
-// `qkv` has all queries, then all keys, then all values. `rates` and `biases` have one value for each value head.
+// With a lower bound, decay = exp(lower_bound * sigmoid(-rate * (a + bias))).
+// `qkv` has all queries, then all keys, then all values. `rates` has one value for each value head, and `biases` one
+// for each decay.
 //
 // A state is held as [value heads, blocks, key_dim, kStateColumns]. A log's row has, for each value head, the key, the
-// update that multiplies it, and the decay.
+// update that multiplies it, and the decays.
 void delta_rule(Context& context, const States& states, const DeltaHeads& heads, const float* rates,
                 const float* biases, Rows<const float> qkv, Rows<const float> b, Rows<const float> a, Rows<float> out);
 

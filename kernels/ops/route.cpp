@@ -1,6 +1,6 @@
 #include "ops/route.h"
 
-#include <cmath>
+#include "ops/scalars.h"
 
 namespace hm {
 namespace {
@@ -17,11 +17,16 @@ void top_k(const float* values, int size, int count, int32_t* indices) {
     }
 }
 
-void softmax(const float* logits, int count, float* out) {
-    const float largest = *std::max_element(logits, logits + count);
-    float sum = 0;
-    for (int i = 0; i < count; ++i) sum += out[i] = std::exp(logits[i] - largest);
-    for (int i = 0; i < count; ++i) out[i] /= sum;
+void score(Scoring scoring, const float* logits, int count, float* out) {
+    if (scoring == Scoring::softmax) return softmax(logits, count, out);
+    for (int i = 0; i < count; ++i)
+        out[i] = scoring == Scoring::sigmoid ? sigmoid(logits[i]) : std::sqrt(softplus(logits[i]));
+}
+
+void weigh(const RouteRule& rule, const float* scores, const int32_t* ids, int k, float* weights) {
+    float sum = 1e-20f;
+    for (int j = 0; j < k; ++j) sum += scores[ids[j]];
+    for (int j = 0; j < k; ++j) weights[j] = scores[ids[j]] / (rule.normalize ? sum : 1) * rule.factor;
 }
 
 void hide_losing_groups(const RouteRule& rule, int size, float* choice_scores) {
@@ -47,16 +52,26 @@ void route(Context& context, const RouteRule& rule, const float* bias, Rows<cons
             "the routing rule does not fit the experts");
     for_each_row(context, logits.rows, 16 * experts, [&](int64_t t) {
         float scores[kMaxExperts], choice_scores[kMaxExperts];
-        if (rule.sigmoid)
-            std::transform(logits[t], logits[t + 1], scores, [](float x) { return 1 / (1 + std::exp(-x)); });
-        else
-            softmax(logits[t], experts, scores);
+        score(rule.scoring, logits[t], experts, scores);
         for (int i = 0; i < experts; ++i) choice_scores[i] = bias ? scores[i] + bias[i] : scores[i];
         if (rule.kept_groups < rule.groups) hide_losing_groups(rule, size, choice_scores);
         top_k(choice_scores, experts, k, ids[t]);
-        float sum = 1e-20f;
-        for (int j = 0; j < k; ++j) sum += scores[ids[t][j]];
-        for (int j = 0; j < k; ++j) weights[t][j] = scores[ids[t][j]] / (rule.normalize ? sum : 1) * rule.factor;
+        weigh(rule, scores, ids[t], k, weights[t]);
+    });
+}
+
+void route_by_token(Context& context, const RouteRule& rule, Rows<const int32_t> table, const int32_t* tokens,
+                    Rows<const float> logits, Rows<int32_t> ids, Rows<float> weights) {
+    const int k = table.cols, experts = logits.cols;
+    require(experts <= kMaxExperts && ids.has_shape(logits.rows, k) && weights.has_shape(logits.rows, k),
+            "the operands' shapes do not fit together");
+    for_each_row(context, logits.rows, 16 * experts, [&](int64_t t) {
+        require(0 <= tokens[t] && tokens[t] < table.rows, "a token is out of range");
+        std::copy_n(table[tokens[t]], k, ids[t]);
+        for (int j = 0; j < k; ++j) require(0 <= ids[t][j] && ids[t][j] < experts, "an expert is out of range");
+        float scores[kMaxExperts];
+        score(rule.scoring, logits[t], experts, scores);
+        weigh(rule, scores, ids[t], k, weights[t]);
     });
 }
 

@@ -1,9 +1,7 @@
 #include "ops/rowwise.h"
 
-#include <cmath>
-#include <numeric>
-
 #include "formats/half.h"
+#include "ops/scalars.h"
 
 namespace hm {
 namespace {
@@ -26,6 +24,29 @@ void normalize_row(const float* x, int width, float mean_square, const float* we
     for (int i = 0; i < width; ++i) out[i] = x[i] * factor * weight[i];
     if (bias)
         for (int i = 0; i < width; ++i) out[i] += bias[i];
+}
+
+// Pairs start kStride values apart, from value `first` of each head.
+template <int kStride>
+void rotate_heads(Context& context, Rows<const float> x, Rows<const float> angles, int head_dim, int first,
+                  float direction, Rows<float> out) {
+    const int half = angles.cols / 2, apart = kStride == 2 ? 1 : half;
+    require(half > 0 && 2 * half <= head_dim && x.cols % head_dim == 0 && angles.rows == x.rows &&
+                out.has_shape(x.rows, x.cols),
+            kMisfit);
+    for_each_row(context, x.rows, x.cols, [&](int64_t t) {
+        const float *cos = angles[t], *sin = angles[t] + half;
+        if (2 * half < head_dim) std::copy_n(x[t], x.cols, out[t]);
+        for (int at = first; at < x.cols; at += head_dim) {
+            const float* in = x[t] + at;
+            float* __restrict rotated = out[t] + at;
+            for (int i = 0; i < half; ++i) {
+                const float a = in[i * kStride], b = in[i * kStride + apart], signed_sin = direction * sin[i];
+                rotated[i * kStride] = a * cos[i] - b * signed_sin;
+                rotated[i * kStride + apart] = b * cos[i] + a * signed_sin;
+            }
+        }
+    });
 }
 
 }  // namespace
@@ -82,6 +103,20 @@ void scale(Context& context, Rows<const float> x, float factor, Rows<float> out)
     });
 }
 
+void affine(Context& context, Rows<const float> x, const float* factors, const float* biases, Rows<float> out) {
+    require(out.has_shape(x.rows, x.cols), kMisfit);
+    for_each_row(context, x.rows, x.cols, [&](int64_t t) {
+        for (int i = 0; i < x.cols; ++i) out[t][i] = x[t][i] * factors[i] + biases[i];
+    });
+}
+
+void scaled_sigmoid(Context& context, Rows<const float> x, float gain, float offset, Rows<float> out) {
+    require(out.has_shape(x.rows, x.cols), kMisfit);
+    for_each_row(context, x.rows, 16 * x.cols, [&](int64_t t) {
+        std::transform(x[t], x[t + 1], out[t], [=](float value) { return gain * sigmoid(value) + offset; });
+    });
+}
+
 void widen(Context& context, Rows<const uint16_t> x, bool is_bfloat, Rows<float> out) {
     require(out.has_shape(x.rows, x.cols), kMisfit);
     for_each_row(context, x.rows, x.cols, [&](int64_t t) {
@@ -117,11 +152,11 @@ void copy_columns(Context& context, Rows<const float> x, int from, int to, int w
     for_each_row(context, x.rows, width, [&](int64_t t) { std::copy_n(x[t] + from, width, out[t] + to); });
 }
 
-void swiglu(Context& context, Rows<const float> gate, Rows<const float> up, Rows<float> out) {
+void swiglu(Context& context, const Swiglu& form, Rows<const float> gate, Rows<const float> up, Rows<float> out) {
     require(gate.cols % kTileRows == 0 && up.has_shape(gate.rows, gate.cols) && out.has_shape(gate.rows, gate.cols),
             kMisfit);
     for_each_row(context, gate.rows, gate.cols,
-                 [&](int64_t t) { context.isa.swiglu({}, gate[t], up[t], out[t], gate.cols); });
+                 [&](int64_t t) { context.isa.swiglu(form, gate[t], up[t], out[t], gate.cols); });
 }
 
 void sigmoid_gate(Context& context, Rows<const float> x, Rows<const float> gate, Rows<float> out) {
@@ -129,17 +164,17 @@ void sigmoid_gate(Context& context, Rows<const float> x, Rows<const float> gate,
     require(gate.rows == x.rows && (is_elementwise || gate.cols == 1) && out.has_shape(x.rows, x.cols), kMisfit);
     for_each_row(context, x.rows, x.cols, [&](int64_t t) {
         if (is_elementwise) return context.isa.sigmoid_gate(gate[t], x[t], out[t], x.cols);
-        const float factor = 1 / (1 + std::exp(-gate[t][0]));
+        const float factor = sigmoid(gate[t][0]);
         for (int i = 0; i < x.cols; ++i) out[t][i] = x[t][i] * factor;
     });
 }
 
-void rotary_angles(Context& context, const int32_t* positions, const float* frequencies, float gain,
+void rotary_angles(Context& context, const int32_t* positions, int lag, const float* frequencies, float gain,
                    Rows<float> angles) {
     const int half = angles.cols / 2;
     for_each_row(context, angles.rows, 16 * angles.cols, [&](int64_t t) {
         for (int i = 0; i < half; ++i) {
-            const float angle = positions[t] * frequencies[i];  // in float32, as the models were trained
+            const float angle = (positions[t] - lag) * frequencies[i];  // in float32, as the models were trained
             angles[t][i] = std::cos(angle) * gain;
             angles[t][half + i] = std::sin(angle) * gain;
         }
@@ -148,28 +183,15 @@ void rotary_angles(Context& context, const int32_t* positions, const float* freq
 
 void rotate(Context& context, Rows<const float> x, Rows<const float> angles, int head_dim, bool interleaved,
             Rows<float> out) {
-    const int half = angles.cols / 2;
-    require(half > 0 && 2 * half <= head_dim && x.cols % head_dim == 0 && angles.rows == x.rows &&
-                out.has_shape(x.rows, x.cols),
-            kMisfit);
-    for_each_row(context, x.rows, x.cols, [&](int64_t t) {
-        const float *cos = angles[t], *sin = angles[t] + half;
-        if (2 * half < head_dim) std::copy_n(x[t], x.cols, out[t]);
-        // Pairs start `stride` values apart, and the two values of a pair are `apart`.
-        const auto rotate_head = [&](const float* in, float* __restrict rotated, int stride, int apart) {
-            for (int i = 0; i < half; ++i) {
-                const float a = in[i * stride], b = in[i * stride + apart];
-                rotated[i * stride] = a * cos[i] - b * sin[i];
-                rotated[i * stride + apart] = b * cos[i] + a * sin[i];
-            }
-        };
-        for (int at = 0; at < x.cols; at += head_dim) {
-            if (interleaved)
-                rotate_head(x[t] + at, out[t] + at, 2, 1);
-            else
-                rotate_head(x[t] + at, out[t] + at, 1, half);
-        }
-    });
+    if (interleaved)
+        rotate_heads<2>(context, x, angles, head_dim, 0, 1, out);
+    else
+        rotate_heads<1>(context, x, angles, head_dim, 0, 1, out);
+}
+
+void rotate_end(Context& context, Rows<const float> x, Rows<const float> angles, int head_dim, bool backwards,
+                Rows<float> out) {
+    rotate_heads<2>(context, x, angles, head_dim, head_dim - angles.cols, backwards ? -1 : 1, out);
 }
 
 }  // namespace hm

@@ -28,6 +28,12 @@ void add(Context& context, Rows<const float> a, Rows<const float> b, Rows<float>
 // out = x * factor
 void scale(Context& context, Rows<const float> x, float factor, Rows<float> out);
 
+// out = x * factors + biases, which have one value for each column.
+void affine(Context& context, Rows<const float> x, const float* factors, const float* biases, Rows<float> out);
+
+// out = gain * sigmoid(x) + offset
+void scaled_sigmoid(Context& context, Rows<const float> x, float gain, float offset, Rows<float> out);
+
 // From and to a card's 16-bit floats: bfloat16, or else float16. A value that is too large becomes infinite.
 void widen(Context& context, Rows<const uint16_t> x, bool is_bfloat, Rows<float> out);
 void narrow(Context& context, Rows<const float> x, bool is_bfloat, Rows<uint16_t> out);
@@ -38,19 +44,22 @@ void take_rows(Context& context, Rows<const float> x, const int32_t* indices, Ro
 // Copies `width` values of each row, from column `from` of x to column `to` of out.
 void copy_columns(Context& context, Rows<const float> x, int from, int to, int width, Rows<float> out);
 
-// out = silu(gate) * up
-void swiglu(Context& context, Rows<const float> gate, Rows<const float> up, Rows<float> out);
+void swiglu(Context& context, const Swiglu& form, Rows<const float> gate, Rows<const float> up, Rows<float> out);
 
 // out = x * sigmoid(gate). The gate has one value for each of x's, or one for each row.
 void sigmoid_gate(Context& context, Rows<const float> x, Rows<const float> gate, Rows<float> out);
 
-// angles[t] = the cosines, then the sines, of positions[t] * frequencies, all times `gain`.
-void rotary_angles(Context& context, const int32_t* positions, const float* frequencies, float gain,
+// angles[t] = the cosines, then the sines, of (positions[t] - lag) * frequencies, all times `gain`.
+void rotary_angles(Context& context, const int32_t* positions, int lag, const float* frequencies, float gain,
                    Rows<float> angles);
 
 // Applies RoPE to the first D values of each head, where D is the width of `angles`, and copies the rest. Value i is
 // paired with i + D / 2; or if `interleaved`, 2 i with 2 i + 1.
 void rotate(Context& context, Rows<const float> x, Rows<const float> angles, int head_dim, bool interleaved,
             Rows<float> out);
+
+// Like an interleaved `rotate`, but of each head's last D values. Going `backwards` undoes it.
+void rotate_end(Context& context, Rows<const float> x, Rows<const float> angles, int head_dim, bool backwards,
+                Rows<float> out);
 
 }  // namespace hm

@@ -62,9 +62,10 @@ def test_a_deepseek_layer_in_decode_is_23_kernels_2_copies_and_2_callbacks(gpu, 
 @pytest.mark.parametrize(
     ("rule", "experts"),
     [
-        (Routing(8, True, 8, 4, 2, True, 2.5), 256),
-        (Routing(6, False, 5, 3, 1, False, 16), 60),
-        (Routing(10, False, 1, 1, 1, True, 1), 384),
+        (Routing(6, "sqrtsoftplus", 1, 1, 2, True, 1.5), 256),
+        (Routing(8, "sigmoid", 8, 4, 2, True, 2.5), 256),
+        (Routing(6, "softmax", 5, 3, 1, False, 16), 60),
+        (Routing(10, "softmax", 1, 1, 1, True, 1), 384),
     ],
 )
 def test_routing_chooses_as_the_cpu_does(gpu, rule, experts):

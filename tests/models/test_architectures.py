@@ -17,7 +17,7 @@ from tests.packers import convert, fp8
 from tests.reference import assert_agrees, typical_error
 from tests.running import TOKENS, engine_for, logits_of, run_merge
 
-RELEASED_IN_FP8 = ["glm4_moe_lite", "minimax_m2", "qwen3_next", "qwen3_5_moe", "deepseek_v32"]
+RELEASED_IN_FP8 = ["glm4_moe_lite", "minimax_m2", "qwen3_next", "qwen3_5_moe", "deepseek_v32", "qwen4_exp", "glm5_next"]
 
 
 def test_every_family_is_tested():

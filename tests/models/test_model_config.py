@@ -55,7 +55,7 @@ def all_edits(config):
 
     for key, value in edits_of(config, STRAYS):
         yield key, value, changed(config, key, value)
-    for key, value in edits_of(config["rope_parameters"], ROPE_STRAYS):
+    for key, value in edits_of(config["rope_parameters"], ROPE_STRAYS) if "rope_parameters" in config else ():
         yield key, value, config | {"rope_parameters": changed(config["rope_parameters"], key, value)}
 
 

@@ -496,12 +496,13 @@ def routing_errors(name, rule, experts):
     bias = RandomWeights(cpu.context).weight(Param("", Role.VECTOR, (experts,), Cut.REPLICATED))
     logits = np.random.default_rng(0).normal(0, 2, (50, experts)).astype(np.float32)
     (graph,), want = cpu.recorder.record(
-        lambda: cpu.ops.load_routing(rule, bias if rule.sigmoid else None)(Buffer(logits))
+        lambda: cpu.ops.load_routing(rule, bias if rule.scoring != "softmax" else None)(Buffer(logits))
     )
     graph.replay()
     logits[0] = np.nan
     ids, weights = (
-        each.numpy() for each in card.ops.load_routing(rule, bias if rule.sigmoid else None)(upload(logits))
+        each.numpy()
+        for each in card.ops.load_routing(rule, bias if rule.scoring != "softmax" else None)(upload(logits))
     )
     assert len(set(ids[0]) & set(range(experts))) == rule.k and np.isnan(weights[0]).all()
     unequal = (np.sort(ids) != np.sort(want[0].array))[1:].any(1).sum()

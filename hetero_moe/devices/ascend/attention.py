@@ -14,6 +14,7 @@ from hetero_moe.devices.ascend.traits import ASCEND
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.gathered import gathered_attention, joined, log_sum_exp
 from hetero_moe.devices.card.latent import PIECE_BYTES
+from hetero_moe.devices.card.pooling import slots_and_rows
 from hetero_moe.devices.card.runtime import upload, zeros
 from hetero_moe.devices.card.sequences import prompts
 from hetero_moe.devices.ops import PAGE_SIZE, Attended, Attention, KvCache, KvLayout, Step
@@ -26,7 +27,7 @@ _WIDE_HEAD_DIM = 256
 def cache_widths(layout: KvLayout) -> list[int]:
     """The op takes a latent and its RoPE key as two tensors. Other caches are keys and values, with padded heads."""
     if layout.is_latent or not layout.value_dim:
-        return [layout.value_dim, layout.key_dim - layout.value_dim]
+        return [layout.value_dim, layout.heads * layout.key_dim - layout.value_dim]
     return [layout.heads * max(dim, ASCEND.min_head_dim) for dim in (layout.key_dim, layout.value_dim)]
 
 
@@ -93,19 +94,19 @@ class UnfusedAttention(Attention[Tensor]):
 
     def __init__(self, choices: OpChoices, cache: KvCache, heads: int, scale: float) -> None:
         self._cache, self._heads, self._scale = cache, heads, scale
-        self._is_gathered = cache.layout.is_sparse or cache.layout.window > 0
+        self._is_gathered = cache.layout.is_sparse or cache.layout.window > 0 or cache.layout.group > 1
         self._is_fused = self._chooses_fused(choices)
         choices.can_capture &= self._is_fused or self._is_gathered
 
     def _chooses_fused(self, choices: OpChoices) -> bool:
         if self._is_gathered:
-            choices.note_slow_route("unfused torch ops for attention over a window or chosen keys")
+            choices.note_slow_route("unfused torch ops for attention over a window, or chosen or pooled keys")
         return False
 
     def store(self, keys: Tensor, values: Tensor, step: Step[Tensor]) -> None:
-        tensors = self._cache.memory
+        tensors, (slots, keys) = self._cache.memory, slots_and_rows(self._cache.layout.group, step, keys)
         for tensor, part in zip(tensors, torch.split(keys, [each.shape[-1] for each in tensors], -1), strict=True):
-            store(tensor, step.slots, part)
+            store(tensor, slots, part)
 
     def attend(self, queries: Tensor, step: Step[Tensor], chosen: Tensor | None = None) -> Tensor:
         return self.attend_in_part(queries, step, chosen).values

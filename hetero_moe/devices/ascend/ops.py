@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from hetero_moe.devices.ascend import latent, norms, rowwise, sparse
-from hetero_moe.devices.ascend.attention import GroupedAttention, UnfusedAttention
+from hetero_moe.devices.ascend.attention import GroupedAttention, UnfusedAttention, store
 from hetero_moe.devices.ascend.linear import AscendLinears
 from hetero_moe.devices.ascend.routing import FusedRouter
 from hetero_moe.devices.ascend.steps import AscendSteps
@@ -19,7 +19,7 @@ from hetero_moe.weights.weight import Weight
 
 class AscendOps(CardOps):
     def __init__(self, choices: OpChoices, handoff: Handoff, steps: AscendSteps) -> None:
-        super().__init__(choices, handoff, AscendLinears(choices))
+        super().__init__(choices, handoff, AscendLinears(choices), store)
         self._steps = steps
 
     def load_norm(self, weight: Weight, epsilon: float, readers: Sequence[Weight] = ()) -> Norm[Tensor]:
@@ -33,8 +33,8 @@ class AscendOps(CardOps):
             return UnfusedAttention(self._choices, cache, heads, scale)
         return GroupedAttention(self._choices, self._steps, cache, heads, scale)
 
-    def load_indexer(self, cache: KvCache, heads: int, budget: int) -> Indexer[Tensor]:
-        return sparse.load_indexer(self._choices, cache, heads, budget)
+    def load_indexer(self, cache: KvCache, heads: int, budget: int, expands: bool = False) -> Indexer[Tensor]:
+        return sparse.load_indexer(self._choices, cache, heads, budget, expands)
 
     def load_fused_latent_attention(
         self, cache: KvCache, weights: LatentWeights, scale: float

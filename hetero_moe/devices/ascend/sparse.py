@@ -21,20 +21,16 @@ def _one_token() -> Step[Tensor]:
     return Step(first, first, first, ends, upload(torch.ones(1, dtype=torch.int32)), first[None], first)
 
 
-def load_indexer(choices: OpChoices, cache: KvCache, heads: int, budget: int) -> Indexer[Tensor]:
-    dim, fused = cache.layout.key_dim, _FusedIndexer(store, cache, heads, budget)
-    fits = dim == _INDEX_DIM and heads <= _MOST_INDEX_HEADS and budget <= _MOST_CHOICES
-    if not choices.uses_fused("indexer", fits, f"{heads} heads of {dim} that choose {budget}"):
-        return CardIndexer(store, cache, heads, budget)
+def load_indexer(choices: OpChoices, cache: KvCache, heads: int, budget: int, expands: bool) -> Indexer[Tensor]:
+    plain, fused = (kind(store, cache, heads, budget, expands) for kind in (CardIndexer, _FusedIndexer))
+    dim, group = cache.layout.key_dim, cache.layout.group
+    fits = dim == _INDEX_DIM and heads <= _MOST_INDEX_HEADS and budget <= _MOST_CHOICES and group == 1 and not expands
+    if not choices.uses_fused("indexer", fits, f"{heads} heads of {dim} that choose {budget} groups of {group}"):
+        return plain
     operands = zeros(1, heads * dim, dtype=choices.dtype), zeros(1, heads, dtype=choices.dtype), _one_token()
-    is_taken = hasattr(torch_npu, "npu_lightning_indexer") and choices.passes_trial(
-        "indexer", partial(fused.choose, *operands)
-    )
-    return (
-        fused
-        if choices.uses_fused("indexer", is_taken, "this release has none")
-        else CardIndexer(store, cache, heads, budget)
-    )
+    trial = partial(fused.choose, *operands)
+    is_taken = hasattr(torch_npu, "npu_lightning_indexer") and choices.passes_trial("indexer", trial)
+    return fused if choices.uses_fused("indexer", is_taken, "this release has none") else plain
 
 
 class _FusedIndexer(CardIndexer):

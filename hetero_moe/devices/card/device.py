@@ -50,7 +50,7 @@ class CardDevice(Device[Tensor]):
 
     @abstractmethod
     def _cache_widths(self, layout: KvLayout) -> list[int]:
-        """A cache is one [pages, PAGE_SIZE, width] tensor for each of these."""
+        """A cache is one [pages, a page's rows, width] tensor for each of these."""
 
     @abstractmethod
     def load_experts(self, gate: Weight, up: Weight, down: Weight, activation: Swiglu) -> Experts[Tensor]:
@@ -87,7 +87,9 @@ class CardDevice(Device[Tensor]):
     def new_kv_cache(self, layout: KvLayout, pages: int) -> KvCache:
         # Zeros, since a masked position may still take part as 0 x its value, and must not be NaN.
         tensors = [
-            zeros(pages, PAGE_SIZE, width, dtype=self.choices.dtype) for width in self._cache_widths(layout) if width
+            zeros(pages, PAGE_SIZE // layout.group, width, dtype=self.choices.dtype)
+            for width in self._cache_widths(layout)
+            if width
         ]
         return KvCache(layout, tensors)
 

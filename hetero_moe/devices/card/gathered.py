@@ -18,9 +18,12 @@ _NO_SCORE = -1e30
 def gathered_attention(
     cache: KvCache, queries: Tensor, step: Step[Tensor], chosen: Tensor | None, scale: float
 ) -> Attended[Tensor]:
-    """Over the chosen rows, or else the cache's window. Queries and values are [tokens, heads, width]."""
-    places = places_of(step)
-    rows = places.positions - count_to(cache.layout.window) if chosen is None else chosen
+    """Over the chosen rows, or else the cache's window, or else all of its groups. Queries and values are [tokens,
+    heads, width]."""
+    layout, places, rows = cache.layout, places_of(step), chosen
+    if rows is None:
+        last = (places.positions + 1) // layout.group - 1
+        rows = last - count_to(layout.window or step.pages.shape[1] * PAGE_SIZE // layout.group)
     token_bytes = 6 * rows.shape[1] * sum(each.shape[-1] for each in cache.memory)  # a copy, and that as floats
     count = max(1, PIECE_BYTES // token_bytes)
     parts = (slice(first, first + count) for first in range(0, len(queries), count))
@@ -31,7 +34,7 @@ def gathered_attention(
 def _attend(cache: KvCache, queries: Tensor, places: Places, rows: Tensor, scale: float) -> Attended[Tensor]:
     """A negative row stands for none. It reads the sequence's own first row, since another's might be NaN."""
     layout, (tokens, heads, _) = cache.layout, queries.shape
-    slots = places.slots(rows.clamp(min=0), PAGE_SIZE)
+    slots = places.slots(rows.clamp(min=0), PAGE_SIZE // layout.group)
     copies = [gathered(each.flatten(0, 1), slots).float() for each in cache.memory]
     parts = [each.view(*rows.shape, layout.heads, -1).transpose(1, 2) for each in copies]
     keys, values = (torch.cat(parts, -1), parts[0]) if layout.is_latent else parts

@@ -1,33 +1,34 @@
 """The indexer in plain torch. kernels/ops/indexer.h defines it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from hetero_moe.devices.card.latent import PIECE_BYTES
+from hetero_moe.devices.card.pooling import Store, slots_and_rows
 from hetero_moe.devices.card.sequences import count_decoding, prompts
 from hetero_moe.devices.card.states import count_to, gathered
 from hetero_moe.devices.card.tokens import Places, places_of
 from hetero_moe.devices.ops import PAGE_SIZE, Indexer, KvCache, Step, pages_for
 
-Store = Callable[[Tensor, Tensor, Tensor], None]  # a cache's tensor, slots, and the rows to write there
-
 
 class CardIndexer(Indexer[Tensor]):
-    def __init__(self, store: Store, cache: KvCache, heads: int, budget: int) -> None:
+    def __init__(self, store: Store, cache: KvCache, heads: int, budget: int, expands: bool) -> None:
+        self._group, self._expands = cache.layout.group, expands
         self._store, self._heads, self._budget = store, heads, budget
         (self._keys,) = cache.memory
 
     def store(self, keys: Tensor, step: Step[Tensor]) -> None:
-        self._store(self._keys, step.slots, keys)
+        self._store(self._keys, *slots_and_rows(self._group, step, keys))
 
     def choose(self, queries: Tensor, weights: Tensor | None, step: Step[Tensor]) -> Tensor:
         queries, places, pieces = queries.view(len(queries), self._heads, -1), places_of(step), []
         for some, pages, is_prompt in self._pieces(step):
             own = places.some(some)
             scores = self._scores(queries[some], None if weights is None else weights[some], own, pages, is_prompt)
-            pieces.append(self._best(scores, own.positions + 1))
+            best = self._best(scores, (own.positions + 1) // self._group)
+            pieces.append(self._tokens_of(best, own.positions) if self._expands else best)
         return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
     def _pieces(self, step: Step[Tensor]) -> Iterator[tuple[slice, int, bool]]:
@@ -36,7 +37,7 @@ class CardIndexer(Indexer[Tensor]):
         parts = [(slice(0, decoding), step.pages.shape[1], False)]
         parts += [(prompt.rows, pages_for(prompt.length), True) for prompt in prompts(step, first=decoding)]
         for rows, pages, is_prompt in parts:
-            count = max(1, PIECE_BYTES // (pages * PAGE_SIZE * self._bytes_a_score(is_prompt)))
+            count = max(1, PIECE_BYTES // (pages * PAGE_SIZE // self._group * self._bytes_a_score(is_prompt)))
             for first in range(rows.start, rows.stop, count):
                 yield slice(first, min(first + count, rows.stop)), pages, is_prompt
 
@@ -59,6 +60,12 @@ class CardIndexer(Indexer[Tensor]):
         least = scores.topk(min(budget, len(rows))).values[:, -1:]
         is_above, is_tied = scores > least, (scores == least) & is_seen
         is_taken = is_above | (is_tied & (is_tied.cumsum(1) <= budget - is_above.sum(1, keepdim=True)))
+        if self._expands:  # the unfinished group too
+            is_taken, budget = is_taken | (rows == visible), budget + 1
         places = is_taken.cumsum(1) * is_taken  # counted from 1, so that the rest can go to column 0
         none = torch.full((len(scores), 1 + budget), -1, dtype=torch.int32, device=scores.device)
         return none.scatter(1, places, rows.int().expand(places.shape))[:, 1:].contiguous()
+
+    def _tokens_of(self, groups: Tensor, positions: Tensor) -> Tensor:
+        tokens = (groups[..., None] * self._group + count_to(self._group)).flatten(1)[:, :-1]
+        return tokens.masked_fill((tokens < 0) | (tokens > positions), -1).int()

@@ -2,20 +2,36 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from hetero_moe.devices.card import streams
+from hetero_moe.devices.card.activation import activate
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.gathered import AttentionMerge
 from hetero_moe.devices.card.handoff import Handoff
 from hetero_moe.devices.card.linear import Form, Linear, Linears, floats_of
+from hetero_moe.devices.card.pooling import Pooling, Store
 from hetero_moe.devices.card.recurrent import CausalConv, DeltaRule
-from hetero_moe.devices.card.routing import Router
+from hetero_moe.devices.card.routing import Router, TokenRouter
 from hetero_moe.devices.card.runtime import upload, upload_bias, zeros
 from hetero_moe.devices.card.states import StepParts
-from hetero_moe.devices.ops import Attended, DeltaHeads, Ops, Routing, ShardedNorm, StateCache, Step
+from hetero_moe.devices.ops import (
+    SILU_GATED,
+    Attended,
+    DeltaHeads,
+    KvCache,
+    Ops,
+    Routing,
+    ShardedNorm,
+    StateCache,
+    Step,
+    Swiglu,
+)
 from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Weight
 
@@ -23,9 +39,9 @@ from hetero_moe.weights.weight import Weight
 class CardOps(Ops[Tensor]):
     """A tensor may be a strided view, and one from `split` may keep an axis for its heads."""
 
-    def __init__(self, choices: OpChoices, handoff: Handoff, linears: Linears) -> None:
+    def __init__(self, choices: OpChoices, handoff: Handoff, linears: Linears, store: Store) -> None:
         self._choices, self._handoff, self._linears = choices, handoff, linears
-        self._step_parts = StepParts()
+        self._store, self._step_parts = store, StepParts()
 
     def load_embedding(self, weight: Weight) -> Callable[[Step[Tensor]], Tensor]:
         if weight.on_host:
@@ -55,13 +71,18 @@ class CardOps(Ops[Tensor]):
         joined, widths = self._linears.load(weights), [weight.main.rows for weight in weights]
         return lambda x: self.split(joined(x), widths)
 
-    def load_swiglu(self, gate: Weight, up: Weight, readers: Sequence[Weight] = ()) -> Callable[[Tensor], Tensor]:
-        activate = self._load_activation(gate.main.rows, self._linears.input_form(readers))
+    def load_swiglu(
+        self, gate: Weight, up: Weight, readers: Sequence[Weight] = (), form: Swiglu = SILU_GATED
+    ) -> Callable[[Tensor], Tensor]:
+        if form != SILU_GATED:
+            both = self.load_projections([gate, up])
+            return lambda x: activate(form, *both(x))
+        activation = self._load_activation(gate.main.rows, self._linears.input_form(readers))
         if self._can_join([gate, up]):
             joined = self._linears.load([gate, up])
-            return lambda x: activate(joined(x))
+            return lambda x: activation(joined(x))
         project = self.load_projections([gate, up])
-        return lambda x: activate(self.concat(project(x)))
+        return lambda x: activation(self.concat(project(x)))
 
     def _can_join(self, weights: Sequence[Weight]) -> bool:
         return not any(weight.on_host for weight in weights) and self._linears.can_join(weights)
@@ -72,16 +93,34 @@ class CardOps(Ops[Tensor]):
     def load_sharded_norm(self, weight: Weight, epsilon: float) -> ShardedNorm[Tensor]:
         return UnfusedNorm(weight, epsilon, self._choices.dtype)
 
-    def load_rotary(self, frequencies: Floats, gain: float, positions: int) -> Callable[[Tensor], Tensor]:
+    def load_rotary(self, frequencies: Floats, gain: float, positions: int, lag: int = 0) -> Callable[[Tensor], Tensor]:
         """Angles are [2, tokens, rotary dim]: cosines, then sines. They come from a table made on the host, so that
         nothing depends on the card's cosine of a hundred thousand radians."""
-        angles = np.arange(positions, dtype=np.float32)[:, None] * frequencies  # in float32, as models are trained
+        angles = (
+            np.arange(-lag, positions - lag, dtype=np.float32)[:, None] * frequencies
+        )  # in float32, as models are trained
         halves = torch.from_numpy(np.stack([np.cos(angles), np.sin(angles)]) * gain).to(self._choices.dtype)
         table = upload(halves.repeat(1, 1, 2))
         return lambda at: table.index_select(1, at)
 
     def load_routing(self, rule: Routing, bias: Weight | None) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
         return Router(rule, bias)
+
+    def load_routing_by_token(
+        self, rule: Routing, table: NDArray[Any]
+    ) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        return TokenRouter(rule, table)
+
+    def load_pooling(
+        self, cache: KvCache, group: int, biases: Floats | None
+    ) -> Callable[[Tensor, Step[Tensor]], Tensor]:
+        self._choices.note_slow_route("unfused torch ops for pooling")
+        return Pooling(self._store, cache, group, biases)
+
+    def load_affine(self, factors: Floats, biases: Floats) -> Callable[[Tensor], Tensor]:
+        self._choices.note_slow_route("unfused torch ops for mixing the residual streams")
+        times, plus = upload(factors), upload_bias(biases, torch.float32)
+        return lambda x: (x * times if plus is None else x * times + plus).to(x.dtype)
 
     def load_attention_merge(self, sinks: Floats) -> Callable[[Sequence[Attended[Tensor]]], Tensor]:
         return AttentionMerge(sinks)
@@ -97,6 +136,29 @@ class CardOps(Ops[Tensor]):
     def load_gated_norm(self, weight: Weight, epsilon: float) -> Callable[[Tensor, Tensor], Tensor]:
         norm = self.load_norm(weight, epsilon)
         return lambda x, gate: norm(x) * torch.nn.functional.silu(gate)
+
+    def rotate_end(self, x: Tensor, angles: Tensor, head_dim: int, backwards: bool = False) -> Tensor:
+        pairs, heads = angles.shape[-1] // 2, x.view(len(x), -1, head_dim)
+        cos, sin = angles[0, :, None, :pairs], angles[1, :, None, :pairs]
+        sin = -sin if backwards else sin
+        a, b = heads[..., -2 * pairs :: 2], heads[..., 1 - 2 * pairs :: 2]
+        rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(2)
+        return torch.cat([heads[..., : -2 * pairs], rotated], -1).flatten(1)
+
+    def mix_streams(self, x: Tensor, weights: Tensor | None, width: int) -> Tensor:
+        return streams.mix_streams(x, weights, width)
+
+    def sinkhorn(self, logits: Tensor, rounds: int, epsilon: float) -> Tensor:
+        return streams.sinkhorn(logits, rounds, epsilon)
+
+    def match_streams(self, a: Tensor, b: Tensor, width: int) -> Tensor:
+        return streams.match_streams(a, b, width)
+
+    def scaled_sigmoid(self, x: Tensor, gain: float, offset: float = 0) -> Tensor:
+        return gain * x.float().sigmoid() + offset
+
+    def reshape(self, x: Tensor, width: int) -> Tensor:
+        return x.reshape(-1, width)
 
     def split(self, x: Tensor, widths: Sequence[int], heads: int = 1) -> list[Tensor]:
         by_head = x if heads == 1 else x.view(len(x), heads, -1)

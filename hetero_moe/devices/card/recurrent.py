@@ -19,6 +19,8 @@ from hetero_moe.weights.tensor import Floats
 
 _CHUNK = 64
 _PIECE = 1024  # tokens whose chunks are prepared together; each takes about 5 kB a head
+# With a decay for each channel, a chunk's matrices have one more axis, and a token takes about 30 kB a head.
+_CHUNK_BY_CHANNEL, _PIECE_BY_CHANNEL = 16, 256
 _LENGTH_EPSILON = 1e-6
 _LEAST_LOG_DECAY = -30  # as good as 0, and it keeps the sums of log decays small enough to subtract exactly
 
@@ -82,9 +84,10 @@ class _Triangles:
         self._levels = [upload(each.astype(np.float32)) for each in quarters]
 
     def decays_between(self, totals: Tensor) -> Tensor:
-        """From running sums of log decays, [..., tokens, 1], to the decay from each token to each later one."""
+        """From running sums of log decays, [..., tokens, decays], to [..., later token, earlier token, decays]."""
         size = totals.shape[-2]
-        return (totals - totals.transpose(-1, -2)).masked_fill(self._above[:size, :size], -1e4).exp()
+        differences = totals[..., :, None, :] - totals[..., None, :, :]
+        return differences.masked_fill(self._above[:size, :size, None], -1e4).exp()
 
     def inverse(self, lower: Tensor) -> Tensor:
         """Of the identity plus what lies below the diagonal of `lower`. It joins the inverses of ever larger diagonal
@@ -94,6 +97,13 @@ class _Triangles:
         for level in self._levels[1 : (size - 1).bit_length()]:
             inverse = inverse - inverse @ (lower * level[:size, :size]) @ inverse
         return inverse
+
+
+def _decayed_products(x: Tensor, keys: Tensor, between: Tensor) -> Tensor:
+    """Of each row of x with each key, as that has decayed since."""
+    if between.shape[-1] == 1:
+        return (x @ keys.transpose(-1, -2)) * between[..., 0]
+    return ((keys[..., None, :, :] * between) @ x[..., None])[..., 0]
 
 
 @functools.cache
@@ -106,7 +116,10 @@ class DeltaRule:
 
     def __init__(self, parts: StepParts, cache: StateCache, heads: DeltaHeads, rates: Floats, biases: Floats) -> None:
         self._parts, self._cache, self._heads = parts, cache, heads
-        self._rates, self._biases, self._triangles = upload(rates), upload(biases), _triangles()
+        self._rates, self._biases, self._triangles = upload(rates[:, None]), upload(biases), _triangles()
+        self._chunk, self._piece = (
+            (_CHUNK_BY_CHANNEL, _PIECE_BY_CHANNEL) if heads.decays_by_channel else (_CHUNK, _PIECE)
+        )
         numbers, ratio = np.arange(heads.value_heads), heads.value_heads // heads.key_heads
         own_keys = numbers % heads.key_heads if heads.is_tiled else numbers // ratio
         self._queries_and_keys = upload(np.concatenate([own_keys, heads.key_heads + own_keys]))
@@ -116,8 +129,8 @@ class DeltaRule:
         pieces = [self._decode(qkv[: len(decode)], b[: len(decode)], a[: len(decode)], decode)] if decode else []
         for rows, entry in prefill:
             state = self._states(entry)[0]
-            for first in range(rows.start, rows.stop, _PIECE):
-                some = slice(first, min(first + _PIECE, rows.stop))
+            for first in range(rows.start, rows.stop, self._piece):
+                some = slice(first, min(first + self._piece, rows.stop))
                 outputs, state = self._chunked(self._tokens(qkv[some], b[some], a[some]), state)
                 pieces.append(outputs.to(qkv.dtype))
             self._cache.slots.index_copy_(0, entry.targets, state.view(1, -1))
@@ -131,10 +144,12 @@ class DeltaRule:
         pairs = pairs * ((pairs * pairs).sum(-1, keepdim=True) + _LENGTH_EPSILON).rsqrt()
         queries, keys = pairs.index_select(1, self._queries_and_keys).chunk(2, 1)
         values = wide[:, split:].view(len(qkv), -1, heads.value_dim)
-        log_decays = (self._rates * softplus(a.float() + self._biases)).clamp(min=_LEAST_LOG_DECAY)
-        return _Tokens(
-            queries * heads.key_dim**-0.5, keys, values, log_decays[..., None], b.float().sigmoid()[..., None]
+        x = (a.float() + self._biases).view(len(qkv), -1, heads.decays)
+        log_decays = (
+            heads.lower_bound * (-self._rates * x).sigmoid() if heads.lower_bound else self._rates * softplus(x)
         )
+        betas = b.float().sigmoid()[..., None]
+        return _Tokens(queries * heads.key_dim**-0.5, keys, values, log_decays.clamp(min=_LEAST_LOG_DECAY), betas)
 
     def _states(self, entries: Entries) -> Tensor:
         """The state that each row's sequence starts from, with its accepted drafts replayed."""
@@ -146,58 +161,62 @@ class DeltaRule:
         log_rows, is_unused = entries.replayed
         logged = gathered(cache.logs, log_rows).masked_fill(is_unused[..., None], 0)  # an unused row may hold NaN
         by_head = logged.view(len(entries), MAX_DRAFTS, heads.value_heads, -1).transpose(1, 2)
-        keys, updates, log_decays = torch.split(by_head, [heads.key_dim, heads.value_dim, 1], -1)
+        keys, updates, log_decays = torch.split(by_head, [heads.key_dim, heads.value_dim, heads.decays], -1)
         totals = log_decays.cumsum(-2)
         last = totals[..., -1:, :]
-        return states * last.exp() + (keys * (last - totals).exp()).transpose(-1, -2) @ updates
+        return states * last.exp().transpose(-1, -2) + (keys * (last - totals).exp()).transpose(-1, -2) @ updates
 
     def _decode(self, qkv: Tensor, b: Tensor, a: Tensor, entries: Entries) -> Tensor:
         tokens, states = self._tokens(qkv, b, a), self._states(entries)
-        by_key, by_query = (torch.stack([tokens.keys, tokens.queries], 2) @ states).unbind(2)
-        # These two are right for the certain tokens.
-        decays = tokens.log_decays.exp()
-        updates = tokens.betas * (tokens.values - decays * by_key)
-        states = states * decays[..., None] + tokens.keys[..., None] * updates[..., None, :]
+        has_drafts = has_logs(self._cache) and len(entries) > 1
+        totals = (
+            self._in_windows(tokens.log_decays, entries).cumsum(-2) if has_drafts else tokens.log_decays[:, :, None]
+        )
+        decays = totals[:, :, -1:].exp()  # since the state, up to each row
+        by_key, by_query = ((torch.stack([tokens.keys, tokens.queries], 2) * decays) @ states).unbind(2)
+        updates = tokens.betas * (tokens.values - by_key)  # these are right for the certain tokens
+        states = states * decays.transpose(-1, -2) + tokens.keys[..., None] * updates[..., None, :]
         self._cache.slots.index_copy_(0, entries.targets, states.flatten(1))
-        if has_logs(self._cache) and len(entries) > 1:
-            outputs = self._with_drafts(tokens, by_key, by_query, entries)
+        if has_drafts:
+            outputs = by_query + self._with_drafts(tokens, by_key, totals, entries)
         else:
-            outputs = decays * by_query + (tokens.queries * tokens.keys).sum(-1, keepdim=True) * updates
+            outputs = by_query + (tokens.queries * tokens.keys).sum(-1, keepdim=True) * updates
         return outputs.flatten(1).to(qkv.dtype)
 
-    def _with_drafts(self, tokens: _Tokens, by_key: Tensor, by_query: Tensor, entries: Entries) -> Tensor:
-        """Each row is the last token of a small chunk, which holds its sequence's earlier rows."""
+    @staticmethod
+    def _in_windows(x: Tensor, entries: Entries) -> Tensor:
+        """Each row is the last token of a small chunk, which holds its sequence's earlier rows after some zeros."""
         rows, is_padding = entries.windows
-        keys, values, log_decays, betas, by_key = (
-            gathered(each, rows).transpose(1, 2) for each in (*tokens[1:], by_key)
+        return gathered(x, rows).transpose(1, 2).masked_fill(is_padding[:, None, :, None], 0)
+
+    def _with_drafts(self, tokens: _Tokens, by_key: Tensor, totals: Tensor, entries: Entries) -> Tensor:
+        """What the step's own updates add to the outputs."""
+        keys, errors, betas = (
+            self._in_windows(each, entries) for each in (tokens.keys, tokens.values - by_key, tokens.betas)
         )
-        log_decays, betas = (each.masked_fill(is_padding[:, None, :, None], 0) for each in (log_decays, betas))
-        totals = log_decays.cumsum(-2)
         between = self._triangles.decays_between(totals)
-        inverse = self._triangles.inverse(betas * (keys @ keys.transpose(-1, -2)) * between)
-        updates = inverse @ (betas * (values - totals.exp() * by_key))
+        updates = self._triangles.inverse(betas * _decayed_products(keys, keys, between)) @ (betas * errors)
         logged = torch.cat([tokens.keys, updates[:, :, -1], tokens.log_decays], -1)
         self._cache.logs.index_copy_(0, entries.own_log_rows, logged.flatten(1))
-        scores = (tokens.queries[:, :, None] @ keys.transpose(-1, -2)) * between[:, :, -1:]
-        return totals[:, :, -1].exp() * by_query + (scores @ updates)[:, :, 0]
+        return (_decayed_products(tokens.queries[:, :, None], keys, between[:, :, -1:]) @ updates)[:, :, 0]
 
     def _chunked(self, tokens: _Tokens, state: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the outputs and the new state. Padding has a beta of 0 and no decay, and so changes nothing."""
         count = len(tokens.keys)
-        padded = (pad(each, (0, 0, 0, 0, 0, -count % _CHUNK)) for each in tokens)
-        chunked = (each.view(-1, _CHUNK, *each.shape[1:]).transpose(1, 2) for each in padded)
+        padded = (pad(each, (0, 0, 0, 0, 0, -count % self._chunk)) for each in tokens)
+        chunked = (each.view(-1, self._chunk, *each.shape[1:]).transpose(1, 2) for each in padded)
         queries, keys, values, log_decays, betas = chunked
         totals = log_decays.cumsum(-2)  # all are now [chunks, heads, tokens, width]
         between, from_start = self._triangles.decays_between(totals), totals.exp()
-        inverse = self._triangles.inverse(betas * (keys @ keys.transpose(-1, -2)) * between)
+        inverse = self._triangles.inverse(betas * _decayed_products(keys, keys, between))
         # A chunk's updates are `own - recall @ state`, where `state` is the one before the chunk.
         own, recall = inverse @ (betas * values), inverse @ (betas * from_start * keys)
-        keys_at_end = (keys * between[:, :, -1, :, None]).transpose(-1, -2)
+        keys_at_end = (keys * between[:, :, -1]).transpose(-1, -2)
         states, updates = [], []
         for chunk in range(len(keys)):
             states.append(state)
             updates.append(own[chunk] - recall[chunk] @ state)
-            state = state * from_start[chunk, :, -1:] + keys_at_end[chunk] @ updates[-1]
-        scores = (queries @ keys.transpose(-1, -2)) * between
+            state = state * from_start[chunk, :, -1, :, None] + keys_at_end[chunk] @ updates[-1]
+        scores = _decayed_products(queries, keys, between)
         outputs = (queries * from_start) @ torch.stack(states) + scores @ torch.stack(updates)
         return outputs.transpose(1, 2).flatten(0, 1)[:count].flatten(1), state

@@ -35,7 +35,10 @@ class _Inputs:
         def views(buffer: Tensor) -> dict[str, Any]:
             places = zip(arrays.items(), starts, strict=False)
             words = {name: buffer[at : at + each.size].view(each.shape) for (name, each), at in places}
-            return {name: each.view(torch.float32) if name == "hidden" else each for name, each in words.items()}
+            return {
+                name: each.view(torch.float32) if arrays[name].dtype == np.float32 else each
+                for name, each in words.items()
+            }
 
         self._arrays = {name: view.numpy() for name, view in views(self._host).items()}
         self.step = Step(**views(self._card), source=example)
@@ -85,7 +88,10 @@ class Steps(ABC):
         return replay
 
     def _forward(self, forward: Forward[Tensor], step: Step[Tensor]) -> list[Tensor]:
-        step = step if step.hidden is None else replace(step, hidden=step.hidden.to(self._dtype))
+        floats: dict[str, Any] = {
+            name: each.to(self._dtype) for name, each in step.arrays().items() if each.is_floating_point()
+        }
+        step = replace(step, **floats)
         return [each.float() for each in forward(step)]
 
     def _finish(self, step: HostStep, results: list[Tensor], work: HostWork) -> list[Floats]:

@@ -22,7 +22,7 @@ class Card:
     def converts(self, weight: Weight) -> bool:
         if weight.param.role is Role.EXPERTS:
             return not held_as_int4(weight) and weight.main.type not in ("I8", *self.tile_types)
-        return weight.main.type in BLOCK_TYPES
+        return weight.main.type in BLOCK_TYPES and weight.resident_bytes > 0
 
     def sent_bytes(self, experts: Weight) -> int:
         """What the CPU's experts take once they have been sent to the card."""

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from hetero_moe.devices.cpu.recorder import Buffer, Recorder
 from hetero_moe.devices.ops import Attended, Attention, Indexer, KvCache, Step
+from hetero_moe.weights.tensor import Floats
 
 
 def _sequences(step: Step[Buffer]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
@@ -40,14 +41,24 @@ class CpuAttention(Attention[Buffer]):
 
 
 class CpuIndexer(Indexer[Buffer]):
-    def __init__(self, recorder: Recorder, cache: KvCache, budget: int) -> None:
+    def __init__(self, recorder: Recorder, cache: KvCache, budget: int, expands: bool) -> None:
         self._recorder, self._memory, self._budget = recorder, cache.memory, budget
+        self._width = (budget + 1) * cache.layout.group - 1 if expands else budget
 
     def store(self, keys: Buffer, step: Step[Buffer]) -> None:
         self._recorder.graph.write_kv(self._memory, keys.array, keys.array, step.slots.array)
 
     def choose(self, queries: Buffer, weights: Buffer | None, step: Step[Buffer]) -> Buffer:
-        chosen = self._recorder.empty(queries.rows, self._budget, np.int32)
+        chosen = self._recorder.empty(queries.rows, self._width, np.int32)
         operands = self._memory, *_sequences(step), queries.array, _array(weights)
         self._recorder.graph.choose_rows(*operands, self._budget, chosen.array)
         return chosen
+
+
+def pool_groups(
+    recorder: Recorder, cache: KvCache, group: int, biases: Floats | None, x: Buffer, step: Step[Buffer]
+) -> Buffer:
+    recorder.graph.write_kv(cache.memory, x.array, x.array, step.slots.array)
+    out = recorder.empty(x.rows, x.cols if biases is None else biases.shape[1])
+    recorder.graph.pool_groups(cache.memory, *_sequences(step), group, biases, out.array)
+    return out

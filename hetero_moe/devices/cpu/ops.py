@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
+from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hetero_moe import _kernels
 from hetero_moe._kernels import Graph
-from hetero_moe.devices.cpu.attention import CpuAttention, CpuIndexer
+from hetero_moe.devices.cpu.attention import CpuAttention, CpuIndexer, pool_groups
 from hetero_moe.devices.cpu.recorder import Buffer, Recorder
 from hetero_moe.devices.cpu.tiles import Matrices
 from hetero_moe.devices.ops import (
+    SILU_GATED,
     Attended,
     Attention,
     DeltaHeads,
@@ -23,6 +27,7 @@ from hetero_moe.devices.ops import (
     ShardedNorm,
     StateCache,
     Step,
+    Swiglu,
 )
 from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Weight
@@ -48,9 +53,11 @@ class CpuOps(Ops[Buffer]):
 
         return project
 
-    def load_swiglu(self, gate: Weight, up: Weight, readers: Sequence[Weight] = ()) -> Callable[[Buffer], Buffer]:
-        project = self.load_projections([gate, up])
-        return lambda x: self._add_op(Graph.swiglu, (x.rows, gate.main.rows), *project(x))
+    def load_swiglu(
+        self, gate: Weight, up: Weight, readers: Sequence[Weight] = (), form: Swiglu = SILU_GATED
+    ) -> Callable[[Buffer], Buffer]:
+        project, native = self.load_projections([gate, up]), _kernels.Swiglu(*astuple(form))
+        return lambda x: self._add_op(Graph.swiglu, (x.rows, gate.main.rows), native, *project(x))
 
     def load_norm(self, weight: Weight, epsilon: float, readers: Sequence[Weight] = ()) -> Norm[Buffer]:
         return _Norm(self._recorder, weight, epsilon)
@@ -58,19 +65,28 @@ class CpuOps(Ops[Buffer]):
     def load_sharded_norm(self, weight: Weight, epsilon: float) -> ShardedNorm[Buffer]:
         return _ShardedNorm(self._recorder, weight, epsilon)
 
-    def load_rotary(self, frequencies: Floats, gain: float, positions: int) -> Callable[[Buffer], Buffer]:
+    def load_rotary(self, frequencies: Floats, gain: float, positions: int, lag: int = 0) -> Callable[[Buffer], Buffer]:
         width = 2 * len(frequencies)
-        return lambda at: self._add_op(Graph.rotary_angles, (at.rows, width), at, frequencies, gain)
+        return lambda at: self._add_op(Graph.rotary_angles, (at.rows, width), at, lag, frequencies, gain)
 
     def load_routing(self, rule: Routing, bias: Weight | None) -> Callable[[Buffer], tuple[Buffer, Buffer]]:
-        native = _kernels.RouteRule(
-            rule.sigmoid, rule.groups, rule.kept_groups, rule.group_votes, rule.normalize, rule.factor
-        )
+        native = _native_rule(rule)
         biases = bias.main.floats() if bias else None
 
         def route(logits: Buffer) -> tuple[Buffer, Buffer]:
             ids = self._recorder.empty(logits.rows, rule.k, np.int32)
             return ids, self._add_op(Graph.route, ids.array.shape, native, biases, logits, ids)
+
+        return route
+
+    def load_routing_by_token(
+        self, rule: Routing, table: NDArray[Any]
+    ) -> Callable[[Buffer, Buffer], tuple[Buffer, Buffer]]:
+        constants = _native_rule(rule), table.astype(np.int32)
+
+        def route(logits: Buffer, tokens: Buffer) -> tuple[Buffer, Buffer]:
+            ids = self._recorder.empty(logits.rows, rule.k, np.int32)
+            return ids, self._add_op(Graph.route_by_token, ids.array.shape, *constants, tokens, logits, ids)
 
         return route
 
@@ -84,8 +100,16 @@ class CpuOps(Ops[Buffer]):
 
         return merge
 
-    def load_indexer(self, cache: KvCache, heads: int, budget: int) -> Indexer[Buffer]:
-        return CpuIndexer(self._recorder, cache, budget)
+    def load_indexer(self, cache: KvCache, heads: int, budget: int, expands: bool = False) -> Indexer[Buffer]:
+        return CpuIndexer(self._recorder, cache, budget, expands)
+
+    def load_pooling(
+        self, cache: KvCache, group: int, biases: Floats | None
+    ) -> Callable[[Buffer, Step[Buffer]], Buffer]:
+        return partial(pool_groups, self._recorder, cache, group, biases)
+
+    def load_affine(self, factors: Floats, biases: Floats) -> Callable[[Buffer], Buffer]:
+        return lambda x: self._add_op(Graph.affine, x.array.shape, x, factors, biases)
 
     def load_causal_conv(self, cache: StateCache, taps: Floats) -> Callable[[Buffer, Step[Buffer]], Buffer]:
         def convolve(x: Buffer, step: Step[Buffer]) -> Buffer:
@@ -110,6 +134,26 @@ class CpuOps(Ops[Buffer]):
 
     def rotate(self, x: Buffer, angles: Buffer, head_dim: int, interleaved: bool = False) -> Buffer:
         return self._add_op(Graph.rotate, x.array.shape, x, angles, head_dim, interleaved)
+
+    def rotate_end(self, x: Buffer, angles: Buffer, head_dim: int, backwards: bool = False) -> Buffer:
+        return self._add_op(Graph.rotate_end, x.array.shape, x, angles, head_dim, backwards)
+
+    def mix_streams(self, x: Buffer, weights: Buffer | None, width: int) -> Buffer:
+        streams = weights.cols // (x.cols // width) if weights else 1
+        return self._add_op(Graph.mix_streams, (x.rows, streams * width), x, weights, width)
+
+    def sinkhorn(self, logits: Buffer, rounds: int, epsilon: float) -> Buffer:
+        return self._add_op(Graph.sinkhorn, logits.array.shape, logits, rounds, epsilon)
+
+    def match_streams(self, a: Buffer, b: Buffer, width: int) -> Buffer:
+        return self._add_op(Graph.match_streams, (a.rows, a.cols // width), a, b)
+
+    def scaled_sigmoid(self, x: Buffer, gain: float, offset: float = 0) -> Buffer:
+        return self._add_op(Graph.scaled_sigmoid, x.array.shape, x, gain, offset)
+
+    def reshape(self, x: Buffer, width: int) -> Buffer:
+        """A copy, since x's memory is reused once the model lets go of x."""
+        return x if x.cols == width else self.scale(Buffer(x.array.reshape(-1, width)), 1)
 
     def split(self, x: Buffer, widths: Sequence[int], heads: int = 1) -> list[Buffer]:
         parts, start = [self._recorder.empty(x.rows, heads * width) for width in widths], 0
@@ -143,6 +187,11 @@ class CpuOps(Ops[Buffer]):
 
     def zeros(self, rows_of: Buffer, width: int) -> Buffer:
         return Buffer(np.zeros((rows_of.rows, width), np.float32))
+
+
+def _native_rule(rule: Routing) -> _kernels.RouteRule:
+    groups = rule.groups, rule.kept_groups, rule.group_votes
+    return _kernels.RouteRule(_kernels.Scoring[rule.scoring], *groups, rule.normalize, rule.factor)
 
 
 def _by_head(x: Buffer, heads: int) -> Floats:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hetero_moe.devices.card.companions import widened
 from hetero_moe.devices.card.gathered import joined
+from hetero_moe.devices.card.pooling import slots_and_rows
 from hetero_moe.devices.card.runtime import empty
 from hetero_moe.devices.card.sequences import count_decoding
 from hetero_moe.devices.ops import MAX_DECODE_QUERIES, PAGE_SIZE, Attended, Attention, KvCache, Step
@@ -25,14 +26,15 @@ def _attend(
     chosen: tl.tensor, out: tl.tensor, logs: tl.tensor, table_width: tl.tensor, splits: tl.tensor, first_row: tl.tensor,
     scale: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, DIM: tl.constexpr,
     PADDED: tl.constexpr, EXTRA: tl.constexpr, EXTRA_PADDED: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
-    KEYS: tl.constexpr, WINDOW: tl.constexpr, CHOICES: tl.constexpr,
+    KEYS: tl.constexpr, WINDOW: tl.constexpr, CHOICES: tl.constexpr, POOL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes ROWS (token, head) pairs of one KV head of one sequence, over one split of its context.
 
     Queries and keys are DIM + EXTRA wide. Without `values`, a key's first DIM are its value, as in MLA. `out` is
     [tokens, heads, splits, DIM], and `logs` gets the logarithm of each split's weight. Their rows, and the
     queries', start at the step's `first_row`. So do those of `chosen`, which has CHOICES for each token. A token has
-    SPAN rows, of which GROUP are heads: with choices it is padded, so that a program has only one token's.
+    SPAN rows, of which GROUP are heads: with choices it is padded, so that a program has only one token's. A row of
+    the cache stands for POOL tokens, and a page has PAGE rows.
     """
     block, sequence = tl.program_id(0), tl.program_id(1)
     head, split = tl.program_id(2) // splits, tl.program_id(2) % splits
@@ -42,13 +44,14 @@ def _attend(
         row = block * ROWS + tl.arange(0, ROWS)
         dim = tl.arange(0, PADDED)[None, :]
         extra = tl.arange(0, EXTRA_PADDED)[None, :]
-        live, position = (row < tokens * SPAN) & (row % SPAN < GROUP), length - tokens + row // SPAN
+        live = (row < tokens * SPAN) & (row % SPAN < GROUP)
+        position = (length - tokens + row // SPAN + 1) // POOL - 1  # the last row that it can see
         at = ((start - first_row + row // SPAN).to(tl.int64) * KV_HEADS + head) * GROUP + row % SPAN
         query_at = queries + at[:, None] * (DIM + EXTRA)
         query = tl.load(query_at + dim, live[:, None] & (dim < DIM), 0)
         if EXTRA:
             query_rope = tl.load(query_at + DIM + extra, live[:, None] & (extra < EXTRA), 0)
-        end = tl.minimum(length, length - tokens + (block * ROWS + ROWS - 1) // SPAN + 1)
+        end = tl.minimum(length, length - tokens + (block * ROWS + ROWS - 1) // SPAN + 1) // POOL
         begin = 0
         if WINDOW:
             begin = tl.maximum(0, length - tokens + block * ROWS // SPAN + 1 - WINDOW) // KEYS * KEYS
@@ -56,7 +59,7 @@ def _attend(
             end = tl.minimum(end, CHOICES)
             own_choices = chosen + (start - first_row + block * ROWS // SPAN).to(tl.int64) * CHOICES
         # At least a page, so that a table of any width gives the same bits.
-        share = tl.maximum(PAGE, tl.cdiv(tl.cdiv(end - begin, KEYS), splits) * KEYS)
+        share = tl.maximum(PAGE * POOL, tl.cdiv(tl.cdiv(end - begin, KEYS), splits) * KEYS)
         # An online softmax: each row's largest score so far, the sum of its exponentials, and its weighted values.
         top = tl.full([ROWS], -1e30, tl.float32)
         weight = tl.zeros([ROWS], tl.float32)
@@ -67,6 +70,7 @@ def _attend(
             if CHOICES:
                 place = tl.load(own_choices + place, exists, -1)
                 exists = place >= 0
+            if CHOICES != 0 or POOL > 1:
                 page = tl.load(pages + sequence * table_width + place // PAGE, exists, 0)
             else:
                 page = tl.load(pages + sequence * table_width + first // PAGE)
@@ -139,6 +143,7 @@ def attention(
     dim: int,
     scale: float,
     window: int = 0,
+    pool: int = 1,
     chosen: Tensor | None = None,
 ) -> Attended[Tensor]:
     """From those sequences' [tokens, heads, width] to [tokens, heads, dim]."""
@@ -161,8 +166,8 @@ def attention(
     padded, extra_padded = (max(16, triton.next_power_of_2(each)) for each in (dim, width - dim))
     _attend[triton.cdiv(sequences.longest_query * span, tile_rows), count, kv_heads * splits](
         queries, keys, values, sequences.starts, sequences.lengths, sequences.pages, chosen, parts, logs, table_width,
-        splits, sequences.first_row, scale, kv_heads, group, span, dim, padded, width - dim, extra_padded, PAGE_SIZE,
-        tile_rows, tile_keys, window, 0 if chosen is None else chosen.shape[1], num_stages=2,
+        splits, sequences.first_row, scale, kv_heads, group, span, dim, padded, width - dim, extra_padded,
+        PAGE_SIZE // pool, tile_rows, tile_keys, window, 0 if chosen is None else chosen.shape[1], pool, num_stages=2,
     )  # fmt: skip
     if splits > 1:
         _merge_splits[tokens, triton.cdiv(heads, _MERGED_HEADS)](
@@ -179,9 +184,10 @@ def attend_step(
     launches = [(Sequences.decoding(step, decoding), slice(0, decoding))] if decoding else []
     if decoding < len(queries):
         launches.append((Sequences.prompts(step, decoding, len(step.lengths)), slice(decoding, None)))
-    operands = cache.memory[0], None if layout.is_latent else cache.memory[1], layout.value_dim, scale, layout.window
+    operands = cache.memory[0], None if layout.is_latent else cache.memory[1], layout.value_dim, scale
     pieces = [
-        attention(own, queries[rows], *operands, None if chosen is None else chosen[rows]) for own, rows in launches
+        attention(own, queries[rows], *operands, layout.window, layout.group, None if chosen is None else chosen[rows])
+        for own, rows in launches
     ]
     return joined(pieces)
 
@@ -195,8 +201,9 @@ class PagedAttention(Attention[Tensor]):
         self._cache, self._heads, self._scale = cache, heads, scale
 
     def store(self, keys: Tensor, values: Tensor, step: Step[Tensor]) -> None:
+        slots, keys = slots_and_rows(self._cache.layout.group, step, keys)
         for tensor, rows in zip(self._cache.memory, (keys, values), strict=False):  # a latent cache has only keys
-            store(tensor, step.slots, rows)
+            store(tensor, slots, rows)
 
     def attend(self, queries: Tensor, step: Step[Tensor], chosen: Tensor | None = None) -> Tensor:
         return self.attend_in_part(queries, step, chosen).values

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from hetero_moe.devices.card.ops import CardOps
-from hetero_moe.devices.cuda import rowwise
+from hetero_moe.devices.cuda import rowwise, streams
 from hetero_moe.devices.cuda.attention import PagedAttention, store
 from hetero_moe.devices.cuda.indexer import FusedIndexer
 from hetero_moe.devices.cuda.latent import LatentAttention
@@ -40,8 +40,8 @@ class CudaOps(CardOps):
     def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attention[Tensor]:
         return PagedAttention(cache, heads, scale)
 
-    def load_indexer(self, cache: KvCache, heads: int, budget: int) -> Indexer[Tensor]:
-        return FusedIndexer(store, cache, heads, budget)
+    def load_indexer(self, cache: KvCache, heads: int, budget: int, expands: bool = False) -> Indexer[Tensor]:
+        return FusedIndexer(store, cache, heads, budget, expands)
 
     def load_causal_conv(self, cache: StateCache, taps: Floats) -> Callable[[Tensor, Step[Tensor]], Tensor]:
         return FusedCausalConv(self._step_parts, cache, taps)
@@ -53,3 +53,6 @@ class CudaOps(CardOps):
 
     def rotate(self, x: Tensor, angles: Tensor, head_dim: int, interleaved: bool = False) -> Tensor:
         return rowwise.rotate(x.view(len(x), -1, head_dim), angles, interleaved).flatten(1)
+
+    def sinkhorn(self, logits: Tensor, rounds: int, epsilon: float) -> Tensor:
+        return streams.sinkhorn(logits, rounds, epsilon)

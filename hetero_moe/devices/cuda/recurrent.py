@@ -1,7 +1,6 @@
 """Decode's convolution and delta rule, each one kernel. They follow kernels/ops/recurrent.cpp, and keep their states
 and logs as card/recurrent.py does, whose chunked form serves prefill."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from hetero_moe.devices.card.recurrent import CausalConv, DeltaRule
 from hetero_moe.devices.card.runtime import empty
 from hetero_moe.devices.card.states import FIRST_LOG_ROW, FIRST_SLOT, Entries
+from hetero_moe.devices.cuda.rowwise import softplus
 from hetero_moe.devices.ops import MAX_DRAFTS, Segment
 
 _CHANNELS = 512  # that one program of the convolution takes
@@ -64,9 +64,9 @@ def _to_unit_length(at: tl.tensor, inside: tl.tensor) -> tl.tensor:
 @triton.jit
 def _delta_rule(
     qkv: tl.tensor, b: tl.tensor, a: tl.tensor, rates: tl.tensor, biases: tl.tensor, table: tl.tensor, slots: tl.tensor,
-    logs: tl.tensor, out: tl.tensor, gate_stride: tl.tensor, query_scale: tl.tensor, KEY_HEADS: tl.constexpr,
-    HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, TILED: tl.constexpr, PADDED_KEY: tl.constexpr,
-    PADDED_VALUE: tl.constexpr,
+    logs: tl.tensor, out: tl.tensor, b_stride: tl.tensor, a_stride: tl.tensor, query_scale: tl.tensor,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, TILED: tl.constexpr,
+    DECAYS: tl.constexpr, LOWER_BOUND: tl.constexpr, PADDED_KEY: tl.constexpr, PADDED_VALUE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one value head of one sequence, and holds its state in registers."""
     first_row, tokens, drafts, source, target, log_start, replays = _segment(table)
@@ -76,10 +76,12 @@ def _delta_rule(
         k, v = tl.arange(0, PADDED_KEY), tl.arange(0, PADDED_VALUE)
         places, inside = k[:, None] * VALUE + v[None, :], (k[:, None] < KEY) & (v[None, :] < VALUE)
         state = tl.load(slots + (source * HEADS + head) * KEY * VALUE + places, inside, 0)
+        own_decays = k % DECAYS  # of the state's rows
         for draft in range(replays):
-            logged = logs + ((log_start + draft) * HEADS + head) * (KEY + VALUE + 1)
+            logged = logs + ((log_start + draft) * HEADS + head) * (KEY + VALUE + DECAYS)
             old_key, old_update = tl.load(logged + k, k < KEY, 0), tl.load(logged + KEY + v, v < VALUE, 0)
-            state = state * tl.exp(tl.load(logged + KEY + VALUE)) + old_key[:, None] * old_update[None, :]
+            state *= tl.exp(tl.load(logged + KEY + VALUE + own_decays))[:, None]
+            state += old_key[:, None] * old_update[None, :]
         tl.debug_barrier()  # all threads have read the log, which is now overwritten
         for depth in range(drafts + 1):
             row = first_row + depth
@@ -87,27 +89,22 @@ def _delta_rule(
             query = _to_unit_length(inputs + key_head * KEY + k, k < KEY) * query_scale
             key = _to_unit_length(inputs + (KEY_HEADS + key_head) * KEY + k, k < KEY)
             value = tl.load(inputs + 2 * KEY_HEADS * KEY + head * VALUE + v, v < VALUE, 0).to(tl.float32)
-            beta = tl.sigmoid(tl.load(b + row * gate_stride + head).to(tl.float32))
-            rate_input = tl.load(a + row * gate_stride + head).to(tl.float32) + tl.load(biases + head)
-            softplus = tl.maximum(rate_input, 0) + _log1p(tl.exp(-tl.abs(rate_input)))
-            log_decay = tl.maximum(tl.load(rates + head) * softplus, -30, tl.PropagateNan.ALL)
-            state *= tl.exp(log_decay)
+            beta = tl.sigmoid(tl.load(b + row * b_stride + head).to(tl.float32))
+            at, rate = head * DECAYS + own_decays, tl.load(rates + head)
+            x = tl.load(a + row * a_stride + at).to(tl.float32) + tl.load(biases + at)
+            log_decay = LOWER_BOUND * tl.sigmoid(-rate * x) if LOWER_BOUND != 0 else rate * softplus(x)
+            log_decay = tl.maximum(log_decay, -30, tl.PropagateNan.ALL)
+            state *= tl.exp(log_decay)[:, None]
             update = beta * (value - tl.sum(state * key[:, None], 0))
             state += key[:, None] * update[None, :]
             tl.store(out + (row * HEADS + head) * VALUE + v, tl.sum(state * query[:, None], 0), v < VALUE)
             if depth == 0:
                 tl.store(slots + (target * HEADS + head) * KEY * VALUE + places, state, inside)
             else:
-                entry = logs + ((log_start + depth - 1) * HEADS + head) * (KEY + VALUE + 1)
+                entry = logs + ((log_start + depth - 1) * HEADS + head) * (KEY + VALUE + DECAYS)
                 tl.store(entry + k, key, k < KEY)
                 tl.store(entry + KEY + v, update, v < VALUE)
-                tl.store(entry + KEY + VALUE, log_decay)
-
-
-@triton.jit
-def _log1p(x: tl.tensor) -> tl.tensor:
-    """For x from 0 to 1. Slow decays come from a small x, which 1 + x would round away."""
-    return tl.where(x < 1e-2, x * (1 - x * (0.5 - x / 3)), tl.log(1 + x))
+                tl.store(entry + KEY + VALUE + k, log_decay, k < DECAYS)
 
 
 class FusedCausalConv(CausalConv):
@@ -123,13 +120,19 @@ class FusedCausalConv(CausalConv):
 class FusedDeltaRule(DeltaRule):
     def _decode(self, qkv: Tensor, b: Tensor, a: Tensor, entries: Entries) -> Tensor:
         heads, cache = self._heads, self._cache
-        if b.stride() != a.stride():  # they are usually parts of one matmul's result
-            b, a = torch.cat([b, a], 1).chunk(2, 1)
         out = empty(len(qkv), heads.value_heads * heads.value_dim, dtype=qkv.dtype)
         operands = qkv.contiguous(), b, a, self._rates, self._biases, entries.table, cache.slots, cache.logs, out
         sizes = heads.key_heads, heads.value_heads, heads.key_dim, heads.value_dim, heads.is_tiled
         padded = triton.next_power_of_2(heads.key_dim), triton.next_power_of_2(heads.value_dim)
         _delta_rule[len(qkv), heads.value_heads](
-            *operands, b.stride(0), heads.key_dim**-0.5, *sizes, *padded, num_warps=8
+            *operands,
+            b.stride(0),
+            a.stride(0),
+            heads.key_dim**-0.5,
+            *sizes,
+            heads.decays,
+            heads.lower_bound,
+            *padded,
+            num_warps=8,
         )
         return out

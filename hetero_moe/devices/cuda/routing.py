@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hetero_moe.devices.card.routing import Router
 from hetero_moe.devices.card.runtime import empty
-from hetero_moe.devices.cuda.rowwise import by_rows
+from hetero_moe.devices.cuda.rowwise import by_rows, softplus
 
 
 @triton.jit
@@ -20,7 +20,7 @@ def _first_best(values: tl.tensor, numbers: tl.tensor, AXIS: tl.constexpr) -> tl
 @triton.jit(do_not_specialize=["rows"])
 def _route(
     logits: tl.tensor, bias: tl.tensor, ids: tl.tensor, weights: tl.tensor, factor: tl.tensor, rows: tl.tensor,
-    ROWS: tl.constexpr, K: tl.constexpr, K_PADDED: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
+    ROWS: tl.constexpr, K: tl.constexpr, K_PADDED: tl.constexpr, SCORING: tl.constexpr, NORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, GROUPS_PADDED: tl.constexpr, SIZE: tl.constexpr, SIZE_PADDED: tl.constexpr,
     KEPT: tl.constexpr, VOTES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -30,8 +30,10 @@ def _route(
     expert = place // SIZE_PADDED * SIZE + place % SIZE_PADDED
     is_real = (place // SIZE_PADDED < GROUPS) & (place % SIZE_PADDED < SIZE)
     scores = tl.load(logits + token * GROUPS * SIZE + expert, is_real & (token < rows), -1e30).to(tl.float32)
-    if SIGMOID:
+    if SCORING == "sigmoid":
         scores = 1 / (1 + tl.exp(tl.minimum(-scores, 80.0, tl.PropagateNan.ALL)))
+    elif SCORING == "sqrtsoftplus":
+        scores = tl.sqrt(softplus(scores))
     else:
         scores = tl.exp(scores - tl.max(scores, 1)[:, None])
         scores /= tl.sum(scores, 1)[:, None]
@@ -72,7 +74,7 @@ class FusedRouter(Router):
         grid, (*_, rows) = by_rows(tokens, padded(rule.groups) * padded(size))
         _route[grid](
             logits.contiguous(), self._bias, ids, weights, float(rule.factor), tokens, rows, rule.k, padded(rule.k),
-            rule.sigmoid, rule.normalize, rule.groups, padded(rule.groups), size, padded(size), rule.kept_groups,
+            rule.scoring, rule.normalize, rule.groups, padded(rule.groups), size, padded(size), rule.kept_groups,
             rule.group_votes,
         )  # fmt: skip
         return ids, weights

@@ -29,6 +29,13 @@ def level_size(largest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """Slow decays come from a small exponential, which adding 1 would round away."""
+    small = tl.exp(-tl.abs(x))
+    return tl.maximum(x, 0) + tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+
+
+@triton.jit
 def to_levels(x: tl.tensor, size: tl.tensor, offset: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(tl.floor(x / size + offset + 0.5), -128.0), 127.0).to(tl.int8)
 

@@ -100,6 +100,21 @@ class Block(Keys, ABC, frozen=True):
         return False
 
     @property
+    def serves_later_layers(self) -> bool:
+        """Whether it leaves that there."""
+        return False
+
+    @property
+    def reads_tokens(self) -> bool:
+        """Whether a feed-forward block reads the step's tokens, and so must be given all of its rows."""
+        return False
+
+    @property
+    def lookback(self) -> int:
+        """How many earlier tokens it needs in the step's `ngrams`."""
+        return 0
+
+    @property
     def is_clamped(self) -> bool:
         """Whether its output stops growing with its input."""
         return False
@@ -135,4 +150,4 @@ def attention_cost(layout: KvLayout, heads: int, tokens: int, sequences: int, co
     """Each sequence reads its cache once. Each head of each token takes two float32 products with every position."""
     context = min(context, layout.window or context)
     read_bytes = sequences * context * layout.token_bytes()
-    return Cost(read_bytes, 4 * tokens * context * heads * (layout.key_dim + layout.value_dim))
+    return Cost(read_bytes, 4 * tokens * context / layout.group * heads * (layout.key_dim + layout.value_dim))

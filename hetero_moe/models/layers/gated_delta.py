@@ -5,37 +5,87 @@ is corrected so that the token's key gives more nearly the token's value: that i
 queries, keys and values pass through a short causal convolution. After it, each head is normed and gated.
 """
 
-from collections.abc import Iterator, Mapping
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
-from hetero_moe.devices.ops import DeltaHeads, StateLayout, T
+from hetero_moe.devices.ops import DeltaHeads, StateLayout, Step, T
 from hetero_moe.errors import InputError
-from hetero_moe.models.keys import Count, Factor, Keys
+from hetero_moe.models.keys import Count, Factor
 from hetero_moe.models.layers.block import Block, BlockForward, Caches, Cost
-from hetero_moe.models.layers.gqa import GroupedQueryAttention
 from hetero_moe.models.loader import Batch, Loader
 from hetero_moe.weights.params import Cut, Fused, Param, Role
-from hetero_moe.weights.tensor import Tensor, elementwise
+from hetero_moe.weights.tensor import Floats, Tensor, elementwise
 
 _PREFIX = "linear_attn."
 
 
-class GatedDeltaNet(Block, frozen=True):
-    title: ClassVar[str] = "gated DeltaNet"
+class DeltaRuleBlock(Block, frozen=True):
+    """What lies between such a block's projections."""
+
     rule_class: ClassVar[str] = "Attention"
+
+    linear_conv_kernel_dim: int = Field(ge=2, le=8)
+    rms_norm_eps: Factor = 1e-6
+
+    @property
+    @abstractmethod
+    def heads(self) -> DeltaHeads: ...
+
+    def states(self) -> list[StateLayout]:
+        channels = self.heads.channels
+        return [StateLayout((self.linear_conv_kernel_dim - 1) * channels, channels), self.heads.layout]
+
+    def cost(self, tokens: int, sequences: int, context: float) -> Cost:
+        """Each sequence reads and writes its states. A token takes four float32 operations for each value of the
+        matrices, and one for each tap."""
+        state_bytes = 4 * sum(layout.values for layout in self.states())
+        operations = 4 * self.heads.layout.values + self.linear_conv_kernel_dim * self.heads.channels
+        return Cost(2 * sequences * state_bytes, 4 * tokens * operations)
+
+    @property
+    def working_values(self) -> int:
+        return 3 * self.heads.channels + 3 * self.heads.value_heads * (self.heads.value_dim + self.heads.decays)
+
+    def _build_recurrence(
+        self, load: Loader[T], caches: Caches, taps: Floats, has_sigmoid_gate: bool
+    ) -> Callable[[T, T, T, T, Step[T]], T]:
+        """From qkv, b, a and the gate to the gated heads. `taps` is [channels, width]."""
+        ops, (recent_inputs, matrices) = load.ops, caches.states
+        convolve = ops.load_causal_conv(recent_inputs, np.ascontiguousarray(taps.T))
+        delta_rule = ops.load_delta_rule(
+            matrices, self.heads, load["ssm_a"].main.floats(), load["ssm_dt"].main.floats()
+        )
+        norm, silu_gated_norm = (
+            load.norm("ssm_norm", self.rms_norm_eps),
+            ops.load_gated_norm(load["ssm_norm"], self.rms_norm_eps),
+        )
+
+        def recur(qkv: T, b: T, a: T, gate: T, step: Step[T]) -> T:
+            outputs = delta_rule(convolve(qkv, step), b, a, step)
+            return ops.sigmoid_gate(norm(outputs), gate) if has_sigmoid_gate else silu_gated_norm(outputs, gate)
+
+        return recur
+
+    def describe(self) -> str:
+        heads = self.heads
+        return f"{heads.value_heads} states of {heads.key_dim} x {heads.value_dim}, on {heads.key_heads} key heads"
+
+
+class GatedDeltaNet(DeltaRuleBlock, frozen=True):
+    title: ClassVar[str] = "gated DeltaNet"
 
     linear_num_key_heads: Count
     linear_num_value_heads: Count
     linear_key_head_dim: int = Field(gt=0, le=256, multiple_of=16)
     linear_value_head_dim: int = Field(gt=0, le=256, multiple_of=32)
-    linear_conv_kernel_dim: int = Field(ge=2, le=8)
-    output_gate_type: Literal["silu", "swish"] = "silu"  # two names for one function
-    rms_norm_eps: Factor = 1e-6
+    output_gate_type: Literal["silu", "swish", "sigmoid"] = "silu"  # the first two are one function
     # These are facts about a family or a format, and no config has them.
+    may_have_sigmoid_gate: bool = False
     groups_inputs_by_key_head: bool = False  # as Qwen3-Next's in_proj_qkvz and in_proj_ba do
     # llama.cpp's converter reorders Qwen3.5's value heads, and the output projection's columns with them. A quantized
     # block spans two heads' columns, so that cannot be undone, and the op takes the heads as they come.
@@ -45,6 +95,8 @@ class GatedDeltaNet(Block, frozen=True):
     def _consistent(self) -> Self:
         if self.linear_num_value_heads % self.linear_num_key_heads:
             raise ValueError("linear_num_value_heads is not a multiple of linear_num_key_heads")
+        if self.output_gate_type == "sigmoid" and not self.may_have_sigmoid_gate:
+            raise ValueError("output_gate_type is sigmoid, which does not apply to this family")
         return self
 
     @property
@@ -74,10 +126,8 @@ class GatedDeltaNet(Block, frozen=True):
         alpha = by_value_head("ssm_alpha", Role.FLOAT_LINEAR, "in_proj_a")
         yield from self._with_fused_forms(qkv, gate, beta, alpha)
         taps = (heads.channels, self.linear_conv_kernel_dim)
-        yield Param(
-            "ssm_conv1d", Role.VECTOR, taps, Cut.ROWS, _PREFIX + "conv1d", sections=qkv_sections, from_hf=_as_matrix
-        )
-        yield by_value_head("ssm_a", Role.VECTOR, "A_log", from_hf=_rates_from_logs, is_negative=True)
+        yield Param("ssm_conv1d", Role.VECTOR, taps, Cut.ROWS, _PREFIX + "conv1d", sections=qkv_sections)
+        yield by_value_head("ssm_a", Role.VECTOR, "A_log", from_hf=rates_from_logs, is_negative=True)
         yield by_value_head("ssm_dt", Role.VECTOR, "dt_bias", gguf_alias="ssm_dt.bias")
         yield Param("ssm_norm", Role.NORM, (heads.value_dim,), Cut.REPLICATED, _PREFIX + "norm")
         shape, sections = (self.hidden_size, values), self._sections(heads.value_dim)
@@ -109,21 +159,6 @@ class GatedDeltaNet(Block, frozen=True):
                 hf, gguf = Fused(_PREFIX + hf_name, rows, total), Fused(gguf_name, rows, total)
                 yield replace(param, hf_name=hf.name, hf_fused=hf, gguf_fused=(gguf,))
 
-    def states(self) -> list[StateLayout]:
-        channels = self.heads.channels
-        return [StateLayout((self.linear_conv_kernel_dim - 1) * channels, channels), self.heads.layout]
-
-    def cost(self, tokens: int, sequences: int, context: float) -> Cost:
-        """Each sequence reads and writes its states. A token takes four float32 operations for each value of the
-        matrices, and one for each tap."""
-        state_bytes = 4 * sum(layout.values for layout in self.states())
-        operations = 4 * self.heads.layout.values + self.linear_conv_kernel_dim * self.heads.channels
-        return Cost(2 * sequences * state_bytes, 4 * tokens * operations)
-
-    @property
-    def working_values(self) -> int:
-        return 3 * self.heads.channels + 3 * self.linear_num_value_heads * self.linear_value_head_dim
-
     def shard(self, ranks: int) -> Self:
         key_heads, value_heads = self.linear_num_key_heads, self.linear_num_value_heads
         if key_heads % ranks:
@@ -136,25 +171,17 @@ class GatedDeltaNet(Block, frozen=True):
         return "attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha"
 
     def build(self, load: Loader[T], caches: Caches) -> BlockForward[T]:
-        ops, (recent_inputs, matrices) = load.ops, caches.states
         project = load.projections(*self.input_readers)
-        convolve = ops.load_causal_conv(recent_inputs, np.ascontiguousarray(load["ssm_conv1d"].main.floats().T))
-        delta_rule = ops.load_delta_rule(
-            matrices, self.heads, load["ssm_a"].main.floats(), load["ssm_dt"].main.floats()
+        recur = self._build_recurrence(
+            load, caches, load["ssm_conv1d"].main.floats(), self.output_gate_type == "sigmoid"
         )
-        gated_norm = ops.load_gated_norm(load["ssm_norm"], self.rms_norm_eps)
         project_output = load.linear("ssm_out")
 
         def forward(x: T, residual: T, batch: Batch[T]) -> T:
             qkv, gate, b, a = project(x)
-            outputs = delta_rule(convolve(qkv, batch.step), b, a, batch.step)
-            return project_output(gated_norm(outputs, gate))
+            return project_output(recur(qkv, b, a, gate, batch.step))
 
         return forward
-
-    def describe(self) -> str:
-        heads = self.heads
-        return f"{heads.value_heads} states of {heads.key_dim} x {heads.value_dim}, on {heads.key_heads} key heads"
 
 
 def _grouped(groups: int, widths: list[int]) -> list[tuple[range, ...]]:
@@ -166,38 +193,5 @@ def _grouped(groups: int, widths: list[int]) -> list[tuple[range, ...]]:
     ]
 
 
-def _as_matrix(taps: Tensor) -> Tensor:
-    """torch's convolution has an axis of size 1 in the middle."""
-    return replace(taps, shape=(taps.rows, taps.cols))
-
-
-def _rates_from_logs(logs: Tensor) -> Tensor:
+def rates_from_logs(logs: Tensor) -> Tensor:
     return elementwise(logs, lambda values: -np.exp(values))
-
-
-class _LayerTypes(Keys, frozen=True):
-    """The keys that say which layers have full attention. An MTP layer always has."""
-
-    num_hidden_layers: Count
-    layer_types: tuple[Literal["linear_attention", "full_attention"], ...] = ()
-    full_attention_interval: Count = 4
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if len(self.layer_types) not in (0, self.num_hidden_layers):
-            raise ValueError("layer_types does not have num_hidden_layers entries")
-        if all(map(self.is_linear, range(self.num_hidden_layers))):
-            raise ValueError("layer_types, full_attention_interval and num_hidden_layers give no layer full attention")
-        return self
-
-    def is_linear(self, layer: int) -> bool:
-        if layer >= self.num_hidden_layers:
-            return False
-        if self.layer_types:
-            return self.layer_types[layer] == "linear_attention"
-        return (layer + 1) % self.full_attention_interval > 0
-
-
-def read_delta_or_attention(config: Mapping[str, Any], layer: int) -> Block:
-    kind = GatedDeltaNet if _LayerTypes.model_validate(config).is_linear(layer) else GroupedQueryAttention
-    return kind.read(config, layer)

@@ -150,13 +150,17 @@ class GroupedQueryAttention(Block, frozen=True):
     def input_readers(self) -> tuple[str, ...]:
         return "attn_q", "attn_k", "attn_v"
 
+    def _build_chooser(self, load: Loader[T], caches: Caches) -> Callable[[T, Batch[T]], T | None]:
+        """From the block's input to the positions that each token attends to, if not all."""
+        return lambda x, batch: None
+
     def build(self, load: Loader[T], caches: Caches) -> BlockForward[T]:
         ops, head_dim = load.ops, self.head_dim
-        project = load.projections(*self.input_readers)
+        project = load.projections(*self.input_readers[:3])
         normalize = self._build_qk_norm(load)
         angles_of = load.angles(self.rotary)
         scale = self.attention_multiplier or 1 / math.sqrt(head_dim)
-        cache = caches.paged[0]
+        cache, choose = caches.paged[0], self._build_chooser(load, caches)
         attention = ops.load_attention(cache, self.num_attention_heads, scale)
         merge = ops.load_attention_merge(load["attn_sinks"].main.floats()) if self.has_sinks else None
         project_output = load.linear("attn_output")
@@ -169,10 +173,12 @@ class GroupedQueryAttention(Block, frozen=True):
             queries, keys = normalize(queries, keys)
             angles, step = angles_of(batch), cache.layout.step_for(batch.step)
             attention.store(ops.rotate(keys, angles, head_dim), values, step)
+            chosen = choose(x, batch)
             if batch.only_fills_caches:
                 return x
             queries = ops.rotate(queries, angles, head_dim)
-            attended = merge([attention.attend_in_part(queries, step)]) if merge else attention.attend(queries, step)
+            operands = queries, step, chosen
+            attended = merge([attention.attend_in_part(*operands)]) if merge else attention.attend(*operands)
             return project_output(attended if gate is None else ops.sigmoid_gate(attended, gate))
 
         return forward

@@ -16,15 +16,13 @@ import numpy as np
 from pydantic import model_validator
 
 from hetero_moe.devices.ops import MAX_HEAD_DIM, KvCache, KvLayout, LatentCore, LatentWeights, Ops, Step, T
-from hetero_moe.models.keys import Count, Size, Width, WidthOrZero
+from hetero_moe.models.keys import Count, Factor, Size, Width, WidthOrZero
 from hetero_moe.models.layers.block import Block, BlockForward, Caches, Cost, attention_cost, heads_of_rank
 from hetero_moe.models.loader import Batch, Loader
 from hetero_moe.models.rope import RopeParameters, Rotary
 from hetero_moe.weights.params import Cut, Param, Role
 from hetero_moe.weights.tensor import FLOAT_TYPES, Bytes, Tensor, from_array, row_range, stacked
 from hetero_moe.weights.weight import Weight
-
-_LATENT_EPSILON = 1e-6  # DeepSeek's code gives the two inner norms its default, whatever the config says
 
 
 class LatentAttention(Block, frozen=True):
@@ -35,18 +33,24 @@ class LatentAttention(Block, frozen=True):
     kv_lora_rank: Width  # the latent's width
     q_lora_rank: WidthOrZero = 0  # if set, the queries come through a latent of their own
     qk_nope_head_dim: Width
-    qk_rope_head_dim: Width
+    qk_rope_head_dim: WidthOrZero
     v_head_dim: Width
     max_position_embeddings: Size
     rope_parameters: RopeParameters
     rope_interleave: bool = False
     attention_bias: bool = False
+    # These are facts about a family, and no config has them.
+    inner_norm_eps: Factor = 1e-6  # DeepSeek's code gives the two inner norms its default, whatever the config says
+    has_no_rope: bool = False  # other layers tell positions apart. A RoPE part, if there is one, is not rotated.
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self._cached_width > MAX_HEAD_DIM:
             raise ValueError(f"kv_lora_rank and qk_rope_head_dim may add up to {MAX_HEAD_DIM} at most")
-        self.rotary.check()
+        if not (self.qk_rope_head_dim or self.has_no_rope):
+            raise ValueError("qk_rope_head_dim is 0")
+        if self.rotary:
+            self.rotary.check()
         return self
 
     @property
@@ -102,8 +106,9 @@ class LatentAttention(Block, frozen=True):
         return self.num_attention_heads * (self._query_dim + 2 * self._cached_width)
 
     @property
-    def rotary(self) -> Rotary:
-        return Rotary(self.rope_parameters, self.qk_rope_head_dim)
+    def rotary(self) -> Rotary | None:
+        dim = self.qk_rope_head_dim
+        return Rotary(self.rope_parameters, dim, is_still=self.has_no_rope) if dim else None
 
     @property
     def max_model_len(self) -> int:
@@ -129,22 +134,24 @@ class LatentAttention(Block, frozen=True):
     def build(self, load: Loader[T], caches: Caches) -> BlockForward[T]:
         project = load.projections(*self.input_readers[:2])
         query_norm = (
-            load.norm("attn_q_a_norm", _LATENT_EPSILON, ["attn_q_b", "indexer.attn_q_b"]) if self.q_lora_rank else None
+            load.norm("attn_q_a_norm", self.inner_norm_eps, ["attn_q_b", "indexer.attn_q_b"])
+            if self.q_lora_rank
+            else None
         )
         query_up = load.linear("attn_q_b") if self.q_lora_rank else None
-        angles_of = load.angles(self.rotary)
+        angles_of = load.angles(self.rotary) if self.rotary else None
         key_up, value_up = (
             (load["attn_k_b"], load["attn_v_b"]) if "attn_k_b" in load else self._split(load["attn_kv_b"])
         )
-        weights = LatentWeights(load["attn_kv_a_norm"], _LATENT_EPSILON, key_up, value_up, self.rope_interleave)
+        weights = LatentWeights(load["attn_kv_a_norm"], self.inner_norm_eps, key_up, value_up, self.rope_interleave)
         cache, choose = caches.paged[0], self._build_chooser(load, caches)
-        fused = load.ops.load_fused_latent_attention(cache, weights, self.scale)
+        fused = load.ops.load_fused_latent_attention(cache, weights, self.scale) if angles_of else None
         core = fused or _Absorbed(self, load.ops, cache, weights)
         project_output = load.linear("attn_output")
 
         def forward(x: T, residual: T, batch: Batch[T]) -> T:
             queries, compressed = project(x)
-            angles = angles_of(batch)
+            angles = angles_of(batch) if angles_of else x  # which is then not read
             core.store(compressed, angles, batch.step)
             queries = query_norm(queries) if query_norm else queries
             chosen = choose(x, queries, batch)
@@ -159,11 +166,8 @@ class LatentAttention(Block, frozen=True):
         heads, latent, nope_dim = self.num_attention_heads, self.kv_lora_rank, self.qk_nope_head_dim
         stored, head_rows = both.main, nope_dim + self.v_head_dim
 
-        def read_halves(start: int, stop: int) -> Bytes:
-            return both.dequantized(start, stop).astype(np.float16).view(np.uint8)
-
         # Blocks and int8 scales run along rows, so a quantized matrix can be transposed only as floats.
-        floats = stored if stored.type in FLOAT_TYPES else Tensor("F16", stored.shape, stored.origin, read_halves)
+        floats = stored if stored.type in FLOAT_TYPES else both.as_halves()
 
         def transposed_keys(head: int) -> Tensor:
             def read(start: int, stop: int) -> Bytes:
@@ -195,6 +199,10 @@ class _Absorbed(LatentCore[T]):
 
     def store(self, compressed: T, angles: T, step: Step[T]) -> None:
         block, ops = self._block, self._ops
+        if not block.rotary:
+            latent = self._latent_norm(compressed)
+            self._attention.store(latent, latent, step)
+            return
         latent, key_rope = ops.split(compressed, [block.kv_lora_rank, block.qk_rope_head_dim])
         key_rope = ops.rotate(key_rope, angles, block.qk_rope_head_dim, block.rope_interleave)
         keys = ops.concat([self._latent_norm(latent), key_rope])  # [tokens, latent + RoPE part]
@@ -202,6 +210,8 @@ class _Absorbed(LatentCore[T]):
 
     def attend(self, queries: T, angles: T, step: Step[T], chosen: T | None) -> T:
         block, ops, heads = self._block, self._ops, self._block.num_attention_heads
+        if not block.rotary:
+            return self._value_up(self._attention.attend(self._key_up(queries), step, chosen))
         query_nope, query_rope = ops.split(queries, [block.qk_nope_head_dim, block.qk_rope_head_dim], heads)
         query_rope = ops.rotate(query_rope, angles, block.qk_rope_head_dim, block.rope_interleave)
         queries = ops.concat([self._key_up(query_nope), query_rope], heads)  # [tokens, heads x (latent + RoPE part)]

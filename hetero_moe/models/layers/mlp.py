@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import ClassVar, Self
 
-from hetero_moe.devices.ops import T
-from hetero_moe.models.keys import Width
+from hetero_moe.devices.ops import Swiglu, T
+from hetero_moe.models.keys import Factor, Width
 from hetero_moe.models.layers.block import Block, BlockForward, Caches
 from hetero_moe.models.loader import Loader
 from hetero_moe.weights.params import Cut, Param, Role
@@ -16,6 +16,7 @@ class Mlp(Block, frozen=True):
 
     intermediate_size: Width
     mlp_bias: bool = False
+    swiglu_limit: Factor | None = None
     # A shared expert has other names.
     name_suffix: str = ""
     hf_module: str = "mlp"
@@ -43,7 +44,7 @@ class Mlp(Block, frozen=True):
 
     def build(self, load: Loader[T], caches: Caches) -> BlockForward[T]:
         gate, up, down = (load[param.name] for param in self.params())
-        swiglu = load.ops.load_swiglu(gate, up, readers=[down])
+        swiglu = load.ops.load_swiglu(gate, up, readers=[down], form=Swiglu(self.swiglu_limit or float("inf")))
         project_down = load.ops.load_linear(down)
         return lambda x, residual, batch: project_down(swiglu(x))
 

@@ -4,9 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import model_validator
 
-from hetero_moe.devices.ops import Routing, Swiglu, T
+from hetero_moe.devices.ops import Routing, Scoring, Swiglu, T
+from hetero_moe.errors import InputError
 from hetero_moe.models.keys import Count, CountOrZero, Factor, Keys, WidthOrZero
 from hetero_moe.models.layers.block import Block, BlockForward, Caches, RoutedParams
 from hetero_moe.models.layers.mlp import Mlp
@@ -36,7 +39,7 @@ class Moe(Block, frozen=True):
     num_experts_per_tok: Count
     moe_intermediate_size: WidthOrZero = 0
     intermediate_size: WidthOrZero = 0  # an expert's width, in families without the key above
-    scoring_func: Literal["softmax", "sigmoid"] = "softmax"
+    scoring_func: Scoring = "softmax"
     topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"  # the last has a correction bias
     n_group: Count = 1
     topk_group: Count = 1
@@ -48,11 +51,17 @@ class Moe(Block, frozen=True):
     rms_norm_eps: Factor = 1e-6
     swiglu_limit: Factor | None = None
     swiglu_alpha: Factor = 1
+    hash_vocabulary: int = 0  # if set, each of so many tokens has its experts in a table
     # These are facts about a family, and no config has them.
     gated_shared_expert: bool = False
     moe_names: MoeNames = MoeNames()
     has_expert_biases: bool = False  # the router has one too
     swiglu_up_offset: float = 0
+
+    @classmethod
+    def read(cls, config: Mapping[str, Any], layer: int) -> Self:
+        vocabulary = config["vocab_size"] if layer in config.get("hash_layers", ()) else 0
+        return cls.model_validate({**config, "hash_vocabulary": vocabulary})
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -81,7 +90,7 @@ class Moe(Block, frozen=True):
         has_groups = self.topk_method != "greedy"
         return Routing(
             k=self.num_experts_per_tok,
-            sigmoid=self.scoring_func == "sigmoid",
+            scoring=self.scoring_func,
             groups=self.n_group if has_groups else 1,
             kept_groups=self.topk_group if has_groups else 1,
             group_votes=2 if self.topk_method == "noaux_tc" else 1,
@@ -97,6 +106,7 @@ class Moe(Block, frozen=True):
             hidden_size=self.hidden_size,
             intermediate_size=width,
             mlp_bias=self.mlp_bias,
+            swiglu_limit=self.swiglu_limit,
             name_suffix="_shexp",
             hf_module=self.moe_names.shared,
         )
@@ -106,12 +116,32 @@ class Moe(Block, frozen=True):
         yield routed.router
         if routed.bias:
             yield routed.bias
+        if self.hash_vocabulary:
+            shape, hf_name = (self.hash_vocabulary, self.num_experts_per_tok), f"{self.moe_names.router}.tid2eid"
+            yield Param(
+                "ffn_gate_tid2eid", Role.INTEGERS, shape, Cut.WITH_EXPERTS, hf_name, made_up=self._made_up_table
+            )
         yield from (routed.gate, routed.up, routed.down)
         if shared := self.shared_expert:
             yield from shared.params()
         if shared and self.gated_shared_expert:
             hf_name = f"{self.moe_names.shared}_gate"
             yield Param("ffn_gate_inp_shexp", Role.FLOAT_LINEAR, (1, self.hidden_size), Cut.REPLICATED, hf_name)
+
+    def _made_up_table(self) -> NDArray[Any]:
+        firsts = np.random.default_rng(0).integers(self.num_experts, size=(self.hash_vocabulary, 1))
+        return (firsts + np.arange(self.num_experts_per_tok)) % self.num_experts
+
+    def unused_params(self) -> Iterator[Param]:
+        yield from [self._correction_bias()] if self.hash_vocabulary else ()
+
+    def _correction_bias(self) -> Param:
+        place = (self.num_experts,), Cut.WITH_EXPERTS, self.moe_names.bias
+        return Param("exp_probs_b", Role.VECTOR, *place, hf_may_lack=True, gguf_alias="exp_probs_b.bias")
+
+    @property
+    def reads_tokens(self) -> bool:
+        return self.hash_vocabulary > 0
 
     def routed_params(self) -> RoutedParams:
         names, count, hidden, width = self.moe_names, self.num_experts, self.hidden_size, self.expert_size
@@ -123,15 +153,6 @@ class Moe(Block, frozen=True):
             names.router,
             rule_class=names.router_class,
             needs_bias=self.has_expert_biases,
-        )
-        bias = Param(
-            "exp_probs_b",
-            Role.VECTOR,
-            (count,),
-            Cut.WITH_EXPERTS,
-            names.bias,
-            hf_may_lack=True,
-            gguf_alias="exp_probs_b.bias",
         )
 
         def stack(name: str, hf_name: str, shape: tuple[int, int], hf: Fused, *gguf: Fused) -> Param:
@@ -155,7 +176,7 @@ class Moe(Block, frozen=True):
 
         return RoutedParams(
             router=router,
-            bias=bias if self.topk_method == "noaux_tc" else None,
+            bias=self._correction_bias() if self.topk_method == "noaux_tc" and not self.hash_vocabulary else None,
             gate=half("gate", names.projections[0], first=0),
             up=half("up", names.projections[1], first=width),
             down=stack("down", names.projections[2], (hidden, width), Fused.run(names.stacks[1], 0, hidden, hidden)),
@@ -185,7 +206,7 @@ class Moe(Block, frozen=True):
         shared_gate = load.linear("ffn_gate_inp_shexp") if "ffn_gate_inp_shexp" in load else None
 
         def forward(x: T, residual: T, batch: Batch[T]) -> T:
-            wait = submit(x, residual) if submit else None
+            wait = submit(x, residual, batch.step.tokens) if submit else None
             if shared is None:
                 return wait() if wait else ops.zeros(x, self.hidden_size)
             y = shared(x, residual, batch)  # on a card, this runs while the CPU computes the routed experts
@@ -195,10 +216,10 @@ class Moe(Block, frozen=True):
 
         return forward
 
-    def _build_routed(self, load: Loader[T]) -> Callable[[T, T], Callable[[], T]]:
+    def _build_routed(self, load: Loader[T]) -> Callable[[T, T, T], Callable[[], T]]:
         """Returns what hands a step's tokens to the experts. That in turn returns what waits for their sum."""
         router = load.linear("ffn_gate_inp")
-        route = load.ops.load_routing(self.routing, load.get("exp_probs_b"))
+        route = self._build_routing(load)
         gate, up, down = (load[f"ffn_{name}_exps"] for name in ("gate", "up", "down"))
         experts = load.load_experts(gate, up, down, self.expert_activation)
         # Only a folder merged from a smoothed or rotated checkpoint has these: see convert/pairing.py.
@@ -208,17 +229,29 @@ class Moe(Block, frozen=True):
             for param in expert_rotations(self.hidden_size)
         )
 
-        def submit(x: T, residual: T) -> Callable[[], T]:
+        def submit(x: T, residual: T, tokens: T) -> Callable[[], T]:
             if own_norm:
                 x = own_norm(rotate_in(residual) if rotate_in else residual)
-            ids, weights = route(router(x))
+            ids, weights = route(router(x), tokens)
             wait = experts.submit(x, ids, weights)
             return (lambda: rotate_out(wait())) if rotate_out else wait
 
         return submit
 
+    def _build_routing(self, load: Loader[T]) -> Callable[[T, T], tuple[T, T]]:
+        """From the router's logits and the step's tokens to the experts' ids and weights."""
+        if not self.hash_vocabulary:
+            route = load.ops.load_routing(self.routing, load.get("exp_probs_b"))
+            return lambda logits, tokens: route(logits)
+        stored = load["ffn_gate_tid2eid"].main
+        table = stored.values()
+        if table.min() < 0 or table.max() >= self.num_experts:
+            raise InputError(f"{stored.origin} names an expert that the layer does not have")
+        return load.ops.load_routing_by_token(self.routing, table)
+
     def describe(self) -> str:
-        return f"{self.num_experts_per_tok} of {self.num_experts}, {self.expert_size} wide, {self.scoring_func}"
+        rule = "by token" if self.hash_vocabulary else self.scoring_func
+        return f"{self.num_experts_per_tok} of {self.num_experts}, {self.expert_size} wide, {rule}"
 
 
 def expert_rotations(hidden_size: int) -> tuple[Param, Param]:

@@ -45,17 +45,18 @@ void read_state(const float* state, int rows, const float* key, const float* que
     }
 }
 
-void update_state(const float* from, int rows, float decay, const float* key, const float* update, float* to) {
+void update_state(const float* from, int rows, const float* decays, int decay_stride, const float* key,
+                  const float* update, float* to) {
     Floats updates[kStateParts];
     HM_UNROLL
     for (int part = 0; part < kStateParts; ++part) updates[part] = load<Floats>(update + part * kLanes);
     for (int row = 0; row < rows; ++row) {
-        const Floats k = all(key[row]);
+        const Floats k = all(key[row]), decay = all(decays[row * decay_stride]);
         HM_UNROLL
         for (int part = 0; part < kStateParts; ++part) {
             const int at = row * kStateColumns + part * kLanes;
             // The decay is inside the fused multiply-add, where a tiny product makes no slow subnormal.
-            store(to + at, fma(load<Floats>(from + at), all(decay), k * updates[part]));
+            store(to + at, fma(load<Floats>(from + at), decay, k * updates[part]));
         }
     }
 }

@@ -1,0 +1,64 @@
+"""Pooling in plain torch, which kernels/ops/pooling.h defines, and storing its results."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hetero_moe.devices.card.runtime import upload, zeros
+from hetero_moe.devices.card.sequences import count_decoding, prompts
+from hetero_moe.devices.card.states import count_to, gathered
+from hetero_moe.devices.card.tokens import Places, places_of
+from hetero_moe.devices.ops import PAGE_SIZE, KvCache, Step
+from hetero_moe.weights.tensor import Floats
+
+Store = Callable[[Tensor, Tensor, Tensor], None]  # a cache's tensor, slots, and the rows to write there
+
+
+def slots_and_rows(group: int, step: Step[Tensor], rows: Tensor) -> tuple[Tensor, Tensor]:
+    """What a step writes to a cache with one row for each `group` tokens.
+
+    Shapes cannot depend on which tokens end a group, so every token writes its group's row. If the group ends in this
+    step, all write its last token's. If not, nobody reads that row before a later step has written it again."""
+    if group == 1:
+        return step.slots, rows
+    slots = step.slots // group
+    to_end = (slots + 1) * group - 1 - step.slots
+    own = count_to(len(rows))
+    last = (own + to_end).clamp(max=len(rows) - 1)
+    ends_here = step.slots.index_select(0, last) == step.slots + to_end
+    return slots, rows.index_select(0, own + to_end * ends_here)
+
+
+class Pooling:
+    def __init__(self, store: Store, cache: KvCache, group: int, biases: Floats | None) -> None:
+        self._store, self._group = store, group
+        (self._rows,) = cache.memory
+        self._biases = None if biases is None else upload(biases)
+        self._span, self._width = (group, cache.layout.key_dim) if biases is None else biases.shape
+
+    def __call__(self, x: Tensor, step: Step[Tensor]) -> Tensor:
+        """Every decoding token is pooled, so that one graph serves them all. Of a prompt, only those that matter."""
+        self._store(self._rows, step.slots, x)
+        places, decoding, group = places_of(step), count_decoding(step), self._group
+        if decoding == len(x):
+            return self._pooled(places).to(x.dtype)
+        out, parts = zeros(len(x), self._width, dtype=x.dtype), [slice(0, decoding)]
+        for prompt in prompts(step, first=decoding):
+            first_end = (prompt.tokens - prompt.length - 1) % group
+            parts.append(slice(prompt.rows.start + first_end, prompt.rows.stop, group))
+        for some in (each for each in parts if each.start < each.stop):
+            out.index_copy_(0, count_to(len(x))[some], self._pooled(places.some(some)).to(x.dtype))
+        return out
+
+    def _pooled(self, places: Places) -> Tensor:
+        group, width = self._group, self._width
+        positions = places.positions + (count_to(self._span) + 1 - self._span)  # [tokens, span]
+        rows = gathered(self._rows.flatten(0, 1), places.slots(positions.clamp(min=0), PAGE_SIZE)).float()
+        if self._biases is None:
+            return rows.mean(1)
+        rows = rows.view(*positions.shape, 2, -1)
+        if self._span > group:
+            rows = torch.cat([rows[:, :group, :, :width], rows[:, group:, :, width:]], 1)
+        gates = (rows[:, :, 1] + self._biases).masked_fill((positions < 0)[..., None], -1e30)
+        return (rows[:, :, 0] * gates.softmax(1)).sum(1)

@@ -1,0 +1,71 @@
+"""Kimi delta attention (KDA): as gated_delta.py, but each row of a state decays at its own rate.
+
+The inputs of the decays, and the output's gate, each come through a bottleneck as wide as a head.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import ClassVar, Self
+
+import numpy as np
+from pydantic import Field
+
+from hetero_moe.devices.ops import DeltaHeads, T
+from hetero_moe.models.keys import Count
+from hetero_moe.models.layers.block import BlockForward, Caches, heads_of_rank
+from hetero_moe.models.layers.gated_delta import DeltaRuleBlock, rates_from_logs
+from hetero_moe.models.loader import Batch, Loader
+from hetero_moe.weights.params import Cut, Fused, Param, Role
+
+
+class KimiDeltaAttention(DeltaRuleBlock, frozen=True):
+    title: ClassVar[str] = "KDA"
+
+    linear_num_heads: Count
+    linear_head_dim: int = Field(gt=0, le=256, multiple_of=32)
+    linear_lower_bound: float | None = Field(None, lt=0, ge=-30)
+
+    @property
+    def heads(self) -> DeltaHeads:
+        count, dim = self.linear_num_heads, self.linear_head_dim
+        return DeltaHeads(count, count, dim, dim, decays_by_channel=True, lower_bound=self.linear_lower_bound or 0)
+
+    def params(self) -> Iterator[Param]:
+        count, dim, hidden = self.linear_num_heads, self.linear_head_dim, self.hidden_size
+        width = count * dim
+
+        def own(name: str, role: Role, shape: tuple[int, ...], hf_name: str, cut: Cut = Cut.ROWS) -> Param:
+            return Param(name, role, shape, cut, f"self_attn.{hf_name}")
+
+        for number, letter in enumerate("qkv"):
+            fused = Fused.run("attn_qkv", number * width, width, 3 * width)
+            yield replace(own(f"attn_{letter}", Role.LINEAR, (width, hidden), f"{letter}_proj"), gguf_fused=(fused,))
+            yield own(f"ssm_conv1d_{letter}", Role.VECTOR, (width, self.linear_conv_kernel_dim), f"{letter}_conv1d")
+        for letter in "fg":  # for forgetting, and for the gate
+            yield own(f"ssm_{letter}_a", Role.FLOAT_LINEAR, (dim, hidden), f"{letter}_a_proj", Cut.REPLICATED)
+            yield own(f"ssm_{letter}_b", Role.FLOAT_LINEAR, (width, dim), f"{letter}_b_proj")
+        yield own("ssm_beta", Role.FLOAT_LINEAR, (count, hidden), "b_proj")
+        yield replace(own("ssm_a", Role.VECTOR, (count,), "A_log"), from_hf=rates_from_logs, is_negative=True)
+        yield replace(own("ssm_dt", Role.VECTOR, (width,), "dt_bias"), gguf_alias="ssm_dt.bias")
+        yield own("ssm_norm", Role.NORM, (dim,), "o_norm", Cut.REPLICATED)
+        yield own("attn_output", Role.LINEAR, (hidden, width), "o_proj", Cut.COLUMNS)
+
+    def shard(self, ranks: int) -> Self:
+        return self.model_copy(update={"linear_num_heads": heads_of_rank(self.linear_num_heads, ranks)})
+
+    @property
+    def input_readers(self) -> tuple[str, ...]:
+        return "attn_q", "attn_k", "attn_v", "ssm_beta", "ssm_f_a", "ssm_g_a"
+
+    def build(self, load: Loader[T], caches: Caches) -> BlockForward[T]:
+        ops, project = load.ops, load.projections(*self.input_readers)
+        taps = np.concatenate([load[f"ssm_conv1d_{letter}"].main.floats() for letter in "qkv"])
+        recur = self._build_recurrence(load, caches, taps, has_sigmoid_gate=True)
+        widen_decays, widen_gate = load.linear("ssm_f_b"), load.linear("ssm_g_b")
+        project_output = load.linear("attn_output")
+
+        def forward(x: T, residual: T, batch: Batch[T]) -> T:
+            *qkv, b, a, gate = project(x)
+            return project_output(recur(ops.concat(qkv), b, widen_decays(a), widen_gate(gate), batch.step))
+
+        return forward
