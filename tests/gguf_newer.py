@@ -5,6 +5,7 @@ import re
 import torch
 
 _KDA = {
+    r"self_attn\.([qkv])_proj": r"attn_\1",
     r"self_attn\.([qkv])_conv1d": r"ssm_conv1d_\1", r"self_attn\.([fg]_[ab])_proj": r"ssm_\1",
     r"self_attn\.b_proj": "ssm_beta", r"self_attn\.A_log": "ssm_a", r"self_attn\.dt_bias": "ssm_dt.bias",
     r"self_attn\.o_norm": "ssm_norm",

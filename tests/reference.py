@@ -9,6 +9,7 @@ import torch
 import transformers
 from transformers.models.deepseek_v4 import modeling_deepseek_v4
 from transformers.models.glm5_next import modeling_glm5_next
+from transformers.models.qwen4_exp import modeling_qwen4_exp
 
 from hetero_moe.cache.memory import CacheSizes
 from hetero_moe.checkpoints.sources import open_checkpoint
@@ -35,12 +36,16 @@ class HalfCache(transformers.DynamicCache):
         return super().update_compressed_states(keys.half().float(), *arguments, **options)
 
 
-def _pooling_halves(prepare):
-    return lambda states, *arguments, **options: prepare(states.half().float(), *arguments, **options)
+def _pooling_halves(prepare, width):
+    def rounded(states, *arguments, **options):
+        return prepare(torch.cat([states[..., :width].half(), states[..., width:]], -1), *arguments, **options)
+
+    return rounded
 
 
-for _module in (modeling_deepseek_v4, modeling_glm5_next):  # what is pooled has been in a cache too
-    _module.prepare_compression_groups = _pooling_halves(_module.prepare_compression_groups)
+# What is pooled has been in a cache too. Qwen's index keys are followed by their angles, which have not.
+for _module, _keys in {modeling_deepseek_v4: 1 << 20, modeling_glm5_next: 1 << 20, modeling_qwen4_exp: 128}.items():
+    _module.prepare_compression_groups = _pooling_halves(_module.prepare_compression_groups, _keys)
 
 
 class NearTies(torch.overrides.TorchFunctionMode):

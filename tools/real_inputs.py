@@ -16,14 +16,13 @@ from typing import Any
 
 import torch
 
-from hetero_moe.convert.hubs import locate
 from tests import builders
 from tests.architectures import SETTINGS
 from tests.reference import assert_agrees, typical_error
+from tests.releases import convert_with_llama_cpp, save_as_released
 from tests.running import run_command, serving
+from tools.llama_cpp_logits import FAMILIES as NEWER
 
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # the converter refuses tokenizers that it does not know
-GLM_TOKENS = {"<repo_name>": "[gMASK]", "<reponame>": "<|user|>", "<file_sep>": "<|observation|>"}  # it wants these
 # Random weights have no structure to protect them. Unrelated logits are 1.4 apart.
 BOUND = 0.25
 
@@ -87,35 +86,11 @@ class Tools:
 
     def source(self, family: str, dtype: torch.dtype) -> Path:
         folder = self.work / f"{family}-{str(dtype).removeprefix('torch.')}"
-        if folder.exists():
-            return folder
-        builders.save_model(folder, family, dtype=dtype, calm=True, vocab_size=49152)
-        (folder / "chat_template.jinja").unlink()
-        for name in ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"):
-            text = (locate(TOKENIZER) / name).read_text()
-            for spare, wanted in GLM_TOKENS.items():
-                text = text.replace(spare, wanted)
-            (folder / name).write_text(text)
-        # As the releases spell things, which is what both tools read.
-        config = json.loads((folder / "config.json").read_text())
-        rope = config.pop("rope_parameters")
-        config |= {"rope_theta": rope.pop("rope_theta"), "torch_dtype": config["dtype"]}
-        config |= {"rope_scaling": None if rope["rope_type"] == "default" else rope}
-        if family == "qwen3_moe":
-            config["num_experts"] = SETTINGS[family]["num_experts"]
-        if family in ("deepseek_v3", "minimax_m2"):
-            config["scoring_func"] = "sigmoid"
-        if family == "glm4_moe_lite":
-            config["first_k_dense_replace"] = 1
-        (folder / "config.json").write_text(json.dumps(config))
-        return folder
+        return save_as_released(folder, family, dtype)[1]
 
     def converted(self, source: Path) -> Path:
-        script, output = self.paths.llama_source / "convert_hf_to_gguf.py", Path(f"{source}.gguf")
         python = self.paths.msmodelslim.with_name("python")  # transformers 5 would force its own tokenizer on Qwen2
-        has_states = "linear_conv_kernel_dim" in (source / "config.json").read_text()
-        flags = ["--no-mtp"] if has_states else []  # the converter expects an MTP layer in those
-        return self.run(output, python, script, source, *flags, "--outtype", "f32", "--outfile", output)
+        return Path(convert_with_llama_cpp(python, self.paths.llama_source, source))
 
     def quantized(self, source: Path) -> Path:
         output = Path(f"{source}-Q4_K_M.gguf")
@@ -149,7 +124,7 @@ def main() -> None:
     for flag in ("--llama-source", "--llama-quantize", "--msmodelslim", "--work"):
         parser.add_argument(flag, type=lambda text: Path(text).absolute(), required=True)
     tools = Tools(parser.parse_args())
-    for family in SETTINGS:
+    for family in (each for each in SETTINGS if each not in NEWER):
         source = tools.source(family, torch.bfloat16)
         assert_agrees(tools.converted(source), source)
         print(f"{family}: the converter's float GGUF agrees with transformers", flush=True)

@@ -63,7 +63,7 @@ class Checkpoint:
 
     @property
     def is_quantized(self) -> bool:
-        matrices = (each for each in self.weights.values() if each.param.role is not Role.INTEGERS)
+        matrices = (each for each in self.weights.values() if each.param.role not in (Role.INTEGERS, Role.TABLE))
         return any(weight.main.type not in FLOAT_TYPES for weight in matrices)
 
     @property

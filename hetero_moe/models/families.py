@@ -95,7 +95,7 @@ _HYBRID_DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25}
 _DELTA_OR_GQA = hybrid(GatedDeltaNet, GroupedQueryAttention)
 
 _KDA = ("layer_types", "mlp_layer_types", "linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim")
-_NO_ROPE = {"has_no_rope": True, "rope_parameters": {"original_max_position_embeddings": 1}}
+_NO_ROPE = {"has_no_rope": True, "rope_interleave": True, "rope_parameters": {"original_max_position_embeddings": 1}}
 _SINKHORN = {"hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6}
 _FLASH_NEXT = (
     "indexer_n_heads", "indexer_kv_heads", "indexer_head_dim", "indexer_budget", "indexer_compress_ratio", "hc_count",

@@ -74,7 +74,13 @@ def parse_config(raw: Mapping[str, Any], origin: Path, strict: bool = True) -> M
     values = {key: given[key] for key in family.keys if key in given}
     rope = _rope_block(given, origin)
     own_rope = {key: each for key, each in rope.items() if key != "partial_rotary_factor" or key in family.keys}
-    spec = build_spec({**values, "model_type": model_type, "rope_parameters": own_rope, **family.fixed}, origin)
+    try:
+        spec = build_spec({**values, "model_type": model_type, "rope_parameters": own_rope, **family.fixed}, origin)
+    except InputError as error:
+        spelled = [
+            f"; {ours} is {own} there" for own, ours in family.synonyms.items() if own in raw and ours in str(error)
+        ]
+        raise InputError(f"{error}{''.join(spelled)}") from None
     for key, value in _unapplied(spec, family, given, rope).items():
         complaint = f"{origin}: {key} is {value!r}, which does not apply to {model_type}"
         if strict:

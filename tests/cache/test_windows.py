@@ -38,7 +38,7 @@ def test_a_restart_finds_the_prompt_the_reply_and_the_system_prompt():
         assert computed(new_model(disk=disk), later) <= new + PAGE_SIZE
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "glm_moe_dsa"])
+@pytest.mark.parametrize("family", ["gpt_oss", "glm_moe_dsa", "deepseek_v4", "qwen4_exp"])
 def test_pages_from_disk_change_no_output(small, tmp_path, family):
     def ask(**options):
         engine = engine_for(small(family, "gguf"), kv_cache_dir=tmp_path, **options)

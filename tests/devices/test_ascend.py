@@ -26,7 +26,18 @@ from tests.standin.build import WHEELS
 from tests.standin.schemas import OLDER
 
 FUSED = {"npu_add_rms_norm", "npu_add_rms_norm_dynamic_quant", "npu_quant_matmul", "npu_fused_infer_attention_score"}
+POOLED = {
+    f"unfused torch ops for {each}"
+    for each in ("mixing the residual streams", "pooling", "attention over a window, or chosen or pooled keys")
+}
 SLOW_ROUTES = {
+    "qwen4_exp": [*POOLED, "unfused torch ops for indexer (4 heads of 128 that choose 4 groups of 4)"],
+    "glm5_next": [*POOLED, "unfused torch ops for indexer (16 heads of 128 that choose 4 groups of 4)"],
+    "deepseek_v4": [
+        *POOLED,
+        "unfused torch ops for indexer (16 heads of 128 that choose 4 groups of 4)",
+        "unfused torch ops for routing (this model's groups or scores)",
+    ],
     "granitemoe": ["attention heads padded from 64 to 128, in the KV cache too"],
     "gpt_oss": ["attention heads padded from 64 to 128, in the KV cache too"],
     "glm_moe_dsa": ["unfused torch ops for matmul (MLA's heads of 192)"],
@@ -76,7 +87,7 @@ def test_a_rehearsal_puts_layers_on_the_card_when_the_host_is_too_small(npu, flo
 def test_every_architecture_in_float16(npu, small, family):
     steps, slow_routes, _ = npu(scenarios.run, small(family, calm=True), dtype="float16")
     assert_near(steps, small(family, calm=True), 0.004)
-    assert slow_routes == SLOW_ROUTES.get(family, [])
+    assert sorted(slow_routes) == sorted(SLOW_ROUTES.get(family, []))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -285,6 +296,11 @@ def test_drafts_and_stored_pages(npu, with_mtp, tmp_path, family):
 def test_states_through_snapshots_and_drafts(npu, small, tmp_path, form):
     path = small("qwen3_5", calm=True)
     path = path if form == "float" else save_gguf(path, tmp_path / "tiled.gguf", all_f32)
+    assert_states_hold(npu(scenarios.with_drafts_and_snapshots, path, device="npu", dtype="float16"), path)
+
+
+def test_decays_by_channel_through_snapshots_and_drafts(npu, tmp_path):
+    path = builders.save_model(tmp_path, "kimi_linear", calm=True, mlp_layer_types=["dense"] * 3)
     assert_states_hold(npu(scenarios.with_drafts_and_snapshots, path, device="npu", dtype="float16"), path)
 
 

@@ -109,9 +109,29 @@ def test_states_through_snapshots_and_drafts(gpu, shallow, tmp_path):
         assert_states_hold(gpu(scenarios.with_drafts_and_snapshots, path, **options), path)
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_moe"])
-def test_captured_hybrids(gpu, shallow, family):
-    path = shallow(family, num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+TWO_KINDS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+DENSE = {"mlp_layer_types": ["dense"] * 2}
+
+
+def test_decays_by_channel_through_snapshots_and_drafts(gpu, shallow):
+    path, options = shallow("kimi_linear", **TWO_KINDS, **DENSE), {"dtype": "float16", "enforce_eager": True}
+    assert_states_hold(gpu(scenarios.with_drafts_and_snapshots, path, device="cuda", **options), path)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3_next", TWO_KINDS),
+        ("qwen4_exp", {**TWO_KINDS, "ple_layer_ids": [1]}),
+        ("glm5_next", {**TWO_KINDS, **DENSE, "hc_sinkhorn_iters": 3}),
+        (
+            "deepseek_v4",
+            {"num_hidden_layers": 2, "compress_ratios": [4, 128], "compress_rate_hca": 16, "hc_sinkhorn_iters": 3},
+        ),
+    ],
+)
+def test_captured_models_with_two_kinds_of_layer(gpu, shallow, family, changes):
+    path = shallow(family, **changes)
     assert_near(gpu(scenarios.on_card, path, device="cuda", dtype="float16"), path, 0.004)
 
 

@@ -24,10 +24,11 @@ from tests.running import assert_one_message, engine_for, run_command, serving, 
 from tests.standin.scenarios import assert_drafted_and_stored, steps_of
 
 MODES = {"tp": (2, 1, False), "tp+ep": (2, 1, True), "pp": (1, 2, False), "tp x pp": (2, 2, False)}
-FLOATS, QUANTIZED = (
-    ("deepseek", "qwen", "one kv head", "minimax", "minimax, one kv head", "next", "tiled heads", "sparse", "windows"),
-    ("kimi", "gguf", "mixed"),
-)
+FLOATS = (
+    "deepseek", "qwen", "one kv head", "minimax", "minimax, one kv head", "next", "tiled heads", "sparse", "windows",
+    "flash-next", "kda", "v4",
+)  # fmt: skip
+QUANTIZED = "kimi", "gguf", "mixed"
 MTP_FAMILIES = "deepseek_v3", "glm4_moe", "qwen3_5_moe"  # whose caches are repeated, cut, and partly states
 ASK = {"prompt": "the fox", "temperature": 0, "max_tokens": 8, "ignore_eos": True}
 
@@ -45,6 +46,9 @@ def paths(small, like_kimi, tmp_path_factory):
         "one kv head": small("qwen2", calm=True),
         "sparse": small("glm_moe_dsa", calm=True),
         "windows": small("gpt_oss", calm=True),
+        "flash-next": small("qwen4_exp", calm=True),
+        "kda": small("glm5_next", calm=True),
+        "v4": small("deepseek_v4", calm=True),
         "kimi": like_kimi,
         "gguf": small("qwen3_moe", "gguf", True),
         "mixed": small("deepseek_v3", "gguf", True),

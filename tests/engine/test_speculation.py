@@ -49,6 +49,9 @@ JOBS = [
         ("qwen3_next", "auto"),
         ("deepseek_v32", "mtp"),
         ("gpt_oss", "ngram"),
+        ("qwen4_exp", "mtp"),
+        ("glm5_next", "mtp"),
+        ("deepseek_v4", "mtp"),
     ],
 )
 def test_every_output_is_that_of_plain_decoding(small, with_mtp, model, speculation):

@@ -26,7 +26,7 @@ _PORTABLE = {
     "fill_", "gather", "ge", "gt", "index_add_", "index_select", "linear", "lt", "masked_fill", "matmul", "mean",
     "mm", "mul", "neg", "ones_like", "rsqrt", "scatter", "sigmoid", "silu", "sub", "sum", "topk", "zeros",
     "argmax", "clamp", "cumsum", "exp", "index_copy_", "le", "rsub", "softplus", "stack", "where",
-    "amax", "bitwise_and", "bitwise_or", "eq", "floor_divide", "full", "log",
+    "amax", "bitwise_and", "bitwise_or", "eq", "floor_divide", "full", "log", "sqrt", "ne",
 }  # fmt: skip
 _NZ_TENSORS = {"npu_quant_matmul": [1], "npu_grouped_matmul": [0, 1]}
 _queued, _numbers = {}, itertools.count(1)

@@ -140,8 +140,10 @@ def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, bias=None, output_dt
 
 
 def _write_rows(table, slots, rows):
-    assert len(slots.unique()) == len(slots) and slots.min() >= 0 and slots.max() < len(table), "bad slots"
+    """Of several rows for one slot, any may win on the card."""
+    assert slots.min() >= 0 and slots.max() < len(table), "bad slots"
     table[slots.long()] = rows
+    assert torch.equal(table[slots.long()].nan_to_num(), rows.nan_to_num()), "different rows for one slot"
 
 
 def npu_scatter_nd_update_(table, indices, updates):

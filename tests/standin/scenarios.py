@@ -517,11 +517,19 @@ def every_kernel():
 
     device = open_device(DeviceOptions(device="cuda"))
     context = device.context
-    for name, heads in [("DeepSeek", 16), ("V3.2", 16), ("gpt-oss", 8), ("Qwen", 8), ("Qwen3.5", 16)]:
+    for name, heads in [
+        ("DeepSeek", 16),
+        ("V3.2", 16),
+        ("gpt-oss", 8),
+        ("Qwen", 8),
+        ("Qwen3.5", 16),
+        ("GLM-5.3", 16),
+        ("V4", 16),
+    ]:
         fewer = {"n_routed_experts": 32} if name in ("DeepSeek", "V3.2") else {}
         checkpoint = small_model(name, context, num_attention_heads=heads, **fewer)
-        placed = place(checkpoint, EngineOptions(), ALONE, device.card, context)
-        runner = Runner(load_model(experts_for(device), placed, CacheSizes(2, window_pages=2), 256), graphs=0)
+        checkpoint = place(checkpoint, EngineOptions(), ALONE, device.card, context)
+        runner = Runner(load_model(experts_for(device), checkpoint, CacheSizes(2, window_pages=2), 256), graphs=0)
         for span in [(0, 199), (199, 203), (203, 204)]:
             runner.run([Chunk(placed(0, [5] * span[1], [0, 1], False), *span)])
     for type, tokens in [("Q4_K", 99), *((each, 1) for each in (*device.card.tile_types, "I8"))]:

@@ -19,15 +19,14 @@ def slots_and_rows(group: int, step: Step[Tensor], rows: Tensor) -> tuple[Tensor
     """What a step writes to a cache with one row for each `group` tokens.
 
     Shapes cannot depend on which tokens end a group, so every token writes its group's row. If the group ends in this
-    step, all write its last token's. If not, nobody reads that row before a later step has written it again."""
+    step, all write its last token's. If not, all write zeros, which a later step replaces before anybody reads them."""
     if group == 1:
         return step.slots, rows
     slots = step.slots // group
     to_end = (slots + 1) * group - 1 - step.slots
-    own = count_to(len(rows))
-    last = (own + to_end).clamp(max=len(rows) - 1)
-    ends_here = step.slots.index_select(0, last) == step.slots + to_end
-    return slots, rows.index_select(0, own + to_end * ends_here)
+    last = (count_to(len(rows)) + to_end).clamp(max=len(rows) - 1)
+    beyond = step.slots.index_select(0, last) != step.slots + to_end  # the group ends after this step
+    return slots, rows.index_select(0, last).masked_fill(beyond[:, None], 0)
 
 
 class Pooling:

@@ -17,6 +17,7 @@ from hetero_moe.text.conversation import Json
 
 # DeepSeek ships these models with a Python encoder and no template. By model_type, and by GGUF architecture.
 _OURS = dict.fromkeys(("deepseek_v32", "deepseek32"), "deepseek_v32.jinja")
+_OURS |= dict.fromkeys(("deepseek_v4", "deepseek4"), "deepseek_v4.jinja")
 
 
 def our_template(architecture: object) -> str | None:
