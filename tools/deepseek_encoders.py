@@ -6,6 +6,7 @@ python -m tools.deepseek_encoders FOLDER  # which has encoding_dsv32.py and enco
 import importlib
 import itertools
 import json
+import re
 import sys
 from typing import Any
 
@@ -41,6 +42,8 @@ def check(family: str, encoder: Any) -> None:
         ]
         want = encoder.encode_messages(theirs, "thinking" if thinks else "chat")
         got = build_prompt(template, lambda value: value, Conversation(messages, tools, thinking=thinks)).text
+        if family == "deepseek_v32":  # SGLang's copy has lost the blank lines in the words about tools
+            got, want = (re.sub("\n+", "\n", each) for each in (got, want))
         if got != want:
             at = next(at for at, pair in enumerate(itertools.zip_longest(got, want)) if pair[0] != pair[1])
             raise SystemExit(f"{family}: we write {got[at - 40 : at + 80]!r}, and they {want[at - 40 : at + 80]!r}")

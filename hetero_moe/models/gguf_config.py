@@ -256,6 +256,8 @@ def _qwen3_5(keys: _Metadata, raw: dict[str, Any]) -> None:
 
 def _flash_next(keys: _Metadata, raw: dict[str, Any]) -> None:
     _qwen3_5(keys, raw)
+    if not any(keys.numbers("attention.compress_ratios")):
+        raise InputError(f"{keys.origin}: attention.compress_ratios gives no layer its indexer; convert it again")
     raw |= {
         "output_gate_type": "sigmoid",
         "hc_count": raw["hc_mult"],
