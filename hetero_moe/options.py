@@ -158,6 +158,9 @@ class EngineOptions(DeviceOptions, frozen=True):
     load_format: Literal["auto", "dummy", "real"] = Field(
         default="auto", description="dummy rehearses the model with random weights, and needs only its config.json."
     )
+    language_model_only: bool = Field(default=False, description="Leave the vision tower out, and take only text.")
+    mmproj: Path | None = Field(default=None, description="A GGUF's vision tower. Default: the mmproj file beside it.")
+    tower_on_cpu: bool = Field(default=False, description="Run the vision tower on the CPU, even beside a card.")
     rules: Annotated[
         InstanceOf[Rules] | None, BeforeValidator(_rule_file), Cli(("--optimize-config-path",), typed_as=Path)
     ] = Field(default=None, description="Placement rules: ours or KTransformers'.")
@@ -265,6 +268,9 @@ class TextOptions(Options, frozen=True):
     chat_template: Path | None = Field(default=None, description="A Jinja file to use in place of the model's.")
     tool_call_parser: str | None = Field(default=None, description=_PARSER_HELP)
     reasoning_parser: str | None = Field(default=None, description=_PARSER_HELP)
+    allowed_media_domains: _Sites = Field(
+        default=(), description="Hosts that pictures may be fetched from. Default: none, so only data URLs work."
+    )
     force_think: bool = Field(default=False, description="Open each reply with <think>.")
     max_new_tokens: int | None = Field(default=None, ge=1, description="The default and the ceiling of max_tokens.")
     temperature: float | None = Field(default=None, ge=0, le=100, description=_SAMPLING_HELP)

@@ -61,7 +61,32 @@ def save_tokenizer(folder):
 
 def adds_one(config, name):
     """Whether that norm multiplies by 1 + its weight."""
-    return hasattr(config, "linear_num_key_heads") and "norm" in name and "linear_attn" not in name
+    return hasattr(config, "linear_num_key_heads") and "norm" in name and not re.search("linear_attn|visual", name)
+
+
+def randomize(model, calm):
+    config = model.config.get_text_config()
+    for name, tensor in model.state_dict().items():
+        if name.endswith("tid2eid"):
+            tensor.copy_(torch.rand(len(tensor), config.n_routed_experts).topk(tensor.shape[1]).indices)
+        elif not tensor.is_floating_point():
+            continue
+        elif name.endswith("dt_bias") and getattr(config, "linear_lower_bound", None):
+            tensor.uniform_(-400, -20)  # for the same lives as below
+        elif name.endswith("A_log"):  # so that states live from about ten tokens to about a thousand
+            rates = torch.linspace(*(-7, -2) if tensor.numel() > 2 else (-4, -2), tensor.numel())
+            tensor.view(-1).copy_(rates[torch.randperm(len(rates))])
+        elif name.endswith("bias"):
+            tensor.normal_(0, 0.2)
+        elif tensor.ndim == 1:
+            tensor.uniform_(0.5, 1.5).sub_(int(adds_one(config, name)))
+        else:
+            tensor.normal_(
+                0,
+                2
+                if calm and "embed_tokens" in name
+                else (tensor[0].numel() if tensor.ndim > 3 else tensor.shape[-1]) ** -0.5,
+            )
 
 
 def save_model(folder, family="granitemoe", seed=0, dtype=torch.bfloat16, calm=False, **changes):
@@ -73,22 +98,7 @@ def save_model(folder, family="granitemoe", seed=0, dtype=torch.bfloat16, calm=F
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(**copy.deepcopy(SETTINGS[family] | changes))
     )
-    for name, tensor in model.state_dict().items():
-        if name.endswith("tid2eid"):
-            tensor.copy_(torch.rand(len(tensor), model.config.n_routed_experts).topk(tensor.shape[1]).indices)
-        elif not tensor.is_floating_point():
-            continue
-        elif name.endswith("dt_bias") and getattr(model.config, "linear_lower_bound", None):
-            tensor.uniform_(-400, -20)  # for the same lives as below
-        elif name.endswith("A_log"):  # so that states live from about ten tokens to about a thousand
-            rates = torch.linspace(*(-7, -2) if tensor.numel() > 2 else (-4, -2), tensor.numel())
-            tensor.view(-1).copy_(rates[torch.randperm(len(rates))])
-        elif name.endswith("bias"):
-            tensor.normal_(0, 0.2)
-        elif tensor.ndim == 1:
-            tensor.uniform_(0.5, 1.5).sub_(int(adds_one(model.config, name)))
-        else:
-            tensor.normal_(0, 2 if calm and "embed_tokens" in name else tensor.shape[-1] ** -0.5)
+    randomize(model, calm)
     model.to(dtype).save_pretrained(folder)
     save_tokenizer(folder)
     return folder

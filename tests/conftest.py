@@ -12,6 +12,7 @@ from hetero_moe.host.threads import start_kernels
 from tests import builders
 from tests.gguf_builder import save_gguf
 from tests.packers import convert, w4a8
+from tests.pictured import save_vision_model
 from tests.running import run_merge
 from tests.standin import build as standin
 
@@ -78,6 +79,11 @@ def with_mtp(tmp_path_factory):
     return functools.cache(
         lambda skill, family="deepseek_v3": builders.save_with_mtp(tmp_path_factory.mktemp("mtp"), family, skill)
     )
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    return functools.cache(lambda family: save_vision_model(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture(scope="session")

@@ -22,6 +22,7 @@ from tests.releases import convert_with_llama_cpp, save_as_released
 from tests.running import engine_for, logits_of, wait_for
 
 FAMILIES = ["deepseek_v32", "glm_moe_dsa", "gpt_oss", "qwen4_exp", "kimi_linear", "glm5_next", "deepseek_v4"]
+CHANGES = {"qwen4_exp": {"ple_embed_dim": 256}}  # llama.cpp takes it to be the hidden size
 LENGTHS = [3, 40, 141, 200, 270]  # all but the first are past the small models' budgets and windows
 
 
@@ -56,7 +57,7 @@ def main() -> None:
     parser.add_argument("families", nargs="*", default=FAMILIES)
     arguments = parser.parse_args()
     for family in arguments.families:
-        source, released = save_as_released(arguments.work / family, family)
+        source, released = save_as_released(arguments.work / family, family, **CHANGES.get(family, {}))
         model = convert_with_llama_cpp(sys.executable, arguments.llama_source, released)
         if family == "deepseek_v4":  # the converter takes only MXFP4 experts, whose inputs are rounded to int8
             assert max(typical_error(each, source) for each in (model, released)) < 0.01

@@ -121,7 +121,9 @@ class Service:
             piece = reply.push(output)
             return "".join(writer.events(piece)) if writer else ""
 
-        with self.engine.submit(((each.job.prompt, each.job.sampling) for each in replies), bool(writer)) as batch:
+        with self.engine.submit(
+            ((each.job.prompt, each.job.sampling, each.job.pictures) for each in replies), bool(writer)
+        ) as batch:
             while unfinished:
                 try:
                     async with asyncio.timeout(KEEP_ALIVE_S):

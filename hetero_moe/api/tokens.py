@@ -30,7 +30,7 @@ def routes(service: Service) -> APIRouter:
 
     def encode(body: Tokenize) -> Response:
         if body.messages:
-            tokens, _ = frontend.encode_chat(body.conversation())
+            tokens, *_ = frontend.encode_chat(body.conversation())
         elif body.prompt is not None:
             tokens = frontend.encode(body.prompt, body.add_special_tokens)
         else:

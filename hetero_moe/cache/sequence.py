@@ -24,6 +24,8 @@ class Media(NamedTuple):
     digest: bytes
     start: int
     stop: int
+    placeholder: int = 0  # the token, among those, that takes a row of its features
+    grid: tuple[int, int] | None = None  # its height and width in tokens, if its positions follow those
 
 
 @dataclass

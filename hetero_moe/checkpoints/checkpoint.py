@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 
+from hetero_moe.checkpoints.towers import Tower
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.release import build_id
 from hetero_moe.weights.files import SideFiles, SourceFile
@@ -44,6 +45,7 @@ class Checkpoint:
     weights: Mapping[str, Weight]  # by their parameters' names
     mtp: Mapping[str, Tensor]  # the multi-token prediction layers, under their stored names; see mtp.py
     side_files: SideFiles = field(default_factory=SideFiles)
+    tower: Tower | None = None
 
     @property
     def head(self) -> Weight:

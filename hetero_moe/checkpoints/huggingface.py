@@ -10,6 +10,7 @@ import numpy as np
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
 from hetero_moe.checkpoints.inventory import Inventory
+from hetero_moe.checkpoints.towers import part_tower, tower_in
 from hetero_moe.errors import InputError, UnsupportedError, read_json_object
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.models.tensor_names import usual_name
@@ -30,11 +31,10 @@ from hetero_moe.weights.weight import Weight
 
 _SHARD = re.compile(r"(.*)\.shard_([0-9]{1,6})")
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)[0-9]+(?=\.)")
-# Vision towers; tables that we compute; scales for an 8-bit KV cache, where ours has 16; msModelSlim's duplicates.
+# Tables that we compute; scales for an 8-bit KV cache, where ours has 16; msModelSlim's duplicates.
 _UNNEEDED = re.compile(
     r"""
-    ^(model\.)?(vision_tower|mm_projector|visual)\.
-    | rotary_emb\.inv_freq$
+    rotary_emb\.inv_freq$
     | \.fa_[qkv]\. | \.kv_cache_(scale|offset)$ | \.([qkv]|kv|prob)_(scale|zero_point)$
     | norm\.module\.
     """,
@@ -63,6 +63,7 @@ def quantization_config(path: Path) -> dict[str, Any]:
 
 def take_inventory(folder: Path, tensors: Mapping[str, Tensor], spec: ModelSpec) -> tuple[Kind, Inventory]:
     """The language model's modules, each in a type that we run."""
+    tensors, _ = part_tower(tensors)
     description = {usual_name(name, spec): type for name, type in read_description(folder).items()}
     needed = {usual_name(name, spec): each for name, each in tensors.items() if not _UNNEEDED.search(name)}
     inventory = Inventory(folder, needed)
@@ -89,14 +90,20 @@ def take_inventory(folder: Path, tensors: Mapping[str, Tensor], spec: ModelSpec)
         inventory.modules[name] = normalize(
             parts, Clues(cols.get(_EXPERT_NUMBER.sub("{}", name)), declared_type, settings)
         )
-    for name in {each.hf_fused.name for each in params if each.hf_fused and each.hf_fused.is_transposed}:
-        if (
-            name in inventory
-            and (stack := inventory.modules[name]["weight"]).type in FLOAT_TYPES
-            and len(stack.shape) == 3
-        ):
-            inventory.modules[name]["weight"] = each_transposed(stack)
+    _transpose_stacks(inventory, params)
     return next((kind for kind, seen in clues.items() if seen), Kind.FLOAT), inventory
+
+
+def _transpose_stacks(inventory: Inventory, params: list[Param]) -> None:
+    """gpt-oss's float stacks of experts are always transposed. Qwen3-VL's are in its release, as their shapes show."""
+    stacks = {each.hf_fused: each.shape[-1] for each in params if each.hf_fused and each.role is Role.EXPERTS}
+    for name, (fused, cols) in {fused.name: (fused, cols) for fused, cols in stacks.items()}.items():
+        stack = inventory.modules[name]["weight"] if name in inventory else None
+        if stack and stack.type in FLOAT_TYPES and stack.shape[1:] == (cols, fused.total):
+            is_square = cols == fused.total
+            inventory.modules[name]["weight"] = (
+                each_transposed(stack) if fused.is_transposed or not is_square else stack
+            )
 
 
 def _join_shards(inventory: Inventory, tables: set[str]) -> None:
@@ -127,7 +134,7 @@ def open_hf(
             raise InputError(f"{folder}: tensor {param.hf_name} is missing; `hetero-moe merge` can take it from a GGUF")
     if kind.is_float:
         _refuse_undeclared_biases(weights)
-    return inventory.finish(kind, files, spec, weights)
+    return replace(inventory.finish(kind, files, spec, weights), tower=tower_in(folder, part_tower(tensors)[1]))
 
 
 def _refuse_undeclared_biases(weights: list[Weight]) -> None:

@@ -10,9 +10,9 @@ from pathlib import Path
 from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
 from hetero_moe.checkpoints.inventory import Inventory
 from hetero_moe.checkpoints.manifest import MANIFEST, FileRecord, read_manifest, refuse_unfinished
+from hetero_moe.checkpoints.towers import part_tower, tower_in
 from hetero_moe.errors import InputError
 from hetero_moe.models.hf_config import read_config
-from hetero_moe.models.spec import ModelSpec
 from hetero_moe.progress import Progress, byte_counter
 from hetero_moe.weights.checksums import known_checksum, read_checksum
 from hetero_moe.weights.files import SourceFile, drop_from_page_cache
@@ -85,20 +85,21 @@ class _Shard(SourceFile):
             )
 
 
-def open_merged(folder: Path, spec: ModelSpec | None = None) -> Checkpoint:
-    """`spec` replaces that of the folder's own config."""
+def open_merged(folder: Path, source: Path | None = None) -> Checkpoint:
+    """The settings in `source` replace the folder's own."""
     manifest = read_manifest(folder / MANIFEST)
-    spec = spec or read_config(folder, strict=False)
+    spec = read_config(source or folder, strict=source is not None)
     # Only shards must stay as they were written: people edit the config and the chat template on purpose.
     shards, checker = [name for name in manifest.files if name.endswith(".safetensors")], _Checker()
     files = [_pin(folder / name, manifest.files[name], checker) for name in shards]
-    tensors = safetensors_file.read_files(files)
+    tensors, tower = part_tower(safetensors_file.read_files(files))
     for name in tensors.keys() & manifest.block_types.keys():
         tensors[name] = _as_blocks(tensors[name], manifest.block_types[name])
     inventory = Inventory(folder, tensors)
     spec = inventory.with_stored_head(spec, spec.head_param().name)
     params = [*spec.params(), *(param for param in spec.adapter_params() if param.name in inventory)]
-    return inventory.finish(Kind.MERGED, files, spec, [Weight(param, inventory.take(param.name)) for param in params])
+    weights = [Weight(param, inventory.take(param.name)) for param in params]
+    return replace(inventory.finish(Kind.MERGED, files, spec, weights), tower=tower_in(source or folder, tower))
 
 
 def _pin(path: Path, record: FileRecord, checker: _Checker) -> SourceFile:

@@ -9,8 +9,10 @@ from hetero_moe.checkpoints.huggingface import open_hf
 from hetero_moe.checkpoints.ktransformers import open_ktransformers
 from hetero_moe.checkpoints.manifest import MANIFEST, refuse_unfinished
 from hetero_moe.checkpoints.merged import open_merged
+from hetero_moe.checkpoints.mmproj import with_mmproj
 from hetero_moe.errors import InputError
 from hetero_moe.models.hf_config import read_config
+from hetero_moe.options import EngineOptions
 from hetero_moe.weights.files import SideFiles, SourceFile
 from hetero_moe.weights.formats import safetensors_file
 
@@ -37,6 +39,10 @@ def open_checkpoint(path: Path, to_merge: bool = False) -> Checkpoint:
     if not side_files.config and not any(folder.glob("*.safetensors")):
         raise InputError(f"{folder} holds no model: no GGUF, no .safetensors and no config.json")
     return replace(_open_safetensors(folder, to_merge), side_files=side_files)
+
+
+def with_wanted_tower(checkpoint: Checkpoint, options: EngineOptions) -> Checkpoint:
+    return replace(checkpoint, tower=None) if options.language_model_only else with_mmproj(checkpoint, options.mmproj)
 
 
 def _open_safetensors(folder: Path, to_merge: bool) -> Checkpoint:

@@ -1,10 +1,12 @@
 """`hetero-moe chat`"""
 
+import base64
 import sys
 import time
 from collections.abc import Callable, Generator
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 from rich.console import Console
@@ -12,11 +14,13 @@ from typer import Option
 
 from hetero_moe.cli.flags import ModelChoice, with_flags
 from hetero_moe.cli.remote import Delta, Remote
-from hetero_moe.errors import InputError, printable
+from hetero_moe.errors import InputError, plain_message, printable
 from hetero_moe.options import DEFAULT_PORT, KeyOptions, LocalOptions
 from hetero_moe.text.conversation import Json
 
 Ask = Callable[[Json], Generator[Delta]]
+
+_HELP = "Ctrl-C stops a reply, /image FILE adds a picture to your next message, /clear starts afresh, Ctrl-D leaves."
 
 
 def _from_model(name: str, options: LocalOptions) -> Ask:
@@ -60,30 +64,45 @@ def _show_reply(console: Console, deltas: Generator[Delta]) -> str:
     return answer
 
 
+def _picture_part(name: str) -> Json:
+    """A terminal puts quotes around the name of a file that is dropped on it."""
+    try:
+        data = Path(name.strip("'\"")).expanduser().read_bytes()
+    except OSError as error:
+        raise InputError(plain_message(error)) from None
+    return {"type": "image_url", "image_url": {"url": f"data:;base64,{base64.b64encode(data).decode()}"}}
+
+
 def _converse(ask: Ask, system: str | None, options: Json) -> None:
     console, is_terminal = Console(soft_wrap=True), sys.stdin.isatty()
-    opening = [{"role": "system", "content": system}] if system else []
-    messages = list(opening)
+    opening: list[Json] = [{"role": "system", "content": system}] if system else []
+    messages, pictures, read = list(opening), list[Json](), partial(input)
     if is_terminal:
-        with suppress(ImportError):
-            import readline  # noqa: F401  it gives `input` its editing keys and history
-        console.out("Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D leaves.", style="dim", highlight=False)
+        from prompt_toolkit import PromptSession  # it takes a paste as one turn, whatever its lines
+
+        read = partial(PromptSession[str]().prompt, "> ")
+        console.out(_HELP, style="dim", highlight=False)
     while True:
         try:
-            line = input("> " if is_terminal else "").encode(errors="replace").decode("utf-8-sig").strip()
+            line = read().encode(errors="replace").decode("utf-8-sig").strip()
         except (EOFError, KeyboardInterrupt):
-            return print(end="\n" if is_terminal else "")
-        if line == "/clear":
-            messages = list(opening)
-        elif line:
-            asked = [*messages, {"role": "user", "content": line}]
-            try:
+            return
+        try:
+            if line == "/help":
+                console.out(_HELP, style="dim", highlight=False)
+            elif line == "/clear":
+                messages, pictures = list(opening), []
+            elif line.startswith("/image "):
+                pictures.append(_picture_part(line.removeprefix("/image ").strip()))
+            elif line:
+                content, pictures = [*pictures, {"type": "text", "text": line}] if pictures else line, []
+                asked = [*messages, {"role": "user", "content": content}]
                 if answer := _show_reply(console, ask({"messages": asked, **options})):
                     messages = [*asked, {"role": "assistant", "content": answer}]
-            except InputError as error:
-                if not is_terminal:
-                    raise
-                print(f"error: {printable(str(error))}", file=sys.stderr)  # and the conversation is kept
+        except InputError as error:
+            if not is_terminal:
+                raise
+            print(f"error: {printable(str(error))}", file=sys.stderr)  # and the conversation is kept
 
 
 @with_flags

@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
 from hetero_moe.checkpoints.manifest import MANIFEST
-from hetero_moe.checkpoints.sources import open_checkpoint
+from hetero_moe.checkpoints.sources import open_checkpoint, with_wanted_tower
 from hetero_moe.convert.declared_types import DeclaredTypes, read_declared_types
 from hetero_moe.convert.quantize import expert_types
 from hetero_moe.errors import InputError, read_json_object
@@ -79,11 +79,11 @@ def open_or_estimate(path: Path, options: EngineOptions) -> Estimate:
         values = checkpoint.parameter_count + sum(each.rows * each.cols for each in checkpoint.mtp.values())
         is_quantized_here = not declared.type and options.quantization != "none"
         return Estimate(checkpoint, declared.float_bytes * values if is_quantized_here else 0)
-    checkpoint = open_checkpoint(path)
+    checkpoint = with_wanted_tower(open_checkpoint(path), options)
     spec = checkpoint.spec
     if checkpoint.kind.is_float and options.quantization != "none":
         estimated = _estimated(spec, path, _types(spec, options, DeclaredTypes()), has_mtp=bool(checkpoint.mtp))
-        return Estimate(estimated, sum(file.stamp.size for file in checkpoint.files))
+        return Estimate(replace(estimated, tower=checkpoint.tower), sum(file.stamp.size for file in checkpoint.files))
     return Estimate(with_expert_type(checkpoint, options.expert_type) if options.expert_type else checkpoint)
 
 

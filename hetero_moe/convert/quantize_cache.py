@@ -65,6 +65,7 @@ def _key(source: Checkpoint, expert_type: MadeType | None) -> str:
             pool.shutdown(cancel_futures=True)  # so that Ctrl-C need not wait for the rest
     # The config matters only through the weights that it asks for.
     layout = [(name, weight.param.shape) for name, weight in source.weights.items()]
+    layout += [("tower", ())] if source.tower else []
     return xxhash.xxh3_64_hexdigest(json.dumps([RECIPE, expert_type, checksums, layout]).encode())
 
 

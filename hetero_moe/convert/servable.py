@@ -13,7 +13,6 @@ from hetero_moe.convert.hubs import locate, locate_config
 from hetero_moe.convert.quantize_cache import quantized_copy
 from hetero_moe.convert.rehearsal import open_rehearsal
 from hetero_moe.errors import InputError
-from hetero_moe.models.hf_config import read_config
 from hetero_moe.options import EngineOptions, MadeType
 from hetero_moe.progress import Progress
 from hetero_moe.weights.files import SourceFile
@@ -40,7 +39,7 @@ class Servable:
     def open(self) -> Checkpoint:
         if self.rehearsal:
             return open_rehearsal(self.path, self.rehearsal)
-        return open_merged(self.quantized, read_config(self.path)) if self.quantized else open_checkpoint(self.path)
+        return open_merged(self.quantized, self.path) if self.quantized else open_checkpoint(self.path)
 
     def confirm(self) -> None:
         """Raises if the model's files have changed, since the processes may then have read different models."""

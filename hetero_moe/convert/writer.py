@@ -102,7 +102,9 @@ def write_merged(
 ) -> None:
     find_tokenizer(model.path)
     tensors = named_tensors(model.weights.values())
-    shards, small_files = lay_out("model", {**tensors, **model.mtp}, model.side_files)
+    shards, small_files = lay_out(
+        "model", {**tensors, **model.mtp, **(model.tower.tensors if model.tower else {})}, model.side_files
+    )
     write_folder(Contents("hetero-moe-merged", shards, small_files, sources, recipe, threads), destination)
 
 

@@ -64,6 +64,13 @@ class Device(ABC, Generic[T]):
     def cache_key(self) -> list[object]:
         """All about this device that decides the bytes of a KV page."""
 
+    def enter_torch(self) -> tuple[str, str]:
+        """Lets this thread run torch's own modules here. Returns torch's names for the device and for its floats."""
+        return "cpu", "float32"
+
+    def synchronize(self) -> None:
+        """Waits for what they have queued."""
+
     def slow_routes(self) -> list[str]:
         """Where the ops loaded so far could not take the fastest way, for the start-up report."""
         return []

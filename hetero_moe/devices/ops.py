@@ -23,6 +23,7 @@ MAX_HEAD_DIM = _kernels.MAX_HEAD_DIM
 MAX_DECODE_QUERIES = 16  # tokens in one of a decode step's sequences, which is the most that Ascend's MLA op takes
 MAX_DRAFTS = _kernels.MAX_DRAFTS  # of one sequence in a step, for a model with recurrent states
 MAX_TAPS = _kernels.MAX_TAPS  # of a convolution
+POSITION_LAGS = 8  # the longest group of index keys
 ZERO_STATE, NO_STATE = -1, -2  # in place of a slot
 
 
@@ -55,7 +56,7 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Step(Generic[T]):
-    """A flat batch of tokens from several sequences. The arrays are int32, but for `hidden` and `looked_up`.
+    """A flat batch of tokens from several sequences. Arrays of numbers and places are int32, and others float32.
 
     A decode step is padded with empty sequences until it has as many as tokens. Its shapes then depend only on that
     number, and the graph of that size serves it however the drafts are spread.
@@ -73,6 +74,12 @@ class Step(Generic[T]):
     # For a model with a table on disk: each token's last few, itself first and -1 before the start, and their rows.
     ngrams: T | None = None
     looked_up: T | None = None
+    # If a token stands for part of a picture, a row for each token: (1, 0) for text or (0, 1) for a picture, then its
+    # features in place of an embedding, then what is added after each of the first layers.
+    pictures: T | None = None
+    # In and just after a picture whose positions have three axes: [3 * POSITION_LAGS, tokens]. Row 3 * lag + axis has
+    # the position of the token `lag` before, plus `lag`.
+    axes: T | None = None
     # For a model whose windows free their pages. Each sequence's table starts at the first page that it still holds,
     # and its length counts from there.
     window_slots: T | None = None
@@ -456,6 +463,13 @@ class Ops(ABC, Generic[T]):
 
     @abstractmethod
     def take_rows(self, x: T, rows: T) -> T: ...
+
+    @abstractmethod
+    def row(self, x: T, index: int) -> T:
+        """Of one of a step's tables."""
+
+    @abstractmethod
+    def width(self, x: T) -> int: ...
 
     @abstractmethod
     def zeros(self, rows_of: T, width: int) -> T:

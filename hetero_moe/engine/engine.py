@@ -9,7 +9,7 @@ from hetero_moe.cache.sequence import Priority, Sequence
 from hetero_moe.devices.device import AbandonedStepError
 from hetero_moe.engine.generation import Generation, Turn, sample_step
 from hetero_moe.engine.giving_way import giving_way
-from hetero_moe.engine.messages import Failure, Output, Request
+from hetero_moe.engine.messages import Failure, Output, Picture, Request
 from hetero_moe.engine.meter import Meter
 from hetero_moe.engine.runner import Results
 from hetero_moe.engine.sampling.grammar import GrammarCompiler
@@ -33,7 +33,7 @@ class Engine:
         options, plan = worker.config.options, worker.plan
         self.worker, self.runner, self.limits = worker, worker.runner, worker.limits
         self._grammars = grammars
-        for resource in (worker.ranks, worker.store):
+        for resource in (worker.ranks, worker.store, worker.pictures):
             if resource:
                 weakref.finalize(self, resource.close)
         self.cache = worker.new_cache_manager()
@@ -43,6 +43,7 @@ class Engine:
         self.cost = StepCost(plan.critical_path, plan.hot_experts)
         self.meter = Meter(worker.device, self.cost, options.profiled_phases, options.show_expert_use)
         self._generations: dict[int, Generation] = {}
+        self._pictures: dict[int, list[Picture]] = {}  # of the requests that have any
 
     @property
     def is_idle(self) -> bool:
@@ -60,6 +61,7 @@ class Engine:
             wants_all_logits=sampling.prompt_logprobs is not None,
             priority=Priority.STREAMED if request.is_streamed else Priority.ONE_OFF,
             salt=sampling.cache_salt,
+            media=request.media,
             message_ends=tuple(at + 1 for at, token in enumerate(request.prompt) if token in sampling.turn_tokens),
         )
         grammar = None
@@ -68,12 +70,15 @@ class Engine:
             grammar = self._grammars().compile(sampling.grammar)
         sampler = Sampler(sampling, request.prompt, grammar)
         self._generations[request.id] = Generation(sequence, sampling, sampler, max_length)
+        if request.pictures:
+            self._pictures[request.id] = list(request.pictures)
         self.scheduler.add(sequence)
         self.speculator.add(sequence, max_length)
 
     def cancel(self, id: int) -> None:
         """Does nothing if the request has already ended."""
         if generation := self._generations.pop(id, None):
+            self._pictures.pop(id, None)
             self.scheduler.remove(generation.sequence)
             self.speculator.remove(generation.sequence)
             self.cache.save()
@@ -84,16 +89,50 @@ class Engine:
         """Each request's results are in order, one a token. Call it only while the engine is not idle."""
         self.scheduler.admit()
         held_back = self.cache.restore(self.scheduler.running) | self._awaiting_grammars()
-        if not (chunks := self.scheduler.schedule(held_back)):
+        unencoded = self._unencoded(held_back)
+        if failures := self._encode(unencoded):
+            results: list[Output | Failure] = [*failures]
+        elif chunks := self.scheduler.schedule(held_back | unencoded.keys()):
+            results = self._run(chunks, arrivals)
+        else:
             time.sleep(_WAIT_S)
             return []
-        results = self._run(chunks, arrivals)
         self.cache.save()
         for result in results:
             if isinstance(result, Failure) or result.finish:
                 assert result.id is not None
                 self.cancel(result.id)
         return results
+
+    def _unencoded(self, held_back: set[Sequence]) -> dict[Sequence, dict[bytes, bytes]]:
+        """The running sequences that wait for pictures, with those files by their digests. A picture that lies within a
+        prefix from the cache is not needed."""
+        if not (self._pictures and (encoder := self.worker.pictures)):
+            return {}
+        needed = {
+            each: {
+                own.place.digest: own.file for own in self._pictures.get(each.id, ()) if own.place.stop > each.computed
+            }
+            for each in self.scheduler.running
+        }
+        encoder.keep(digest for files in needed.values() for digest in files)
+        missing = {
+            each: {digest: file for digest, file in files.items() if digest not in encoder.features}
+            for each, files in needed.items()
+        }
+        return {each: files for each, files in missing.items() if files and each not in held_back}
+
+    def _encode(self, unencoded: dict[Sequence, dict[bytes, bytes]]) -> list[Failure]:
+        """Gives the tower one turn. A picture that fails takes only its own requests with it."""
+        if (
+            not unencoded
+            or not (encoder := self.worker.pictures)
+            or not (failed := encoder.work(next(iter(unencoded.values()))))
+        ):
+            return []
+        digest, reason = failed
+        message = f"a picture could not be encoded: {reason}"
+        return [Failure(each.id, message) for each, files in unencoded.items() if digest in files]
 
     def _awaiting_grammars(self) -> set[Sequence]:
         grammars = {each: self._generations[each.id].sampler.grammar for each in self.scheduler.running}
@@ -130,7 +169,7 @@ class Engine:
 
     def _would_be_quick(self, request: Request) -> bool:
         return self.scheduler.would_be_quick(
-            Sequence(request.id, list(request.prompt), salt=request.sampling.cache_salt)
+            Sequence(request.id, list(request.prompt), salt=request.sampling.cache_salt, media=request.media)
         )
 
     def _advance(self, chunks: list[Chunk], logits: Floats) -> list[Output | Failure]:

@@ -1,9 +1,11 @@
 """What goes into the engine and what comes out. These also cross the pipe between the two processes."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from hetero_moe.cache.sequence import Media
+from hetero_moe.checkpoints.towers import TowerSettings
 from hetero_moe.convert.servable import Servable
 from hetero_moe.engine.pacing import Pace
 from hetero_moe.errors import InputError, TooLongError
@@ -53,11 +55,22 @@ class Vocabulary:
 
 
 @dataclass(frozen=True)
+class Picture:
+    place: Media
+    file: bytes  # it is decoded again only if the engine lacks its features
+
+
+@dataclass(frozen=True)
 class Request:
     id: int
     prompt: list[int]
     sampling: Sampling
     is_streamed: bool = False
+    pictures: Sequence[Picture] = ()
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        return tuple(picture.place for picture in self.pictures)
 
 
 @dataclass(frozen=True)
@@ -114,6 +127,7 @@ class Limits:
 
     vocab_size: int
     max_model_len: int
+    tower: TowerSettings | None = None
 
     def check(self, prompt: list[int], sampling: Sampling) -> None:
         if not prompt:

@@ -99,12 +99,20 @@ class Decoder(Generic[T]):
         """Returns the logits of `step.logit_rows`, perhaps padded beyond the vocabulary; and with an MTP layer, every
         token's state for it too. A stage before the last returns only its streams."""
         ops, batch = self._ops, Batch(step)
-        start = _repeated(ops, self._embed(step), self.spec.residual.streams) if step.hidden is None else step.hidden
+        shares, *features = self._picture_parts(step) or [step.tokens]
+        start = step.hidden
+        if start is None:
+            start = self._embed(step)
+            if features:
+                start = ops.mix_streams(ops.concat([start, features[0]]), shares, self.spec.hidden_size)
+            start = _repeated(ops, start, self.spec.residual.streams)
         stream = Stream(start)
-        for layer in self._layers[:-1]:
-            stream = layer(stream, batch, None)
-        needs_all_rows = self._mtp or not self._head or self.spec.layers[-1].ffn.reads_tokens
+        for layer, forward in zip(self.spec.layers[:-1], self._layers, strict=False):
+            stream = _with_features(ops, forward(stream, batch, None), features, layer.index)
+        last = self.spec.layers[-1]
+        needs_all_rows = self._mtp or not self._head or last.ffn.reads_tokens or last.index + 1 < len(features)
         stream = self._layers[-1](stream, batch, None if needs_all_rows else step.logit_rows)
+        stream = _with_features(ops, stream, features, last.index)
         if not self._head:
             return [stream.value(ops)]
         final = self._head.final(stream)
@@ -125,6 +133,12 @@ class Decoder(Generic[T]):
         self._mtp(self._embed(step), Batch(step, only_fills_caches=True))
         return []
 
+    def _picture_parts(self, step: Step[T]) -> list[T]:
+        if step.pictures is None:
+            return []
+        hidden = self.spec.hidden_size
+        return self._ops.split(step.pictures, [2] + [hidden] * (self._ops.width(step.pictures) // hidden))
+
     def _embed(self, step: Step[T]) -> T:
         """Only a stage's first rank has the table. The others add zeros to its rows."""
         rows = self._embedding(step) if self._embedding else self._ops.zeros(step.tokens, self.spec.hidden_size)
@@ -133,3 +147,8 @@ class Decoder(Generic[T]):
 
 def _repeated(ops: Ops[T], x: T, streams: int) -> T:
     return ops.concat([x] * streams) if streams > 1 else x
+
+
+def _with_features(ops: Ops[T], stream: Stream[T], features: list[T], layer: int) -> Stream[T]:
+    """Qwen3-VL adds features from the middle of its tower after each of its first layers."""
+    return Stream(ops.add(stream.value(ops), features[layer + 1])) if layer + 1 < len(features) else stream

@@ -92,6 +92,7 @@ _GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32, "truncate": False, "original
 _QWEN_SHARED_EXPERT = {"gated_shared_expert": True, "moe_names": MoeNames(shared="mlp.shared_expert")}
 _QWEN_HYBRID = {"use_qk_norm": True, "attn_output_gate": True, "norms_add_one": True}
 _HYBRID_DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25}
+_POSITION_AXES = {"mrope_section": (11, 11, 10)}
 _DELTA_OR_GQA = hybrid(GatedDeltaNet, GroupedQueryAttention)
 
 _KDA = ("layer_types", "mlp_layer_types", "linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim")
@@ -276,7 +277,7 @@ FAMILIES = {
         _DELTA_OR_GQA,
         keys=_HYBRID,
         fixed=_QWEN_HYBRID,
-        defaults=_HYBRID_DEFAULTS,
+        defaults=_HYBRID_DEFAULTS | _POSITION_AXES,
         transformers_type="qwen3_5_text",
     ),
     "qwen3_5_moe": Family(
@@ -288,7 +289,7 @@ FAMILIES = {
             "shared_expert_intermediate_size",
         ),
         fixed={**_QWEN_HYBRID, **_QWEN_SHARED_EXPERT, "norm_topk_prob": True},
-        defaults=_HYBRID_DEFAULTS,
+        defaults=_HYBRID_DEFAULTS | _POSITION_AXES,
         transformers_type="qwen3_5_moe_text",
     ),
     "qwen4_exp": Family(
@@ -305,6 +306,7 @@ FAMILIES = {
         defaults={
             "head_dim": 256,
             "norm_topk_prob": True,
+            **_POSITION_AXES,
             "hc_count": 4,
             "hc_lowrank": 320,
             "num_nextn_predict_layers": 1,

@@ -153,6 +153,7 @@ def _rope(keys: _Metadata) -> dict[str, Any]:
     scaling = keys.get("rope.scaling.type") or ("linear" if factor else "none")
     if scaling != "none":
         rope |= {"rope_type": scaling, "factor": factor or None}
+    rope["mrope_section"] = keys.numbers("rope.dimension_sections")[:3] or None
     rope["attn_factor"] = keys.number("rope.scaling.attn_factor") or 1
     # The converter writes both attention_factor, the whole gain, and attn_factor, which multiplies it, to one key.
     # YaRN's gain is never below 1, so a value that is must be the second.
@@ -334,6 +335,8 @@ _ARCHITECTURES: dict[str, tuple[str, Callable[[_Metadata, dict[str, Any]], None]
     "qwen2moe": ("qwen2_moe", _qwen2_moe),
     "qwen3": ("qwen3", None),
     "qwen3moe": ("qwen3_moe", _qwen3_moe),
+    "qwen3vl": ("qwen3", None),
+    "qwen3vlmoe": ("qwen3_moe", _qwen3_moe),
     "qwen3next": ("qwen3_next", _qwen3_next),
     "qwen35": ("qwen3_5", _qwen3_5),
     "qwen35moe": ("qwen3_5_moe", _qwen3_5),

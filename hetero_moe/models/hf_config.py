@@ -46,6 +46,14 @@ _OF_A_BLOCK = (
     "swiglu_alpha", "indexer_rope_interleave",
 )  # fmt: skip
 _NESTING = ("qwen3_5", "qwen3_5_moe", "qwen4_exp", "glm5_next")  # their language model has a text_config
+_QWEN3_VL = {"rope_theta": 500000, "mrope_section": (24, 20, 20)}
+# Vision models whose language model is of another family, with their defaults for it and what they fix.
+_INSIDE_VISION_MODELS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "kimi_k25": ({}, {"model_type": "kimi_k2"}),
+    "qwen3_vl": (_QWEN3_VL, {"model_type": "qwen3"}),
+    "qwen3_vl_moe": (_QWEN3_VL, {"model_type": "qwen3_moe", "norm_topk_prob": True}),
+    "idefics3": ({"model_type": "llama"}, {}),
+}
 _NEUTRAL_IN_ROPE = {"extrapolation_factor": 1, "apply_yarn_scaling": True, "llama_4_scaling_beta": 0}
 
 
@@ -61,7 +69,7 @@ def parse_config(raw: Mapping[str, Any], origin: Path, strict: bool = True) -> M
     raw = _language_model(raw)
     model_type = raw.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        supported = ", ".join([*FAMILIES, "kimi_k25"])
+        supported = ", ".join([*FAMILIES, *_INSIDE_VISION_MODELS])
         raise UnsupportedError(f"{origin}: the architecture {model_type!r} is not supported ({supported} are)")
     family = FAMILIES[model_type]
     given = {**family.defaults, **_under_our_names(raw, _SYNONYMS | dict(family.synonyms), origin)}
@@ -90,9 +98,11 @@ def parse_config(raw: Mapping[str, Any], origin: Path, strict: bool = True) -> M
 
 
 def _language_model(raw: Mapping[str, Any]) -> Mapping[str, Any]:
-    if raw.get("model_type") == "kimi_k25":
-        text = raw.get("text_config")
-        return {**(text if isinstance(text, Mapping) else {}), "model_type": "kimi_k2"}
+    if inside := _INSIDE_VISION_MODELS.get(str(raw.get("model_type"))):
+        text, (defaults, fixed) = raw.get("text_config"), inside
+        text = text if isinstance(text, Mapping) else {}
+        is_tied = raw.get("tie_word_embeddings") or text.get("tie_word_embeddings")
+        return {**defaults, **text, **fixed, "tie_word_embeddings": is_tied}
     if raw.get("model_type") in _NESTING and isinstance(text := raw.get("text_config"), Mapping):
         is_tied = raw.get("tie_word_embeddings") or text.get("tie_word_embeddings")
         return {**text, "model_type": raw["model_type"], "tie_word_embeddings": is_tied}
@@ -143,7 +153,7 @@ def _rope_block(given: Mapping[str, Any], origin: Path) -> dict[str, Any]:
     rope = {
         key: source[key]
         for source in (given, blocks["rope_parameters"])
-        for key in ("rope_theta", "partial_rotary_factor")
+        for key in ("rope_theta", "partial_rotary_factor", "mrope_section")
         if source.get(key) is not None
     }
     rope |= blocks["rope_scaling"] or blocks["rope_parameters"]

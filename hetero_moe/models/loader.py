@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any, Generic, Self
 
 import numpy as np
@@ -49,7 +50,7 @@ class Loader(Generic[T]):
     positions: int  # more than any token's position
     prefix: str = ""  # of the names in one layer
     lookups: list[Lookup] = field(default_factory=list)  # a block with a table on disk adds its own
-    _rotaries: dict[Rotary, Callable[[T], T]] = field(default_factory=dict)
+    _rotaries: dict[Rotary, Callable[[Step[T]], T]] = field(default_factory=dict)
 
     def in_layer(self, layer: int) -> Self:
         return replace(self, prefix=f"blk.{layer}.")
@@ -90,14 +91,25 @@ class Loader(Generic[T]):
     def angles(self, rotary: Rotary) -> Callable[[Batch[T]], T]:
         """Layers with the same rotary share its table, and its angles in each step."""
         if rotary not in self._rotaries:
-            self._rotaries[rotary] = self.ops.load_rotary(
-                rotary.frequencies(), rotary.gain(), self.positions, rotary.lag
-            )
+            self._rotaries[rotary] = self._load_rotary(rotary)
         compute = self._rotaries[rotary]
 
         def of_batch(batch: Batch[T]) -> T:
             if rotary not in batch.angles:
-                batch.angles[rotary] = compute(batch.step.positions)
+                batch.angles[rotary] = compute(batch.step)
             return batch.angles[rotary]
 
         return of_batch
+
+    def _load_rotary(self, rotary: Rotary) -> Callable[[Step[T]], T]:
+        ops = self.ops
+        angles_at = ops.load_rotary(rotary.frequencies(), rotary.gain(), self.positions, rotary.lag)
+        masks = [ops.load_affine(mask, 0 * mask) for mask in rotary.axis_masks()] if rotary.rope.mrope_section else []
+
+        def compute(step: Step[T]) -> T:
+            if step.axes is None:
+                return angles_at(step.positions)
+            parts = [mask(angles_at(ops.row(step.axes, 3 * rotary.lag + axis))) for axis, mask in enumerate(masks)]
+            return reduce(ops.add, parts)
+
+        return compute

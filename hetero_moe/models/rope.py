@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from hetero_moe.models.keys import LONGEST_CONTEXT, Factor, Keys, Size
+from hetero_moe.models.keys import LONGEST_CONTEXT, CountOrZero, Factor, Keys, Size
 from hetero_moe.weights.tensor import Floats
 
 
@@ -27,6 +27,7 @@ class RopeParameters(Keys, frozen=True):
     truncate: bool = True
     low_freq_factor: Factor = 1
     high_freq_factor: Factor = 4
+    mrope_section: tuple[CountOrZero, CountOrZero, CountOrZero] | None = None  # pairs for time, height and width
     divisors: tuple[Factor, ...] = ()  # how a GGUF stores llama3 scaling: one for each frequency
 
     @model_validator(mode="after")
@@ -68,6 +69,14 @@ class Rotary:
         unscaled = rope.rope_theta ** -(np.arange(pairs) / pairs)
         share = self._interpolation(unscaled)
         return np.asarray(unscaled * (1 - share + share / rope.factor) / (rope.divisors or 1), np.float32)
+
+    def axis_masks(self) -> list[Floats]:
+        """For time, height and width: 1 for each cosine and sine that follows that axis. The pairs take turns, and time
+        gets those that are left."""
+        assert self.rope.mrope_section
+        pairs = np.arange(self.dim // 2)
+        axes = np.where(pairs < 3 * np.array(self.rope.mrope_section)[pairs % 3], pairs % 3, 0)
+        return [np.tile(axes == axis, 2).astype(np.float32) for axis in range(3)]
 
     def gain(self) -> float:
         """What the cosines and sines are multiplied by."""

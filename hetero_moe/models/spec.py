@@ -108,6 +108,11 @@ class ModelSpec(ModelKeys, frozen=True):
     def max_model_len(self) -> int:
         return min(block.max_model_len for block in self.blocks())
 
+    @property
+    def has_position_axes(self) -> bool:
+        """Whether a picture's tokens have a time, a height and a width."""
+        return any(block.rotary and block.rotary.rope.mrope_section for block in self.blocks())
+
     def params(self) -> Iterator[Param]:
         """The weights that a checkpoint must have."""
         if self.has_embedding:

@@ -14,11 +14,12 @@ def _renamings(pairs: dict[str, str]) -> Renamings:
 # They apply in order, and leave a usual name as it is.
 _OF_ANY_FAMILY = _renamings({
     # A checkpoint with a vision tower nests its language model. Kimi's has this first, and Qwen's after "model.".
-    r"^language_model\.|(?<=^model\.)language_model\.": "",
+    r"^language_model\.|(?<=^model\.)(language|text)_model\.": "",
     # gpt-oss has the tensors of a stack of experts side by side, and not inside a module.
     r"_proj_blocks$": "_proj.weight_packed", r"_proj_scales$": "_proj.weight_scale", r"_proj_bias$": "_proj.bias",
 })  # fmt: skip
 _OF_A_FAMILY = {
+    "kimi_k2": _renamings({r"^model\.blocks\.": "model.layers."}),
     "kimi_linear": _renamings({r"block_sparse_moe(?=\.\w+_proj)": "mlp"}),
     "deepseek_v4": _renamings({
         r"^(model\.)?embed\.": "model.embed_tokens.", r"^head\.": "lm_head.",

@@ -6,9 +6,9 @@ from pydantic import field_validator, model_validator
 
 from hetero_moe.errors import InputError
 from hetero_moe.serving import content
-from hetero_moe.serving.content import NO_PARAMETERS, Content, Parts, ToolName
+from hetero_moe.serving.content import NO_PARAMETERS, Parts, ToolName
 from hetero_moe.serving.settings import Body, Few
-from hetero_moe.text.conversation import Call, Constraint, Conversation, Json, Message, Tool, ToolChoice
+from hetero_moe.text.conversation import Call, Constraint, Content, Conversation, Json, Message, Tool, ToolChoice
 from hetero_moe.text.schemas import dumps
 
 
@@ -80,7 +80,9 @@ class ChatMessage(Body):
 
     def message(self) -> Message:
         if self.role == "system" or self.role == "developer":
-            return Message("system", content.without_billing(self.content.text))
+            return Message(
+                "system", content.without_billing(Message("system").saying(self.content).without_pictures().text)
+            )
         calls = [each.function.call(each.id) for each in self.tool_calls]
         if self.function_call:
             calls.append(self.function_call.call(""))
@@ -92,6 +94,7 @@ class ChatMessage(Body):
             call_id=self.tool_call_id,
             name=self.name,
             left_out=self.content.left_out,
+            pictures=self.content.pictures,
         )
 
 

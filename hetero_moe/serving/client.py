@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -24,6 +24,7 @@ from hetero_moe.engine.messages import (
     Loading,
     Logprobs,
     Output,
+    Picture,
     Request,
     Sampling,
     Scores,
@@ -200,16 +201,18 @@ class EngineClient:
                     self._batches[result.id].results.put_nowait(result)
 
     @contextmanager
-    def submit(self, requests: Iterable[tuple[list[int], Sampling]], is_streamed: bool) -> Iterator[Batch]:
+    def submit(
+        self, requests: Iterable[tuple[list[int], Sampling, Sequence[Picture]]], is_streamed: bool
+    ) -> Iterator[Batch]:
         """The requests must be within the limits. Leaving the block cancels those that have not ended."""
         if self.death:
             raise EngineError(self.death)
         batch = Batch(self._cancel)
         try:
-            for prompt, sampling in requests:
+            for prompt, sampling, pictures in requests:
                 batch.ids.append(id := next(self._ids))
                 self._batches[id] = batch
-                self._process.send(Request(id, prompt, sampling, is_streamed))
+                self._process.send(Request(id, prompt, sampling, is_streamed, pictures))
             yield batch
         finally:
             for id in batch.ids:

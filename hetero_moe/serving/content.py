@@ -3,12 +3,11 @@
 import base64
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, PlainValidator
 
-from hetero_moe.text.conversation import TOOL_NAME, Json, Tool
+from hetero_moe.text.conversation import TOOL_NAME, Content, Json, Shown, Tool, joined, note_in_place_of
 from hetero_moe.text.schemas import whole_object
 
 MAX_MESSAGES = 16384
@@ -25,23 +24,13 @@ _MEDIA = {
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
-@dataclass(frozen=True)
-class Content:
-    text: str = ""
-    left_out: str = ""  # the type of a part that is not text, and has a note in its place
-
-
 def read_content(given: Any) -> Content:
-    """Returns the text of a message's content, which is a string or a list of parts."""
+    """A message's content is a string or a list of parts."""
     if isinstance(given, str):
         return Content(given)
     if not isinstance(given, list):
         raise ValueError("expected a text or a list of parts")
     return joined([_read_part(part) for part in given])
-
-
-def joined(parts: Sequence[Content]) -> Content:
-    return Content("\n".join(part.text for part in parts), next((part.left_out for part in parts if part.left_out), ""))
 
 
 def _read_part(part: Any) -> Content:
@@ -61,9 +50,20 @@ def _read_part(part: Any) -> Content:
     file = fields["file"] if isinstance(fields.get("file"), dict) else fields
     if type in ("file", "input_file") and (content := _text_file(file.get("file_data"))):
         return _titled(file, ("filename",), content)
+    if _MEDIA.get(type) == "An image" and (url := _picture_url(fields)):
+        return Content(pictures=(Shown(0, url),))
     if type in _MEDIA:
-        return Content(f"[{_MEDIA[type]} was here, and was left out: this model reads only text.]", left_out=type)
-    raise ValueError(f"this server takes only text, and this part is of type {type[:40]!r}")
+        return Content(note_in_place_of(_MEDIA[type]), left_out=type)
+    raise ValueError(f"this server takes only text and pictures, and this part is of type {type[:40]!r}")
+
+
+def _picture_url(fields: Json) -> str | None:
+    match fields:
+        case {"image_url": {"url": str(url)} | str(url)} | {"source": {"url": str(url)}}:
+            return url
+        case {"source": {"data": str(data)}}:
+            return f"data:;base64,{data}"
+    return None
 
 
 def _titled(fields: Json, names: Sequence[str], content: Content) -> Content:

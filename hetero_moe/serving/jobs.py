@@ -12,7 +12,7 @@ from hetero_moe.cancellation import stop_if_cancelled
 from hetero_moe.convert.estimate import bare_config
 from hetero_moe.convert.hubs import locate
 from hetero_moe.convert.servable import Servable
-from hetero_moe.engine.messages import Limits, Sampling, Vocabulary
+from hetero_moe.engine.messages import Limits, Picture, Sampling, Vocabulary
 from hetero_moe.errors import InputError, TooLongError, read_text
 from hetero_moe.options import TextOptions
 from hetero_moe.serving.settings import Settings, model_defaults
@@ -41,6 +41,7 @@ class Job:
     sampling: Sampling
     stops: Sequence[str] = ()
     syntax: Syntax = field(default_factory=Syntax)
+    pictures: Sequence[Picture] = ()
     echo: bool = False
     shows_controls: bool = False
     shows_stop: bool = False
@@ -78,6 +79,11 @@ class Frontend:
         self.tokenizer, self.limits = text.tokenizer, limits
         self._options, self._defaults = text.options, text.defaults
         self._huge_text = threading.Lock()
+        self._pictures = None
+        if limits.tower:
+            from hetero_moe.serving.pictures import PictureReader  # which imports torch
+
+            self._pictures = PictureReader(limits.tower, text.tokenizer, text.options.allowed_media_domains)
         self._seeds = None if text.options.seed is None else random.Random(text.options.seed)
 
     def vocabulary(self) -> Vocabulary:
@@ -94,17 +100,25 @@ class Frontend:
             stop_if_cancelled()
             return self.tokenizer.encode(text, with_lead)
 
-    def encode_chat(self, conversation: Conversation, must_fit: bool = False) -> tuple[list[int], Prompt]:
+    def encode_chat(
+        self, conversation: Conversation, must_fit: bool = False, salt: str = ""
+    ) -> tuple[list[int], Prompt, list[Picture]]:
         self._check_size(conversation.characters)
-        tokenizer = self.tokenizer
-        prompt = build_prompt(tokenizer.template, tokenizer.escape, conversation, self._options.force_think)
-        return self.encode(prompt.text, with_lead=False, must_fit=must_fit), prompt
+        tokenizer, reader = self.tokenizer, self._pictures
+        prompt = build_prompt(
+            tokenizer.template, tokenizer.escape, conversation, self._options.force_think, bool(reader)
+        )
+        tokens, pictures = self.encode(prompt.text, with_lead=False, must_fit=must_fit), list[Picture]()
+        if reader and prompt.pictures:
+            most = self.limits.max_model_len * (1 if must_fit else 4)  # a client may ask how far it is over
+            tokens, pictures = reader.splice(tokens, prompt.pictures, salt, most)
+        return tokens, prompt, pictures
 
     def chat(self, conversation: Conversation, settings: Settings, logprobs: int | None = None) -> list[Job]:
-        tokens, prompt = self.encode_chat(conversation, must_fit=True)
+        tokens, prompt, pictures = self.encode_chat(conversation, must_fit=True, salt=settings.cache_salt)
         space = b" " if self.tokenizer.lead.endswith(b" ") and not conversation.continues else b""
         jobs = self._choices(tokens, settings, logprobs, prompt.grammar)
-        return [replace(job, syntax=prompt.syntax, lead=space) for job in jobs]
+        return [replace(job, syntax=prompt.syntax, lead=space, pictures=pictures) for job in jobs]
 
     def completion(
         self,

@@ -84,7 +84,7 @@ class Local:
             try:
                 with _uninterrupted():
                     for id, reply in replies.items():
-                        engine.add(Request(id, reply.job.prompt, reply.job.sampling))
+                        engine.add(Request(id, reply.job.prompt, reply.job.sampling, pictures=reply.job.pictures))
                 while not engine.is_idle:
                     with _uninterrupted():
                         pieces = self._step(replies)

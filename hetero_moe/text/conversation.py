@@ -1,8 +1,9 @@
 """A chat, as every protocol hands it to the template."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
 
 Json = dict[str, Any]
 
@@ -24,6 +25,38 @@ class Call:
     arguments: str  # JSON text, though a model may have broken it
 
 
+class Shown(NamedTuple):
+    """A picture in a message."""
+
+    offset: int  # in the message's text
+    url: str
+
+
+@dataclass(frozen=True)
+class Content:
+    text: str = ""
+    left_out: str = ""  # the type of a part that the model cannot be given, and that has a note in its place
+    pictures: tuple[Shown, ...] = ()
+
+
+def joined(parts: Sequence[Content], separator: str = "\n") -> Content:
+    """The separator stands only between two texts."""
+    texts, pictures, length = list[str](), list[Shown](), 0
+    for number, part in enumerate(parts):
+        touches_picture = (pictures and pictures[-1].offset == length) or (
+            part.pictures and not part.pictures[0].offset
+        )
+        gap = "" if not number or touches_picture else separator
+        pictures += [Shown(length + len(gap) + each.offset, each.url) for each in part.pictures]
+        texts += gap, part.text
+        length += len(gap) + len(part.text)
+    return Content("".join(texts), next((part.left_out for part in parts if part.left_out), ""), tuple(pictures))
+
+
+def note_in_place_of(what: str) -> str:
+    return f"[{what} was here, and was left out: this model cannot take it.]"
+
+
 @dataclass
 class Message:
     role: Literal["system", "user", "assistant", "tool"]
@@ -32,7 +65,27 @@ class Message:
     calls: list[Call] = field(default_factory=list)
     call_id: str = ""  # the call that a tool's message answers
     name: str = ""
-    left_out: str = ""  # the type of a part, such as an image, that has a note in its place
+    left_out: str = ""  # these two are as in `Content`
+    pictures: tuple[Shown, ...] = ()
+
+    @property
+    def content(self) -> Content:
+        return Content(self.text, self.left_out, self.pictures)
+
+    def saying(self, content: Content) -> "Message":
+        return replace(self, text=content.text, left_out=content.left_out, pictures=content.pictures)
+
+    def texts(self) -> list[str]:
+        """Before, between and after its pictures."""
+        edges = [0, *(each.offset for each in self.pictures), len(self.text)]
+        return [self.text[start:stop] for start, stop in pairwise(edges)]
+
+    def without_pictures(self) -> "Message":
+        if not self.pictures:
+            return self
+        first, *rest = self.texts()
+        pieces = [first, *(piece for text in rest for piece in (note_in_place_of("An image"), text))]
+        return self.saying(Content("\n".join(filter(None, pieces)), "image"))
 
 
 @dataclass(frozen=True)

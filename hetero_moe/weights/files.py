@@ -17,6 +17,7 @@ TOKENIZERS = ("tokenizer.json", "tiktoken.model")
 TEXT_FILES = (
     *TOKENIZERS, "generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
     "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json",
+    "preprocessor_config.json", "processor_config.json",
 )  # fmt: skip
 # What an exporter leaves beside the shards to say how they are to be read.
 _EXPORT_FILES = ("quant_model_description*.json", "optional/quarot.safetensors")

@@ -35,6 +35,24 @@ def other_site(tmp_path):
         site.shutdown()
 
 
+def test_a_dropped_picture_is_sent_with_the_next_message(browser, float_folder):
+    drop = """() => {
+        const dataTransfer = new DataTransfer();
+        dataTransfer.items.add(new File(["abc"], "a.png", {type: "image/png"}));
+        document.body.dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));
+    }"""
+    with scripted_server(float_folder) as (url, _):
+        (page := browser.new_page()).goto(url)
+        page.evaluate(drop)
+        expect(page.locator("#pictures img")).to_have_count(1)
+        with page.expect_request("**/chat/completions") as sent:
+            page.click("#send")
+        assert (
+            sent.value.post_data_json["messages"][0]["content"][0]["image_url"]["url"] == "data:image/png;base64,YWJj"
+        )
+        expect(page.locator(".turn .bad")).to_contain_text("takes only text")
+
+
 def test_another_sites_page_gets_no_work_from_a_server_without_a_key(browser, float_folder, other_site):
     body = json.dumps({"messages": [{"role": "user", "content": "hi"}]})
     post = "([url, body]) => fetch(url, {method: 'POST', mode: 'no-cors', body}).then(reply => reply.status)"

@@ -10,7 +10,7 @@ from hetero_moe.devices.cuda.traits import CUDA
 from hetero_moe.devices.ops import Routing
 from tests import builders
 from tests.gguf_builder import all_f32, save_gguf
-from tests.reference import assert_near, assert_states_hold
+from tests.reference import assert_near, assert_states_hold, row_errors
 from tests.running import assert_one_message, other_process, run_command
 from tests.standin import cuda, scenarios
 
@@ -36,6 +36,12 @@ def shallow(tmp_path):
 def test_float_models(gpu, shallow, family):
     path = shallow(family, first_k_dense_replace=0)
     assert_near(gpu(scenarios.on_card, path, device="cuda", dtype="float16"), path, 0.004)
+
+
+def test_pictures(gpu, seeing):
+    """The tower runs in float16 too."""
+    got = gpu(scenarios.pictured, seeing("qwen3_vl"), dtype="float16", device="cuda", enforce_eager=True)
+    assert np.quantile(row_errors(got, scenarios.pictured(seeing("qwen3_vl"), device="cpu")), 0.75) < 0.004
 
 
 def test_heads_of_odd_sizes(gpu, tmp_path):

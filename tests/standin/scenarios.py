@@ -149,6 +149,13 @@ def on_card(path, **options):
     return steps_of(on_npu(path, **options))
 
 
+def pictured(path, **options):
+    from tests.pictured import TWO_PICTURES, job_for, logits_of_job
+
+    engine = on_npu(path, **options)
+    return logits_of_job(engine, job_for(engine, TWO_PICTURES))
+
+
 def helped(path, hot, streams_from, piece_bytes=1 << 20, **options):
     """The steps' logits, how many experts were swapped in after the capture, and the bytes that the CPU read."""
     from hetero_moe.devices.card import bank

@@ -8,9 +8,9 @@ from pydantic import Field, field_validator, model_validator
 from hetero_moe.api.generation import Format, Streamable
 from hetero_moe.serving import content
 from hetero_moe.serving.chat import Switch
-from hetero_moe.serving.content import Content, Parts, ToolName
+from hetero_moe.serving.content import Parts, ToolName
 from hetero_moe.serving.settings import Body, Few, Many, Stops
-from hetero_moe.text.conversation import Call, Conversation, Json, Message, Tool, ToolChoice
+from hetero_moe.text.conversation import Call, Content, Conversation, Json, Message, Tool, ToolChoice, joined
 from hetero_moe.text.schemas import dumps
 
 _BLOCKS = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
@@ -50,15 +50,18 @@ class Turn(Body):
         blocks = self.content
         results = [each for each in blocks if each.type == "tool_result"]
         for each in results:
-            text = each.content.text
-            yield Message("tool", f"Error: {text}" if each.is_error else text, call_id=each.tool_use_id)
+            result = joined([Content("Error: "), each.content], "") if each.is_error else each.content
+            yield Message("tool", call_id=each.tool_use_id).saying(result)
         if len(results) < len(blocks) or not results:
             calls = [Call(each.id, each.name, dumps(each.input)) for each in blocks if each.type == "tool_use"]
             parts = [Content(each.text) if each.text else each.content for each in blocks if each.type == "text"]
-            said = content.joined([part for part in parts if part.text])
-            text = content.without_billing(said.text) if self.role == "system" else said.text
             reasoning = "\n".join(each.thinking for each in blocks if each.thinking)
-            yield Message(self.role, text, reasoning, calls, left_out=said.left_out)
+            message = Message(self.role, "", reasoning, calls).saying(
+                joined([each for each in parts if each != Content()])
+            )
+            if self.role == "system":
+                message = Message("system", content.without_billing(message.without_pictures().text))
+            yield message
 
 
 class ClientTool(Body):

@@ -104,7 +104,7 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/count_tokens", openapi_extra=takes(MessagesRequest))
     async def count_tokens(request: Request) -> Response:
-        tokens, _ = await service.intake.read(
+        tokens, *_ = await service.intake.read(
             request, MessagesRequest, lambda body: frontend.encode_chat(body.conversation())
         )
         return JSONResponse({"input_tokens": len(tokens)})

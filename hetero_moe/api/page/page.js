@@ -88,10 +88,21 @@ function add(parent, className, textContent = "") {
 let messages = [];
 let running = null;
 
-async function send(content) {
+function attach(event, files) {
+  for (const file of [...files].filter((each) => each.type.startsWith("image/"))) {
+    event.preventDefault();
+    const reader = new FileReader();
+    reader.onload = () => $("pictures").append(Object.assign(new Image(), { src: reader.result, alt: file.name }));
+    reader.readAsDataURL(file);
+  }
+}
+
+async function send(text) {
   const history = messages;
-  const question = { role: "user", content };
-  add($("turns"), "turn user", content);
+  const pictures = [...$("pictures").children];
+  const parts = pictures.map((each) => ({ type: "image_url", image_url: { url: each.src } }));
+  const question = { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };
+  add($("turns"), "turn user", text).prepend(...pictures);
   const turn = add($("turns"), "turn assistant");
   const [reasoning, answer] = [add(turn, "reasoning"), add(turn, "answer")];
   running = new AbortController();
@@ -113,7 +124,7 @@ async function send(content) {
 $("ask").onsubmit = (event) => {
   event.preventDefault();
   if (running) return running.abort();
-  if ($("words").value.trim()) send($("words").value);
+  if ($("words").value.trim() || $("pictures").children.length) send($("words").value);
   $("words").value = "";
 };
 $("words").onkeydown = (event) => {
@@ -121,9 +132,14 @@ $("words").onkeydown = (event) => {
   event.preventDefault();
   if (!running) $("ask").requestSubmit();
 };
+$("words").onpaste = (event) => attach(event, event.clipboardData.files);
+document.ondragover = (event) => event.preventDefault();
+document.ondrop = (event) => attach(event, event.dataTransfer.files);
+$("pictures").onclick = (event) => event.target.matches("img") && event.target.remove();
 $("clear").onclick = () => {
   running?.abort();
   messages = [];
   $("turns").replaceChildren();
+  $("pictures").replaceChildren();
 };
 poll();

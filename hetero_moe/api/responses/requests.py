@@ -9,9 +9,9 @@ from pydantic import AliasChoices, Field, NonNegativeInt, field_validator, model
 from hetero_moe.api.generation import Format, Streamable
 from hetero_moe.serving import content
 from hetero_moe.serving.chat import Switch, ToolOptions
-from hetero_moe.serving.content import NO_PARAMETERS, Content, Parts, ToolName, without_hosted
+from hetero_moe.serving.content import NO_PARAMETERS, Parts, ToolName, without_hosted
 from hetero_moe.serving.settings import Alternatives, Body, Few
-from hetero_moe.text.conversation import Call, Conversation, Json, Message, Tool
+from hetero_moe.text.conversation import Call, Content, Conversation, Json, Message, Tool
 from hetero_moe.text.schemas import dumps
 
 _STATELESS = "this server keeps no state; send the whole conversation as input"
@@ -90,8 +90,8 @@ class Item(Body):
         if self.type == "tool_search_output":
             return Message("tool", f"Found: {dumps([each.name for each in self.tools])}", call_id=self.call_id)
         if self.type in _RESULTS:
-            return Message("tool", self.output.text, call_id=self.call_id)
-        return Message("user" if self.role == "user" else "system", self.content.text, left_out=self.content.left_out)
+            return Message("tool", call_id=self.call_id).saying(self.output)
+        return Message("user" if self.role == "user" else "system").saying(self.content)
 
     def call(self) -> Call:
         arguments = {"input": self.input} if self.type == "custom_tool_call" else self.arguments

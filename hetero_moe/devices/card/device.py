@@ -78,6 +78,13 @@ class CardDevice(Device[Tensor]):
         free, total = runtime().api.mem_get_info()
         return free, total
 
+    def enter_torch(self) -> tuple[str, str]:
+        runtime().enter()
+        return str(runtime().device), str(self.choices.dtype).removeprefix("torch.")
+
+    def synchronize(self) -> None:
+        runtime().stream.synchronize()
+
     def run(self, forward: Forward[Tensor], step: HostStep) -> list[Floats]:
         return self._steps.run(forward, step)
 

@@ -118,7 +118,6 @@ class CardOps(Ops[Tensor]):
         return Pooling(self._store, cache, group, biases)
 
     def load_affine(self, factors: Floats, biases: Floats) -> Callable[[Tensor], Tensor]:
-        self._choices.note_slow_route("unfused torch ops for mixing the residual streams")
         times, plus = upload(factors), upload_bias(biases, torch.float32)
         return lambda x: (x * times if plus is None else x * times + plus).to(x.dtype)
 
@@ -146,6 +145,7 @@ class CardOps(Ops[Tensor]):
         return torch.cat([heads[..., : -2 * pairs], rotated], -1).flatten(1)
 
     def mix_streams(self, x: Tensor, weights: Tensor | None, width: int) -> Tensor:
+        self._choices.note_slow_route("unfused torch ops for mixing the residual streams")
         return streams.mix_streams(x, weights, width)
 
     def sinkhorn(self, logits: Tensor, rounds: int, epsilon: float) -> Tensor:
@@ -181,6 +181,12 @@ class CardOps(Ops[Tensor]):
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
+
+    def row(self, x: Tensor, index: int) -> Tensor:
+        return x[index]
+
+    def width(self, x: Tensor) -> int:
+        return x.shape[1]
 
     def zeros(self, rows_of: Tensor, width: int) -> Tensor:
         return zeros(len(rows_of), width, dtype=self._choices.dtype)

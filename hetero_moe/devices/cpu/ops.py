@@ -185,6 +185,12 @@ class CpuOps(Ops[Buffer]):
     def take_rows(self, x: Buffer, rows: Buffer) -> Buffer:
         return self._add_op(Graph.take_rows, (rows.rows, x.cols), x, rows)
 
+    def row(self, x: Buffer, index: int) -> Buffer:
+        return Buffer(x.array[index])
+
+    def width(self, x: Buffer) -> int:
+        return x.cols
+
     def zeros(self, rows_of: Buffer, width: int) -> Buffer:
         return Buffer(np.zeros((rows_of.rows, width), np.float32))
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic_core import from_json
 
 from hetero_moe.errors import InputError
-from hetero_moe.text.conversation import Call, Conversation, Json, Message, Tool
+from hetero_moe.text.conversation import Call, Conversation, Json, Message, Tool, joined
 from hetero_moe.text.dialects import CHANNELS, THINK, Thinking
 from hetero_moe.text.formats.base import CallFormat
 from hetero_moe.text.formats.channels import ANSWER
@@ -26,11 +26,18 @@ class Prompt:
     text: str
     syntax: Syntax
     grammar: str | None
+    pictures: Sequence[str] = ()  # their URLs, in the order of their placeholders
 
 
-def build_prompt(template: Template, escape: Escape, chat: Conversation, force_think: bool = False) -> Prompt:
+def build_prompt(
+    template: Template, escape: Escape, chat: Conversation, force_think: bool = False, sees_pictures: bool = False
+) -> Prompt:
     """`escape` disarms the control tokens in whatever the client sent."""
-    _refuse_new_media(chat)
+    seen_roles = ("user", "tool") if sees_pictures else ()
+    chat = replace(
+        chat, messages=[each if each.role in seen_roles else each.without_pictures() for each in chat.messages]
+    )
+    _refuse_new_media(chat, sees_pictures)
     tools, callable_tools = _tools(template, chat)
     must_call = chat.choice.mode == "required"
     is_forced = must_call or chat.constraint is not None
@@ -40,7 +47,8 @@ def build_prompt(template: Template, escape: Escape, chat: Conversation, force_t
     begun = chat.messages[-1].text if chat.continues else ""
     wants_thought = _wants_thought(chat, thinking, force_think)
 
-    text = _render(template, escape, chat, tools, thinking, wants_thought)
+    history = _arranged(chat.messages[:-1] if chat.continues else chat.messages, template.keeps_late_system)
+    text = _render(template, escape, chat, history, tools, thinking, wants_thought)
     if thinking and (chat.wants_reply or chat.continues):
         text += _reply_opening(template, chat, thinking, _reasoning_state(text, thinking), wants_thought, force_think)
     reasoning = _reasoning_state(text, thinking) if thinking and wants_thought is not False else "over"
@@ -61,7 +69,7 @@ def build_prompt(template: Template, escape: Escape, chat: Conversation, force_t
         is_forced=is_forced,
     )
     grammar = grammar_for(syntax, chat.constraint, callable_tools, must_call) if syntax.has_grammar else None
-    return Prompt(text + escape(begun), syntax, grammar)
+    return Prompt(text + escape(begun), syntax, grammar, [each.url for message in history for each in message.pictures])
 
 
 def _reply_opening(
@@ -86,13 +94,14 @@ def _reply_opening(
     return ""
 
 
-def _refuse_new_media(chat: Conversation) -> None:
-    """The user must learn that the picture which they have just sent is not seen. One in an earlier turn or in a tool's
-    result is sent again with every request, so refusing that would end the conversation."""
+def _refuse_new_media(chat: Conversation, sees_pictures: bool) -> None:
+    """The user must learn that what they have just sent is not seen. A part of an earlier turn or of a tool's result
+    is sent again with every request, so refusing that would end the conversation."""
     latest = reversed(chat.messages[:-1] if chat.continues else chat.messages)
     last = next((message for message in latest if message.role in ("user", "assistant")), None)
     if last and last.role == "user" and last.left_out:
-        raise InputError(f"this model takes only text, and the last message has a part of type {last.left_out!r}")
+        taken = "text and pictures" if sees_pictures else "text"
+        raise InputError(f"this model takes only {taken}, and the last message has a part of type {last.left_out!r}")
 
 
 def _wants_thought(chat: Conversation, thinking: Thinking | None, force_think: bool) -> bool | None:
@@ -108,6 +117,7 @@ def _render(
     template: Template,
     escape: Escape,
     chat: Conversation,
+    history: Sequence[Message],
     tools: Sequence[Tool],
     thinking: Thinking | None,
     wants_thought: bool | None,
@@ -119,7 +129,6 @@ def _render(
         variables |= {"enable_thinking": wants_thought, "thinking": wants_thought}
     if thinking is CHANNELS and wants_thought is False:
         variables["reasoning_effort"] = "low"  # the least that the model knows
-    history = _arranged(chat.messages[:-1] if chat.continues else chat.messages, template.keeps_late_system)
     messages = _for_template(history, template, thinking, escape)
     if tools and template.calls and (usage := _tool_instructions(template, template.calls, tools, messages, escape)):
         system = messages.pop(0)["content"] + "\n\n" if messages and messages[0]["role"] == "system" else ""
@@ -176,7 +185,7 @@ def _arranged(messages: Sequence[Message], keeps_late_system: bool) -> list[Mess
 
 
 def _joined(role: Literal["system", "user"], messages: Sequence[Message]) -> Message:
-    return replace(messages[0], role=role, text="\n\n".join(message.text for message in messages))
+    return replace(messages[0], role=role).saying(joined([message.content for message in messages], "\n\n"))
 
 
 def _for_template(
@@ -189,7 +198,7 @@ def _for_template(
         text, reasoning, name = message.text, message.reasoning, message.name
         if message.role == "assistant" and thinking and text.lstrip().startswith(thinking.open):  # replayed inline
             reasoning, _, text = (each.strip() for each in text.split(thinking.open, 1)[1].partition(thinking.close))
-        entry: Json = {"role": message.role, "content": text}
+        entry: Json = {"role": message.role, "content": _parts(message) if message.pictures else text}
         if reasoning:
             entry["reasoning_content"] = reasoning
         if message.role == "tool":
@@ -212,6 +221,12 @@ def _for_template(
             entry["tool_calls"] = calls
         entries.append(entry)
     return format.arrange(entries) if format else entries
+
+
+def _parts(message: Message) -> list[Json]:
+    first, *rest = ({"type": "text", "text": text} for text in message.texts())
+    parts = [first, *(part for text in rest for part in ({"type": "image"}, text))]
+    return [part for part in parts if part.get("text") != ""]
 
 
 def _arguments(call: Call) -> Json:

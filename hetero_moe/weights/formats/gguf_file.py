@@ -135,7 +135,9 @@ def read_gguf(path: Path) -> Gguf:
 def read_headers(path: Path) -> Gguf:
     """The same, whatever its types."""
     if path.is_dir():
-        sets = sorted({_shards(file) for file in path.rglob("*.gguf") if not file.name.startswith((".", "mmproj"))})
+        sets = sorted(
+            {_shards(file) for file in path.rglob("*.gguf") if file.name[0] != "." and "mmproj" not in file.name}
+        )
         if len(sets) != 1:
             names = ", ".join(str(files[0].relative_to(path)) for files in sets)
             raise InputError(

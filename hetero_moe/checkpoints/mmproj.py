@@ -1,0 +1,102 @@
+"""A Qwen model's vision tower from llama.cpp's `mmproj` file, under transformers' names and settings again."""
+
+import logging
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
+from hetero_moe.checkpoints.towers import Tower, TowerSettings
+from hetero_moe.errors import InputError, UnsupportedError
+from hetero_moe.weights.formats.gguf_file import Gguf, read_gguf
+from hetero_moe.weights.tensor import Tensor, from_array, mapped
+from hetero_moe.weights.weight import to_floats
+
+log = logging.getLogger(__name__)
+
+_MODULES = {
+    r"v\.blk\.(\d+)\.attn_qkv": r"blocks.\1.attn.qkv", r"v\.blk\.(\d+)\.attn_out": r"blocks.\1.attn.proj",
+    r"v\.blk\.(\d+)\.ffn_up": r"blocks.\1.mlp.linear_fc1", r"v\.blk\.(\d+)\.ffn_down": r"blocks.\1.mlp.linear_fc2",
+    r"v\.blk\.(\d+)\.ln([12])": r"blocks.\1.norm\2", r"v\.patch_embd": "patch_embed.proj",
+    r"v\.position_embd": "pos_embed", r"v\.post_ln": "merger.norm", r"mm\.0": "merger.linear_fc1",
+    r"mm\.2": "merger.linear_fc2",
+}  # fmt: skip
+_PIXELS = {"shortest_edge": 256 * 256, "longest_edge": 4096 * 4096}  # the releases' limits, which the file lacks
+
+
+def with_mmproj(checkpoint: Checkpoint, named: Path | None) -> Checkpoint:
+    """Without a name, a GGUF takes the file beside it, or one folder up, where that fits its model."""
+    if named:
+        return _with(checkpoint, named)
+    if checkpoint.kind is not Kind.GGUF or not checkpoint.spec.has_position_axes:
+        return checkpoint
+    folder = checkpoint.path.parent
+    found = sorted(folder.glob("*mmproj*.gguf")) or sorted(folder.parent.glob("*mmproj*.gguf"))
+    # One tower often comes in several float types. Other names may be other models', of the same sizes.
+    if len({re.sub(r"(?i)b?f(16|32)|q8_0", "", each.name) for each in found}) > 1:
+        log.warning(
+            "%s has several mmproj files, so the model takes only text; name one with --mmproj", found[0].parent
+        )
+    elif found:
+        try:
+            checkpoint = _with(checkpoint, found[0])
+            log.info("pictures are seen through %s", found[0])
+        except InputError as error:
+            log.warning("the model takes only text: %s", error)
+    return checkpoint
+
+
+def _with(checkpoint: Checkpoint, path: Path) -> Checkpoint:
+    gguf = read_gguf(path)
+    if (kind := gguf.metadata.get("clip.projector_type")) != "qwen3vl_merger":
+        raise UnsupportedError(f"{path}: the projector {kind!r} is not supported (qwen3vl_merger is)")
+    try:
+        tower = _tower(gguf)
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path}: {error} is missing or wrong") from None
+    spec, width = checkpoint.spec, tower.settings.config["vision_config"]["out_hidden_size"]
+    if width != spec.hidden_size or not spec.has_position_axes:
+        raise InputError(f"{path} is another model's tower than that of {checkpoint.path}")
+    return replace(checkpoint, tower=tower, files=[*checkpoint.files, *gguf.files])
+
+
+def _tower(gguf: Gguf) -> Tower:
+    def key(name: str) -> Any:
+        return gguf.metadata[f"clip.vision.{name}"]
+
+    deep = np.flatnonzero(gguf.metadata.get("clip.vision.is_deepstack_layers", [])).tolist()
+    vision = {
+        "depth": key("block_count"),
+        "hidden_size": key("embedding_length"),
+        "intermediate_size": key("feed_forward_length"),
+        "num_heads": key("attention.head_count"),
+        "patch_size": key("patch_size"),
+        "spatial_merge_size": key("spatial_merge_size"),
+        "out_hidden_size": gguf.tensors["mm.2.weight"].shape[0],
+        "num_position_embeddings": gguf.tensors["v.position_embd.weight"].shape[0],
+        "deepstack_visual_indexes": deep,
+    }
+    processor = {
+        "patch_size": key("patch_size"),
+        "merge_size": key("spatial_merge_size"),
+        "image_mean": key("image_mean"),
+        "image_std": key("image_std"),
+        "size": _PIXELS,
+    }
+    modules = _MODULES | {
+        rf"v\.deepstack\.{layer}\.norm": f"deepstack_merger_list.{at}.norm" for at, layer in enumerate(deep)
+    }
+    modules |= {rf"v\.deepstack\.{layer}\.fc": f"deepstack_merger_list.{at}.linear_fc" for at, layer in enumerate(deep)}
+    tensors = {name: _as_floats(tensor) for name, tensor in gguf.tensors.items()}
+    frames = [tensors["v.patch_embd.weight"].floats(), tensors.pop("v.patch_embd.weight.1").floats()]
+    tensors["v.patch_embd.weight"] = from_array(np.stack(frames, 2), "the patches' embedding")  # cut along time there
+    for pattern, module in modules.items():
+        tensors = {re.sub(f"^{pattern}", f"model.visual.{module}", name): each for name, each in tensors.items()}
+    return Tower(TowerSettings("qwen3_vl", {"model_type": "qwen3_vl", "vision_config": vision}, processor), tensors)
+
+
+def _as_floats(tensor: Tensor) -> Tensor:
+    return mapped(tensor, "F32", tensor.cols, lambda rows: to_floats(tensor, rows))

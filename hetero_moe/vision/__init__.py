@@ -1,0 +1,1 @@
+"""Pictures: decoding them, and running transformers' processors and towers on them."""

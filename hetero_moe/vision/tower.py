@@ -1,0 +1,73 @@
+"""transformers' own vision towers, loaded without their language models. No code from a model's folder runs."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import transformers
+
+from hetero_moe.checkpoints.towers import TOWER_TENSOR, Tower, TowerSettings
+from hetero_moe.errors import InputError
+from hetero_moe.vision.processors import processor_for
+from hetero_moe.weights.tensor import Floats
+
+_MODELS = {"qwen3_vl": "Qwen3VL", "kimi_k25": "Kimi_K25", "idefics3": "Idefics3"}
+
+
+def _config_without_text(settings: TowerSettings, hidden_size: int) -> Any:
+    """All Qwen families have Qwen3-VL's tower. Only that family's own feeds the first layers too."""
+    stated = {key: value for key, value in settings.config.items() if key not in ("quantization_config", "auto_map")}
+    vision = {key: value for key, value in (stated.get("vision_config") or {}).items() if key != "model_type"}
+    if settings.design == "qwen3_vl" and not stated["model_type"].startswith("qwen3_vl"):
+        vision["deepstack_visual_indexes"] = []
+    text = {"hidden_size": hidden_size, "num_hidden_layers": 0, "vocab_size": 8, "num_attention_heads": 1}
+    text |= {"num_key_value_heads": 1} | {f"{name}_token_id": 0 for name in ("pad", "bos", "eos")}
+    own = {"model_type": settings.design, "vision_config": vision, "text_config": text, "tie_word_embeddings": False}
+    return transformers.CONFIG_MAPPING[settings.design].from_dict(stated | own | {"pad_token_id": 0})
+
+
+def _loaded(tower: Tower, hidden_size: int, dtype: torch.dtype) -> Any:
+    prefix = "" if tower.settings.design == "kimi_k25" else "model."  # as each release has it
+    tensors = {
+        prefix + name.removeprefix("model."): torch.from_numpy(tensor.floats().copy()).to(dtype)
+        for name, tensor in tower.tensors.items()
+    }
+    kind = getattr(transformers, f"{_MODELS[tower.settings.design]}ForConditionalGeneration")
+    logger, level = logging.getLogger("transformers"), logging.getLogger("transformers").level
+    logger.setLevel(logging.ERROR)  # it would list the language model's weights as missing
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        config = _config_without_text(tower.settings, hidden_size)
+        model, notes = kind.from_pretrained(
+            None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True
+        )
+    except Exception as error:  # transformers has no error of its own
+        raise InputError(f"the vision tower cannot be loaded ({error}); --language-model-only leaves it out") from None
+    finally:
+        logger.setLevel(level)
+    if odd := [*filter(TOWER_TENSOR.match, notes["missing_keys"]), *notes["unexpected_keys"]]:
+        raise InputError(f"the vision tower does not fit its config at {min(odd)}; --language-model-only leaves it out")
+    return model.model.requires_grad_(False)
+
+
+class Encoder:
+    def __init__(
+        self, tower: Tower, hidden_size: int, device: str, dtype: str, between_blocks: Callable[[], None]
+    ) -> None:
+        self._processor, self._device = processor_for(tower.settings), device
+        self._model = _loaded(tower, hidden_size, getattr(torch, dtype)).to(device)
+        for blocks in (each for each in self._model.modules() if isinstance(each, torch.nn.ModuleList)):
+            for block in blocks:
+                block.register_forward_hook(lambda *_: between_blocks())
+
+    def __call__(self, data: bytes) -> Floats:
+        """A row for each placeholder: its embedding, and what it adds after each of the first layers."""
+        inputs: Mapping[str, Any] = self._processor(data).inputs
+        with torch.no_grad():
+            found = self._model.get_image_features(
+                **{name: torch.from_numpy(array).to(self._device) for name, array in inputs.items()}, return_dict=True
+            )
+        parts = [found.pooler_output, *(found.get("deepstack_features") or ())]
+        features: Floats = torch.cat([torch.cat(list(part)) for part in parts], 1).float().cpu().numpy()
+        return features

@@ -1,0 +1,136 @@
+"""Small vision models against transformers, and what the engine keeps of a picture."""
+
+import functools
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from hetero_moe.checkpoints.sources import open_checkpoint
+from hetero_moe.convert.quantize import quantize_merged
+from hetero_moe.convert.writer import Destination
+from hetero_moe.engine import pictures
+from hetero_moe.engine.messages import Failure, Request, Sampling
+from hetero_moe.errors import InputError
+from hetero_moe.host.threads import start_kernels
+from hetero_moe.vision.processors import processor_for
+from tests import builders
+from tests.gguf_builder import all_f32, save_gguf
+from tests.pictured import (
+    FAMILIES,
+    PLACEHOLDER,
+    TWO_PICTURES,
+    asking,
+    job_for,
+    logits_of_job,
+    noise,
+    reply_to,
+    save_mmproj,
+)
+from tests.reference import NearTies, row_errors
+from tests.running import engine_for, without_ids
+
+LONG_TEXT = "the lazy fox jumps. " * 30
+
+
+@functools.cache
+def reference(folder):
+    """transformers' logits for the tokens that we have made, and the rows that no near tie can have swayed."""
+    engine = engine_for(folder)
+    job, processor = job_for(engine, TWO_PICTURES), processor_for(engine.limits.tower)
+    processed = [processor(each.file).inputs for each in job.pictures]
+    inputs = {name: torch.from_numpy(np.concatenate([each[name] for each in processed])) for name in processed[0]}
+    ids = torch.tensor([job.prompt])
+    inputs |= {} if "kimi" in folder.name else {"mm_token_type_ids": (ids == PLACEHOLDER).int()}
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad(), NearTies() as ties:
+        logits = model(ids, **inputs).logits[0].numpy()
+    return logits, np.setdiff1d(range(len(logits)), ties.positions)
+
+
+def error_of(path, source, **options):
+    engine, (want, rows) = engine_for(path, **options), reference(source)
+    assert len(rows) > len(want) / 2
+    return row_errors(logits_of_job(engine, job_for(engine, TWO_PICTURES)), want)[rows].max()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_two_pictures_agree_with_transformers(seeing, family):
+    assert error_of(seeing(family), seeing(family)) < 1e-3
+
+
+def test_other_sections_of_the_axes_would_be_noticed(seeing, tmp_path):
+    path = shutil.copytree(seeing("qwen3_vl"), tmp_path / "a") / "config.json"
+    path.write_text(path.read_text().replace("20,\n", "2,\n"))
+    assert error_of(path.parent, seeing("qwen3_vl")) > 3e-3
+
+
+def test_a_gguf_finds_its_tower_beside_it_or_by_flag(seeing, tmp_path):
+    source = seeing("qwen3_vl")
+
+    def only_text(tensors):
+        for name in list(tensors):
+            tensor = tensors.pop(name)
+            tensors |= {} if "visual" in name else {name: tensor}
+
+    text = builders.edited_copy(source, tmp_path / "text", only_text)
+    config = transformers.AutoConfig.from_pretrained(source).text_config.to_dict() | {"model_type": "qwen3"}
+    builders.edit_json(text / "config.json", **config)
+    (folder := tmp_path / "repo" / "F32").mkdir(parents=True)
+    path = save_gguf(text, folder / "a.gguf", all_f32, edit=lambda w, _: w.add_rope_dimension_sections([24, 20, 20, 0]))
+    assert not engine_for(path).limits.tower
+    assert error_of(path, source, mmproj=save_mmproj(source, tmp_path / "tower.gguf")) < 1e-3
+    shutil.copy(tmp_path / "tower.gguf", folder.parent / "mmproj-F32.gguf")
+    assert engine_for(path).limits.tower and not engine_for(path, language_model_only=True).limits.tower
+
+
+def test_quantize_keeps_the_tower_and_the_plan_counts_it(seeing, tmp_path):
+    quantize_merged(open_checkpoint(seeing("qwen3_5")), start_kernels(), Destination(tmp_path))
+    kept, source = (engine_for(each) for each in (tmp_path, seeing("qwen3_5")))
+    for engine in (kept, source):
+        logits_of_job(engine, job_for(engine, TWO_PICTURES))
+    np.testing.assert_equal(dict(kept.runner.features), dict(source.runner.features))
+    whole, text = (engine_for(tmp_path, language_model_only=each) for each in (False, True))
+    assert whole.worker.plan.footprint.host_working - text.worker.plan.footprint.host_working > 1e9
+    with pytest.raises(InputError, match="takes only text, and"):
+        job_for(text, TWO_PICTURES)
+
+
+def test_a_tower_that_lacks_a_tensor_is_refused(seeing, tmp_path):
+    path = builders.edited_copy(seeing("qwen3_5"), tmp_path / "a", lambda all: all.pop("model.visual.merger.norm.bias"))
+    with pytest.raises(InputError, match=r"merger\.norm\.bias"):
+        engine_for(path)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
+def test_only_the_same_picture_shares_pages_and_is_not_encoded_again(seeing, family):
+    engine, sampling = engine_for(seeing(family)), {"max_tokens": 6, "seed": 1, "ignore_eos": True}
+    first, other = ([asking(noise(256, 256, seed), LONG_TEXT)] for seed in (0, 1))
+    cold = reply_to(engine, job_for(engine, first, **sampling))
+    assert reply_to(engine, job_for(engine, other, **sampling))[0].cached == 0
+    turns = engine.worker.pictures.turns
+    warm = reply_to(engine, job_for(engine, first, **sampling))
+    assert warm[0].cached >= 128 and without_ids(warm) == without_ids(cold)
+    moved = reply_to(engine, job_for(engine, [asking("See", noise(256, 256))], **sampling))
+    assert moved[0].cached == 0 and engine.worker.pictures.turns == turns
+    reply_to(engine, job_for(engine, first, cache_salt="another client", **sampling))
+    assert engine.worker.pictures.turns > turns
+
+
+def test_replies_go_on_while_a_picture_is_encoded_and_outlive_its_failure(seeing, monkeypatch):
+    monkeypatch.setattr(pictures, "_TURN_S", 0)
+    engine = engine_for(seeing("qwen3_5"))
+    job = job_for(engine, [asking(noise(256, 256))], max_tokens=1)
+    (picture,) = job.pictures
+    broken = type(picture)(picture.place._replace(digest=b"other"), b"not a picture")
+    engine.add(Request(0, [5, 6, 7], Sampling(max_tokens=20)))
+    for id, each in enumerate([broken, picture], 1):
+        engine.add(Request(id, job.prompt, job.sampling, pictures=[each]))
+    results = []
+    while not engine.is_idle:
+        results += engine.step()
+    ids = [each.id for each in results]
+    assert [each.id for each in results if isinstance(each, Failure)] == [1]
+    assert ids.count(0) == 20 and ids.index(2) > 3
