@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,8 @@ from hetero_moe.models.spec import ModelSpec
 from hetero_moe.weights.formats.gguf_file import Gguf, read_gguf
 from hetero_moe.weights.formats.quantized import fp4
 from hetero_moe.weights.params import Param, Role
-from hetero_moe.weights.tensor import Parts, Tensor, from_array, stacked, without_unit_axes
-from hetero_moe.weights.weight import Weight
+from hetero_moe.weights.tensor import Parts, Tensor, from_array, mapped, stacked, without_unit_axes
+from hetero_moe.weights.weight import BLOCK_TYPES, Weight, to_floats
 
 
 def open_gguf(path: Path) -> Checkpoint:
@@ -54,7 +55,10 @@ def find_gguf(inventory: Inventory, param: Param) -> Iterator[Weight]:
             yield from find_gguf(inventory, part)
         return
     tensors = _tensors(inventory, param)
-    weight = Weight(param, {**tensors, "weight": _with_leading_axes(tensors["weight"], param)})
+    main = tensors["weight"]
+    if param.role.is_vector and main.type in BLOCK_TYPES:  # llama-quantize takes any tensor of two axes for a matrix
+        main = mapped(main, "F32", main.cols, partial(to_floats, main))
+    weight = Weight(param, {**tensors, "weight": _with_leading_axes(main, param)})
     if param.from_gguf:
         weight = Weight(param, {suffix: param.from_gguf(each) for suffix, each in weight.tensors.items()})
     yield weight
