@@ -7,10 +7,19 @@ SOURCES := pyproject.toml kernels/CMakeLists.txt $(CPP) $(shell find optimize_ru
 # torch_npu works only with its own torch. Where $(PYTHON) has such a pair, .venv borrows it and pins its version.
 PAIR := $(shell $(PYTHON) -c "import importlib.metadata as m; \
 	print(m.distribution('torch-npu').locate_file(''), m.distribution('torch').locate_file(''), m.version('torch'))" 2>/dev/null)
-TORCH := $(or $(word 3,$(PAIR)),2.13.0)
+# cpu, cuda or npu. It decides which torch is installed, so remove .venv before you change it.
+DEVICE ?= $(if $(PAIR)$(wildcard /dev/davinci_manager),npu,$(if $(wildcard /dev/nvidiactl),cuda,cpu))
+TORCH_NPU ?= 2.9.0
+# PyPI's torch brings gigabytes of CUDA. The builds without are listed on this page.
+CPU_TORCH_PAGE ?= https://download.pytorch.org/whl/cpu/torch/
+TORCH.cpu := torch==2.13.0+cpu --find-links $(CPU_TORCH_PAGE)
+TORCH.cuda := torch==2.13.0
+TORCH.npu := $(if $(PAIR),torch==$(word 3,$(PAIR)),torch==$(firstword $(subst .post, ,$(TORCH_NPU)))+cpu \
+	torch-npu==$(TORCH_NPU) --find-links $(CPU_TORCH_PAGE)) 'numpy<2'
+TORCH = $(or $(TORCH.$(DEVICE)),$(error DEVICE must be cpu, cuda or npu))
 # The first runs on the tests' stand-in; the others are there for their op schemas.
 NPU_WHEELS := $(addprefix build/torch-npu/,2.13.0 2.8.0 2.9.0)
-INSTALL = $(BIN)/pip install --quiet torch==$(TORCH) -Cbuild-dir=build/module -Ccmake.define.HM_WERROR=$(if $(CI),ON,OFF)
+INSTALL = $(BIN)/pip install --quiet $(TORCH) -Cbuild-dir=build/module -Ccmake.define.HM_WERROR=$(if $(CI),ON,OFF)
 
 .PHONY: install serve test lint format test-kernels test-arm
 
@@ -73,7 +82,7 @@ build/torch-npu/%: | $(BIN)/pip
 
 .venv/installed: $(SOURCES) | $(BIN)/pip
 	@echo "Installing into .venv and building the kernels; the first time takes a few minutes."
-	$(INSTALL) --editable .
+	$(INSTALL) --editable '.$(if $(filter npu,$(DEVICE)),[npu])'
 	@touch $@
 
 .venv/installed-dev: $(SOURCES) | $(BIN)/pip

@@ -21,6 +21,14 @@ class UnsupportedError(InputError):
     """A file is sound, but its architecture or its types are not ones that we run."""
 
 
+class ListedError(InputError):
+    """One whose message goes on with a list, which is shown one item to a line."""
+
+    def __init__(self, message: str, items: list[str]) -> None:
+        super().__init__("; ".join([message, *items]).replace(":; ", ": ", 1))
+        self.lines = [message, *(f"  {each}" for each in items)]
+
+
 class TooLongError(InputError):
     """A prompt does not fit the context. Agents answer this one by shortening their history."""
 

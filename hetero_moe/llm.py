@@ -79,9 +79,10 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         ours = {name: value for name, value in options.items() if name in LocalOptions.model_fields}
         with _as_value_errors():
-            foreign.judge_arguments("LLM", {name: value for name, value in options.items() if name not in ours})
-            given = {name: value for name, value in ours.items() if value is not None}
-            self._local = Local(os.fspath(model), LocalOptions(**given))
+            others = {name: value for name, value in options.items() if name not in ours}
+            given = foreign.translate_keywords("LLM", others)
+            given |= {name: value for name, value in ours.items() if value is not None}
+            self._local = Local(os.fspath(model), LocalOptions.model_validate(given))
 
     def generate(
         self,
@@ -137,13 +138,16 @@ class LLM:
     def _results(self, texts: Sequence[str | None], jobs: list[list[Job]], use_tqdm: bool) -> list[RequestOutput]:
         flat = [job for choices in jobs for job in choices]
         replies: dict[int, Reply] = {}
+        finished: set[int] = set()
         bar = tqdm(total=len(flat), desc="Generating", unit="reply", miniters=0, disable=not use_tqdm)
         with _as_value_errors(), bar, closing(self._local.run(flat)) as pieces:
             for generated, piece in enumerate(pieces, 1):
                 replies[piece.reply.index] = piece.reply
                 rate = generated / max(bar.format_dict["elapsed"], 1e-9)
                 bar.set_postfix_str(f"{generated} tokens, {rate:.1f} a second", refresh=False)
-                bar.update(piece.reply.finish is not None)
+                if piece.reply.finish:  # several of a reply's pieces may come after it has finished
+                    finished.add(piece.reply.index)
+                bar.update(len(finished) - bar.n)
         in_order = (replies[index] for index in range(len(flat)))
         return [self._result(text, [next(in_order) for _ in each]) for text, each in zip(texts, jobs, strict=True)]
 

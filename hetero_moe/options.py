@@ -4,11 +4,12 @@ A field's name is its flag, its key in a config file and its keyword in `LLM`. I
 cli/flags.py turns these classes into command lines.
 """
 
+import json
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, NonNegativeInt
 
@@ -45,7 +46,7 @@ class Cli:
 
 
 class Options(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
-    pass
+    section: ClassVar[str]  # the heading, in the help, of the options that a class declares
 
 
 def _device_name(name: Any) -> str:
@@ -94,11 +95,41 @@ def _site_list(sites: Any) -> Any:
     return re.findall(r"(?:\[[\da-fA-F:]+\]|[^\s,\[\]\"'])+", sites) if isinstance(sites, str) else sites
 
 
+def _token_count(count: Any) -> Any:
+    """As vLLM reads it: k is 1,000 and K is 1,024."""
+    if str(count) in ("auto", "-1"):
+        return None
+    if found := re.fullmatch(r"(\d{1,6}(?:\.\d+)?)([kKmM])", str(count)):
+        return int(float(found[1]) * {"k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}[found[2]])
+    return count
+
+
+def _json(text: Any) -> Any:
+    try:
+        return json.loads(text) if isinstance(text, str) else text
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"not valid JSON ({error})") from None
+
+
+def _comma_list(names: Any) -> Any:
+    return [name for name in names.split(",") if name] if isinstance(names, str) else names
+
+
+_JsonObject = Annotated[dict[str, Any], BeforeValidator(_json), Cli(typed_as=str, metavar="JSON")]
 _CountOrAuto = Annotated[NonNegativeInt | Literal["auto"], Cli(typed_as=str, metavar="N|auto")]
 _Sites = Annotated[tuple[str, ...], BeforeValidator(_site_list), Cli(typed_as=str)]
 
 
+class HubOptions(Options, frozen=True):
+    section = "Model"
+
+    revision: str | None = Field(default=None, description="A hub model's branch, tag or commit.")
+    download_dir: Path | None = Field(default=None, description="Where downloads go. Default: the hub's own cache.")
+
+
 class ThreadOptions(Options, frozen=True):
+    section = "Device"
+
     threads: Annotated[int | None, Cli(("--cpu-infer",))] = Field(
         default=None, ge=1, description="Kernel threads. Default: one for each allowed physical core."
     )
@@ -144,9 +175,7 @@ class DeviceOptions(ThreadOptions, frozen=True):
         return max(self.watchdog_timeout or 30, 2)
 
 
-class EngineOptions(DeviceOptions, frozen=True):
-    """How a model is loaded, and how its requests are scheduled."""
-
+class _WeightOptions(HubOptions, frozen=True):
     quantization: Quantization = Field(
         default="auto",
         description="auto: quantize a float checkpoint once, into a cache. none: run it as it is. ascend: as auto.",
@@ -158,15 +187,23 @@ class EngineOptions(DeviceOptions, frozen=True):
     load_format: Literal["auto", "dummy", "real"] = Field(
         default="auto", description="dummy rehearses the model with random weights, and needs only its config.json."
     )
+    hf_overrides: _JsonObject = Field(default={}, description="Settings that replace those of the model's config.")
+    rope_scaling: _JsonObject = Field(default={}, description="The same for the rotary scaling alone, such as YaRN.")
     language_model_only: bool = Field(default=False, description="Leave the vision tower out, and take only text.")
     mmproj: Path | None = Field(default=None, description="A GGUF's vision tower. Default: the mmproj file beside it.")
     tower_on_cpu: bool = Field(default=False, description="Run the vision tower on the CPU, even beside a card.")
-    rules: Annotated[
-        InstanceOf[Rules] | None, BeforeValidator(_rule_file), Cli(("--optimize-config-path",), typed_as=Path)
-    ] = Field(default=None, description="Placement rules: ours or KTransformers'.")
-    max_model_len: int | None = Field(
-        default=None, ge=2, description="Prompt plus reply, in tokens. Default: the model's."
-    )
+
+    @property
+    def config_overrides(self) -> dict[str, Any]:
+        return self.hf_overrides | ({"rope_scaling": self.rope_scaling} if self.rope_scaling else {})
+
+
+class _SchedulingOptions(Options, frozen=True):
+    section = "Context, batches and caches"
+
+    max_model_len: Annotated[
+        Annotated[int, Field(ge=2)] | None, BeforeValidator(_token_count), Cli(typed_as=str, metavar="N|auto")
+    ] = Field(default=None, description="Prompt plus reply, in tokens, such as 32768 or 32K. Default: the model's.")
     max_num_seqs: Annotated[int, Cli(("--max-batch-size",))] = Field(
         default=16, ge=1, le=1024, description="Requests that run at once."
     )
@@ -192,6 +229,14 @@ class EngineOptions(DeviceOptions, frozen=True):
     speculation: Speculation = Field(
         default="auto", description="Where drafts come from. auto: n-grams, and the MTP layer if there is one."
     )
+
+
+class _CardOptions(Options, frozen=True):
+    section = "Cards"
+
+    rules: Annotated[
+        InstanceOf[Rules] | None, BeforeValidator(_rule_file), Cli(("--optimize-config-path",), typed_as=Path)
+    ] = Field(default=None, description="Placement rules: ours or KTransformers'.")
     gpu_memory_utilization: float = Field(
         default=0.9, ge=0, le=1, description="The share of a card's memory that may be filled."
     )
@@ -216,6 +261,13 @@ class EngineOptions(DeviceOptions, frozen=True):
     distributed_executor_backend: Launcher = Field(
         default="auto", description="mp starts the ranks here even under torchrun, whose group is otherwise joined."
     )
+
+
+class EngineOptions(_CardOptions, _SchedulingOptions, DeviceOptions, _WeightOptions, frozen=True):
+    """How a model is loaded, and how its requests are scheduled."""
+
+    section = "Operations"
+
     mlock: bool = Field(default=False, description="Lock the weights in memory, so that they are never swapped.")
     show_expert_use: bool = Field(
         default=False, description="Put routing counts in /status. They can confirm a guess at a prompt."
@@ -262,6 +314,8 @@ _PARSER_HELP = "As vLLM or SGLang names it, or none. Default: as the chat templa
 class TextOptions(Options, frozen=True):
     """How prompts are made and replies are sampled and parsed, for every request."""
 
+    section = "Prompts and replies"
+
     tokenizer: Annotated[str | Path | None, Cli(typed_as=str)] = Field(
         default=None, description="Another model, whose tokenizer is used."
     )
@@ -270,6 +324,15 @@ class TextOptions(Options, frozen=True):
     reasoning_parser: str | None = Field(default=None, description=_PARSER_HELP)
     allowed_media_domains: _Sites = Field(
         default=(), description="Hosts that pictures may be fetched from. Default: none, so only data URLs work."
+    )
+    thinking: Literal["auto", "on", "off"] = Field(
+        default="auto", description="For requests that do not say. auto: as the chat template likes."
+    )
+    thinking_budget: int = Field(
+        default=-1, ge=-1, description="Tokens of reasoning, for requests that do not say. -1: no limit."
+    )
+    default_chat_template_kwargs: _JsonObject = Field(
+        default={}, description="Variables for the chat template. A request's own come first."
     )
     force_think: bool = Field(default=False, description="Open each reply with <think>.")
     max_new_tokens: int | None = Field(default=None, ge=1, description="The default and the ceiling of max_tokens.")
@@ -280,6 +343,8 @@ class TextOptions(Options, frozen=True):
 
 
 class KeyOptions(Options, frozen=True):
+    section = "HTTP"
+
     api_key: Annotated[str | None, Cli(envvar="HETERO_MOE_API_KEY")] = Field(
         default=None, repr=False, description="The server's key."
     )
@@ -297,6 +362,9 @@ class HttpOptions(KeyOptions, frozen=True):
     served_model_name: Annotated[str | None, Cli(("--model-name",))] = Field(
         default=None, description="The model's name in replies."
     )
+    served_model_aliases: Annotated[tuple[str, ...], BeforeValidator(_comma_list), Cli(typed_as=str)] = Field(
+        default=(), description="More names for /v1/models to list, separated by commas."
+    )
     max_queue: int = Field(default=256, ge=0, description="Requests that may wait; more get a 429.")
     drain_timeout: int = Field(default=30, ge=0, description="Seconds that replies get to finish after SIGTERM.")
 
@@ -307,6 +375,8 @@ class LocalOptions(TextOptions, EngineOptions, frozen=True):
 
 class ServeOptions(LocalOptions, HttpOptions, frozen=True):
     """Those of `serve`. `plan` and `bench` take them all too, so that one launch line works for all three."""
+
+    section = "Operations"
 
     prefill_share: float = Field(
         default=0.7,

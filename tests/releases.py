@@ -7,7 +7,7 @@ import subprocess
 import torch
 from safetensors.torch import load_file, save_file
 
-from hetero_moe.convert.hubs import locate
+from hetero_moe.hubs.model import locate
 from tests import builders
 from tests.architectures import SETTINGS
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 
-from hetero_moe.convert.hubs import locate
+from hetero_moe.hubs.model import locate
 from hetero_moe.text.conversation import Conversation, Message, Tool
 from hetero_moe.text.prompts.prompt import build_prompt
 from hetero_moe.text.tokenizers.tokenizer import load_tokenizer

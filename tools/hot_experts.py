@@ -10,12 +10,12 @@ import sys
 import numpy as np
 from transformers import AutoTokenizer
 
-from hetero_moe.convert.servable import servable
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig, Request, Sampling
 from hetero_moe.engine.worker import start_worker
 from hetero_moe.experts.hot_set import HotSet
 from hetero_moe.options import EngineOptions
+from hetero_moe.planning.obtain import obtain
 
 PROMPTS = [
     "Write a story about a lighthouse keeper who finds a letter.",
@@ -34,7 +34,7 @@ PROMPTS = [
 def routing(model: str) -> tuple[list[np.ndarray], int]:
     """For each reply, [steps, layers, experts] counts, of which the first step is the prompt."""
     options = EngineOptions(max_model_len=2048, speculation="off")
-    served = servable(model, options)
+    served = obtain(model, options)
     engine = Engine(start_worker(EngineConfig(served, options)))
     tokenizer = AutoTokenizer.from_pretrained(served.path)
     replies = []

@@ -17,11 +17,11 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from hetero_moe.convert.servable import servable
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig, Request, Sampling
 from hetero_moe.engine.worker import Worker, start_worker
 from hetero_moe.options import EngineOptions, Speculation
+from hetero_moe.planning.obtain import obtain
 
 ROUNDS = 5
 SOURCE = "".join(inspect.getsourcelines(textwrap.TextWrapper._munge_whitespace)[0]) + inspect.getsource(textwrap.indent)
@@ -69,7 +69,7 @@ def ratio(engines: list[Engine], prompts: list[list[int]], sampling: Sampling, t
 
 def main(model: str, folder: str) -> None:
     options = EngineOptions(max_model_len=4096, kv_cache_dir=Path(folder))
-    served = servable(model, options)
+    served = obtain(model, options)
     worker = start_worker(EngineConfig(served, options))
     tokenizer = AutoTokenizer.from_pretrained(served.path)
     stops = frozenset([tokenizer.eos_token_id])

@@ -14,7 +14,10 @@ _OTHER_NAMES = {
     "n_cmpl": "n",
     "no_stop_trim": "include_stop_str_in_output",
     "extra_key": "cache_salt",
+    **dict.fromkeys(("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens"), "thinking_budget"),
 }
+# Where Anthropic and OpenRouter have the thinking budget.
+_NESTED_BUDGETS = {"thinking": "budget_tokens", "reasoning": "max_tokens"}
 _NO_LIMIT_IF_NEGATIVE = ("max_tokens", "max_completion_tokens")
 _RANDOM_SEEDS = (-1, 2**32 - 1)
 
@@ -39,7 +42,6 @@ _SWITCHES = (
 # Fields that ask for nothing when they have one of these values.
 _HARMLESS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(_SWITCHES, (False, "", [], {})),
-    **dict.fromkeys(("thinking_token_budget", "thinking_budget_tokens", "thinking_budget"), (-1,)),
     **dict.fromkeys(("top_n_sigma", "adaptive_target", "t_max_predict_ms"), (-1, 0)),
     **dict.fromkeys(("typical_p", "tfs_z"), (1,)),
     "function_call": ("none", "auto"),
@@ -47,7 +49,6 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     "web_search_options": (),
     "separate_reasoning": (True,),
     "reasoning_format": ("auto", "deepseek"),
-    "reasoning_budget_tokens": (-1,),
     "min_keep": (0, 1),
 }
 _ADVICE = {
@@ -69,6 +70,9 @@ def translated(fields: Json) -> Json:
     if fields.get("extra_key") and fields.get("cache_salt"):  # SGLang keeps prefixes apart by both
         fields["cache_salt"] = repr((fields["cache_salt"], fields["extra_key"]))
     fields = {ours: fields[theirs] for theirs, ours in _OTHER_NAMES.items() if theirs in fields} | fields
+    for switch, key in _NESTED_BUDGETS.items():
+        if isinstance(fields.get(switch), dict) and fields[switch].get(key) is not None:
+            fields.setdefault("thinking_budget", fields[switch][key])
     has_penalty = any(fields.get(name, neutral) != neutral for name, neutral in _PENALTIES.items())
     if has_penalty and fields.get("repeat_last_n", -1) != -1:
         raise ValueError("repeat_last_n: this server does not support it; penalties count all tokens, as with -1")

@@ -1,4 +1,4 @@
-"""One line in the log for each POST, and its count in the metrics. Nothing that the client wrote goes in either."""
+"""One line in the log for each POST, and its count in the metrics. No prompt and no reply goes in either."""
 
 import logging
 import time
@@ -8,9 +8,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hetero_moe.api.http import CLIENT_LEFT
 from hetero_moe.api.metrics import Metrics
+from hetero_moe.errors import printable
 from hetero_moe.serving.replies import Reply
 
 log = logging.getLogger(__name__)
+
+_REASON_CHARACTERS = 200
 
 
 @dataclass
@@ -21,6 +24,7 @@ class Entry:
     status: int = CLIENT_LEFT
     replies: list[Reply] = field(default_factory=list)
     first_token: float | None = None
+    reason: str = ""  # of a refusal. It may quote a name from the request.
 
     def __str__(self) -> str:
         now, replies = time.monotonic(), self.replies
@@ -34,7 +38,7 @@ class Entry:
             if self.first_token is not None and generated > len(replies):
                 text += f", then {(generated - len(replies)) / (now - self.first_token):.1f} a second"
             text += "; " + ", ".join(sorted({each.finish or "unfinished" for each in replies}))
-        return text
+        return f"{text}: {printable(self.reason[:_REASON_CHARACTERS])}" if self.reason else text
 
 
 def journaled(app: ASGIApp, metrics: Metrics, routes: set[str]) -> ASGIApp:

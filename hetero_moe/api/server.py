@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 async def _on_error(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
+    if isinstance(error, HTTPException | InputError) and (entry := getattr(request.state, "entry", None)):
+        entry.reason = error.detail if isinstance(error, HTTPException) else str(error)
     if isinstance(error, HTTPException):
         return error_response(path, error.status_code, error.detail, error.headers)
     if isinstance(error, InputError):

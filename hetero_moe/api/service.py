@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import TypeVar
@@ -52,9 +52,12 @@ class Writer(ABC):
 
 
 class Service:
-    def __init__(self, name: str, frontend: Frontend, engine: EngineClient, most_requests: int) -> None:
+    def __init__(
+        self, name: str, frontend: Frontend, engine: EngineClient, most_requests: int, aliases: Sequence[str] = ()
+    ) -> None:
         """`most_requests` counts those that run and those that wait."""
         self.name, self.frontend, self.engine, self._most_requests = name, frontend, engine, most_requests
+        self.names = [name, *aliases]
         self.intake, self.metrics = Intake(), Metrics(lambda: engine.report)
 
     async def answer(

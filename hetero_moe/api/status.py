@@ -33,6 +33,7 @@ def routes(service: Service) -> APIRouter:
                 "fault": engine.fault,
                 "running": report.running,
                 "waiting": report.waiting,
+                "prompts": [{"done": done, "tokens": tokens} for done, tokens in report.prompts],
                 "decode": report.diagnosis and {**asdict(report.diagnosis), "summary": str(report.diagnosis)},
                 "prefill": report.prefill and report.prefill._asdict(),
                 "read_bytes_per_s": report.ceilings.read_bytes_per_s,

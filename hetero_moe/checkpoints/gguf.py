@@ -12,6 +12,7 @@ from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
 from hetero_moe.checkpoints.inventory import Inventory
 from hetero_moe.errors import InputError
 from hetero_moe.models.gguf_config import spec_from_gguf
+from hetero_moe.models.hf_config import NO_OVERRIDES, Overrides
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.weights.formats.gguf_file import Gguf, read_gguf
 from hetero_moe.weights.formats.quantized import fp4
@@ -20,9 +21,9 @@ from hetero_moe.weights.tensor import Parts, Tensor, from_array, mapped, stacked
 from hetero_moe.weights.weight import BLOCK_TYPES, Weight, to_floats
 
 
-def open_gguf(path: Path) -> Checkpoint:
+def open_gguf(path: Path, overrides: Overrides = NO_OVERRIDES) -> Checkpoint:
     gguf = read_gguf(path)
-    spec = spec_from_gguf(gguf)
+    spec = spec_from_gguf(gguf, overrides)
     inventory = Inventory(gguf.files[0].path, _all_in_layers(gguf, spec))
     inventory.modules = {name: fp4.from_gguf(parts) for name, parts in inventory.modules.items()}
     if any(block.rotary and block.rotary.rope.divisors for block in spec.blocks()):

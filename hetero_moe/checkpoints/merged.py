@@ -12,7 +12,7 @@ from hetero_moe.checkpoints.inventory import Inventory
 from hetero_moe.checkpoints.manifest import MANIFEST, FileRecord, read_manifest, refuse_unfinished
 from hetero_moe.checkpoints.towers import part_tower, tower_in
 from hetero_moe.errors import InputError
-from hetero_moe.models.hf_config import read_config
+from hetero_moe.models.hf_config import NO_OVERRIDES, Overrides, read_config
 from hetero_moe.progress import Progress, byte_counter
 from hetero_moe.weights.checksums import known_checksum, read_checksum
 from hetero_moe.weights.files import SourceFile, drop_from_page_cache
@@ -85,10 +85,10 @@ class _Shard(SourceFile):
             )
 
 
-def open_merged(folder: Path, source: Path | None = None) -> Checkpoint:
+def open_merged(folder: Path, source: Path | None = None, overrides: Overrides = NO_OVERRIDES) -> Checkpoint:
     """The settings in `source` replace the folder's own."""
     manifest = read_manifest(folder / MANIFEST)
-    spec = read_config(source or folder, strict=source is not None)
+    spec = read_config(source or folder, strict=source is not None or bool(overrides), overrides=overrides)
     # Only shards must stay as they were written: people edit the config and the chat template on purpose.
     shards, checker = [name for name in manifest.files if name.endswith(".safetensors")], _Checker()
     files = [_pin(folder / name, manifest.files[name], checker) for name in shards]

@@ -11,7 +11,7 @@ from hetero_moe.checkpoints.manifest import MANIFEST, refuse_unfinished
 from hetero_moe.checkpoints.merged import open_merged
 from hetero_moe.checkpoints.mmproj import with_mmproj
 from hetero_moe.errors import InputError
-from hetero_moe.models.hf_config import read_config
+from hetero_moe.models.hf_config import NO_OVERRIDES, Overrides, read_config
 from hetero_moe.options import EngineOptions
 from hetero_moe.weights.files import SideFiles, SourceFile
 from hetero_moe.weights.formats import safetensors_file
@@ -23,30 +23,30 @@ def names_gguf(path: Path) -> bool:
     return not any(path.glob("*.safetensors")) and any(path.rglob("*.gguf"))
 
 
-def open_checkpoint(path: Path, to_merge: bool = False) -> Checkpoint:
+def open_checkpoint(path: Path, to_merge: bool = False, overrides: Overrides = NO_OVERRIDES) -> Checkpoint:
     """Reads and checks headers only."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
     if path.is_file() and names_gguf(path):
-        return open_gguf(path)
+        return open_gguf(path, overrides)
     folder = path if path.is_dir() else path.parent
     side_files = SideFiles.pin(folder)
     refuse_unfinished(folder)
     if (folder / MANIFEST).exists():
-        return replace(open_merged(folder), side_files=side_files)
+        return replace(open_merged(folder, overrides=overrides), side_files=side_files)
     if names_gguf(folder):
-        return open_gguf(folder)
+        return open_gguf(folder, overrides)
     if not side_files.config and not any(folder.glob("*.safetensors")):
         raise InputError(f"{folder} holds no model: no GGUF, no .safetensors and no config.json")
-    return replace(_open_safetensors(folder, to_merge), side_files=side_files)
+    return replace(_open_safetensors(folder, to_merge, overrides), side_files=side_files)
 
 
 def with_wanted_tower(checkpoint: Checkpoint, options: EngineOptions) -> Checkpoint:
     return replace(checkpoint, tower=None) if options.language_model_only else with_mmproj(checkpoint, options.mmproj)
 
 
-def _open_safetensors(folder: Path, to_merge: bool) -> Checkpoint:
-    spec = read_config(folder)
+def _open_safetensors(folder: Path, to_merge: bool, overrides: Overrides) -> Checkpoint:
+    spec = read_config(folder, overrides=overrides)
     # KTransformers numbers its shards from 0 and writes no index; one beside them was copied in with the config.
     by_ktransformers = any(folder.glob("model-00000-of-*.safetensors")) and _has_gguf_names(folder)
     paths = sorted(folder.glob("[!.]*.safetensors")) if by_ktransformers else safetensors_file.find_files(folder)

@@ -13,16 +13,17 @@ from hetero_moe.cli.bench_server import bench_server
 from hetero_moe.cli.flags import ModelChoice, with_flags
 from hetero_moe.cli.remote import Remote
 from hetero_moe.convert.estimate import bare_config
-from hetero_moe.convert.hubs import is_hub_id
-from hetero_moe.convert.servable import RANDOM_WEIGHTS, servable
+from hetero_moe.convert.servable import RANDOM_WEIGHTS
 from hetero_moe.devices.select import check_device
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.engine.worker import start_worker
 from hetero_moe.errors import InputError
 from hetero_moe.host.threads import start_kernels
+from hetero_moe.hubs.names import hub_name
 from hetero_moe.options import DeviceOptions, EngineOptions, ServeOptions
 from hetero_moe.planning.ceilings import CeilingMeter, Ceilings
+from hetero_moe.planning.obtain import obtain
 from hetero_moe.serving.monitor import Monitor
 
 
@@ -90,10 +91,10 @@ def _whole_model(name: str, options: EngineOptions, cases: Cases) -> None:
     changes["kv_cache_tokens"] = max(options.kv_cache_tokens or 0, cases.kv_tokens)
     if cases.depth:
         changes |= {"enable_prefix_caching": False, "kv_cache_dir": None}  # skipped tokens must reach no cache
-    if options.load_format == "auto" and (is_hub_id(name) or bare_config(Path(name).expanduser())):
+    if options.load_format == "auto" and (hub_name(name) or bare_config(Path(name).expanduser())):
         changes["load_format"] = "dummy"
     options = options.model_copy(update=changes)
-    served = servable(name, options)
+    served = obtain(name, options)
     engine = Engine(start_worker(EngineConfig(served, options, options.first_rank())))
     read, macs = engine.cost.of(1, 1, 0)
     print(f"A decoded token: {read / 1e6:,.0f} MB of weights, {macs / 1e6:,.0f} M multiply-adds", flush=True)

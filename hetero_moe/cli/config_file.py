@@ -1,13 +1,14 @@
 """`--config`: a YAML file of flags, or KTransformers' config.yaml."""
 
 import difflib
+import json
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import typer
-from typer.core import TyperCommand
 
 from hetero_moe import foreign
 from hetero_moe.errors import InputError, read_yaml
@@ -37,6 +38,17 @@ _IDLE = (
     "log.", "db.", "user.", "web.", "long-context.", "local-chat.", "kvc2.", "ext.cpu-infer",
     "async-server.sched-", "async-server.kvc2-",
 )  # fmt: skip
+_OBJECTS = ("hf-overrides", "rope-scaling", "default-chat-template-kwargs")  # flags that take JSON
+
+
+def _typed(value: Any) -> Any:
+    """Our YAML reader leaves every value as text. Inside an object, no flag says what its type is."""
+    if isinstance(value, Mapping):
+        return {key: _typed(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_typed(each) for each in value]
+    is_plain = isinstance(value, str) and re.fullmatch(r"(?i)true|false|-?(0|[1-9]\d*)(\.\d+)?(e[+-]?\d+)?", value)
+    return json.loads(value.lower()) if is_plain else value
 
 
 def _entries(path: Path) -> Iterator[tuple[str, Any]]:
@@ -46,22 +58,29 @@ def _entries(path: Path) -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
         if key == "version" and str(value) != "1":
             raise InputError(f"{path}: version {value!r} is not one that this release reads")
-        if isinstance(value, Mapping) and str(key).replace("_", "-") not in foreign.FLAGS:
+        spelled = str(key).replace("_", "-")
+        if isinstance(value, Mapping) and (spelled in foreign.FLAGS or spelled in _OBJECTS):
+            yield str(key), json.dumps(_typed(value))
+        elif isinstance(value, list) and value and spelled == "served-model-name":
+            yield from ((str(key), value[0]), ("served-model-aliases", value[1:]))
+        elif isinstance(value, Mapping):
             yield from ((f"{key}.{name}", each) for name, each in value.items())
         elif key != "version":
             yield str(key), value
 
 
-def _defaults(path: Path, context: Any, given: set[foreign.Flag]) -> dict[str, Any]:
+def defaults_from(path: Path, context: Any, given: set[foreign.Flag]) -> dict[str, Any]:
     options = {flag[2:]: each for each in context.command.params for flag in each.opts if flag.startswith("--")}
     del options["config"]
-    defaults, idle = {}, []
+    defaults: dict[str, Any] = {}
+    idle = []
     for key, value in sorted(_entries(path), key=lambda entry: "gguf" in entry[0]):  # weights beat a config folder
         spelled = key.replace("_", "-")
         name = _NESTED.get(spelled, spelled)
         if name in foreign.FLAGS:
             if value is not None and foreign.FLAGS[name] not in given:
-                foreign.judge(foreign.FLAGS[name], value, f"{path}: {key}")
+                ours = foreign.translate(foreign.FLAGS[name], value, f"{path}: {key}")
+                defaults |= {options[flag].name: text for flag, text in ours.items()}
         elif option := options.get("model-path" if name in ("model", "gguf-path") else name):  # any flag beats that
             if value is None or value == "":
                 continue
@@ -83,13 +102,3 @@ def _defaults(path: Path, context: Any, given: set[foreign.Flag]) -> dict[str, A
     if idle:
         log.info("%s: ignoring what has no meaning here under %s", path, ", ".join(dict.fromkeys(idle)))
     return defaults
-
-
-class ConfiguredCommand(TyperCommand):
-    """Takes foreign flags out of the command line, and the other flags' defaults from --config."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        args, given = foreign.take_foreign(args)
-        if path := self.make_parser(ctx).parse_args(list(args))[0].get("config"):
-            ctx.default_map = _defaults(Path(path).expanduser(), ctx, given)
-        return super().parse_args(ctx, args)

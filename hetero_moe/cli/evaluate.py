@@ -14,12 +14,13 @@ from hetero_moe.bench import quality
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.cli.flags import ModelChoice, with_flags
 from hetero_moe.cli.remote import Remote, sample_text
-from hetero_moe.convert.hubs import locate
-from hetero_moe.convert.servable import Servable, servable
+from hetero_moe.convert.servable import Servable
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.engine.worker import Worker, start_worker
 from hetero_moe.errors import InputError, read_text
-from hetero_moe.options import EngineOptions, KeyOptions
+from hetero_moe.hubs.model import locate
+from hetero_moe.options import EngineOptions, HubOptions, KeyOptions
+from hetero_moe.planning.obtain import obtain
 from hetero_moe.weights.tensor import Floats
 
 
@@ -86,10 +87,10 @@ def _in_process(
         if text:
             raise InputError(f"{reference} holds its own text; drop --text")
         length, cases = quality.read_llama_cpp(reference)
-        served = servable(name, options)
+        served = obtain(name, options)
     else:
         words, reference = _read(text), open_checkpoint(reference).path if reference else None
-        served = servable(name, options)
+        served = obtain(name, options)
         chunks = _chunks_of(words, served.path, reference, length, count)
         cases = _score_first(reference, options, chunks) if reference else zip(chunks, itertools.repeat(None))
     worker, tally = _worker(served, options, length), quality.Tally()
@@ -117,6 +118,7 @@ def evaluate(
     if url:
         tally = _through_server(Remote(url, key.api_key), _read(text), chunk_tokens, chunks)
     else:
-        tally = _in_process(model.name, options, locate(reference) if reference else None, text, chunk_tokens, chunks)
+        compared = locate(reference, HubOptions(download_dir=options.download_dir)) if reference else None
+        tally = _in_process(model.name, options, compared, text, chunk_tokens, chunks)
     for label, figure in tally.rows():
         print(f"{label + ':':16}{figure}")

@@ -4,27 +4,34 @@ import functools
 import inspect
 from collections.abc import Callable
 from inspect import Parameter
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from pydantic import Field, ValidationError
 from pydantic.fields import FieldInfo
 
+from hetero_moe.checkpoints.sources import names_gguf
 from hetero_moe.errors import InputError, first_problem
-from hetero_moe.options import Cli, Options
+from hetero_moe.options import Cli, HubOptions, Options, ServeOptions
 
 
 class ModelChoice(Options, frozen=True):
     """The ways to name a model."""
 
+    section = HubOptions.section
+
     model_argument: Annotated[str | None, Cli(metavar="[MODEL]", positional=True)] = Field(
         default=None, description="The same as --model."
     )
     model: Annotated[str | None, Cli(("--gguf-path",))] = Field(
-        default=None, description="A merged folder, a GGUF, a folder of safetensors, or a hub id."
+        default=None,
+        description="A merged folder, a GGUF, a folder of safetensors, or a hub id: owner/repo or owner/repo:Q4_K_M.",
     )
     # KTransformers takes the config from here and the weights from --gguf_path, so any other name beats this one.
     model_path: Annotated[str | None, Cli(hidden=True)] = None
+    # Its experts' weights. A GGUF there is the whole model; any other format is its own, or the model's again.
+    kt_weight_path: Annotated[Path | None, Cli(hidden=True)] = None
 
     @property
     def is_given(self) -> bool:
@@ -32,10 +39,24 @@ class ModelChoice(Options, frozen=True):
 
     @property
     def name(self) -> str:
-        name = self.model_argument or self.model or self.model_path
-        if not name or (self.model_argument and self.model):
+        if not self.is_given:
+            raise InputError("name a model: a folder, a GGUF, or a hub id such as owner/repo or owner/repo:Q4_K_M")
+        if self.model_argument and self.model:
             raise InputError("name the model once: as MODEL or with --model")
-        return name
+        if self.kt_weight_path and self.kt_weight_path.exists() and names_gguf(self.kt_weight_path):
+            return str(self.kt_weight_path)
+        return str(self.model_argument or self.model or self.model_path)
+
+    def unused(self) -> list[str]:
+        """The other places that the command names."""
+        named = (self.model_argument, self.model, self.model_path, self.kt_weight_path)
+        return [str(each) for each in named if each and Path(each).resolve() != Path(self.name).resolve()]
+
+
+def section_of(option: str) -> str:
+    """Its heading in the help, which is that of the class that declares it."""
+    groups = [each for each in (ModelChoice, *ServeOptions.__mro__) if issubclass(each, Options)]
+    return next((each.section for each in groups if option in inspect.get_annotations(each)), "Other")
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

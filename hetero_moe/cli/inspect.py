@@ -9,20 +9,48 @@ from typer import Argument
 from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
 from hetero_moe.checkpoints.outline import Outline, outline
 from hetero_moe.checkpoints.sources import open_checkpoint
+from hetero_moe.cli.flags import with_flags
+from hetero_moe.convert.estimate import open_or_estimate
 from hetero_moe.errors import UnsupportedError, printable
+from hetero_moe.hubs.model import HubModel, named_in_errors
+from hetero_moe.hubs.names import hub_name
+from hetero_moe.options import EngineOptions, HubOptions
 from hetero_moe.weights.params import Role
 from hetero_moe.weights.weight import sizes_by_type
 
 
-def inspect(path: Annotated[Path, Argument(help="A GGUF, or a folder of safetensors.")]) -> None:
+@with_flags
+def inspect(
+    model: Annotated[str, Argument(help="A GGUF, a folder of safetensors, or a hub id.")], hub: HubOptions
+) -> None:
     """Say what a checkpoint is, from its headers."""
-    try:
-        checkpoint = open_checkpoint(path, to_merge=True)
-        rows = [*_rows(checkpoint), *(("note", note) for note in _notes(checkpoint))]
-    except UnsupportedError as error:
-        rows = [*_outline_rows(outline(path)), ("cannot run", str(error))]
+    if not (name := hub_name(model)):
+        rows = _described(Path(model).expanduser())
+    elif (remote := HubModel(name, hub)).has_weights_here:
+        rows = _described(remote.fetch())
+    else:
+        with named_in_errors(model, path := remote.describe()):
+            rows = _described(path) if remote.is_gguf else _from_config(path, remote)
     for label, text in rows:
         print(f"{label + ':':16}{printable(text)}")
+
+
+def _described(path: Path) -> list[tuple[str, str]]:
+    try:
+        checkpoint = open_checkpoint(path, to_merge=True)
+        return [*_rows(checkpoint), *(("note", note) for note in _notes(checkpoint))]
+    except UnsupportedError as error:
+        return [*_outline_rows(outline(path)), ("cannot run", str(error))]
+
+
+def _from_config(config: Path, remote: HubModel) -> list[tuple[str, str]]:
+    """Safetensors keep some of what they are in tensors all over their shards, so only the config is fetched."""
+    rows = [("format", f"safetensors on a hub, {len(remote.weights)} file(s); the rest is from its config")]
+    try:
+        rows += _architecture_rows(open_or_estimate(config, EngineOptions()).checkpoint)
+    except UnsupportedError as error:
+        rows.append(("cannot run", str(error).replace(str(config.parent), remote.name)))
+    return [*rows, ("in all", f"{remote.nbytes / 1e9:.2f} GB")]
 
 
 def _outline_rows(outline: Outline) -> Iterator[tuple[str, str]]:
@@ -32,9 +60,8 @@ def _outline_rows(outline: Outline) -> Iterator[tuple[str, str]]:
     yield "in all", f"{sum(file.stamp.size for file in outline.files) / 1e9:.2f} GB"
 
 
-def _rows(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
+def _architecture_rows(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     spec, billions = checkpoint.spec, checkpoint.parameter_count / 1e9
-    yield "format", f"{checkpoint.kind}, {len(checkpoint.files)} file(s)"
     yield "architecture", f"{spec.model_type}, {spec.num_hidden_layers} layers, {billions:.2f} B parameters"
     for block, layers in spec.blocks().items():
         yield block.title, f"{block.describe()}; in {layers} layer(s)"
@@ -42,6 +69,11 @@ def _rows(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     yield "context", f"{spec.max_model_len} tokens, at {token_bytes:,} bytes of cache each"
     if state_values := sum(layout.values for layout in spec.states()):
         yield "state", f"{4 * state_values / 1e6:,.1f} MB for each request"
+
+
+def _rows(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
+    yield "format", f"{checkpoint.kind}, {len(checkpoint.files)} file(s)"
+    yield from _architecture_rows(checkpoint)
     yield "expert weights", sizes_by_type(checkpoint.experts) or "none"
     others = [weight for weight in checkpoint.weights.values() if weight.param.role is not Role.EXPERTS]
     yield "other weights", sizes_by_type(others)

@@ -1,6 +1,7 @@
 """The entry point, and the one place where a user's fault becomes a message and an exit status."""
 
 import os
+import re
 import sys
 from typing import Annotated
 
@@ -8,11 +9,12 @@ import typer
 
 from hetero_moe import __version__
 from hetero_moe.cli.bench import bench
+from hetero_moe.cli.cache import cache
 from hetero_moe.cli.chat import chat
-from hetero_moe.cli.config_file import ConfiguredCommand
 from hetero_moe.cli.doctor import doctor
 from hetero_moe.cli.evaluate import evaluate
 from hetero_moe.cli.inspect import inspect
+from hetero_moe.cli.launch_line import LaunchCommand
 from hetero_moe.cli.merge import merge
 from hetero_moe.cli.plan import plan
 from hetero_moe.cli.quantize import quantize
@@ -20,7 +22,7 @@ from hetero_moe.cli.report import report
 from hetero_moe.cli.selftest import selftest
 from hetero_moe.cli.serve import serve
 from hetero_moe.cli.verify import verify
-from hetero_moe.errors import DeviceError, InputError, plain_message, printable
+from hetero_moe.errors import DeviceError, InputError, ListedError, plain_message, printable
 from hetero_moe.logs import say_last, start_logging
 from hetero_moe.serving.client import EngineError
 
@@ -34,11 +36,12 @@ app = typer.Typer(
         "help_option_names": ["-h", "--help"],
     },
 )
-for command in (serve, plan, bench):
-    app.command(cls=ConfiguredCommand)(command)
-app.command("eval")(evaluate)
-for command in (chat, merge, quantize, inspect, verify, doctor, selftest, report):
-    app.command()(command)
+for command in (serve, plan, bench, evaluate, chat, merge, quantize, inspect, verify, cache, doctor, selftest, report):
+    app.command(
+        "eval" if command is evaluate else command.__name__,
+        cls=LaunchCommand if command in (serve, plan, bench) else None,
+        short_help=re.split(r"(?<=\.)\s", str(command.__doc__))[0],  # or it would be cut to one line
+    )(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -61,5 +64,6 @@ def main() -> None:
     try:
         app()
     except (InputError, DeviceError, EngineError, OSError, MemoryError) as error:
-        say_last(f"error: {printable(plain_message(error))}")
+        lines = error.lines if isinstance(error, ListedError) else [plain_message(error)]
+        say_last("error: " + "\n".join(map(printable, lines)))
         sys.exit(1)

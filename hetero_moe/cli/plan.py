@@ -16,7 +16,6 @@ from hetero_moe.checkpoints.mtp import for_speculation
 from hetero_moe.checkpoints.sharding import shard
 from hetero_moe.cli.flags import ModelChoice, with_flags
 from hetero_moe.convert.estimate import Estimate, open_or_estimate
-from hetero_moe.convert.hubs import locate_config
 from hetero_moe.convert.rehearsal import open_rehearsal
 from hetero_moe.devices.ascend.traits import ASCEND
 from hetero_moe.devices.card.traits import Card
@@ -27,6 +26,7 @@ from hetero_moe.errors import InputError, printable
 from hetero_moe.experts.cache import ExpertCache
 from hetero_moe.host.threads import plan_threads, start_kernels
 from hetero_moe.host.topology import Host
+from hetero_moe.hubs.model import locate_config, named_in_errors
 from hetero_moe.options import EngineOptions, ServeOptions
 from hetero_moe.planning.ceilings import Ceilings, measure_ceilings
 from hetero_moe.planning.cost import StepCost
@@ -58,8 +58,9 @@ def plan(
     if not hardware:
         check_device(options)
     described = read_hardware(hardware) if hardware else None
-    path = locate_config(model.name, with_tokenizer=False)
-    estimate = Estimate(open_rehearsal(path, options)) if is_rehearsal else open_or_estimate(path, options)
+    path = locate_config(model.name, options, with_tokenizer=False)
+    with named_in_errors(model.name, path):
+        estimate = Estimate(open_rehearsal(path, options)) if is_rehearsal else open_or_estimate(path, options)
     checkpoint = for_speculation(estimate.checkpoint, options.speculation)
     planner, ceilings = _described(described, options) if described else _this_machine(checkpoint, options)
     result = planner.plan(planner.placed(checkpoint, options), options)

@@ -8,12 +8,14 @@ from typer import Argument, Option
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.cli import common
 from hetero_moe.cli.flags import with_flags
-from hetero_moe.convert.hubs import locate
+from hetero_moe.convert.estimate import open_or_estimate
 from hetero_moe.convert.quantize import quantize_merged, quantize_w8a8
 from hetero_moe.convert.writer import Destination
 from hetero_moe.errors import InputError
 from hetero_moe.host.threads import start_kernels
-from hetero_moe.options import MadeType, ThreadOptions
+from hetero_moe.hubs.model import locate, locate_config, named_in_errors
+from hetero_moe.hubs.names import hub_name
+from hetero_moe.options import EngineOptions, HubOptions, MadeType, ThreadOptions
 from hetero_moe.progress import progress
 
 
@@ -22,6 +24,7 @@ def quantize(
     model: Annotated[str, Argument(help="A float, FP8 or 4-bit checkpoint: a folder or a hub id.")],
     output: Annotated[Path, Option(help="A new or empty folder, or an unfinished one to resume.")],
     options: ThreadOptions,
+    hub: HubOptions,
     format: Annotated[
         Literal["merged", "w8a8"], Option(help="merged: 4-bit experts, ready to serve. w8a8: msModelSlim's layout.")
     ] = "merged",
@@ -34,7 +37,10 @@ def quantize(
     """Quantize a float checkpoint."""
     if expert_type and format == "w8a8":
         raise InputError("--expert-type is for --format merged; in w8a8 the experts are int8")
-    source, context = open_checkpoint(locate(model)), start_kernels(options.threads)
+    if hub_name(model):  # an architecture that we do not run is refused before the download
+        with named_in_errors(model, described := locate_config(model, hub)):
+            open_or_estimate(described, EngineOptions())
+    source, context = open_checkpoint(locate(model, hub)), start_kernels(options.threads)
     with progress("quantizing") as report:
         destination = Destination(output, report, overwrite)
         if format == "w8a8":

@@ -5,17 +5,17 @@ import signal
 import sys
 from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 
 from hetero_moe.api.access import Access
 from hetero_moe.api.listener import answering_while_loading, bind, is_loopback, url_of
 from hetero_moe.cli.flags import ModelChoice, with_flags
-from hetero_moe.convert.servable import model_name, servable
+from hetero_moe.convert.servable import model_name
 from hetero_moe.devices.select import check_device
 from hetero_moe.engine.distributed.follower import follow
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.engine.pacing import Pace
 from hetero_moe.options import ServeOptions
+from hetero_moe.planning.obtain import obtain
 from hetero_moe.progress import progress
 from hetero_moe.serving.client import EngineClient, EngineProcess
 
@@ -26,12 +26,12 @@ log = logging.getLogger(__name__)
 def serve(model: ModelChoice, options: ServeOptions) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs."""
     name, parallel = model.name, options.own_rank()
-    if model.model_path and Path(model.model_path).resolve() != Path(name).resolve():
-        log.info("%s is not used: the config and tokenizer come with the weights in %s", model.model_path, name)
+    for unused in model.unused():
+        log.info("%s is not used: the weights, the config and the tokenizer all come from %s", unused, name)
     options.check()
     check_device(options)
     if parallel.rank:
-        follow(EngineConfig(servable(name, options), options, parallel))
+        follow(EngineConfig(obtain(name, options), options, parallel))
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     listener = bind(options.host, options.port)
@@ -42,7 +42,7 @@ def serve(model: ModelChoice, options: ServeOptions) -> None:
 
     with ExitStack() as stack:
         with answering_while_loading(listener, access) as startup:
-            served = servable(name, options, partial(startup.report, "quantizing"))
+            served = obtain(name, options, partial(startup.report, "quantizing"))
             config = EngineConfig(served, options, parallel, Pace(options.prefill_share))
             process = stack.enter_context(closing(EngineProcess(config)))
             # These take seconds to import, which now pass while the weights load.
@@ -57,5 +57,5 @@ def serve(model: ModelChoice, options: ServeOptions) -> None:
             engine = EngineClient(process, frontend.vocabulary())
         most_requests = options.max_num_seqs + options.max_queue
         served_name = options.served_model_name or model_name(name, served.rehearsal is not None)
-        service = Service(served_name, frontend, engine, most_requests)
+        service = Service(served_name, frontend, engine, most_requests, options.served_model_aliases)
         server.serve(service, listener, access, options.drain_timeout)

@@ -72,14 +72,15 @@ def bare_config(path: Path) -> Path | None:
 def open_or_estimate(path: Path, options: EngineOptions) -> Estimate:
     """The files of a bare config are taken to have the MTP layer that it tells of."""
     if config := bare_config(path):
-        spec, declared = parse_config(read_json_object(config), config), read_declared_types(config)
+        spec = parse_config(read_json_object(config), config, overrides=options.config_overrides)
+        declared = read_declared_types(config)
         if declared.type and options.quantization == "none":
             raise InputError(f"--quantization none needs a float checkpoint, but {config} declares {declared.type}")
         checkpoint = _estimated(spec, path, _types(spec, options, declared))
         values = checkpoint.parameter_count + sum(each.rows * each.cols for each in checkpoint.mtp.values())
         is_quantized_here = not declared.type and options.quantization != "none"
         return Estimate(checkpoint, declared.float_bytes * values if is_quantized_here else 0)
-    checkpoint = with_wanted_tower(open_checkpoint(path), options)
+    checkpoint = with_wanted_tower(open_checkpoint(path, overrides=options.config_overrides), options)
     spec = checkpoint.spec
     if checkpoint.kind.is_float and options.quantization != "none":
         estimated = _estimated(spec, path, _types(spec, options, DeclaredTypes()), has_mtp=bool(checkpoint.mtp))

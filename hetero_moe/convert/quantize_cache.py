@@ -9,13 +9,16 @@ import fcntl
 import json
 import logging
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import xxhash
+from pydantic import BaseModel, Field
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.checkpoints.manifest import JOURNAL, MANIFEST
@@ -29,24 +32,46 @@ from hetero_moe.weights.checksums import known_checksum
 
 log = logging.getLogger(__name__)
 
-_USE_VERSION = 1
 _READERS = 8
+
+
+class Origin(NamedTuple):
+    name: str  # a hub id or an absolute path
+    version: str | None = None  # of a hub's files
+
+    def label(self, expert_type: MadeType | None) -> str:
+        return f"{self.name}-{expert_type}" if expert_type else self.name
+
+
+def last_copy(origin: Origin, expert_type: MadeType | None) -> Path | None:
+    """The copy that the model used last, unless its hub is known to have other files now."""
+    use = _read_use(_use_file(label := origin.label(expert_type)))
+    if not use or origin.version not in (None, use.hub_version):
+        return None
+    return folder if _is_finished(folder := _folder(use.key, label)) else None
+
+
+def copies_and_origins() -> dict[Path, list[str]]:
+    uses = [use for path in sorted(cache_home().glob(".uses/*")) if (use := _read_use(path))]
+    folders = (each for each in sorted(cache_home().glob("[!.]*")) if re.search("-[0-9a-f]{16}$", each.name))
+    ours = (each for each in folders if (each / MANIFEST).exists() or (each / JOURNAL).exists())
+    return {folder: [use.origin for use in uses if folder.name.endswith(use.key)] for folder in ours}
 
 
 def quantized_copy(
     source: Checkpoint,
-    origin: str,
+    origin: Origin,
     threads: int | None,
     also: Progress | None = None,
     expert_type: MadeType | None = None,
 ) -> Path:
-    """The merged folder of these weights, made if need be. `origin` is the model's hub id or its absolute path."""
-    key, origin = _key(source, expert_type), f"{origin}-{expert_type}" if expert_type else origin
-    _note_use(origin, key)
-    if not _is_finished(folder := _folder(key, origin)):
+    """The merged folder of these weights, made if need be."""
+    key, label = _key(source, expert_type), origin.label(expert_type)
+    _note_use(_Use(origin=label, key=key, hub_version=origin.version))
+    if not _is_finished(folder := _folder(key, label)):
         with _locked(key):  # a launcher's ranks all come here at once
-            if not _is_finished(folder := _folder(key, origin)):
-                log.info("quantizing %s once, into %s", origin, folder)
+            if not _is_finished(folder := _folder(key, label)):
+                log.info("quantizing %s once, into %s", label, folder)
                 with progress("quantizing", also) as report:
                     quantize_merged(
                         source, start_kernels(threads), Destination(folder, report, overwrite=True), expert_type
@@ -95,25 +120,34 @@ def _locked(key: str) -> Iterator[None]:
         yield
 
 
-def _note_use(origin: str, key: str) -> None:
+class _Use(BaseModel):
+    version: Literal[1] = 1
+    origin: str
+    key: str = Field(pattern=r"^[0-9a-zA-Z]+$")
+    hub_version: str | None = None
+
+
+def _use_file(origin: str) -> Path:
+    return cache_home() / ".uses" / xxhash.xxh3_128_hexdigest(os.fsencode(origin))
+
+
+def _note_use(use: _Use) -> None:
     """Records that the model now uses this copy, and removes the one that it used before, if no other model does."""
-    uses = cache_home() / ".uses"
-    own = uses / xxhash.xxh3_128_hexdigest(os.fsencode(origin))
-    before = _used_key(own)
-    if before == key or (cache_home().exists() and not os.access(cache_home(), os.W_OK)):
+    before = _read_use(own := _use_file(use.origin))
+    is_known = before and before.key == use.key and use.hub_version in (None, before.hub_version)
+    if is_known or (cache_home().exists() and not os.access(cache_home(), os.W_OK)):
         return
-    uses.mkdir(parents=True, exist_ok=True)
-    own.write_text(json.dumps({"version": _USE_VERSION, "origin": origin, "key": key}))
-    if before and before not in map(_used_key, uses.iterdir()):
-        with _locked(before):
-            for folder in _copies(before):
-                log.info("removing %s, since %s no longer has those weights", folder, origin)
+    own.parent.mkdir(parents=True, exist_ok=True)
+    own.write_text(json.dumps(use.model_dump()))
+    if before and before.key not in [each.key for each in map(_read_use, own.parent.iterdir()) if each]:
+        with _locked(before.key):
+            for folder in _copies(before.key):
+                log.info("removing %s, since %s no longer has those weights", folder, use.origin)
                 shutil.rmtree(folder)
 
 
-def _used_key(path: Path) -> str | None:
+def _read_use(path: Path) -> _Use | None:
     try:
-        key = json.loads(path.read_bytes())["key"]
+        return _Use.model_validate(json.loads(path.read_bytes()))
     except (FileNotFoundError, ValueError):  # absent, or being written
         return None
-    return key if key.isalnum() else None

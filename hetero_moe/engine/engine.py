@@ -14,6 +14,7 @@ from hetero_moe.engine.meter import Meter
 from hetero_moe.engine.runner import Results
 from hetero_moe.engine.sampling.grammar import GrammarCompiler
 from hetero_moe.engine.sampling.sampler import Sampler
+from hetero_moe.engine.sampling.thought import Thought
 from hetero_moe.engine.scheduler import Chunk, Scheduler
 from hetero_moe.engine.speculation.speculator import Speculator
 from hetero_moe.engine.worker import Worker
@@ -64,11 +65,12 @@ class Engine:
             media=request.media,
             message_ends=tuple(at + 1 for at, token in enumerate(request.prompt) if token in sampling.turn_tokens),
         )
-        grammar = None
-        if sampling.grammar:
+        grammar, thought = None, None
+        if sampling.grammar or sampling.thinking:
             assert self._grammars, "this engine was made without a vocabulary"
-            grammar = self._grammars().compile(sampling.grammar)
-        sampler = Sampler(sampling, request.prompt, grammar)
+            grammar = self._grammars().compile(sampling.grammar) if sampling.grammar else None
+            thought = Thought(sampling.thinking, self._grammars().token_bytes) if sampling.thinking else None
+        sampler = Sampler(sampling, request.prompt, grammar, thought)
         self._generations[request.id] = Generation(sequence, sampling, sampler, max_length)
         if request.pictures:
             self._pictures[request.id] = list(request.pictures)

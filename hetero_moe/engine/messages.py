@@ -22,6 +22,15 @@ class EngineConfig:
 
 
 @dataclass(frozen=True)
+class ThinkingBudget:
+    tokens: int
+    is_open: bool  # the prompt has begun the reasoning
+    opening: bytes
+    endings: tuple[bytes, ...]  # the model ends its reasoning with any of these
+    closing: tuple[int, ...]  # the tokens with which we end it
+
+
+@dataclass(frozen=True)
 class Sampling:
     max_tokens: int | None = None  # None: until the context is full
     min_tokens: int = 0
@@ -41,6 +50,7 @@ class Sampling:
     banned: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the reply may not hold
     allowed: tuple[int, ...] | None = None  # the only tokens that it may hold
     turn_tokens: frozenset[int] = frozenset()  # those that end a message, so that the prompt's can be found
+    thinking: ThinkingBudget | None = None
     cache_salt: str = ""  # a request shares cached prefixes only with those of the same salt
 
 

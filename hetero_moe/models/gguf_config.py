@@ -8,6 +8,7 @@ import numpy as np
 
 from hetero_moe.errors import InputError, UnsupportedError
 from hetero_moe.models.families import FAMILIES, build_spec
+from hetero_moe.models.hf_config import NO_OVERRIDES, Overrides, overridden_values
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.models.spellings import V4_LAYER_TYPES
 from hetero_moe.weights.formats.gguf_file import Gguf
@@ -120,7 +121,7 @@ class _Metadata:
             raise UnsupportedError(f"{self.origin}: {self.architecture}.{key} is {value!r}, which is not supported")
 
 
-def spec_from_gguf(gguf: Gguf) -> ModelSpec:
+def spec_from_gguf(gguf: Gguf, overrides: Overrides = NO_OVERRIDES) -> ModelSpec:
     """What the file leaves out is as llama.cpp's loader has it."""
     keys, tensors = _Metadata(gguf), gguf.tensors
     for key, neutral in _NEUTRAL.items():
@@ -141,7 +142,8 @@ def spec_from_gguf(gguf: Gguf) -> ModelSpec:
     if adjust:
         adjust(keys, raw)
     stated = {name: value for name, value in raw.items() if value is not None}
-    spec = build_spec({**FAMILIES[raw["model_type"]].fixed, **stated}, keys.origin)
+    family = FAMILIES[raw["model_type"]]
+    spec = build_spec({**family.fixed, **overridden_values(stated, overrides, family)}, keys.origin)
     keys.require("rope.dimension_count", *[block.rotary.dim for block in spec.blocks() if block.rotary] or [0])
     return spec
 

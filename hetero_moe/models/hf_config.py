@@ -7,6 +7,7 @@ other arithmetic, nobody can say which model is meant, so it is refused.
 import logging
 from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from pydantic import ValidationError
@@ -55,16 +56,24 @@ _INSIDE_VISION_MODELS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "idefics3": ({"model_type": "llama"}, {}),
 }
 _NEUTRAL_IN_ROPE = {"extrapolation_factor": 1, "apply_yarn_scaling": True, "llama_4_scaling_beta": 0}
+_ROPE_BLOCKS = ("rope_parameters", "rope_scaling")
+_ROPE_CONSTANTS = ("rope_theta", "partial_rotary_factor", "mrope_section")  # whatever the scaling is
+
+Overrides = Mapping[str, Any]
+NO_OVERRIDES: Overrides = MappingProxyType({})
+_OVERRIDES = Path("--hf-overrides")  # their origin, in messages
 
 
-def read_config(folder: Path, strict: bool = True) -> ModelSpec:
+def read_config(folder: Path, strict: bool = True, overrides: Overrides = NO_OVERRIDES) -> ModelSpec:
     path = folder / "config.json"
     if not path.exists():
         raise InputError(f"{path} is missing; copy it and the tokenizer's files there from the original model")
-    return parse_config(read_json_object(path), path, strict)
+    return parse_config(read_json_object(path), path, strict, overrides)
 
 
-def parse_config(raw: Mapping[str, Any], origin: Path, strict: bool = True) -> ModelSpec:
+def parse_config(
+    raw: Mapping[str, Any], origin: Path, strict: bool = True, overrides: Overrides = NO_OVERRIDES
+) -> ModelSpec:
     """Unless `strict`, a key that does not apply gets a warning: a merged folder must open in every release."""
     raw = _language_model(raw)
     model_type = raw.get("model_type")
@@ -73,6 +82,7 @@ def parse_config(raw: Mapping[str, Any], origin: Path, strict: bool = True) -> M
         raise UnsupportedError(f"{origin}: the architecture {model_type!r} is not supported ({supported} are)")
     family = FAMILIES[model_type]
     given = {**family.defaults, **_under_our_names(raw, _SYNONYMS | dict(family.synonyms), origin)}
+    given = overridden(given, overrides, family)
     try:
         given = dict(family.respell(_missing_sizes(model_type, given) | given))
     except ValidationError as error:
@@ -81,7 +91,7 @@ def parse_config(raw: Mapping[str, Any], origin: Path, strict: bool = True) -> M
         raise InputError(f"{origin}: {error}") from None
     values = {key: given[key] for key in family.keys if key in given}
     rope = _rope_block(given, origin)
-    own_rope = {key: each for key, each in rope.items() if key != "partial_rotary_factor" or key in family.keys}
+    own_rope = _for_family(rope, family)
     try:
         spec = build_spec({**values, "model_type": model_type, "rope_parameters": own_rope, **family.fixed}, origin)
     except InputError as error:
@@ -95,6 +105,38 @@ def parse_config(raw: Mapping[str, Any], origin: Path, strict: bool = True) -> M
             raise InputError(f"{complaint}; remove it to run the model as transformers does")
         log.warning("%s, and is ignored", complaint)
     return spec
+
+
+def overridden(given: Mapping[str, Any], overrides: Overrides, family: Family) -> dict[str, Any]:
+    """`--hf-overrides`. A new rotary block keeps what the old one says of the model itself, such as its base."""
+    changes = {key: value for key, value in overrides.items() if key not in ("text_config", "architectures")}
+    if isinstance(nested := overrides.get("text_config"), Mapping):
+        changes |= nested
+    changes = _under_our_names(changes, _SYNONYMS | dict(family.synonyms), _OVERRIDES)
+    if unknown := changes.keys() - {*family.keys, *_ROPE_BLOCKS, *_ROPE_CONSTANTS}:
+        raise InputError(f"{_OVERRIDES}: {min(unknown)} is not a setting that this model is run by")
+    if not changes.keys() & {*_ROPE_BLOCKS, *_ROPE_CONSTANTS}:
+        return {**given, **changes}
+    old, new = (each.get("rope_scaling") or each.get("rope_parameters") or {} for each in (given, changes))
+    if not isinstance(new, Mapping):
+        raise InputError(f"{_OVERRIDES}: the rotary settings must be a JSON object")
+    sources = (given, given.get("rope_parameters") or {}, old, changes)
+    constants = {key: each[key] for each in sources for key in _ROPE_CONSTANTS if each.get(key) is not None}
+    rope = {**constants, **new} if new else {**old, **constants}
+    return {**given, **changes, "rope_parameters": rope, "rope_scaling": None}
+
+
+def overridden_values(values: Mapping[str, Any], overrides: Overrides, family: Family) -> dict[str, Any]:
+    """The same for settings that are already as `build_spec` takes them."""
+    changed = overridden(values, overrides, family)
+    if changed["rope_parameters"] != values["rope_parameters"]:
+        stated = {key: each for key, each in changed["rope_parameters"].items() if each is not None}
+        changed["rope_parameters"] = _for_family(_rope_block(changed | {"rope_parameters": stated}, _OVERRIDES), family)
+    return {key: each for key, each in changed.items() if key in values or key in family.keys}
+
+
+def _for_family(rope: Mapping[str, Any], family: Family) -> dict[str, Any]:
+    return {key: each for key, each in rope.items() if key != "partial_rotary_factor" or key in family.keys}
 
 
 def _language_model(raw: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -144,7 +186,7 @@ def _missing_sizes(model_type: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _rope_block(given: Mapping[str, Any], origin: Path) -> dict[str, Any]:
     """Before transformers 5, the rotary settings stood partly at the top and partly under rope_scaling."""
-    blocks = {name: given.get(name) or {} for name in ("rope_parameters", "rope_scaling")}
+    blocks = {name: given.get(name) or {} for name in _ROPE_BLOCKS}
     for name, block in blocks.items():
         if not isinstance(block, Mapping) or any(isinstance(each, Mapping) for each in block.values()):
             raise InputError(f"{origin}: {name} must be one set of settings, for all layers")
@@ -153,7 +195,7 @@ def _rope_block(given: Mapping[str, Any], origin: Path) -> dict[str, Any]:
     rope = {
         key: source[key]
         for source in (given, blocks["rope_parameters"])
-        for key in ("rope_theta", "partial_rotary_factor", "mrope_section")
+        for key in _ROPE_CONSTANTS
         if source.get(key) is not None
     }
     rope |= blocks["rope_scaling"] or blocks["rope_parameters"]

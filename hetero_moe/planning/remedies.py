@@ -52,7 +52,7 @@ class Planner:
 
     def remedies(self, checkpoint: Checkpoint, options: EngineOptions) -> list[Remedy]:
         """Each has been planned, and fits. Fewer bits come last, since they alone cost quality."""
-        with _quietly():
+        with quietly():
             return [*self._by_flags(checkpoint, options), *self._by_fewer_bits(checkpoint, options)]
 
     def _by_fewer_bits(self, checkpoint: Checkpoint, options: EngineOptions) -> Iterator[Remedy]:
@@ -98,7 +98,7 @@ def _remedy(given: EngineOptions, tried: EngineOptions, layers: int, plan: Plan)
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Placing logs its conversions, and has done so once already."""
     logging.disable(logging.WARNING)
     try:

@@ -67,7 +67,7 @@ class _Link:
 def _report(monitor: Monitor, link: _Link) -> None:
     while True:
         link.send(report := monitor.report())
-        monitor.log(report.diagnosis)
+        monitor.log(report)
         time.sleep(_REPORT_S)
 
 

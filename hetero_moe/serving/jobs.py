@@ -7,13 +7,14 @@ import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from hetero_moe.cancellation import stop_if_cancelled
 from hetero_moe.convert.estimate import bare_config
-from hetero_moe.convert.hubs import locate
 from hetero_moe.convert.servable import Servable
-from hetero_moe.engine.messages import Limits, Picture, Sampling, Vocabulary
+from hetero_moe.engine.messages import Limits, Picture, Sampling, ThinkingBudget, Vocabulary
 from hetero_moe.errors import InputError, TooLongError, read_text
+from hetero_moe.hubs.model import locate_config
 from hetero_moe.options import TextOptions
 from hetero_moe.serving.settings import Settings, model_defaults
 from hetero_moe.text.conversation import Constraint, Conversation
@@ -49,6 +50,10 @@ class Job:
     lead: bytes = b""  # the tokenizer's own opening of the text (the echo, if there is one), which is not shown
 
 
+def _beside_config(path: Path) -> Path:
+    return path.parent if path.name == "config.json" or (path.is_file() and bare_config(path)) else path
+
+
 class TextSetup:
     """A model's tokenizer, template and sampling defaults. They can be loaded while the engine loads the weights."""
 
@@ -56,8 +61,9 @@ class TextSetup:
         self.options = options
         template = read_text(options.chat_template) if options.chat_template else None
         parsers = Parsers(options.tool_call_parser, options.reasoning_parser)
-        model = served.path.parent if served.path.is_file() and bare_config(served.path) else served.path
-        source = locate(os.fspath(options.tokenizer)) if options.tokenizer else model
+        model = source = _beside_config(served.path)
+        if options.tokenizer:
+            source = _beside_config(locate_config(os.fspath(options.tokenizer)))
         has_none = source.is_dir() and not any((source / name).is_file() for name in TOKENIZERS)
         if served.rehearsal and has_none and not options.tokenizer:
             log.info("the config comes without a tokenizer, so a made-up one reads each byte of a prompt as a token")
@@ -104,7 +110,7 @@ class Frontend:
         self, conversation: Conversation, must_fit: bool = False, salt: str = ""
     ) -> tuple[list[int], Prompt, list[Picture]]:
         self._check_size(conversation.characters)
-        tokenizer, reader = self.tokenizer, self._pictures
+        tokenizer, reader, conversation = self.tokenizer, self._pictures, self._with_defaults(conversation)
         prompt = build_prompt(
             tokenizer.template, tokenizer.escape, conversation, self._options.force_think, bool(reader)
         )
@@ -118,7 +124,35 @@ class Frontend:
         tokens, prompt, pictures = self.encode_chat(conversation, must_fit=True, salt=settings.cache_salt)
         space = b" " if self.tokenizer.lead.endswith(b" ") and not conversation.continues else b""
         jobs = self._choices(tokens, settings, logprobs, prompt.grammar)
+        if budget := self._thinking_budget(prompt.syntax, settings):
+            jobs = [replace(job, sampling=replace(job.sampling, thinking=budget)) for job in jobs]
         return [replace(job, syntax=prompt.syntax, lead=space, pictures=pictures) for job in jobs]
+
+    def _with_defaults(self, conversation: Conversation) -> Conversation:
+        """A request's switch beats the server's, however either is spelled."""
+        variables = dict(self._options.default_chat_template_kwargs)
+        flag = {"on": True, "off": False}.get(self._options.thinking)
+        switches = [
+            conversation.thinking,
+            flag,
+            variables.pop("enable_thinking", None),
+            variables.pop("thinking", None),
+        ]
+        thinking = next((bool(each) for each in switches if each is not None), None)
+        return replace(conversation, thinking=thinking, variables=variables | dict(conversation.variables))
+
+    def _thinking_budget(self, syntax: Syntax, settings: Settings) -> ThinkingBudget | None:
+        tokens = self._options.thinking_budget if settings.thinking_budget is None else settings.thinking_budget
+        if tokens < 0 or not syntax.thinking or syntax.reasoning == "over":
+            return None
+        calls = syntax.call_openers if syntax.calls and syntax.calls.ends_reasoning else ()
+        return ThinkingBudget(
+            tokens,
+            is_open=syntax.reasoning == "open",
+            opening=syntax.thinking.open.encode(),
+            endings=tuple(each.encode() for each in (syntax.thinking.close, *calls)),
+            closing=tuple(self.tokenizer.encode(syntax.thinking.close, with_lead=False)),
+        )
 
     def completion(
         self,
@@ -136,11 +170,12 @@ class Frontend:
 
     def _choices(self, prompt: list[int], settings: Settings, logprobs: int | None, grammar: str | None) -> list[Job]:
         stated, endings = settings.with_defaults(self._defaults).stated(), self.tokenizer.stop_tokens
+        stated["top_k"] = max(stated.get("top_k", 0), 0)
         if grammar and not endings:
             raise InputError("this model has no end token, so it cannot be held to a schema")
         caps = [cap for cap in (settings.max_tokens, self._options.max_new_tokens) if cap is not None]
         sampling = Sampling(
-            **stated | {"top_k": max(stated.get("top_k", 0), 0)},
+            **stated,
             max_tokens=min(caps, default=None),
             min_tokens=settings.min_tokens,
             presence_penalty=settings.presence_penalty,

@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from hetero_moe.convert.servable import servable
 from hetero_moe.devices.select import check_device
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig, Failure, Request
@@ -16,6 +15,7 @@ from hetero_moe.engine.sampling.grammar import GrammarCompiler
 from hetero_moe.engine.worker import start_worker
 from hetero_moe.errors import InputError
 from hetero_moe.options import LocalOptions
+from hetero_moe.planning.obtain import obtain
 from hetero_moe.serving.client import EngineError
 from hetero_moe.serving.jobs import Frontend, Job, TextSetup
 from hetero_moe.serving.replies import Piece, Reply
@@ -46,7 +46,7 @@ class Local:
         check_device(options)
         if str(options.tokenizer) == model:  # vLLM's scripts often name the model twice
             options = options.model_copy(update={"tokenizer": None})
-        served = servable(model, options)
+        served = obtain(model, options)
         text = TextSetup(served, options)
         self._worker = start_worker(EngineConfig(served, options, self._parallel))
         frontend = self.frontend = Frontend(text, self._worker.limits)

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 _WINDOW = 10  # reports in which the engine worked
 _ENOUGH_STEPS = 32
-_CHANGE_S, _REPEAT_S = 60, 600  # between lines in the log
+_PROMPT_S, _CHANGE_S, _REPEAT_S = 10, 60, 600  # between lines in the log
 
 Binding = Literal["on", "not needed", "denied"]  # of the weights to their NUMA nodes
 
@@ -32,6 +32,7 @@ class Report:
     progress: int  # it changes while the engine does any work, even within a step
     running: int
     waiting: int
+    prompts: list[tuple[int, int]]  # of those that are being read: the tokens done, and all
     pages: dict[str, int]  # held, cached and free
     preemptions: int
     hits: dict[str, int]  # prompt tokens that were not computed, by the tier that had them
@@ -74,7 +75,7 @@ class Monitor:
             self._numa_binding = "on" if min(context.bound_nodes) >= 0 else "denied"
         start = self._usage()
         self._windows = {phase: deque([_Sample(work, start)], _WINDOW) for phase, work in engine.meter.totals.items()}
-        self._logged = _Logged()
+        self._logged, self._quiet_since = _Logged(), time.monotonic()
 
     def report(self) -> Report:
         engine, worker, now = self._engine, self._worker, self._usage()
@@ -94,6 +95,9 @@ class Monitor:
             progress=progress,
             running=len(engine.scheduler.running),
             waiting=len(engine.scheduler.waiting),
+            prompts=[
+                (each.computed, len(each.tokens)) for each in list(engine.scheduler.running) if each.remaining > 1
+            ],
             pages={"held": pool.size - available, "cached": cached, "free": available - cached},
             preemptions=engine.scheduler.preemptions,
             hits=dict(engine.cache.paged.hits),
@@ -109,7 +113,20 @@ class Monitor:
             diagnosis=self._diagnosis(),
         )
 
-    def log(self, diagnosis: Diagnosis | None) -> None:
+    def log(self, report: Report) -> None:
+        self._log_prompts(report.prompts)
+        self._log_verdict(report.diagnosis)
+
+    def _log_prompts(self, prompts: list[tuple[int, int]]) -> None:
+        """A long prompt's client hears nothing for minutes, so its operator should."""
+        now = time.monotonic()
+        if not prompts:
+            self._quiet_since = now
+        elif now - self._quiet_since >= _PROMPT_S:
+            self._quiet_since = now
+            log.info("reading prompts: %s", "; ".join(f"{done:,} of {total:,} tokens" for done, total in prompts))
+
+    def _log_verdict(self, diagnosis: Diagnosis | None) -> None:
         """Logs the first verdict. Later ones are logged seldom: only if they have changed, or are still low."""
         steps, last = self._windows["decode"][-1].work.steps, self._logged
         if not diagnosis or steps - last.steps < _ENOUGH_STEPS:

@@ -73,6 +73,7 @@ class Settings(Body):
     allowed_token_ids: Annotated[Many[int], Field(min_length=1)] | None = None
     include_stop_str_in_output: bool = False
     include_reasoning: bool = True
+    thinking_budget: int | None = Field(default=None, ge=-1)  # -1: no limit
     cache_salt: str = ""
 
     @field_validator("logit_bias", mode="before")

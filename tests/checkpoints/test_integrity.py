@@ -11,13 +11,13 @@ import pytest
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.convert import quantize_cache
 from hetero_moe.convert.quantize import quantize_merged
-from hetero_moe.convert.servable import servable
 from hetero_moe.convert.writer import Destination
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.engine.worker import start_worker
 from hetero_moe.errors import InputError
 from hetero_moe.host.threads import start_kernels
 from hetero_moe.options import EngineOptions, TextOptions
+from hetero_moe.planning.obtain import obtain
 from hetero_moe.serving.jobs import TextSetup
 from hetero_moe.weights import checksums
 from tests import builders
@@ -72,7 +72,7 @@ def test_a_file_that_changes_under_loading_is_an_error(tmp_path, merged_folder, 
 
 
 def test_a_model_that_changes_between_two_processes_is_an_error(tmp_path, merged_folder):
-    model = servable(str(shutil.copytree(merged_folder, tmp_path / "copy")), EngineOptions())
+    model = obtain(str(shutil.copytree(merged_folder, tmp_path / "copy")), EngineOptions())
     renamed_over(model.path / "tokenizer.json")
     with pytest.raises(InputError, match=r"tokenizer\.json has changed"):
         engine_for(model)
@@ -128,7 +128,7 @@ def source(tmp_path, small, monkeypatch):
 
 
 def served(folder):
-    return servable(str(folder), EngineOptions())
+    return obtain(str(folder), EngineOptions())
 
 
 def copies(source):
@@ -175,7 +175,7 @@ def test_another_recipe_replaces_the_copy(source, monkeypatch):
 def test_one_models_lock_blocks_no_other(source, float_folder, monkeypatch):
     flock, inner = fcntl.flock, []
     monkeypatch.setattr(fcntl, "flock", lambda file, how: flock(file, how | fcntl.LOCK_NB))  # an error, not a hang
-    servable(str(source), EngineOptions(), lambda *_: inner or inner.append(served(float_folder)))
+    obtain(str(source), EngineOptions(), lambda *_: inner or inner.append(served(float_folder)))
     assert len({path.parent for path in copies(source)}) == 2
 
 

@@ -10,12 +10,13 @@ from hetero_moe import LLM, SamplingParams, _kernels
 from hetero_moe.cli.bench import bench
 from hetero_moe.convert.estimate import open_or_estimate
 from hetero_moe.convert.rehearsal import open_rehearsal
-from hetero_moe.convert.servable import Servable, servable
+from hetero_moe.convert.servable import Servable
 from hetero_moe.engine.messages import Output, Sampling
 from hetero_moe.errors import InputError
 from hetero_moe.options import EXPERT_TYPES, EngineOptions
 from hetero_moe.planning.cost import StepCost
 from hetero_moe.planning.footprint import footprint_of
+from hetero_moe.planning.obtain import obtain
 from hetero_moe.weights.random_tensors import random_tensor
 from hetero_moe.weights.weight import BLOCK_TYPES
 from tests.architectures import SETTINGS
@@ -131,13 +132,13 @@ def test_a_hub_id_fetches_no_weights(float_folder, tmp_path, monkeypatch, capsys
 
 def test_real_weights_are_never_swapped_for_random_ones(float_folder, gguf_file):
     with pytest.raises(InputError, match="no weights; --load-format dummy"):
-        servable(str(float_folder / "config.json"), OPTIONS)
+        obtain(str(float_folder / "config.json"), OPTIONS)
     with pytest.raises(InputError, match="--expert-type needs a float checkpoint"):
-        servable(str(gguf_file), EngineOptions(expert_type="Q2_K"))
+        obtain(str(gguf_file), EngineOptions(expert_type="Q2_K"))
     with pytest.raises(InputError, match="we quantize only to"):
-        servable(str(float_folder), EngineOptions(expert_type="IQ2_S"))
+        obtain(str(float_folder), EngineOptions(expert_type="IQ2_S"))
 
 
 def test_serve_keeps_a_copy_for_each_expert_type(float_folder):
-    usual, small = (servable(str(float_folder), EngineOptions(expert_type=type)) for type in (None, "Q2_K"))
+    usual, small = (obtain(str(float_folder), EngineOptions(expert_type=type)) for type in (None, "Q2_K"))
     assert [each.open().experts[0].main.type for each in (usual, small)] == ["Q4_K", "Q2_K"]

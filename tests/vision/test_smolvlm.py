@@ -10,7 +10,7 @@ import torch
 import transformers
 from PIL import Image, ImageDraw
 
-from hetero_moe.convert.hubs import locate
+from hetero_moe.hubs.model import locate
 from tests import builders
 from tests.pictured import asking, file_of, job_for, logits_of_job, url_of
 from tests.reference import row_errors

@@ -138,8 +138,9 @@ def routes(service: Service) -> APIRouter:
 
     @router.get("/models")
     async def list_models() -> Response:
-        page = {"has_more": False, "first_id": service.name, "last_id": service.name}
-        return JSONResponse({"object": "list", "data": [card], **page})
+        page = {"has_more": False, "first_id": service.name, "last_id": service.names[-1]}
+        cards = [card | {"id": name, "display_name": name} for name in service.names]
+        return JSONResponse({"object": "list", "data": cards, **page})
 
     @router.get("/models/{name:path}")
     async def get_model(name: str) -> Response:

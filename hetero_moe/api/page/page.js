@@ -47,7 +47,8 @@ function show(status) {
   const swapped = memory.swapped_bytes ? `, and ${gigabytes(memory.swapped_bytes)} swapped out` : "";
   const resident = `${gigabytes(memory.resident_bytes)} resident for ${gigabytes(memory.weights_bytes)} of weights`;
   say("memory", `${resident}${swapped}.`, Boolean(swapped));
-  say("queue", `${status.running} running, ${status.waiting} waiting.`);
+  const prompts = status.prompts.map((each) => ` Reading a prompt: ${each.done} of ${each.tokens} tokens.`);
+  say("queue", `${status.running} running, ${status.waiting} waiting.${prompts.join("")}`);
   drawHeat(status.expert_uses);
 }
 

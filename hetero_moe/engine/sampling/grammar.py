@@ -27,6 +27,7 @@ class _Source(SimpleNamespace):
 
 class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
+        self.token_bytes = vocabulary.tokens
         endings = sorted(vocabulary.stop_tokens) or [0]  # without any, requests for a grammar are refused
         backend = Tokenizer.from_str(vocabulary.tokenizer_json)
         backend.encode_special_tokens = True  # as plain text

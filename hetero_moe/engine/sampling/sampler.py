@@ -9,6 +9,7 @@ import numpy as np
 from hetero_moe import _kernels
 from hetero_moe.engine.messages import Logprobs, Sampling
 from hetero_moe.engine.sampling.grammar import Grammar, GrammarError
+from hetero_moe.engine.sampling.thought import Thought
 from hetero_moe.weights.tensor import Bytes, Floats
 
 _GREEDY_BELOW = 1e-5  # a temperature that float32 logits cannot tell from 0
@@ -32,8 +33,14 @@ def logprobs_of(context: _kernels.Context, questions: list[tuple[Floats, int, in
 class Sampler:
     """One request's sampling. Each token takes a `draw`, which `_kernels.sample` runs, and then an `accept`."""
 
-    def __init__(self, sampling: Sampling, prompt: Sequence[int] = (), grammar: Grammar | None = None) -> None:
-        self._sampling, self.grammar = sampling, grammar
+    def __init__(
+        self,
+        sampling: Sampling,
+        prompt: Sequence[int] = (),
+        grammar: Grammar | None = None,
+        thought: Thought | None = None,
+    ) -> None:
+        self._sampling, self.grammar, self._thought = sampling, grammar, thought
         self._is_greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1
         rule = _kernels.SamplingRule(
             temperature=0 if self._is_greedy else sampling.temperature,
@@ -61,10 +68,15 @@ class Sampler:
         sampling = self._sampling
         penalties = sampling.repetition_penalty - 1, sampling.presence_penalty, sampling.frequency_penalty
         is_steered = any(penalties) or sampling.logit_bias or sampling.banned or len(self._reply) < sampling.min_tokens
-        return self._is_greedy and not is_steered and not self.grammar and self._allowed is None
+        is_held = self.grammar or self._allowed is not None or (self._thought and not self._thought.is_over)
+        return self._is_greedy and not is_steered and not is_held
 
     def draw(self, logits: Floats) -> Draw:
-        return self._native, logits, self._mask(), self._banned(len(logits))
+        mask, forced = self._mask(), self._thought.forced if self._thought else None
+        # A grammar wants a character finished before the reasoning may end.
+        if forced is not None and (not self.grammar or (mask is not None and _allows(mask, forced))):
+            return self._native, logits, _as_mask([forced]), []
+        return self._native, logits, mask, self._banned(len(logits))
 
     def accept(self, token: int) -> None:
         """Takes what `_kernels.sample` has returned, and raises if that is a fault."""
@@ -74,6 +86,8 @@ class Sampler:
             raise GrammarError("bad_words and allowed_token_ids leave no token that could come next")
         if self.grammar:
             self.grammar.accept(token)
+        if self._thought:
+            self._thought.accept(token)
         self._reply.append(token)
 
     def _mask(self) -> Bytes | None:
@@ -90,6 +104,10 @@ class Sampler:
         for length in self._banned_lengths:
             banned += self._banned_after.get(tuple(self._reply[-length:]) if length else (), [])
         return banned
+
+
+def _allows(mask: Bytes, token: int) -> bool:
+    return token // 8 < len(mask) and bool(mask[token // 8] >> token % 8 & 1)
 
 
 def _as_mask(tokens: Sequence[int]) -> Bytes:

@@ -5,7 +5,7 @@ import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -30,8 +30,17 @@ class Gguf:
     unreadable: dict[str, tuple[str, tuple[int, ...]]]  # the type and shape of each tensor whose layout we do not know
 
 
+class Sliceable(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> bytes: ...
+
+
+_Entry = tuple[str, str, tuple[int, ...], int]  # a tensor's name, type, shape and offset
+
+
 class _Header:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: Sliceable) -> None:
         self.path, self.data, self.at = path, data, 0
         self.items = 0
 
@@ -68,7 +77,7 @@ class _Header:
                 return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
         raise InputError(f"{self.path}: the GGUF header is damaged (value type {type} at byte {self.at})")
 
-    def tensor(self) -> tuple[str, str, tuple[int, ...], int]:
+    def tensor(self) -> _Entry:
         name, rank = self.string(), self.number("I")
         if not 1 <= rank <= 4:
             raise InputError(f"{self.path}: the GGUF header is damaged (tensor {name[:80]!r} has {rank} dimensions)")
@@ -87,23 +96,39 @@ def is_gguf(path: Path) -> bool:
         return file.read(4) == b"GGUF"
 
 
+def _walk(path: Path, data: Sliceable) -> tuple[dict[str, Any], list[_Entry], int]:
+    """The metadata, the tensors, and the place that their offsets count from."""
+    header = _Header(path, data)
+    if header.take(4) != b"GGUF":
+        raise InputError(f"{path}: not a GGUF file")
+    if (version := header.number("I")) not in (2, 3):
+        raise InputError(f"{path}: GGUF version {version} is not supported (2 and 3, little-endian, are)")
+    tensor_count, value_count = header.count(), header.count()
+    metadata = {header.string(): header.value(header.number("I")) for _ in range(value_count)}
+    entries = [header.tensor() for _ in range(tensor_count)]
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1:
+        raise InputError(f"{path}: general.alignment is not a positive number")
+    return metadata, entries, -(-header.at // alignment) * alignment
+
+
+def describing_ranges(path: Path, data: Sliceable) -> list[range]:
+    """The bytes that say what the model is: the header, and the one tensor that belongs to the config."""
+    _, entries, start = _walk(path, data)
+    rotary = [(start + offset, 4 * shape[-1]) for name, _, shape, offset in entries if name == "rope_freqs.weight"]
+    return [
+        range(min(start, len(data), _MAX_HEADER_BYTES)),
+        *(range(at, at + size) for at, size in rotary if size < 1 << 16),
+    ]
+
+
 def _read_file(path: Path) -> Gguf:
     if not is_gguf(path):
         raise InputError(f"{path}: not a GGUF file")
     source = SourceFile.pin(path)
     with source.open() as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        header = _Header(path, data)
-        header.take(4)
-        if (version := header.number("I")) not in (2, 3):
-            raise InputError(f"{path}: GGUF version {version} is not supported (2 and 3, little-endian, are)")
-        tensor_count, value_count = header.count(), header.count()
-        metadata = {header.string(): header.value(header.number("I")) for _ in range(value_count)}
-        entries = [header.tensor() for _ in range(tensor_count)]
+        metadata, entries, start = _walk(path, data)
         size = len(data)
-    alignment = metadata.get("general.alignment", 32)
-    if not isinstance(alignment, int) or alignment < 1:
-        raise InputError(f"{path}: general.alignment is not a positive number")
-    start = -(-header.at // alignment) * alignment
     tensors, unreadable = {}, {}
     for name, type, shape, offset in entries:
         if name in tensors:

@@ -1,0 +1,1 @@
+"""Models that are named by a hub id: choosing their files, and fetching those."""

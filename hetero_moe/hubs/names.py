@@ -1,0 +1,42 @@
+"""How people name a model on a hub: `owner/repo`, `owner/repo:Q4_K_M`, or `owner/repo/file.gguf`."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+_NAME = re.compile(
+    r"""
+    (?P<prefix> modelscope:// | hf:// | hf\.co/ )?
+    (?P<repository> \w[\w.-]* / [\w.-]+ )
+    (?: : (?P<quant> [\w.-]+ ) | / (?P<file> .+\.gguf ) )?
+    """,
+    re.VERBOSE,
+)
+_SWITCHES = ("VLLM_USE_MODELSCOPE", "SGLANG_USE_MODELSCOPE")
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".json")
+
+
+@dataclass(frozen=True)
+class HubName:
+    repository: str
+    is_on_modelscope: bool = False
+    quant: str | None = None
+    file: str | None = None
+
+    def __str__(self) -> str:
+        prefix = "modelscope://" if self.is_on_modelscope else ""
+        choice = f":{self.quant}" if self.quant else f"/{self.file}" if self.file else ""
+        return prefix + self.repository + choice
+
+
+def hub_name(model: str) -> HubName | None:
+    """None for a path. What exists here is a path, and so is a missing file in a folder that exists."""
+    if not (found := _NAME.fullmatch(model)):
+        return None
+    prefix, repository = found["prefix"], found["repository"]
+    if not prefix and (Path(repository).exists() or Path(model).exists() or repository.endswith(_FILE_SUFFIXES)):
+        return None
+    is_switched = any(os.environ.get(name, "").lower() in ("1", "true") for name in _SWITCHES)
+    is_on_modelscope = prefix == "modelscope://" if prefix else is_switched
+    return HubName(repository, is_on_modelscope, found["quant"], found["file"])

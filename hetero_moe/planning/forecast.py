@@ -1,0 +1,43 @@
+"""A plan that is made before the weights exist here, and before any card is opened."""
+
+from dataclasses import replace
+
+from hetero_moe.checkpoints.checkpoint import Checkpoint
+from hetero_moe.checkpoints.mtp import for_speculation
+from hetero_moe.devices.ascend import diagnosis as ascend
+from hetero_moe.devices.ascend.traits import ASCEND
+from hetero_moe.devices.card.traits import Card
+from hetero_moe.devices.cuda.traits import CUDA
+from hetero_moe.errors import InputError
+from hetero_moe.host.threads import start_kernels
+from hetero_moe.host.topology import Host
+from hetero_moe.options import EngineOptions
+from hetero_moe.planning.machine import Machine
+from hetero_moe.planning.remedies import Planner, quietly
+
+# Only the engine's process may open the card, so we take it to be as large as any. Then nothing that would fit is
+# refused, and the engine's own plan has the last word.
+_LARGEST_CARD_BYTES = 288 * 10**9
+_ANY_HOST_BYTES = 1 << 50
+
+
+def refuse_what_cannot_fit(checkpoint: Checkpoint, options: EngineOptions, is_size_known: bool = True) -> None:
+    """Without the size, only the flags are held against the model."""
+    host, card = Host.current(), _card(options)
+    machine = Machine(host.available_bytes() if is_size_known else _ANY_HOST_BYTES, {}, None, 1)
+    if card:
+        size = _LARGEST_CARD_BYTES if is_size_known else _ANY_HOST_BYTES
+        machine = replace(machine, card=(size, size))
+    with quietly():
+        planner = Planner(options.first_rank(), card, machine, start_kernels(1))
+        plan = planner.plan(planner.placed(for_speculation(checkpoint, options.speculation), options), options)
+    if plan.refusal:
+        raise InputError(f"{checkpoint.path} would not fit: {plan.refusal}; `hetero-moe plan` shows the ways out")
+
+
+def _card(options: EngineOptions) -> Card | None:
+    if options.device != "auto":
+        return {"npu": ASCEND, "cuda": CUDA}.get(options.device)
+    if ascend.cards():
+        return ASCEND
+    return CUDA if options.rules and options.rules.names_an_accelerator else None

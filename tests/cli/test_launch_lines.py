@@ -1,0 +1,120 @@
+"""Command lines that were written for vLLM, KTransformers or llama.cpp."""
+
+import shlex
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from hetero_moe.checkpoints.sources import open_checkpoint
+from hetero_moe.cli.flags import ModelChoice
+from hetero_moe.cli.main import app
+from hetero_moe.errors import InputError, ListedError
+from hetero_moe.foreign import FLAGS, translate_keywords
+from hetero_moe.options import EngineOptions, ServeOptions
+from hetero_moe.planning.obtain import obtain
+from tests.builders import edit_json, edited_copy
+
+SERVE = typer.main.get_command(app).commands["serve"]
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+
+
+def read(line):
+    """The model, and the options that differ from the defaults."""
+    given = {
+        name: value
+        for name, value in SERVE.make_context("serve", shlex.split(line)).params.items()
+        if value is not None
+    }
+    model, options = (
+        kind(**{name: given[name] for name in given.keys() & kind.model_fields}) for kind in (ModelChoice, ServeOptions)
+    )
+    return model.name, options.model_dump(exclude_defaults=True, exclude={"config"})
+
+
+@pytest.mark.parametrize(
+    ("line", "meaning"),
+    [
+        (
+            """m --async-scheduling --max-model-len 32k --served-model-name a b c --data-parallel-size 1
+            --speculative-config '{"method": "deepseek_mtp", "num_speculative_tokens": 3}' --mm-encoder-tp-mode data""",
+            {"max_model_len": 32000, "served_model_name": "a", "served_model_aliases": ("b", "c"),
+             "speculation": "mtp"},
+        ),
+        ("--served-model-name a m --max-model-len auto", {"served_model_name": "a"}),
+        ("""m --limit-mm-per-prompt '{"image": 0}' --max_model_len=2K""",
+         {"language_model_only": True, "max_model_len": 2048}),
+        (
+            """--model m --kt-weight-path m --kt-cpuinfer 96 --kt-threadpool-count 2 --kt-num-gpu-experts 30
+            --kt-method FP8 --kt-numa-nodes 0 1 --mem-fraction-static 0.8 --chunked-prefill-size 4096 --tp-size 2
+            --max-running-requests 4 --max-total-tokens 9000 --disable-radix-cache --attention-backend triton""",
+            {
+                "threads": 96, "device_experts": 30, "numa_nodes": {0, 1}, "gpu_memory_utilization": 0.8,
+                "max_num_batched_tokens": 4096, "tensor_parallel_size": 2, "max_num_seqs": 4, "kv_cache_tokens": 9000,
+                "enable_prefix_caching": False,
+            },
+        ),
+        ("-m m -c 0 -t 8 -ngl 0 -fa --jinja --reasoning-budget -1 -tp 2",
+         {"threads": 8, "device": "cpu", "tensor_parallel_size": 2}),
+        ("m --api-key -secret", {"api_key": "-secret"}),
+    ],
+)  # fmt: skip
+def test_a_line_does_what_its_author_meant(line, meaning):
+    assert read(line) == ("m", meaning)
+
+
+def test_ktransformers_gguf_of_experts_is_the_model(gguf_file):
+    assert read(f"--model m --kt-method LLAMAFILE --kt-weight-path {gguf_file.parent}")[0] == str(gguf_file.parent)
+
+
+def test_all_bad_flags_are_reported_at_once():
+    line = """m --max-modle-len 9 -ot exps=CPU --port x --max-model-len many --speculative-config '{"method": "eagle3"}'
+    --hf-overrides {"""
+    with pytest.raises(ListedError) as caught:
+        read(line)
+    words = ["6 flags", "did you mean --max-model-len?", "--rules", "--port", "many", "second model", "not valid JSON"]
+    assert [word in text for word, text in zip(words, caught.value.lines, strict=True)] == [True] * 7
+
+
+def test_no_foreign_flag_hides_behind_one_of_ours():
+    assert not {flag.lstrip("-") for each in SERVE.params for flag in (*each.opts, *each.secondary_opts)} & FLAGS.keys()
+
+
+def test_config_files_and_python_take_the_same_flags(tmp_path):
+    text = "hf-overrides: {rope_scaling: {factor: 4.0}}\nserved_model_name: [a, b]\nspeculative_config: {method: ngram}"
+    (tmp_path / "c.yaml").write_text(f"{text}\ndefault-chat-template-kwargs: {{enable_thinking: false}}")
+    assert read(f"m --config {tmp_path / 'c.yaml'}")[1] == {
+        "hf_overrides": {"rope_scaling": {"factor": 4.0}},
+        "served_model_name": "a",
+        "served_model_aliases": ("b",),
+        "speculation": "ngram",
+        "default_chat_template_kwargs": {"enable_thinking": False},
+    }
+    assert translate_keywords("LLM", {"speculative_config": {"method": "mtp"}}) == {"speculation": "mtp"}
+
+
+@pytest.mark.parametrize("form", ["float", "gguf", "merged"])
+@pytest.mark.parametrize(
+    "flags", [{"rope_scaling": YARN}, {"hf_overrides": {"text_config": {"rope_parameters": YARN}}}]
+)
+def test_an_override_is_as_good_as_an_edited_config(small, tmp_path, form, flags):
+    edited = edited_copy(small("qwen3_moe"), tmp_path / "edited", lambda tensors: None)
+    edit_json(edited / "config.json", rope_scaling=YARN)
+    served = obtain(str(small("qwen3_moe", form)), EngineOptions(**flags))
+    got, want, plain = served.open().spec, open_checkpoint(edited).spec, open_checkpoint(small("qwen3_moe")).spec
+    assert got.layers[0].mixer.rotary == want.layers[0].mixer.rotary != plain.layers[0].mixer.rotary
+    assert got.max_model_len == want.max_model_len
+    assert not served.quantized or open_checkpoint(served.quantized).spec == plain
+
+
+def test_an_override_that_would_change_nothing_is_refused(float_folder):
+    with pytest.raises(InputError, match="--hf-overrides: rope_scalling"):
+        obtain(str(float_folder), EngineOptions(hf_overrides={"rope_scalling": YARN}))
+
+
+def test_the_help_is_grouped_and_whole():
+    top, serve = (CliRunner().invoke(app, [*words, "--help"]).stdout for words in ([], ["serve"]))
+    assert "..." not in top.partition("Commands:")[2]
+    assert all(f"\n{title}:\n" in serve for title in ("Model", "Device", "Cards", "HTTP", "Prompts and replies"))
+    with pytest.raises(InputError, match="name a model"):
+        read("")

@@ -1,0 +1,75 @@
+"""Writes docs/flags.md from the options and from the table of other programs' flags: python -m tools.flag_reference"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import typer
+
+from hetero_moe import foreign
+from hetero_moe.cli.flags import ModelChoice, section_of
+from hetero_moe.cli.main import app
+from hetero_moe.options import ServeOptions
+
+PAGE = Path(__file__).parents[1] / "docs" / "flags.md"
+OPENING = """# Flag reference
+
+<!-- Written by `python -m tools.flag_reference`. Change hetero_moe/options.py or foreign.py, and run that. -->
+
+`serve`, `plan` and `bench` all take these flags, so one launch line works for the three:
+
+```text
+hetero-moe serve merged/ --max-model-len 32K --max-num-seqs 4 --thinking off
+```
+
+Underscores and hyphens are the same. Each flag is also a key of a [config file](configuration.md) and, unless it is about
+HTTP, a keyword of [`LLM`](python.md). The other commands explain themselves with `--help`.
+"""
+
+
+def cell(text: object) -> str:
+    return str(text).replace("|", "\\|").replace("<", "&lt;")
+
+
+def own_flags() -> Iterator[str]:
+    fields, sections = ModelChoice.model_fields | ServeOptions.model_fields, defaultdict(list)
+    for option in typer.main.get_command(app).commands["serve"].params:
+        if option.param_type_name == "option" and not option.hidden:
+            field = fields[option.name]
+            is_on = field.default is True
+            flags = ", ".join(f"`{each}`" for each in (option.secondary_opts if is_on else option.opts))
+            default = "" if field.default in (None, (), {}, frozenset()) or option.is_flag else f"`{field.default}`"
+            meaning = f"Do not {field.description[0].lower()}{field.description[1:]}" if is_on else field.description
+            sections[section_of(option.name)].append(f"| {flags} | {default} | {cell(meaning)} |")
+    for title, rows in sections.items():
+        yield from (f"## {title}", "", "| Flag | Default | Meaning |", "|---|---|---|", *rows, "")
+
+
+def outcome(flag: foreign.Flag) -> str:
+    if flag.why.startswith("`"):
+        return f"Becomes {flag.why}."
+    if flag.harmless == ():
+        return f"Refused: {flag.why}."
+    if flag.harmless:
+        return f"Refused unless it is {' or '.join(flag.harmless)}: {flag.why}."
+    return f"No effect{' unless it asks for none' if flag.becomes else ''}: {flag.why}."
+
+
+def foreign_flags() -> Iterator[str]:
+    tables = {"vLLM": foreign.VLLM, "KTransformers and SGLang": foreign.KTRANSFORMERS, "llama.cpp": foreign.LLAMA_CPP}
+    for program, flags in tables.items():
+        names = defaultdict(list)
+        for name, flag in flags.items():
+            is_short = flags is foreign.LLAMA_CPP and "-" not in name and (len(name) < 4 or name.endswith("moe"))
+            names[outcome(flag)].append(f"`{'-' if is_short else '--'}{name}`")
+        yield from (f"## Flags of {program}", "", "| Flag | Here |", "|---|---|")
+        yield from (f"| {', '.join(own)} | {cell(text)} |" for text, own in names.items())
+        yield ""
+
+
+def text() -> str:
+    return "\n".join([OPENING, *own_flags(), *foreign_flags()])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(text())
