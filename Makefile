@@ -12,16 +12,17 @@ DEVICE ?= $(if $(PAIR)$(wildcard /dev/davinci_manager),npu,$(if $(wildcard /dev/
 TORCH_NPU ?= 2.9.0
 # PyPI's torch brings gigabytes of CUDA. The builds without are listed on this page.
 CPU_TORCH_PAGE ?= https://download.pytorch.org/whl/cpu/torch/
-TORCH.cpu := torch==2.13.0+cpu --find-links $(CPU_TORCH_PAGE)
-TORCH.cuda := torch==2.13.0
-TORCH.npu := $(if $(PAIR),torch==$(word 3,$(PAIR)),torch==$(firstword $(subst .post, ,$(TORCH_NPU)))+cpu \
-	torch-npu==$(TORCH_NPU) --find-links $(CPU_TORCH_PAGE)) 'numpy<2'
+TORCH.cpu := 2.13.0+cpu
+TORCH.cuda := 2.13.0
+TORCH.npu := $(or $(word 3,$(PAIR)),$(firstword $(subst .post, ,$(TORCH_NPU)))+cpu)
 TORCH = $(or $(TORCH.$(DEVICE)),$(error DEVICE must be cpu, cuda or npu))
+WITH_TORCH.npu := 'numpy<2' $(if $(PAIR),,torch-npu==$(TORCH_NPU))
 # The first runs on the tests' stand-in; the others are there for their op schemas.
 NPU_WHEELS := $(addprefix build/torch-npu/,2.13.0 2.8.0 2.9.0)
-INSTALL = $(BIN)/pip install --quiet $(TORCH) -Cbuild-dir=build/module -Ccmake.define.HM_WERROR=$(if $(CI),ON,OFF)
+INSTALL = $(BIN)/pip install --quiet torch==$(TORCH) $(WITH_TORCH.$(DEVICE)) \
+	-Cbuild-dir=build/module -Ccmake.define.HM_WERROR=$(if $(CI),ON,OFF)
 
-.PHONY: install serve test lint format test-kernels test-arm
+.PHONY: install serve test test-all lint format test-kernels test-arm
 
 install: .venv/installed
 
@@ -29,8 +30,9 @@ serve: .venv/installed
 	$(BIN)/hetero-moe serve --model $(MODEL) $(ARGS)
 
 # The tests start hundreds of interpreters, each of which would otherwise compile this package and torch_npu anew.
-test: .venv/installed-dev $(NPU_WHEELS)
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+test: ONLY = -m 'not slow'
+test test-all: .venv/installed-dev $(NPU_WHEELS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ONLY) $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -80,12 +82,17 @@ $(BIN)/ninja: | $(BIN)/pip
 build/torch-npu/%: | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ torch-npu==$*
 
-.venv/installed: $(SOURCES) | $(BIN)/pip
+# By itself, or pip would ask that page about every package.
+.venv/torch: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps torch==$(TORCH) $(if $(filter %+cpu,$(TORCH)),--find-links $(CPU_TORCH_PAGE))
+	@touch $@
+
+.venv/installed: $(SOURCES) | .venv/torch
 	@echo "Installing into .venv and building the kernels; the first time takes a few minutes."
 	$(INSTALL) --editable '.$(if $(filter npu,$(DEVICE)),[npu])'
 	@touch $@
 
-.venv/installed-dev: $(SOURCES) | $(BIN)/pip
+.venv/installed-dev: $(SOURCES) | .venv/torch
 	@echo "Installing into .venv with the test tools and building the kernels; the first time takes a few minutes."
 	$(INSTALL) --editable '.[dev]'
 	@touch .venv/installed $@

@@ -326,7 +326,7 @@ class TextOptions(Options, frozen=True):
         default=(), description="Hosts that pictures may be fetched from. Default: none, so only data URLs work."
     )
     thinking: Literal["auto", "on", "off"] = Field(
-        default="auto", description="For requests that do not say. auto: as the chat template likes."
+        default="auto", description="Whether to reason, for requests that do not say. auto: as the template likes."
     )
     thinking_budget: int = Field(
         default=-1, ge=-1, description="Tokens of reasoning, for requests that do not say. -1: no limit."
@@ -346,7 +346,7 @@ class KeyOptions(Options, frozen=True):
     section = "HTTP"
 
     api_key: Annotated[str | None, Cli(envvar="HETERO_MOE_API_KEY")] = Field(
-        default=None, repr=False, description="The server's key."
+        default=None, repr=False, description="The server's key. Default: $HETERO_MOE_API_KEY, or none."
     )
 
 

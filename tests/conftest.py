@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 import signal
 
 import pytest
@@ -14,6 +15,7 @@ from tests.gguf_builder import save_gguf
 from tests.packers import convert, w4a8
 from tests.pictured import save_vision_model
 from tests.running import run_merge
+from tests.slow import SLOW
 from tests.standin import build as standin
 
 # A shell's background job ignores Ctrl-C, and so would every process that the tests send one to.
@@ -118,7 +120,11 @@ def pytest_addoption(parser):
     parser.addoption("--all-config-edits", action="store_true", help="Try every edit of config.json, not a sample.")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m looks for the marks
 def pytest_collection_modifyitems(items):
     """The longest files first, so that neither worker is left alone with one at the end."""
     longest = ("test_ascend", "test_ranks", "test_real_model", "test_ascend_commands", "test_cuda", "test_cli")
+    for item in items:
+        if any(re.search(pattern, item.nodeid) for pattern in SLOW):
+            item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: item.path.stem not in longest)

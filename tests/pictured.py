@@ -64,6 +64,9 @@ def save_vision_model(folder, family):
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     builders.randomize(model, calm=True)
+    for name, tensor in model.state_dict().items():
+        if "merger.linear_fc2" in name:
+            tensor.mul_(4)  # a picture's rows are then as large as a token's, which keeps the model calm there too
     model.bfloat16().save_pretrained(folder)
     builders.save_tokenizer(folder)
     tokenizer, placeholder = transformers.TokenizersBackend.from_pretrained(folder), "<|image_pad|>"

@@ -31,7 +31,7 @@ class ScriptedEngine:
     def submit(self, requests, is_streamed):
         (tokens, delay, failure), batch = self._script, Batch(lambda id: None)
         results = []
-        for id, (prompt, self.sampling) in enumerate(requests):
+        for id, (prompt, self.sampling, _) in enumerate(requests):
             batch.ids.append(id)
             self.prompt = self._tokenizer.decode(prompt)
             said = [Output(id, token, cached=3) for token in tokens] + [Output(id, 0, "stop")]

@@ -22,8 +22,8 @@ OPENING = """# Flag reference
 hetero-moe serve merged/ --max-model-len 32K --max-num-seqs 4 --thinking off
 ```
 
-Underscores and hyphens are the same. Each flag is also a key of a [config file](configuration.md) and, unless it is about
-HTTP, a keyword of [`LLM`](python.md). The other commands explain themselves with `--help`.
+Underscores and hyphens are the same. Each flag is also a key of a [config file](configuration.md) and, unless it is
+about HTTP, a keyword of [`LLM`](python.md). The other commands explain themselves with `--help`.
 """
 
 
@@ -52,7 +52,7 @@ def outcome(flag: foreign.Flag) -> str:
         return f"Refused: {flag.why}."
     if flag.harmless:
         return f"Refused unless it is {' or '.join(flag.harmless)}: {flag.why}."
-    return f"No effect{' unless it asks for none' if flag.becomes else ''}: {flag.why}."
+    return f"{'Obeyed if it is 0. Otherwise no' if flag.becomes else 'No'} effect: {flag.why}."
 
 
 def foreign_flags() -> Iterator[str]:

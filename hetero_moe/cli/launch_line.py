@@ -100,7 +100,7 @@ class _Reading:
 
     def _check(self, option: Any, typed: str, text: str) -> None:
         try:
-            value = option.process_value(self._context, text)
+            value = option.process_value(self._context, [text] if option.multiple else text)
             if option.name in ServeOptions.model_fields and option.name != "rules":  # that file is read only once
                 ServeOptions.model_validate({option.name: value})
         except typer.BadParameter as error:

@@ -129,7 +129,7 @@ def overridden(given: Mapping[str, Any], overrides: Overrides, family: Family) -
 def overridden_values(values: Mapping[str, Any], overrides: Overrides, family: Family) -> dict[str, Any]:
     """The same for settings that are already as `build_spec` takes them."""
     changed = overridden(values, overrides, family)
-    if changed["rope_parameters"] != values["rope_parameters"]:
+    if changed.get("rope_parameters") != values.get("rope_parameters"):
         stated = {key: each for key, each in changed["rope_parameters"].items() if each is not None}
         changed["rope_parameters"] = _for_family(_rope_block(changed | {"rope_parameters": stated}, _OVERRIDES), family)
     return {key: each for key, each in changed.items() if key in values or key in family.keys}

@@ -256,3 +256,9 @@ def test_sigterm_drains(model, tmp_path):
             list(endless)
         assert server.process.wait(60) == 0
     assert "Traceback" not in server.log.read_text()
+
+
+def test_a_refusals_reason_is_in_its_log_line(server, http):
+    assert http.post("/v1/completions", json={"prompt": "a secret", "top_p": 7}).status_code == 400
+    wait_for(lambda: re.search(r"completions 400 in .* s: top_p: .* less than", server.log.read_text()))
+    assert "a secret" not in server.log.read_text()

@@ -102,7 +102,7 @@ def test_another_engines_type_is_named_and_its_file_described(tmp_path, gguf_fil
     struct.pack_into("<I", data, data.index(tensor) + len(tensor) + 4 + 2 * 8, code)  # after its rank and its shape
     (path := tmp_path / "a.gguf").write_bytes(data)
     assert name in refusal(path) and "blk.1.attn_k" in refusal(path)
-    inspect(path)
+    inspect(str(path))
     rows = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines())
     assert "granitemoe" in rows["architecture"] and name in rows["stored values"] and name in rows["cannot run"]
 
@@ -110,7 +110,7 @@ def test_another_engines_type_is_named_and_its_file_described(tmp_path, gguf_fil
 def test_inspect_describes_an_unknown_architecture(tmp_path, float_folder, capsys):
     shutil.copytree(float_folder, folder := tmp_path / "new")
     builders.edit_json(folder / "config.json", model_type="from_next_year")
-    inspect(folder)
+    inspect(str(folder))
     assert re.search(
         r"architecture: +from_next_year\nstored values: +BF16 .*\n.*\ncannot run:", capsys.readouterr().out
     )

@@ -111,7 +111,8 @@ def test_a_stages_ranks_take_different_cores():
 
 
 def test_the_sixteen_card_line_parses_into_a_plan_that_fits(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(estimate, "open_checkpoint", functools.cache(open_checkpoint))  # 140,000 tensors
+    opened = functools.cache(open_checkpoint)  # 140,000 tensors
+    monkeypatch.setattr(estimate, "open_checkpoint", lambda path, overrides: opened(path))
     flags = settings(*SIXTEEN_CARDS.split())
     names = "tensor_parallel_size", "enable_expert_parallel", "max_model_len", "max_num_batched_tokens"
     given = {name: flags[name] for name in (*names, "max_num_seqs", "gpu_memory_utilization")}

@@ -1,13 +1,11 @@
 """Whole models with random weights, from a config alone."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
 
-from hetero_moe import LLM, SamplingParams, _kernels
-from hetero_moe.cli.bench import bench
+from hetero_moe import _kernels
 from hetero_moe.convert.estimate import open_or_estimate
 from hetero_moe.convert.rehearsal import open_rehearsal
 from hetero_moe.convert.servable import Servable
@@ -113,21 +111,6 @@ def test_it_streams_over_http_without_a_tokenizer_and_says_that_it_is_random(flo
         assert len("".join(chunk.choices[0].delta.content or "" for chunk in chunks)) > 5
     assert model.id == "big-random-weights" and "weights are random" in server.log.read_text()
     assert not (tmp_path / "pages").exists()
-
-
-def test_a_hub_id_fetches_no_weights(float_folder, tmp_path, monkeypatch, capsys):
-    def download(_, allow_patterns, **__):
-        for path in (path for pattern in allow_patterns for path in float_folder.glob(pattern)):
-            shutil.copy(path, tmp_path)
-        return tmp_path
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    monkeypatch.setattr("hetero_moe.planning.ceilings._BUFFER_BYTES", 1 << 24)
-    bench("owner/name", prompt_tokens=[40], output_tokens=3, depth=300, rounds=1)
-    assert "weights are random" in (text := capsys.readouterr().out) and "decode-4" in text
-    llm = LLM("owner/name", load_format="dummy", max_model_len=256)
-    assert len(llm.generate("the", SamplingParams(max_tokens=5, ignore_eos=True))[0].outputs[0].token_ids) == 5
-    assert (tmp_path / "tokenizer.json").exists() and not list(tmp_path.glob("*.safetensors"))
 
 
 def test_real_weights_are_never_swapped_for_random_ones(float_folder, gguf_file):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,6 @@ from hetero_moe.placement.rules import read_rules
 from tests import builders, launched
 from tests.architectures import SETTINGS
 from tests.blocks import QUANTIZED
-from tests.builders import edit_json
 from tests.full_size import save_sparse
 from tests.gguf_builder import all_f32, save_gguf
 from tests.launched import on_ranks
@@ -104,14 +102,10 @@ def test_w8a8_agrees_with_the_cpu_eager_and_captured(npu, small, family, form, d
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen4_exp", "kimi_k25"])
-def test_pictures(npu, seeing, family, tmp_path):
-    """The stand-in has no models of a tower's ops. The indexer keeps every key: float16 tips its near ties."""
-    path = shutil.copytree(seeing(family), tmp_path / "model")
-    if family == "qwen4_exp":
-        text_config = json.loads((path / "config.json").read_text())["text_config"]
-        edit_json(path / "config.json", text_config=text_config | {"indexer_budget": 512})
-    got = npu(scenarios.pictured, path, dtype="float16", tower_on_cpu=True)
-    assert np.quantile(row_errors(got, scenarios.pictured(path, device="cpu")), 0.75) < 0.004
+def test_pictures(npu, seeing, family):
+    """The stand-in has no models of a tower's ops."""
+    got = npu(scenarios.pictured, seeing(family), dtype="float16", tower_on_cpu=True)
+    assert np.quantile(row_errors(got, scenarios.pictured(seeing(family), device="cpu")), 0.75) < 0.004
 
 
 def test_without_the_task_queue(standin_env, npu, small):

@@ -71,6 +71,10 @@ def test_selftest_names_the_op_that_differs(tmp_path, standin_env):
         "selftest", "--only", "^(swiglu|rotary|Qwen's)", env=standin_env | {"STANDIN_FAULT": str(fault)}
     )
     assert result.returncode == 1 and "npu_rotary_mul" in re.search(".*FAIL.*", result.stdout)[0]
+
+
+def test_the_whole_selftest_passes_once_the_faulty_op_is_avoided(tmp_path, standin_env):
+    (fault := tmp_path / "fault").write_text("npu_rotary_mul")
     env = standin_env | {"STANDIN_FAULT": str(fault), "STANDIN_CANN": "8.3.RC2"}
     result = run_command("selftest", "--plain-ops", "rotary", env=env)
     assert result.returncode == 0 and re.search(r"Ascend910B4.*All passed.* costs \d+ µs", result.stdout, re.DOTALL)

@@ -11,7 +11,9 @@ from hetero_moe.engine.sampling import grammar
 from hetero_moe.engine.sampling.grammar import GrammarCompiler
 from hetero_moe.errors import InputError
 from hetero_moe.options import EngineOptions
+from hetero_moe.planning.ceilings import Ceilings
 from hetero_moe.planning.sizing import size_cache
+from hetero_moe.serving import monitor
 from hetero_moe.text.tokenizers.tokenizer import load_tokenizer
 from tests import builders
 from tests.running import engine_for, generate, logits_of, random_tokens, without_ids
@@ -165,3 +167,14 @@ def test_cache_sizing(flags, spare_pages, expected):
             size_cache(*arguments)
     else:
         assert size_cache(*arguments) == expected
+
+
+def test_a_long_prompts_progress_is_reported_and_logged(merged_folder, monkeypatch, caplog):
+    engine = engine_for(merged_folder, max_num_batched_tokens=128)
+    watcher = monitor.Monitor(engine, Ceilings(1e9, 1e9))
+    engine.add(Request(0, random_tokens(300), Sampling(max_tokens=1)))
+    engine.step()
+    monkeypatch.setattr(monitor, "_PROMPT_S", 0)
+    with caplog.at_level("INFO"):
+        watcher.log(watcher.report())
+    assert "reading prompts: 128 of 300 tokens" in caplog.text

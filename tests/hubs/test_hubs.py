@@ -11,6 +11,7 @@ from huggingface_hub import constants
 from modelscope_hub import config as modelscope_config
 from typer.testing import CliRunner
 
+from hetero_moe import LLM, SamplingParams
 from hetero_moe.cli.main import app
 from hetero_moe.errors import InputError
 from hetero_moe.host.topology import Host
@@ -164,6 +165,16 @@ def test_a_gguf_is_described_from_its_header(hub, gguf_file, prefix):
     with pytest.raises(InputError, match="--max-model-len"):
         obtain(name, EngineOptions(max_model_len=1 << 30))
     assert hub.bytes_sent(WEIGHTS) < gguf_file.stat().st_size / 4
+
+
+def test_a_rehearsal_fetches_no_weights(hub, float_folder, monkeypatch):
+    hub.publish("me/small", float_folder)
+    monkeypatch.setattr("hetero_moe.planning.ceilings._BUFFER_BYTES", 1 << 24)
+    text = printed("bench", "me/small", "--prompt-tokens", 40, "--output-tokens", 3, "--depth", 300, "--rounds", 1)
+    assert "weights are random" in text and "decode-4" in text
+    llm = LLM("me/small", load_format="dummy", max_model_len=256)
+    assert len(llm.generate("the", SamplingParams(max_tokens=5, ignore_eos=True))[0].outputs[0].token_ids) == 5
+    assert hub.bytes_sent("tokenizer.json") and not hub.bytes_sent(WEIGHTS)
 
 
 def test_merge_and_inspect_take_hub_ids(hub, w8a8_folder, merged_folder, quants, tmp_path):

@@ -73,7 +73,7 @@ def test_it_runs_and_is_quantized_inspected_planned_and_sharded(folder, small, t
     assert open_checkpoint(merged).weights["blk.0.ffn_in"].main.type == "I8"
     assert np.median(row_errors(logits_of(engine_for(merged), TOKENS), want)) < 0.03
 
-    inspect(merged)
+    inspect(str(merged))
     plan(str(merged), hardware=Path("epyc-9004-cpu-only"))
     assert "bottleneck:     256 wide; in 3 layer(s)" in capsys.readouterr().out
     assert shard(open_checkpoint(merged), Parallel(2)).weights["blk.0.ffn_out"].main.shape == (256, 128)

@@ -1,0 +1,18 @@
+"""The tests that `make test` leaves to `make test-all`, to stay within 12 minutes on two cores.
+
+Most repeat, for more families or routes, what a test that stays does for a few.
+"""
+
+SLOW = [
+    r"test_a_report_on_the_cpu",
+    r"test_the_whole_selftest_passes",
+    r"test_two_ranks_answer_sensibly_in_each_mode",
+    r"test_any_key_dropped_or_changed\w+\[(?!(deepseek_v3|qwen3_moe|qwen3_5_moe|gpt_oss)\])",
+    r"test_no_mutation_of_a_request_is_a_5xx\[(?!chat)",
+    r"test_planning_at_full_size\[(?!Qwen)",
+    r"test_ascend.py::test_one_layer_at_full_size\w+\[(?!DeepSeek)",
+    r"test_ascend.py::test_one_ranks_share_of_kimi",
+    r"test_cuda.py::test_float_models\[(granitemoe|glm4_moe|qwen2_moe|glm4_moe_lite)\]",
+    r"test_cuda.py::test_captured_models\w+\[(qwen3_next|glm5_next)",
+    r"test_cuda.py::test_(decays_by_channel|the_check_of_the_targets)",
+]
