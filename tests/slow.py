@@ -1,6 +1,7 @@
 """The tests that `make test` leaves to `make test-all`, to stay within 12 minutes on two cores.
 
-Most repeat, for more families or routes, what a test that stays does for a few.
+Most repeat, for more families or routes, what a test that stays does for a few. Run them all after a change
+to a card's kernels, to `selftest` or to how processes end.
 """
 
 SLOW = [
@@ -14,5 +15,11 @@ SLOW = [
     r"test_ascend.py::test_one_ranks_share_of_kimi",
     r"test_cuda.py::test_float_models\[(granitemoe|glm4_moe|qwen2_moe|glm4_moe_lite)\]",
     r"test_cuda.py::test_captured_models\w+\[(qwen3_next|glm5_next)",
-    r"test_cuda.py::test_(decays_by_channel|the_check_of_the_targets)",
+    r"test_cuda.py::test_(decays_by_channel|the_check_of_the_targets|the_kernels_compile|a_bank_computes_each)",
+    r"test_ascend_commands.py::test_(asking_for_an_npu|doctor|from_a_folder\w+\[(?!ktransformers))",
+    r"test_the_standin_shows_a_missing_safeguard",
+    r"test_the_server_and_its_ranks_end_together",
+    r"test_family_from_fp8_and_merged_with_its_gguf\[(?!qwen)",
+    r"test_the_sixteen_card_line",
+    r"test_the_engine_ends_with_the_server",
 ]

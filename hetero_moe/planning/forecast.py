@@ -23,7 +23,8 @@ _ANY_HOST_BYTES = 1 << 50
 
 def refuse_what_cannot_fit(checkpoint: Checkpoint, options: EngineOptions, is_size_known: bool = True) -> None:
     """Without the size, only the flags are held against the model."""
-    host, card = Host.current(), _card(options)
+    host, card, own = Host.current(), _card(options), options.own_rank()
+    is_size_known &= len(own.on_this_host) == own.size  # other hosts' memory is not known here
     machine = Machine(host.available_bytes() if is_size_known else _ANY_HOST_BYTES, {}, None, 1)
     if card:
         size = _LARGEST_CARD_BYTES if is_size_known else _ANY_HOST_BYTES
