@@ -67,15 +67,15 @@ class HubModel:
         return self._repository.folder
 
     def describe(self, with_tokenizer: bool = False) -> Path:
-        """Its config.json, or its GGUF without the weights. None of those are fetched."""
+        """Returns its config.json, or a GGUF that has only its header. No weights are fetched."""
         self._require_files()
         if self.is_gguf and self.unreachable:
             return self.folder / self.weights[0].path
         if self.is_gguf:
             with self._asking():
                 return headers_only(self._repository, self.weights)
-        is_needed = ("config.json", "hf_quant_config.json", *(TEXT_FILES if with_tokenizer else ())).__contains__
-        if not (small := [each for each in self.files if is_needed(each.path)]):
+        needed = ("config.json", "hf_quant_config.json", *(TEXT_FILES if with_tokenizer else ()))
+        if not (small := [each for each in self.files if each.path in needed]):
             raise InputError(f"{self.name} holds no model: no GGUF and no config.json")
         self._download(small)
         if not self.weights:
@@ -163,10 +163,10 @@ def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def locate(model: str, options: HubOptions = _NO_OPTIONS, wants_gguf: bool = False) -> Path:
+def locate(model: str, options: HubOptions = _NO_OPTIONS) -> Path:
     """A path as it is, and a hub's model once it has been fetched."""
     name = hub_name(model)
-    return HubModel(name, options, wants_gguf).fetch() if name else Path(model).expanduser()
+    return HubModel(name, options).fetch() if name else Path(model).expanduser()
 
 
 def locate_config(model: str, options: HubOptions = _NO_OPTIONS, with_tokenizer: bool = True) -> Path:

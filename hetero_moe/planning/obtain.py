@@ -48,12 +48,12 @@ def _check_before_fetching(model: str, remote: HubModel, options: EngineOptions)
         elif options.expert_type:
             _require_made(options.expert_type)
         # msModelSlim's exports and merged folders do not say in their configs that they are quantized.
-        is_float = estimate.source_bytes and remote.nbytes > 0.9 * estimate.source_bytes
-        is_near = is_float or checkpoint.nbytes <= remote.nbytes
-        refuse_what_cannot_fit(checkpoint, options, is_size_known=bool(is_near))
-    require_room(
-        [(remote.folder, remote.lacking_bytes), (cache_home(), checkpoint.nbytes * bool(is_float))], remote.name
-    )
+        # So the estimate counts only if the files' size bears it out.
+        is_float = 0 < 0.9 * estimate.source_bytes < remote.nbytes
+        is_size_known = is_float or checkpoint.nbytes <= remote.nbytes
+        refuse_what_cannot_fit(checkpoint, options, is_size_known)
+    copy_bytes = checkpoint.nbytes if is_float else 0
+    require_room([(remote.folder, remote.lacking_bytes), (cache_home(), copy_bytes)], remote.name)
 
 
 def _from_path(path: Path, origin: Origin | None, options: EngineOptions, on_quantizing: Progress | None) -> Servable:
@@ -61,7 +61,7 @@ def _from_path(path: Path, origin: Origin | None, options: EngineOptions, on_qua
         raise InputError(f"{path} is a config and has no weights; --load-format dummy rehearses it with random ones")
     overrides = options.config_overrides
     checkpoint = open_checkpoint(path, overrides=overrides)
-    checkpoint.spec.shard(options.first_rank())
+    checkpoint.spec.shard(options.first_rank())  # only to refuse a split that cannot be made
     expert_type = _type_to_make(checkpoint, options)
     if options.quantization == "none" or not checkpoint.kind.is_float:
         return Servable.of(checkpoint, overrides=overrides)
