@@ -31,6 +31,10 @@ class Group(ABC):
     `sequence.computed`, which the manager moves only after it has told the groups.
     """
 
+    def __init__(self, store: Store | None) -> None:
+        self._store = store
+        self._unsaved: list[tuple[bytes, int]] = []  # keys, and the pages or slots that hold them
+
     @abstractmethod
     def longest_hit(self, sequence: Sequence, limit: int) -> int:
         """The longest one that does not pass `limit`."""
@@ -63,9 +67,12 @@ class Group(ABC):
     @abstractmethod
     def release(self, sequence: Sequence) -> None: ...
 
-    @abstractmethod
     def save(self) -> None:
         """Copies what has been committed or released to the slower tiers, if there are any."""
+        if self._store:
+            for key, page in self._unsaved:
+                self._store.keep(key, page)
+        self._unsaved.clear()
 
     @abstractmethod
     def restore(self, hits: Mapping[Sequence, int]) -> set[Sequence]:

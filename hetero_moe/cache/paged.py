@@ -12,10 +12,11 @@ _RESTORED_PAGES = 16  # before one step, since the other sequences wait meanwhil
 
 class PagedGroup(Group):
     def __init__(self, pages: int, caches_prefixes: bool = True, store: Store | None = None) -> None:
+        super().__init__(store)
         self.pool = PagePool(pages)
         self.hits = dict.fromkeys(("device", "host", "disk"), 0)  # tokens, by the tier that had them
-        self.caches_prefixes, self.has_store, self._store = caches_prefixes, store is not None, store
-        self._unsaved: list[tuple[bytes, int]] = []  # keys and pages
+        self.caches_prefixes = caches_prefixes
+        self.has_store = store is not None
         self._restored_from: dict[bytes, str] = {}  # tiers by key, until the hit has been counted
 
     def longest_hit(self, sequence: Sequence, limit: int) -> int:
@@ -66,12 +67,6 @@ class PagedGroup(Group):
             self._save_later(sequence, index)
         self.pool.release_all(sequence.pages, sequence.priority)
         sequence.pages = []
-
-    def save(self) -> None:
-        if self._store:
-            for key, page in self._unsaved:
-                self._store.keep(key, page)
-            self._unsaved.clear()
 
     def restore(self, hits: Mapping[Sequence, int]) -> set[Sequence]:
         """A page is read into the sequence's own and published, so that it is an ordinary hit from then on."""

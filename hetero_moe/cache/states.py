@@ -34,12 +34,12 @@ class StateGroup(Group):
     """Slots below `sequences` are the running sequences' own. The pool's numbers start after them."""
 
     def __init__(self, sequences: int, snapshots: int, store: Store | None = None) -> None:
+        super().__init__(store)
         self.pool = SnapshotPool(snapshots)
-        self._first_snapshot, self._store = sequences, store
+        self._first_snapshot = sequences
         self._free = list(reversed(range(sequences)))
         self._running: dict[Sequence, _Running] = {}
         self._restored: dict[Sequence, int] = {}  # snapshots held until the pages before them are back too
-        self._unsaved: list[tuple[bytes, int]] = []
         # What is known of some snapshots, by their numbers in the pool.
         self._branches: set[int] = set()
         self._replies: dict[int, bytes] = {}  # those in a reply, with the key of its prompt's last full page
@@ -121,12 +121,6 @@ class StateGroup(Group):
         self._free.append(sequence.state.own)
         self.pool.tick()
 
-    def save(self) -> None:
-        if self._store:
-            for key, snapshot in self._unsaved:
-                self._store.keep(key, self._first_snapshot + snapshot)
-        self._unsaved.clear()
-
     def restore(self, hits: Mapping[Sequence, int]) -> set[Sequence]:
         if not self._store:
             return set()
@@ -184,7 +178,7 @@ class StateGroup(Group):
         if at > running.prompt_length:
             self._replace_reply_snapshot(sequence, running, at, snapshot)
         elif at in running.important:
-            self._unsaved.append((key, snapshot))
+            self._unsaved.append((key, self._first_snapshot + snapshot))
         else:
             return
         self.pool.reprioritize(snapshot, sequence.priority)
@@ -212,7 +206,7 @@ class StateGroup(Group):
                 continue
             if at in kept or found in self._branches:
                 self.pool.reprioritize(found, max(sequence.priority, self.pool.priority_of(found)))
-                self._unsaved.append((key, found))
+                self._unsaved.append((key, self._first_snapshot + found))
             else:
                 self.pool.reprioritize(found, Priority.SPARE)
 

@@ -17,10 +17,11 @@ class WindowGroup(Group):
     """The plan makes its pool large enough for any step of the running sequences, so it never lacks room."""
 
     def __init__(self, window: int, pages: int, caches_prefixes: bool = True, store: Store | None = None) -> None:
+        super().__init__(store)
         self.pool = SnapshotPool(pages)
-        self._window, self._caches_prefixes, self._store = window, caches_prefixes, store
+        self._window = window
+        self._caches_prefixes = caches_prefixes
         self._wanted: dict[Sequence, set[int]] = {}  # the indices of the pages that are worth keeping
-        self._unsaved: list[tuple[bytes, int]] = []
 
     def longest_hit(self, sequence: Sequence, limit: int) -> int:
         return self._longest(sequence, limit, self._is_in_pool)
@@ -68,12 +69,6 @@ class WindowGroup(Group):
             self._let_go(sequence, len(sequence.tokens))
             del self._wanted[sequence]
             self.pool.tick()
-
-    def save(self) -> None:
-        if self._store:
-            for key, page in self._unsaved:
-                self._store.keep(key, page)
-        self._unsaved.clear()
 
     def restore(self, hits: Mapping[Sequence, int]) -> set[Sequence]:
         if not (store := self._store):

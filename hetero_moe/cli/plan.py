@@ -17,11 +17,10 @@ from hetero_moe.checkpoints.sharding import shard
 from hetero_moe.cli.flags import ModelChoice, with_flags
 from hetero_moe.convert.estimate import Estimate, open_or_estimate
 from hetero_moe.convert.rehearsal import open_rehearsal
-from hetero_moe.devices.ascend.traits import ASCEND
 from hetero_moe.devices.card.traits import Card
 from hetero_moe.devices.cuda.traits import CUDA
 from hetero_moe.devices.ops import PAGE_SIZE
-from hetero_moe.devices.select import check_device, open_device
+from hetero_moe.devices.select import CARDS, check_device, open_device
 from hetero_moe.errors import InputError, printable
 from hetero_moe.experts.cache import ExpertCache
 from hetero_moe.host.threads import plan_threads, start_kernels
@@ -85,7 +84,7 @@ def _described(hardware: Hardware, options: EngineOptions) -> tuple[Planner, Cei
     machine, kind = hardware.machine(), hardware.card if options.device == "auto" else options.device
     if options.device in ("npu", "cuda") and not machine.card:
         raise InputError(f"--device {options.device}: that hardware has no card_memory_gb")
-    card = {"npu": ASCEND, "cuda": CUDA}.get(kind) if machine.card else None
+    card = CARDS.get(kind) if machine.card else None
     planner = Planner(options.first_rank(), card, machine if card else replace(machine, card=None), start_kernels(1))
     return planner, Ceilings(1e9 * hardware.read_gb_s, 1e9 * (hardware.int8_gmac_s or math.inf))
 

@@ -50,7 +50,7 @@ def serve(model: ModelChoice, options: ServeOptions) -> None:
             from hetero_moe.api.service import Service
             from hetero_moe.serving.jobs import Frontend, TextSetup
 
-            text = TextSetup(served, options)
+            text = TextSetup(served, options, options.download_dir)
             served.confirm()
             with progress("loading", partial(startup.report, "loading")) as report:
                 frontend = Frontend(text, process.wait_until_loaded(report))

@@ -6,8 +6,11 @@ from typing import Any
 
 from hetero_moe import _kernels
 from hetero_moe.devices.ascend import diagnosis as ascend
+from hetero_moe.devices.ascend.traits import ASCEND
+from hetero_moe.devices.card.traits import Card
 from hetero_moe.devices.cpu.device import CpuDevice
 from hetero_moe.devices.cuda import diagnosis as cuda
+from hetero_moe.devices.cuda.traits import CUDA
 from hetero_moe.devices.device import Device
 from hetero_moe.devices.faults import explained
 from hetero_moe.devices.packages import installed
@@ -18,6 +21,8 @@ from hetero_moe.placement.parallel import ALONE, Parallel
 from hetero_moe.placement.rules import Rules
 
 log = logging.getLogger(__name__)
+
+CARDS = {"npu": ASCEND, "cuda": CUDA}
 
 
 def check_device(options: DeviceOptions) -> None:
@@ -30,20 +35,31 @@ def check_device(options: DeviceOptions) -> None:
             raise InputError(f"--device {options.device}: {faults[0]}")
 
 
+def expected_card(options: DeviceOptions, rules: Rules | None) -> Card | None:
+    """The kind of card that the options call for, told without opening it.
+
+    `auto` takes an NPU if there is one. It takes a GPU only if the placement rules ask for a card.
+    """
+    if options.device != "auto":
+        return CARDS.get(options.device)
+    if ascend.cards():
+        return ASCEND
+    return CUDA if rules and rules.names_an_accelerator else None
+
+
 def open_device(options: DeviceOptions, parallel: Parallel = ALONE, rules: Rules | None = None) -> Device[Any]:
-    """`auto` takes an NPU if there is one. It takes a GPU only if the placement rules ask for a card."""
-    rules_want_card = rules is not None and rules.names_an_accelerator
-    if options.device == "auto" and cuda.cards() and not ascend.cards():
-        if rules_want_card:
+    card = expected_card(options, rules)
+    if options.device == "auto" and cuda.cards():
+        if card is CUDA:
             options = options.model_copy(update={"device": "cuda"})
-        else:
+        elif card is None:
             log.warning("the NVIDIA card here will be idle; --device cuda uses it")
     check_device(options)
     if options.device == "cuda":
         return _open_cuda(options, parallel)
     if options.device != "cpu" and (npu := _try_npu(options, parallel)):
         return npu
-    if options.device == "auto" and rules and rules_want_card:
+    if options.device == "auto" and rules and rules.names_an_accelerator:
         raise InputError(f"{rules.path} puts modules on a card, and there is none; --device cpu runs without")
     if options.dtype != "auto":
         log.info("--dtype %s has no effect on the CPU device, which computes in float32", options.dtype)

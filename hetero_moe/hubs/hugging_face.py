@@ -62,6 +62,10 @@ class HuggingFace(Repository):
     def partial_path(self, file: HubFile) -> Path:
         return self._root / "blobs" / f"{file.sha256}.incomplete"
 
+    @property
+    def has_offline_copy(self) -> bool:
+        return self._ref.is_file() and any((self._root / "snapshots" / self._ref.read_text().strip()).glob("*"))
+
     def keep_for_offline_use(self) -> None:
         if self._commit != self._revision and (not self._ref.is_file() or self._ref.read_text() != self._commit):
             self._ref.parent.mkdir(parents=True, exist_ok=True)

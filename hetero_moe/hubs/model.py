@@ -78,7 +78,7 @@ class HubModel:
         if not (small := [each for each in self.files if each.path in needed]):
             raise InputError(f"{self.name} holds no model: no GGUF and no config.json")
         self._download(small)
-        if not self.weights:
+        if not self.weights or not self._repository.has_offline_copy:  # an older one may have its weights
             self._repository.keep_for_offline_use()
         return self.folder / "config.json"
 

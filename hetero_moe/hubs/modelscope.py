@@ -68,9 +68,6 @@ class ModelScope(Repository):
     def partial_path(self, file: HubFile) -> Path:
         return self.folder / f"{file.path}.incomplete"
 
-    def keep_for_offline_use(self) -> None:
-        """There is only the one folder."""
-
 
 def _record(path: Path) -> Path:
     return cache_home() / ".checksums" / f"hub-{xxhash.xxh3_128_hexdigest(os.fsencode(path))}"

@@ -45,5 +45,10 @@ class Repository(ABC):
             return 0
         return max(1, file.size - (partial.stat().st_size if partial.is_file() else 0))
 
-    @abstractmethod
-    def keep_for_offline_use(self) -> None: ...
+    @property
+    def has_offline_copy(self) -> bool:
+        """Whether `folder` can be found without the hub. A hub that keeps one folder for a revision needs no more."""
+        return True
+
+    def keep_for_offline_use(self) -> None:  # noqa: B027
+        """Makes today's `folder` the one that is found without the hub."""

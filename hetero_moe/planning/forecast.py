@@ -4,10 +4,7 @@ from dataclasses import replace
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.checkpoints.mtp import for_speculation
-from hetero_moe.devices.ascend import diagnosis as ascend
-from hetero_moe.devices.ascend.traits import ASCEND
-from hetero_moe.devices.card.traits import Card
-from hetero_moe.devices.cuda.traits import CUDA
+from hetero_moe.devices.select import expected_card
 from hetero_moe.errors import InputError
 from hetero_moe.host.threads import start_kernels
 from hetero_moe.host.topology import Host
@@ -23,7 +20,8 @@ _ANY_HOST_BYTES = 1 << 50
 
 def refuse_what_cannot_fit(checkpoint: Checkpoint, options: EngineOptions, is_size_known: bool = True) -> None:
     """Without the size, only the flags are held against the model."""
-    host, card, own = Host.current(), _card(options), options.own_rank()
+    host, own = Host.current(), options.own_rank()
+    card = expected_card(options, options.rules)
     is_size_known &= len(own.on_this_host) == own.size  # other hosts' memory is not known here
     machine = Machine(host.available_bytes() if is_size_known else _ANY_HOST_BYTES, {}, None, 1)
     if card:
@@ -34,11 +32,3 @@ def refuse_what_cannot_fit(checkpoint: Checkpoint, options: EngineOptions, is_si
         plan = planner.plan(planner.placed(for_speculation(checkpoint, options.speculation), options), options)
     if plan.refusal:
         raise InputError(f"{checkpoint.path} would not fit: {plan.refusal}; `hetero-moe plan` shows the ways out")
-
-
-def _card(options: EngineOptions) -> Card | None:
-    if options.device != "auto":
-        return {"npu": ASCEND, "cuda": CUDA}.get(options.device)
-    if ascend.cards():
-        return ASCEND
-    return CUDA if options.rules and options.rules.names_an_accelerator else None

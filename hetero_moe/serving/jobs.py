@@ -15,7 +15,7 @@ from hetero_moe.convert.servable import Servable
 from hetero_moe.engine.messages import Limits, Picture, Sampling, ThinkingBudget, Vocabulary
 from hetero_moe.errors import InputError, TooLongError, read_text
 from hetero_moe.hubs.model import locate_config
-from hetero_moe.options import TextOptions
+from hetero_moe.options import HubOptions, TextOptions
 from hetero_moe.serving.settings import Settings, model_defaults
 from hetero_moe.text.conversation import Constraint, Conversation
 from hetero_moe.text.dialects import MARKERS, Parsers
@@ -57,13 +57,14 @@ def _beside_config(path: Path) -> Path:
 class TextSetup:
     """A model's tokenizer, template and sampling defaults. They can be loaded while the engine loads the weights."""
 
-    def __init__(self, served: Servable, options: TextOptions) -> None:
+    def __init__(self, served: Servable, options: TextOptions, download_dir: Path | None = None) -> None:
         self.options = options
         template = read_text(options.chat_template) if options.chat_template else None
         parsers = Parsers(options.tool_call_parser, options.reasoning_parser)
         model = source = _beside_config(served.path)
         if options.tokenizer:
-            source = _beside_config(locate_config(os.fspath(options.tokenizer)))
+            hub = HubOptions(download_dir=download_dir)  # --revision is the model's, and means nothing here
+            source = _beside_config(locate_config(os.fspath(options.tokenizer), hub))
         has_none = source.is_dir() and not any((source / name).is_file() for name in TOKENIZERS)
         if served.rehearsal and has_none and not options.tokenizer:
             log.info("the config comes without a tokenizer, so a made-up one reads each byte of a prompt as a token")

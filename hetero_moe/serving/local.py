@@ -47,7 +47,7 @@ class Local:
         if str(options.tokenizer) == model:  # vLLM's scripts often name the model twice
             options = options.model_copy(update={"tokenizer": None})
         served = obtain(model, options)
-        text = TextSetup(served, options)
+        text = TextSetup(served, options, options.download_dir)
         self._worker = start_worker(EngineConfig(served, options, self._parallel))
         frontend = self.frontend = Frontend(text, self._worker.limits)
         # The compiler takes a second to make, and most scripts have no use for it.

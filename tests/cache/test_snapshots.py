@@ -117,13 +117,14 @@ def test_twins_compute_their_prompt_once():
     assert computed(new_model(), *[text(5126)] * 4) == 5120 + 4 * 6
 
 
-def test_a_restart_finds_the_prompt_the_reply_and_the_system_prompt():
+@pytest.mark.parametrize("kind", [{}, {"window": 128}], ids=["state", "window"])
+def test_a_restart_finds_the_prompt_the_reply_and_the_system_prompt(kind):
     disk, system, reply = ({}, {}), message(3000), message(600)
     prompt = [*system, *message(4000), *ASSISTANT]
-    computed(new_model(disk=disk), prompt, reply=reply)
+    computed(new_model(disk=disk, **kind), prompt, reply=reply)
     assert len(disk[1]) == 3
     for later, new in [(prompt, 0), ([*prompt, *reply, *message(9)], 10), ([*system, *message(500)], 501)]:
-        assert computed(new_model(disk=disk), later) <= new + PAGE_SIZE
+        assert computed(new_model(disk=disk, **kind), later) <= new + PAGE_SIZE
 
 
 # The same on the real engine, where no output may change.

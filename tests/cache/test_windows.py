@@ -29,15 +29,6 @@ def test_a_long_conversation_resumes_from_a_pool_of_a_few_windows(window):
     assert computed(model, [*system, *message(500)]) <= 501 + PAGE_SIZE
 
 
-def test_a_restart_finds_the_prompt_the_reply_and_the_system_prompt():
-    disk, system, reply = ({}, {}), message(3000), message(600)
-    prompt = [*system, *message(4000), *ASSISTANT]
-    computed(new_model(disk=disk), prompt, reply=reply)
-    assert len(disk[1]) == 3
-    for later, new in [(prompt, 0), ([*prompt, *reply, *message(9)], 10), ([*system, *message(500)], 501)]:
-        assert computed(new_model(disk=disk), later) <= new + PAGE_SIZE
-
-
 @pytest.mark.parametrize("family", ["gpt_oss", "glm_moe_dsa", "deepseek_v4", "qwen4_exp"])
 def test_pages_from_disk_change_no_output(small, tmp_path, family):
     def ask(**options):

@@ -177,6 +177,32 @@ def test_a_rehearsal_fetches_no_weights(hub, float_folder, monkeypatch):
     assert hub.bytes_sent("tokenizer.json") and not hub.bytes_sent(WEIGHTS)
 
 
+@either_hub
+def test_a_model_that_has_been_planned_can_be_planned_offline(hub, float_folder, prefix, monkeypatch):
+    hub.publish("me/small", float_folder)
+    command = "plan", f"{prefix}me/small", "--hardware", "epyc-9004-cpu-only"
+    online = printed(*command)
+    go_offline(monkeypatch)
+    assert "decode" in online and printed(*command) == online
+    with pytest.raises(InputError, match="could not be fetched"):
+        locate(f"{prefix}me/small")
+
+
+def test_planning_a_newer_revision_leaves_the_fetched_one_for_offline_use(hub, float_folder, monkeypatch):
+    hub.publish("me/small", float_folder)
+    fetched = locate("me/small")
+    hub.publish("me/small", hub.repositories["me/small", "main"] | {"chat_template.jinja": b"{{ messages }}"})
+    printed("plan", "me/small", "--hardware", "epyc-9004-cpu-only")
+    go_offline(monkeypatch)
+    assert locate("me/small") == fetched
+
+
+def test_another_models_tokenizer_goes_to_the_download_folder(hub, float_folder, merged_folder, tmp_path):
+    hub.publish("me/small", float_folder)
+    LLM(merged_folder, tokenizer="me/small", download_dir=tmp_path / "there", max_model_len=256)
+    assert [each.relative_to(tmp_path).parts[0] for each in tmp_path.rglob("tokenizer.json")] == ["there"]
+
+
 def test_merge_and_inspect_take_hub_ids(hub, w8a8_folder, merged_folder, quants, tmp_path):
     hub.publish("me/w8a8", w8a8_folder)
     hub.publish("me/gguf", quants)
