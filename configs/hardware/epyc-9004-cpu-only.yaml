@@ -5,4 +5,4 @@ threads: 62
 numa_nodes: 1
 memory_gb: 800
 read_gb_s: 460      # in theory, from 12 channels of DDR5-4800
-int8_gmac_s: 13600  # 64 times what one such core does in docs/performance.md
+int8_gmac_s: 13600  # about 210 for each core, with AVX-512 VNNI

@@ -1,7 +1,7 @@
 """`hetero-moe quantize`"""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from typer import Argument, Option
 
@@ -9,7 +9,7 @@ from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.cli import common
 from hetero_moe.cli.flags import with_flags
 from hetero_moe.convert.estimate import open_or_estimate
-from hetero_moe.convert.quantize import quantize_merged, quantize_w8a8
+from hetero_moe.convert.quantize import made_type, quantize_merged, quantize_w8a8
 from hetero_moe.convert.writer import Destination
 from hetero_moe.errors import InputError
 from hetero_moe.host.threads import start_kernels
@@ -29,14 +29,15 @@ def quantize(
         Literal["merged", "w8a8"], Option(help="merged: 4-bit experts, ready to serve. w8a8: msModelSlim's layout.")
     ] = "merged",
     expert_type: Annotated[
-        MadeType | None,
-        Option(case_sensitive=False, help="Of the routed experts. Default: Q4_K_M, a mix of Q4_K and Q6_K."),
+        str | None,
+        Option(help=f"The routed experts' type: {', '.join(get_args(MadeType))}. The first is the default."),
     ] = None,
     overwrite: common.Overwrite = False,
 ) -> None:
     """Quantize a float checkpoint."""
     if expert_type and format == "w8a8":
         raise InputError("--expert-type is for --format merged; in w8a8 the experts are int8")
+    wanted = made_type(expert_type) if expert_type else None
     if hub_name(model):  # an architecture that we do not run is refused before the download
         with named_in_errors(model, described := locate_config(model, hub)):
             open_or_estimate(described, EngineOptions())
@@ -46,5 +47,5 @@ def quantize(
         if format == "w8a8":
             quantize_w8a8(source, destination, context.threads)
         else:
-            quantize_merged(source, context, destination, expert_type)
+            quantize_merged(source, context, destination, wanted)
     print(f"Quantized. Serve it with: hetero-moe serve --model {output}")

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import cast, get_args
 
 import numpy as np
 
@@ -30,6 +31,14 @@ _OUR_NAMES = {"INT4": "I4_32_BF16", "W4A8": "I4_256", "W8A8": "I8"}  # for check
 # For rows that are not a multiple of 256, unless four bits will do.
 _IN_BLOCKS_OF_32 = {"Q5_K": "Q5_0", "Q6_K": "Q8_0", "I4_256": "I4_32"}
 _NUMBER = re.compile(r"\.(\d+|\{\})\.")  # of a layer or an expert, within a name
+
+
+def made_type(name: str) -> MadeType:
+    """The value of --expert-type, if it is one that we can quantize to."""
+    if name.upper() not in get_args(MadeType):
+        made = ", ".join(get_args(MadeType))
+        raise InputError(f"--expert-type {name}: we quantize only to {made}; fetch a file of that type instead")
+    return cast(MadeType, name.upper())
 
 
 def expert_types(spec: ModelSpec, wanted: str = "Q4_K_M") -> dict[str, str]:

@@ -3,11 +3,12 @@ fetching and quantizing."""
 
 import logging
 from pathlib import Path
-from typing import cast, get_args
+from typing import cast
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.convert.estimate import bare_config, open_or_estimate
+from hetero_moe.convert.quantize import made_type
 from hetero_moe.convert.quantize_cache import Origin, last_copy, quantized_copy
 from hetero_moe.convert.servable import RANDOM_WEIGHTS, Servable
 from hetero_moe.errors import InputError
@@ -46,7 +47,7 @@ def _check_before_fetching(model: str, remote: HubModel, options: EngineOptions)
         if remote.is_gguf:
             _type_to_make(checkpoint, options)
         elif options.expert_type:
-            _require_made(options.expert_type)
+            made_type(options.expert_type)
         # msModelSlim's exports and merged folders do not say in their configs that they are quantized.
         # So the estimate counts only if the files' size bears it out.
         is_float = 0 < 0.9 * estimate.source_bytes < remote.nbytes
@@ -78,14 +79,8 @@ def _type_to_make(checkpoint: Checkpoint, options: EngineOptions) -> MadeType | 
         flag = "--expert-type" if options.expert_type else "--quantization none"
         raise InputError(f"{flag} needs a float checkpoint, but {checkpoint.path} is {checkpoint.kind}")
     if options.expert_type:
-        _require_made(options.expert_type)
+        made_type(options.expert_type)
     return _named_type(options.expert_type)
-
-
-def _require_made(type: str) -> None:
-    if type not in get_args(MadeType):
-        made = ", ".join(get_args(MadeType))
-        raise InputError(f"--expert-type {type}: we quantize only to {made}; fetch a file of that type instead")
 
 
 def _named_type(type: str | None) -> MadeType | None:

@@ -59,7 +59,7 @@ def odd_width(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("wanted", "up", "down"),
-    [(None, "Q4_K", "IQ4_NL"), ("Q2_K", "Q2_K", "IQ4_NL"), ("Q5_K", "Q5_K", "Q5_0"), ("Q8_0", "Q8_0", "Q8_0")],
+    [(None, "Q4_K", "IQ4_NL"), ("Q2_K", "Q2_K", "IQ4_NL"), ("q5_k", "Q5_K", "Q5_0"), ("Q8_0", "Q8_0", "Q8_0")],
 )
 def test_the_experts_get_the_type_asked_for_or_its_like(tmp_path, odd_width, wanted, up, down):
     quantize(str(odd_width), tmp_path, expert_type=wanted)
@@ -71,5 +71,7 @@ def test_the_experts_get_the_type_asked_for_or_its_like(tmp_path, odd_width, wan
 def test_an_expert_type_that_could_not_apply_is_refused(tmp_path, odd_width, like_kimi):
     with pytest.raises(InputError, match="--expert-type is for --format merged"):
         quantize(str(odd_width), tmp_path, format="w8a8", expert_type="Q2_K")
+    with pytest.raises(InputError, match="IQ2_S: we quantize only to Q4_K_M, Q2_K"):
+        quantize(str(odd_width), tmp_path, expert_type="IQ2_S")
     with pytest.raises(InputError, match="--expert-type needs float or FP8 experts"):
         quantize(str(like_kimi), tmp_path, expert_type="Q2_K")
