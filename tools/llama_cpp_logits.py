@@ -7,8 +7,6 @@ tools/real_inputs.py covers those.
 """
 
 import argparse
-import contextlib
-import subprocess
 import sys
 from pathlib import Path
 
@@ -16,10 +14,10 @@ import httpx
 import numpy as np
 import torch
 
-from tests.launched import free_port
 from tests.reference import assert_agrees, clear_reference, typical_error
 from tests.releases import convert_with_llama_cpp, save_as_released
-from tests.running import engine_for, logits_of, wait_for
+from tests.running import engine_for, logits_of
+from tools.llama_server import llama_server
 
 FAMILIES = ["deepseek_v32", "glm_moe_dsa", "gpt_oss", "qwen4_exp", "kimi_linear", "glm5_next", "deepseek_v4"]
 CHANGES = {"qwen4_exp": {"ple_embed_dim": 256}}  # llama.cpp takes it to be the hidden size
@@ -28,26 +26,14 @@ LENGTHS = [3, 40, 141, 200, 270]  # all but the first are past the small models'
 
 def their_logprobs(server: Path, model: Path, tokens: list[int]) -> list[dict[int, float]]:
     """Of the 20 likeliest tokens after each of the lengths."""
-    port = free_port()
-    flags = ["-m", model, "--port", port, "-c", 1024, "-np", 1, "-fa", "off", "--cache-ram", 0]
-    with subprocess.Popen([server, *map(str, flags)], stderr=model.with_suffix(".log").open("w")) as process:
 
-        def is_ready() -> bool:
-            assert process.poll() is None, f"see {model.with_suffix('.log')}"
-            with contextlib.suppress(httpx.ConnectError):
-                return httpx.get(f"http://127.0.0.1:{port}/health").is_success
-            return False
+    def after(url: str, length: int) -> dict[int, float]:
+        body = {"prompt": tokens[:length], "n_predict": 1, "n_probs": 20, "temperature": 0, "cache_prompt": False}
+        reply = httpx.post(f"{url}/completion", json=body | {"logit_bias": [[100, 99]]}).json()
+        return {each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]}
 
-        def after(length: int) -> dict[int, float]:
-            body = {"prompt": tokens[:length], "n_predict": 1, "n_probs": 20, "temperature": 0, "cache_prompt": False}
-            reply = httpx.post(f"http://127.0.0.1:{port}/completion", json=body | {"logit_bias": [[100, 99]]}).json()
-            return {each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]}
-
-        try:
-            wait_for(is_ready)
-            return [*map(after, LENGTHS)]
-        finally:
-            process.kill()
+    with llama_server(server, model, "-c", 1024, "-np", 1, "-fa", "off", "--cache-ram", 0) as url:
+        return [after(url, length) for length in LENGTHS]
 
 
 def main() -> None:
