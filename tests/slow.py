@@ -1,25 +1,26 @@
-"""The tests that `make test` leaves to `make test-all`, to stay within 12 minutes on two cores.
+"""The tests that `make test` leaves to `make test-all`, to stay within 12 minutes on two cores."""
 
-Most repeat, for more families or routes, what a test that stays does for a few. Run them all after a change
-to a card's kernels, to `selftest` or to how processes end.
-"""
-
+# CI runs these after `make test`.
 SLOW = [
-    r"test_a_report_on_the_cpu",
     r"test_the_whole_selftest_passes",
+    r"test_ascend.py::test_(two_cards_agree|stuck_experts|one_ranks_share_of_kimi|the_standin_shows_a_missing)",
+    r"test_ascend_commands.py::test_(asking_for_an_npu|doctor)",
+    r"test_cuda.py::test_(captured_models_with_two|pictures|decays_by_channel)",
+    r"test_cuda.py::test_(the_check_of_the_targets|the_kernels_compile|a_bank_computes_each)",
+    r"test_ranks.py::test_(the_server_and_its_ranks_end|replicas_behind_vllm_router|serve_under_torchrun)",
+    r"test_the_sixteen_card_line",
+    r"test_the_engine_ends_with_the_server",
+]
+
+# These repeat what other tests do, for more families, routes or sizes. CI has no time for them.
+EXHAUSTIVE = [
+    r"test_a_report_on_the_cpu",
     r"test_two_ranks_answer_sensibly_in_each_mode",
     r"test_any_key_dropped_or_changed\w+\[(?!(deepseek_v3|qwen3_moe|qwen3_5_moe|gpt_oss)\])",
     r"test_no_mutation_of_a_request_is_a_5xx\[(?!chat)",
     r"test_planning_at_full_size\[(?!Qwen)",
     r"test_ascend.py::test_one_layer_at_full_size\w+\[(?!DeepSeek)",
-    r"test_ascend.py::test_one_ranks_share_of_kimi",
+    r"test_ascend_commands.py::test_from_a_folder\w+\[(?!ktransformers)",
     r"test_cuda.py::test_float_models\[(granitemoe|glm4_moe|qwen2_moe|glm4_moe_lite)\]",
-    r"test_cuda.py::test_captured_models\w+\[(qwen3_next|glm5_next)",
-    r"test_cuda.py::test_(decays_by_channel|the_check_of_the_targets|the_kernels_compile|a_bank_computes_each)",
-    r"test_ascend_commands.py::test_(asking_for_an_npu|doctor|from_a_folder\w+\[(?!ktransformers))",
-    r"test_the_standin_shows_a_missing_safeguard",
-    r"test_the_server_and_its_ranks_end_together",
     r"test_family_from_fp8_and_merged_with_its_gguf\[(?!qwen)",
-    r"test_the_sixteen_card_line",
-    r"test_the_engine_ends_with_the_server",
 ]
