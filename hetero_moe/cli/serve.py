@@ -14,6 +14,7 @@ from hetero_moe.devices.select import check_device
 from hetero_moe.engine.distributed.follower import follow
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.engine.pacing import Pace
+from hetero_moe.host.allocator import return_large_blocks
 from hetero_moe.options import ServeOptions
 from hetero_moe.planning.obtain import obtain
 from hetero_moe.progress import progress
@@ -33,6 +34,7 @@ def serve(model: ModelChoice, options: ServeOptions) -> None:
     if parallel.rank:
         follow(EngineConfig(obtain(name, options), options, parallel))
 
+    return_large_blocks()  # only in this process, since the engine gains from reusing its blocks
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     listener = bind(options.host, options.port)
     access = Access(options.api_key, options.allowed_origins, [*options.allowed_hosts, options.host])
