@@ -6,8 +6,8 @@ from hetero_moe.planning.ceilings import Ceilings
 from hetero_moe.planning.cost import StepCost, read_share
 from hetero_moe.planning.plan import Plan
 
-# The shares of a memory's bandwidth and of the int8 peak that a whole step is taken to reach. docs/performance.md has
-# those that were measured; these are lower, since a description often gives a bandwidth that holds only in theory.
+# The shares of a memory's bandwidth and of the int8 peak that a whole step is taken to reach. They are lower than
+# the expert layer's in docs/performance.md, since a description often gives limits that hold only in theory.
 _LIKELY_READING, _LIKELY_INT8 = 0.6, 0.55
 _CARD_LAYER_S = 1e-4  # a guess, for a layer's small ops on a card and for its hand-off
 
