@@ -7,7 +7,10 @@ SLOW = [
     r"test_ascend_commands.py::test_(asking_for_an_npu|doctor)",
     r"test_cuda.py::test_(captured_models_with_two|pictures|decays_by_channel)",
     r"test_cuda.py::test_(the_check_of_the_targets|the_kernels_compile|a_bank_computes_each)",
-    r"test_ranks.py::test_(the_server_and_its_ranks_end|replicas_behind_vllm_router|serve_under_torchrun)",
+    r"test_(ascend|cuda).py::test_states_through_snapshots",
+    r"test_ascend.py::test_(pictures|every_architecture_in_float16\[(glm5_next|deepseek_v4))",
+    r"test_cuda.py::test_hot_experts_and_streamed_prefill",
+    r"test_ranks.py::",
     r"test_the_sixteen_card_line",
     r"test_the_engine_ends_with_the_server",
 ]
