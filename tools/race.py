@@ -29,7 +29,7 @@ LETTERS = range(83, 109)
 class Case(NamedTuple):
     requests: int  # at once
     prompt_tokens: int
-    output_tokens: int  # 1 times the prefill, and more time the decode
+    output_tokens: int  # with one, the prefill is timed; with more, the decode
 
 
 class Times(NamedTuple):

@@ -78,7 +78,8 @@ class HubModel:
         if not (small := [each for each in self.files if each.path in needed]):
             raise InputError(f"{self.name} holds no model: no GGUF and no config.json")
         self._download(small)
-        if not self.weights or not self._repository.has_offline_copy:  # an older one may have its weights
+        # An older commit that is kept for offline use may have its weights here, so a bare config does not replace it.
+        if not self.weights or not self._repository.has_offline_copy:
             self._repository.keep_for_offline_use()
         return self.folder / "config.json"
 

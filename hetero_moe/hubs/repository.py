@@ -47,8 +47,8 @@ class Repository(ABC):
 
     @property
     def has_offline_copy(self) -> bool:
-        """Whether `folder` can be found without the hub. A hub that keeps one folder for a revision needs no more."""
+        """Whether some commit of this revision can be found offline. It always can where commits share one folder."""
         return True
 
     def keep_for_offline_use(self) -> None:  # noqa: B027
-        """Makes today's `folder` the one that is found without the hub."""
+        """Makes the current commit's `folder` the one that is found without the hub."""

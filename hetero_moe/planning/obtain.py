@@ -47,7 +47,7 @@ def _check_before_fetching(model: str, remote: HubModel, options: EngineOptions)
         if remote.is_gguf:
             _type_to_make(checkpoint, options)
         elif options.expert_type:
-            made_type(options.expert_type)
+            made_type(options.expert_type)  # only to refuse a type that we cannot make
         # msModelSlim's exports and merged folders do not say in their configs that they are quantized.
         # So the estimate counts only if the files' size bears it out.
         is_float = 0 < 0.9 * estimate.source_bytes < remote.nbytes
@@ -79,7 +79,7 @@ def _type_to_make(checkpoint: Checkpoint, options: EngineOptions) -> MadeType | 
         flag = "--expert-type" if options.expert_type else "--quantization none"
         raise InputError(f"{flag} needs a float checkpoint, but {checkpoint.path} is {checkpoint.kind}")
     if options.expert_type:
-        made_type(options.expert_type)
+        made_type(options.expert_type)  # only to refuse a type that we cannot make
     return _named_type(options.expert_type)
 
 
