@@ -20,7 +20,7 @@ from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.convert.merge import merge, plan_merge
 from hetero_moe.convert.servable import Servable
 from hetero_moe.convert.writer import Destination
-from hetero_moe.devices.ops import pages_for
+from hetero_moe.devices.step import pages_for
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig, Request
 from hetero_moe.engine.scheduler import Chunk

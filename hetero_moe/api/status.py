@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from hetero_moe.api.page import PAGE
 from hetero_moe.api.service import Service
-from hetero_moe.devices.ops import PAGE_SIZE
+from hetero_moe.devices.step import PAGE_SIZE
 
 
 def routes(service: Service) -> APIRouter:

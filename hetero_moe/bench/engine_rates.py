@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hetero_moe.devices.ops import PAGE_SIZE, pages_for
+from hetero_moe.devices.step import PAGE_SIZE, pages_for
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import Failure, Request, Sampling
 from hetero_moe.errors import InputError

@@ -16,8 +16,10 @@ import numpy as np
 from hetero_moe.bench.synthetic import LinearForm, RandomWeights, small_model
 from hetero_moe.cache.memory import CacheMemory, CacheSizes
 from hetero_moe.cache.sequence import StateSlots
+from hetero_moe.devices.caches import KvLayout
 from hetero_moe.devices.device import Device, Forward
-from hetero_moe.devices.ops import PAGE_SIZE, HostStep, KvLayout, Routing, Step, Swiglu
+from hetero_moe.devices.ops import Routing, Swiglu
+from hetero_moe.devices.step import PAGE_SIZE, HostStep, Step
 from hetero_moe.engine.loading import load_model, new_loader
 from hetero_moe.engine.steps import Run, WindowPages, build_step
 from hetero_moe.experts.select import experts_for

@@ -17,7 +17,8 @@ from hetero_moe.cache.sequence import Sequence
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.devices.cpu.device import CpuDevice
 from hetero_moe.devices.device import Device
-from hetero_moe.devices.ops import PAGE_SIZE, Experts, Swiglu, T, pages_for
+from hetero_moe.devices.ops import Experts, Swiglu
+from hetero_moe.devices.step import PAGE_SIZE, T, pages_for
 from hetero_moe.engine.loading import LoadedModel, load_model
 from hetero_moe.engine.runner import Runner
 from hetero_moe.engine.scheduler import Chunk

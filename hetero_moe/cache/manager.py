@@ -7,7 +7,7 @@ from hetero_moe.cache.paged import PagedGroup
 from hetero_moe.cache.sequence import Priority, Sequence
 from hetero_moe.cache.states import StateGroup
 from hetero_moe.cache.windows import WindowGroup
-from hetero_moe.devices.ops import PAGE_SIZE
+from hetero_moe.devices.step import PAGE_SIZE
 
 
 class CacheManager:

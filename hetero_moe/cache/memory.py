@@ -4,8 +4,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from hetero_moe.devices.caches import KvCache, KvLayout, StateCache, StateLayout
 from hetero_moe.devices.device import Device
-from hetero_moe.devices.ops import KvCache, KvLayout, StateCache, StateLayout
 from hetero_moe.weights.tensor import Bytes
 
 Unit = Literal["page", "window page", "state"]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from hetero_moe.cache.group import Group, Store
 from hetero_moe.cache.pool import PagePool
 from hetero_moe.cache.sequence import Sequence
-from hetero_moe.devices.ops import PAGE_SIZE, pages_for
+from hetero_moe.devices.step import PAGE_SIZE, pages_for
 
 _RESTORED_PAGES = 16  # before one step, since the other sequences wait meanwhile
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from hetero_moe.devices.ops import PAGE_SIZE
+from hetero_moe.devices.step import PAGE_SIZE
 
 
 class Priority(IntEnum):

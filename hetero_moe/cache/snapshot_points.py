@@ -5,7 +5,7 @@ a page's end, since the pages of the attention layers must be reused up to the s
 """
 
 from hetero_moe.cache.sequence import Sequence
-from hetero_moe.devices.ops import PAGE_SIZE
+from hetero_moe.devices.step import PAGE_SIZE
 
 _LATEST_MESSAGES = 3
 _DENSE_PAGES = 16  # before a prompt's end, where every second page gets a spare snapshot

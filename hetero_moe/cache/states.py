@@ -11,7 +11,7 @@ from hetero_moe.cache.group import Group, Store
 from hetero_moe.cache.pool import SnapshotPool
 from hetero_moe.cache.sequence import Priority, Sequence, StateSlots
 from hetero_moe.cache.snapshot_points import parting_point, spare_points, wanted_points
-from hetero_moe.devices.ops import PAGE_SIZE
+from hetero_moe.devices.step import PAGE_SIZE
 
 
 @dataclass

@@ -10,7 +10,7 @@ from hetero_moe.cache.group import Group, Store
 from hetero_moe.cache.pool import SnapshotPool
 from hetero_moe.cache.sequence import Priority, Sequence
 from hetero_moe.cache.snapshot_points import wanted_points
-from hetero_moe.devices.ops import PAGE_SIZE, first_window_page, pages_for
+from hetero_moe.devices.step import PAGE_SIZE, first_window_page, pages_for
 
 
 class WindowGroup(Group):

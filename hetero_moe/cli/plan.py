@@ -19,8 +19,8 @@ from hetero_moe.convert.estimate import Estimate, open_or_estimate
 from hetero_moe.convert.rehearsal import open_rehearsal
 from hetero_moe.devices.card.traits import Card
 from hetero_moe.devices.cuda.traits import CUDA
-from hetero_moe.devices.ops import PAGE_SIZE
 from hetero_moe.devices.select import CARDS, check_device, open_device
+from hetero_moe.devices.step import PAGE_SIZE
 from hetero_moe.errors import InputError, printable
 from hetero_moe.experts.cache import ExpertCache
 from hetero_moe.host.threads import plan_threads, start_kernels

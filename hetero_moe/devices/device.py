@@ -5,19 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol
 
 from hetero_moe import _kernels
+from hetero_moe.devices.caches import KvCache, KvLayout, StateCache, StateLayout
 from hetero_moe.devices.card.traits import Card
-from hetero_moe.devices.ops import (
-    Collectives,
-    Experts,
-    HostStep,
-    KvCache,
-    KvLayout,
-    Ops,
-    StateCache,
-    StateLayout,
-    Step,
-    T,
-)
+from hetero_moe.devices.ops import Collectives, Experts, Ops
+from hetero_moe.devices.step import HostStep, Step, T
 from hetero_moe.weights.tensor import Bytes, Floats
 
 Forward = Callable[[Step[T]], list[T]]

@@ -6,156 +6,19 @@ graph would miss, or look at a value in the middle of a step. Activations are [t
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, NamedTuple
 
 from numpy.typing import NDArray
 
 from hetero_moe import _kernels
+from hetero_moe.devices.caches import KvCache, StateCache, StateLayout
+from hetero_moe.devices.step import Step, T
 from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Weight
 
-T = TypeVar("T")
-
-PAGE_SIZE = _kernels.PAGE_SIZE  # tokens
 MAX_HEAD_DIM = _kernels.MAX_HEAD_DIM
-MAX_DECODE_QUERIES = 16  # tokens in one of a decode step's sequences, which is the most that Ascend's MLA op takes
-MAX_DRAFTS = _kernels.MAX_DRAFTS  # of one sequence in a step, for a model with recurrent states
 MAX_TAPS = _kernels.MAX_TAPS  # of a convolution
-POSITION_LAGS = 8  # the longest group of index keys
-ZERO_STATE, NO_STATE = -1, -2  # in place of a slot
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
-
-
-def first_window_page(position: int, window: int) -> int:
-    """The index of the first page that a token at that position reads."""
-    return max(0, position + 1 - window) // PAGE_SIZE
-
-
-class Segment(NamedTuple):
-    """Rows of a step that carry one recurrent state forward. A sequence has several if the step takes snapshots.
-
-    Drafts never change a slot. They go on from a copy, and leave in the log what it takes to apply them later. The
-    sequence's next segment then replays those that were accepted, and the rest are simply never read.
-
-    So that a decode step has one entry for each row, a draft's row repeats its segment with no tokens and no target.
-    """
-
-    first_row: int
-    tokens: int  # that are certain
-    drafts: int  # the rows after those
-    source: int  # the slot that has the state before them, or ZERO_STATE
-    target: int  # the slot that gets the state after the certain tokens
-    log: int
-    replays: int  # how many logged drafts to apply first
-
-
-@dataclass(frozen=True)
-class Step(Generic[T]):
-    """A flat batch of tokens from several sequences. Arrays of numbers and places are int32, and others float32.
-
-    A decode step is padded with empty sequences until it has as many as tokens. Its shapes then depend only on that
-    number, and the graph of that size serves it however the drafts are spread.
-    """
-
-    tokens: T  # [tokens]
-    positions: T  # [tokens]
-    slots: T  # [tokens]: page * PAGE_SIZE + offset, where each token's key and value go
-    query_starts: T  # [sequences + 1]: sequence s has the tokens from query_starts[s] to query_starts[s + 1]
-    lengths: T  # [sequences], these tokens included
-    pages: T  # [sequences, pages]
-    logit_rows: T  # [at least 1]: the tokens whose logits are wanted
-    segments: T | None = None  # [segments, the fields of `Segment`], for a model with recurrent states
-    hidden: T | None = None  # [tokens, width]: their states, from the previous stage or for the MTP layer
-    # For a model with a table on disk: each token's last few, itself first and -1 before the start, and their rows.
-    ngrams: T | None = None
-    looked_up: T | None = None
-    # If a token stands for part of a picture, a row for each token: (1, 0) for text or (0, 1) for a picture, then its
-    # features in place of an embedding, then what is added after each of the first layers.
-    pictures: T | None = None
-    # In and just after a picture whose positions have three axes: [3 * POSITION_LAGS, tokens]. Row 3 * lag + axis has
-    # the position of the token `lag` before, plus `lag`.
-    axes: T | None = None
-    # For a model whose windows free their pages. Each sequence's table starts at the first page that it still holds,
-    # and its length counts from there.
-    window_slots: T | None = None
-    window_lengths: T | None = None
-    window_pages: T | None = None
-
-    source: "HostStep | None" = None  # on a card: the step on the host that it is a copy of
-    is_windowed: bool = False  # it is another step's `windowed`
-    greedy_among: int = 0  # if set, a card returns no logits, but each row's best token of the first so many, or NaN
-
-    def arrays(self) -> dict[str, T]:
-        names = [each.name for each in fields(self) if each.name not in ("source", "is_windowed", "greedy_among")]
-        return {name: array for name in names if (array := getattr(self, name)) is not None}
-
-    @cached_property
-    def windowed(self) -> "Step[T]":
-        """The step as the windows' caches see it."""
-        slots, lengths, pages = self.window_slots, self.window_lengths, self.window_pages
-        assert slots is not None and lengths is not None and pages is not None
-        source = self.source and self.source.windowed
-        return replace(self, slots=slots, lengths=lengths, pages=pages, source=source, is_windowed=True)
-
-    @property
-    def on_host(self) -> "HostStep":
-        """For a card's ops that take lengths as host values. Under capture, it is the example."""
-        assert self.source
-        return self.source
-
-
-HostStep = Step[NDArray[Any]]
-
-
-@dataclass(frozen=True)
-class KvLayout:
-    """A paged cache with 16-bit keys and values for each token."""
-
-    heads: int
-    key_dim: int
-    value_dim: int  # 0 in an indexer's cache
-    is_latent: bool = False  # a value is the start of its key, and is not stored again
-    is_replicated: bool = False  # all ranks of a stage hold the same
-    is_sparse: bool = False  # a token reads only the rows that an indexer has chosen
-    window: int = 0  # if set, a token reads only so many positions, its own included
-    frees_pages: bool = False  # those that have left the window. They come from a pool of their own.
-    group: int = 1  # so many tokens have one row, which `load_pooling` makes and the last of them stores
-
-    def step_for(self, step: Step[T]) -> Step[T]:
-        """The step with this cache's tables."""
-        return step.windowed if self.frees_pages else step
-
-    def token_bytes(self, min_head_dim: int = 0) -> int:
-        """`min_head_dim` is the width to which a device pads narrower heads."""
-        if self.is_latent or not self.value_dim:
-            return -(-2 * self.heads * self.key_dim // self.group)
-        return 2 * self.heads * (max(self.key_dim, min_head_dim) + max(self.value_dim, min_head_dim))
-
-
-@dataclass(frozen=True)
-class KvCache:
-    layout: KvLayout
-    memory: Any  # in the device's own form
-
-
-@dataclass(frozen=True)
-class StateLayout:
-    """A cache of a fixed size for each sequence, in float32."""
-
-    values: int
-    draft_values: int  # that the log keeps of one draft
-
-
-@dataclass(frozen=True)
-class StateCache:
-    layout: StateLayout
-    slots: Any  # these two are in the device's own form
-    logs: Any
 
 
 @dataclass(frozen=True)
@@ -182,10 +45,10 @@ class DeltaHeads:
 
     @property
     def layout(self) -> StateLayout:
+        one_draft = self.key_dim + self.value_dim + self.decays  # a key, an update and decays
         return StateLayout(
             values=self.value_heads * self.key_dim * self.value_dim,
-            draft_values=self.value_heads
-            * (self.key_dim + self.value_dim + self.decays),  # a key, an update and decays
+            draft_values=self.value_heads * one_draft,
         )
 
 

@@ -7,7 +7,8 @@ from typing import Generic
 from hetero_moe.cache.memory import CacheMemory, CacheSizes
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.devices.device import Device, TensorGroup
-from hetero_moe.devices.ops import PAGE_SIZE, SingleRank, T, pages_for
+from hetero_moe.devices.ops import SingleRank
+from hetero_moe.devices.step import PAGE_SIZE, T, pages_for
 from hetero_moe.experts.host import HostExperts
 from hetero_moe.models.decoder import Decoder
 from hetero_moe.models.loader import Loader

@@ -10,7 +10,7 @@ import numpy as np
 from hetero_moe.cache.memory import Unit
 from hetero_moe.cache.sequence import StateSlots
 from hetero_moe.devices.device import Device, Forward
-from hetero_moe.devices.ops import PAGE_SIZE, ZERO_STATE, HostStep, T, pages_for
+from hetero_moe.devices.step import PAGE_SIZE, ZERO_STATE, HostStep, T, pages_for
 from hetero_moe.engine.loading import LoadedModel
 from hetero_moe.engine.scheduler import Chunk
 from hetero_moe.engine.splice import with_pictures

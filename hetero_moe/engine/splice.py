@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hetero_moe.cache.sequence import Media
-from hetero_moe.devices.ops import POSITION_LAGS, HostStep
+from hetero_moe.devices.step import POSITION_LAGS, HostStep
 from hetero_moe.engine.scheduler import Chunk
 from hetero_moe.weights.tensor import Floats
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from hetero_moe.cache.sequence import StateSlots
-from hetero_moe.devices.ops import (
+from hetero_moe.devices.step import (
     MAX_DECODE_QUERIES,
     NO_STATE,
     PAGE_SIZE,

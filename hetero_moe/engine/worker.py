@@ -19,8 +19,8 @@ from hetero_moe.checkpoints.sharding import shard, warn_of_widening
 from hetero_moe.checkpoints.sources import with_wanted_tower
 from hetero_moe.devices.device import Device
 from hetero_moe.devices.faults import explained
-from hetero_moe.devices.ops import PAGE_SIZE
 from hetero_moe.devices.select import open_device
+from hetero_moe.devices.step import PAGE_SIZE
 from hetero_moe.engine.loading import LoadedModel, load_model
 from hetero_moe.engine.messages import EngineConfig, Limits
 from hetero_moe.engine.pictures import PictureEncoder
@@ -264,7 +264,7 @@ class _Startup:
     def _capture(self, plan: Plan, model: LoadedModel[Any], max_pages: int) -> Runner[Any]:
         graphs = min(self._graph_count(plan), max_pages)  # each row of a step counts at least one page
         runner = Runner(replace(model, max_model_len=plan.max_model_len), graphs, self.ranks)
-        log.info("graphs: %s", f"decode captured for batch sizes 1 to {graphs}" if graphs else "none; decode is eager")
+        log.info("graphs: %s", f"decode captured for batches of up to {graphs}" if graphs else "none; decode is eager")
         return runner
 
     def _graph_count(self, plan: Plan) -> int:

@@ -6,7 +6,8 @@ from typing import Generic
 from hetero_moe import _kernels
 from hetero_moe.devices.cpu.tiles import Matrices, expert_layer
 from hetero_moe.devices.device import Device
-from hetero_moe.devices.ops import Experts, Swiglu, T
+from hetero_moe.devices.ops import Experts, Swiglu
+from hetero_moe.devices.step import T
 from hetero_moe.experts.cache import ExpertCache
 from hetero_moe.weights.weight import Weight
 

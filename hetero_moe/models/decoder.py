@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import replace
 from typing import Generic
 
-from hetero_moe.devices.ops import HostStep, Ops, Step, T
+from hetero_moe.devices.ops import Ops
+from hetero_moe.devices.step import HostStep, Step, T
 from hetero_moe.models.layers.block import Block, BlockForward, Caches
 from hetero_moe.models.loader import Batch, Loader
 from hetero_moe.models.residuals import BuiltBlock, LayerForward, Stream

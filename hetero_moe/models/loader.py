@@ -8,19 +8,9 @@ from typing import Any, Generic, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from hetero_moe.devices.ops import (
-    Collectives,
-    Experts,
-    KvCache,
-    KvLayout,
-    Norm,
-    Ops,
-    StateCache,
-    StateLayout,
-    Step,
-    Swiglu,
-    T,
-)
+from hetero_moe.devices.caches import KvCache, KvLayout, StateCache, StateLayout
+from hetero_moe.devices.ops import Collectives, Experts, Norm, Ops, Swiglu
+from hetero_moe.devices.step import Step, T
 from hetero_moe.models.rope import Rotary
 from hetero_moe.weights.params import Cut, Param, Role
 from hetero_moe.weights.tensor import Floats, from_array

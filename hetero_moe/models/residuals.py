@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Generic
 
-from hetero_moe.devices.ops import Norm, Ops, T
+from hetero_moe.devices.ops import Norm, Ops
+from hetero_moe.devices.step import T
 from hetero_moe.models.keys import Factor, Keys, Width
 from hetero_moe.models.layers.block import BlockForward
 from hetero_moe.models.loader import Batch, Loader

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal, Self
 
-from hetero_moe.devices.ops import KvLayout, StateLayout
+from hetero_moe.devices.caches import KvLayout, StateLayout
 from hetero_moe.errors import InputError
 from hetero_moe.models.keys import Count, CountOrZero, Factor, Keys, Size, Width
 from hetero_moe.models.layers.block import Block, RoutedParams

@@ -12,7 +12,7 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field
 
-from hetero_moe.devices.ops import T
+from hetero_moe.devices.step import T
 from hetero_moe.models.keys import Count, Factor, Width
 from hetero_moe.models.loader import Batch, Loader
 from hetero_moe.models.norms import norm_param

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.checkpoints.towers import FEATURE_CACHE_BYTES
 from hetero_moe.devices.card.traits import TRANSFER_BYTES, Card
-from hetero_moe.devices.ops import MAX_DRAFTS, PAGE_SIZE, pages_for
+from hetero_moe.devices.step import MAX_DRAFTS, PAGE_SIZE, pages_for
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.options import EngineOptions
 from hetero_moe.weights.params import Role

@@ -3,7 +3,6 @@ fetching and quantizing."""
 
 import logging
 from pathlib import Path
-from typing import cast
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.checkpoints.sources import open_checkpoint
@@ -26,12 +25,13 @@ def obtain(model: str, options: EngineOptions, on_quantizing: Progress | None = 
     if options.load_format == "dummy":
         log.warning("this is a rehearsal, in which %s", RANDOM_WEIGHTS)
         return Servable(locate_config(model, options), rehearsal=options)
+    expert_type = _type_to_make(options)
     if not (name := hub_name(model)):
         return _from_path(Path(model).expanduser(), None, options, on_quantizing)
     remote = HubModel(name, options, wants_tower=not options.language_model_only and not options.mmproj)
     origin = Origin(remote.name, remote.version)
     if not remote.has_weights_here:
-        if options.quantization != "none" and (copy := last_copy(origin, _named_type(options.expert_type))):
+        if options.quantization != "none" and (copy := last_copy(origin, expert_type)):
             log.info("using the quantized copy in %s, which needs no original", copy)
             return _from_path(copy, None, options.model_copy(update={"expert_type": None}), None)
         if remote.weights:
@@ -45,9 +45,7 @@ def _check_before_fetching(model: str, remote: HubModel, options: EngineOptions)
         estimate = open_or_estimate(described, options)
         checkpoint = estimate.checkpoint
         if remote.is_gguf:
-            _type_to_make(checkpoint, options)
-        elif options.expert_type:
-            made_type(options.expert_type)  # only to refuse a type that we cannot make
+            _check_flags_that_need_floats(checkpoint, options)
         # msModelSlim's exports and merged folders do not say in their configs that they are quantized.
         # So the estimate counts only if the files' size bears it out.
         is_float = 0 < 0.9 * estimate.source_bytes < remote.nbytes
@@ -63,25 +61,25 @@ def _from_path(path: Path, origin: Origin | None, options: EngineOptions, on_qua
     overrides = options.config_overrides
     checkpoint = open_checkpoint(path, overrides=overrides)
     checkpoint.spec.shard(options.first_rank())  # only to refuse a split that cannot be made
-    expert_type = _type_to_make(checkpoint, options)
+    _check_flags_that_need_floats(checkpoint, options)
     if options.quantization == "none" or not checkpoint.kind.is_float:
         return Servable.of(checkpoint, overrides=overrides)
     origin = origin or Origin(str(checkpoint.path.resolve()))
+    expert_type = _type_to_make(options)
     if not last_copy(origin, expert_type):
         refuse_what_cannot_fit(open_or_estimate(path, options).checkpoint, options)
     copy = quantized_copy(checkpoint, origin, options.threads, on_quantizing, expert_type)
     return Servable.of(checkpoint, copy, overrides)
 
 
-def _type_to_make(checkpoint: Checkpoint, options: EngineOptions) -> MadeType | None:
-    """None for the default."""
+def _check_flags_that_need_floats(checkpoint: Checkpoint, options: EngineOptions) -> None:
     if not checkpoint.kind.is_float and (options.quantization == "none" or options.expert_type):
         flag = "--expert-type" if options.expert_type else "--quantization none"
         raise InputError(f"{flag} needs a float checkpoint, but {checkpoint.path} is {checkpoint.kind}")
-    if options.expert_type:
-        made_type(options.expert_type)  # only to refuse a type that we cannot make
-    return _named_type(options.expert_type)
 
 
-def _named_type(type: str | None) -> MadeType | None:
-    return None if type == "Q4_K_M" else cast(MadeType | None, type)
+def _type_to_make(options: EngineOptions) -> MadeType | None:
+    """None for the default, even if it is named, so that one quantized copy serves both spellings."""
+    if not options.expert_type or options.expert_type == "Q4_K_M":
+        return None
+    return made_type(options.expert_type)

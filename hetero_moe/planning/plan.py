@@ -8,7 +8,7 @@ from hetero_moe import _kernels
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.checkpoints.sharding import shard
 from hetero_moe.devices.card.traits import Card
-from hetero_moe.devices.ops import PAGE_SIZE, pages_for
+from hetero_moe.devices.step import PAGE_SIZE, pages_for
 from hetero_moe.errors import InputError
 from hetero_moe.options import PREFETCH_BYTES, EngineOptions
 from hetero_moe.placement.parallel import Parallel

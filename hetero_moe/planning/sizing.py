@@ -1,6 +1,6 @@
 """How long a context and how large a KV pool to have, given the flags, the model and the memory."""
 
-from hetero_moe.devices.ops import PAGE_SIZE, pages_for
+from hetero_moe.devices.step import PAGE_SIZE, pages_for
 from hetero_moe.errors import InputError
 from hetero_moe.options import EngineOptions
 

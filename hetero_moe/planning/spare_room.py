@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from hetero_moe.devices.card.traits import Card
-from hetero_moe.devices.ops import pages_for
+from hetero_moe.devices.step import pages_for
 from hetero_moe.options import EngineOptions
 from hetero_moe.planning.plan import STREAMING, Plan
 from hetero_moe.weights.params import Role

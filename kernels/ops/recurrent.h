@@ -11,7 +11,7 @@ constexpr int kMaxDrafts = 15;
 constexpr int kMaxTaps = 16;
 constexpr int kMaxStateRows = 256;
 
-// One row of the step's table, which `Segment` in devices/ops.py explains.
+// One row of the step's table, which `Segment` in devices/step.py explains.
 struct Segment {
     int32_t first_row, tokens, drafts, source, target, log, replays;
 };

@@ -7,7 +7,7 @@ import pytest
 
 from hetero_moe.bench.selftest import TOLERANCE, checks, error_of
 from hetero_moe.devices.cpu.device import CpuDevice
-from hetero_moe.devices.ops import ZERO_STATE, Segment
+from hetero_moe.devices.step import ZERO_STATE, Segment
 from hetero_moe.experts.host import HostExperts
 from hetero_moe.host.threads import start_kernels
 from hetero_moe.weights.tensor import from_array, reordered

@@ -10,7 +10,7 @@ from hetero_moe.cache.manager import CacheManager
 from hetero_moe.cache.paged import PagedGroup
 from hetero_moe.cache.states import StateGroup
 from hetero_moe.cache.windows import WindowGroup
-from hetero_moe.devices.ops import PAGE_SIZE, ZERO_STATE, Segment
+from hetero_moe.devices.step import PAGE_SIZE, ZERO_STATE, Segment
 from hetero_moe.engine.scheduler import Scheduler, StepLimits
 from hetero_moe.engine.steps import Run, build_step
 from hetero_moe.options import EngineOptions

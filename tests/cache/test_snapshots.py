@@ -7,7 +7,7 @@ import pytest
 
 from hetero_moe import LLM, SamplingParams
 from hetero_moe.cache.sequence import Sequence
-from hetero_moe.devices.ops import PAGE_SIZE
+from hetero_moe.devices.step import PAGE_SIZE
 from hetero_moe.engine.messages import Sampling
 from tests.cache.fake_model import FakeModel
 from tests.running import engine_for, generate, random_tokens, without_ids

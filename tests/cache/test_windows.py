@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from hetero_moe.devices.ops import PAGE_SIZE
+from hetero_moe.devices.step import PAGE_SIZE
 from hetero_moe.engine.messages import Sampling
 from tests.cache.fake_model import FakeModel
 from tests.cache.test_snapshots import ASSISTANT, SLACK, THINK, computed, message, text

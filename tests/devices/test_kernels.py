@@ -8,7 +8,7 @@ import torch
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from hetero_moe import _kernels
-from hetero_moe.devices.ops import PAGE_SIZE
+from hetero_moe.devices.step import PAGE_SIZE
 from hetero_moe.weights.tensor import BLOCKS
 from tests.blocks import QUANTIZED, random_rows
 

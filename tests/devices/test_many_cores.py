@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hetero_moe import _kernels
-from hetero_moe.devices.ops import PAGE_SIZE, pages_for
+from hetero_moe.devices.step import PAGE_SIZE, pages_for
 from tests.blocks import random_rows
 from tests.devices.test_kernels import run, tiled
 

@@ -6,7 +6,7 @@ import pytest
 from hetero_moe.cache.manager import CacheManager
 from hetero_moe.cache.paged import PagedGroup
 from hetero_moe.cache.sequence import Priority, Sequence
-from hetero_moe.devices.ops import PAGE_SIZE
+from hetero_moe.devices.step import PAGE_SIZE
 from hetero_moe.engine.pacing import Pace
 from hetero_moe.engine.scheduler import MAX_SCORED_TOKENS, Scheduler, StepLimits
 from tests.cache.fake_model import FakeModel

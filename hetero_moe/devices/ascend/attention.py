@@ -11,13 +11,15 @@ from torch.nn.functional import pad
 
 from hetero_moe.devices.ascend.steps import AscendSteps
 from hetero_moe.devices.ascend.traits import ASCEND
+from hetero_moe.devices.caches import KvCache, KvLayout
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.gathered import gathered_attention, joined, log_sum_exp
 from hetero_moe.devices.card.latent import PIECE_BYTES
 from hetero_moe.devices.card.pooling import slots_and_rows
 from hetero_moe.devices.card.runtime import upload, zeros
 from hetero_moe.devices.card.sequences import prompts
-from hetero_moe.devices.ops import PAGE_SIZE, Attended, Attention, KvCache, KvLayout, Step
+from hetero_moe.devices.ops import Attended, Attention
+from hetero_moe.devices.step import PAGE_SIZE, Step
 
 _CAUSAL = 3  # the op's sparse mode in which the last query sees the last key
 _BAND = 4  # likewise, but a query sees only `pre_tokens` keys before its own

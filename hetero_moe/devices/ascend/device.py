@@ -10,10 +10,11 @@ from hetero_moe.devices.ascend.ops import AscendOps
 from hetero_moe.devices.ascend.runtime import AscendRuntime, npu
 from hetero_moe.devices.ascend.steps import AscendSteps
 from hetero_moe.devices.ascend.traits import ASCEND
+from hetero_moe.devices.caches import KvLayout
 from hetero_moe.devices.card.bank import Bank
 from hetero_moe.devices.card.device import CardDevice
 from hetero_moe.devices.card.runtime import start_runtime
-from hetero_moe.devices.ops import Experts, KvLayout, Swiglu
+from hetero_moe.devices.ops import Experts, Swiglu
 from hetero_moe.errors import InputError
 from hetero_moe.options import DeviceOptions
 from hetero_moe.weights.weight import Weight

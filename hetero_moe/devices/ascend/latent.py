@@ -10,12 +10,14 @@ from hetero_moe.devices.ascend.norms import RmsNorm
 from hetero_moe.devices.ascend.rowwise import rotate
 from hetero_moe.devices.ascend.sparse import has_sparse_attention, sparse_attention
 from hetero_moe.devices.ascend.steps import AscendSteps
+from hetero_moe.devices.caches import KvCache
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.companions import widened
 from hetero_moe.devices.card.gathered import gathered_attention
 from hetero_moe.devices.card.latent import CardLatentAttention
 from hetero_moe.devices.card.sequences import Prompt
-from hetero_moe.devices.ops import MAX_DECODE_QUERIES, KvCache, LatentWeights, Step
+from hetero_moe.devices.ops import LatentWeights
+from hetero_moe.devices.step import MAX_DECODE_QUERIES, Step
 
 # The sizes that the attention op takes.
 _LATENT_DIM, _ROPE_DIM, _MAX_HEADS = 512, 64, 128

@@ -9,11 +9,12 @@ from hetero_moe.devices.ascend.attention import GroupedAttention, UnfusedAttenti
 from hetero_moe.devices.ascend.linear import AscendLinears
 from hetero_moe.devices.ascend.routing import FusedRouter
 from hetero_moe.devices.ascend.steps import AscendSteps
+from hetero_moe.devices.caches import KvCache
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.handoff import Handoff
 from hetero_moe.devices.card.linear import Form
 from hetero_moe.devices.card.ops import CardOps
-from hetero_moe.devices.ops import Attention, Indexer, KvCache, LatentCore, LatentWeights, Norm, Routing
+from hetero_moe.devices.ops import Attention, Indexer, LatentCore, LatentWeights, Norm, Routing
 from hetero_moe.weights.weight import Weight
 
 

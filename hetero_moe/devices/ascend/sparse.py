@@ -7,10 +7,12 @@ import torch_npu
 from torch import Tensor
 
 from hetero_moe.devices.ascend.attention import store
+from hetero_moe.devices.caches import KvCache
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.indexer import CardIndexer
 from hetero_moe.devices.card.runtime import upload, zeros
-from hetero_moe.devices.ops import Indexer, KvCache, Step
+from hetero_moe.devices.ops import Indexer
+from hetero_moe.devices.step import Step
 
 _INDEX_DIM, _MOST_INDEX_HEADS, _MOST_CHOICES = 128, 64, 2048
 _ABSORBED = 2  # the only attention_mode that A2 cards take, and not the default

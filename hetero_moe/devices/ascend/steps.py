@@ -16,7 +16,7 @@ from torch import Tensor
 from hetero_moe.devices.ascend.runtime import AscendRuntime, npu
 from hetero_moe.devices.card.runtime import empty, runtime
 from hetero_moe.devices.card.steps import Launch, Steps
-from hetero_moe.devices.ops import HostStep
+from hetero_moe.devices.step import HostStep
 from hetero_moe.errors import DeviceError
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hetero_moe import _kernels
+from hetero_moe.devices.caches import KvCache, KvLayout, StateCache, StateLayout
 from hetero_moe.devices.card.bank import Bank, Ring
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.handoff import Handoff
@@ -15,17 +16,8 @@ from hetero_moe.devices.card.states import FIRST_SLOT, new_state_cache
 from hetero_moe.devices.card.steps import Steps
 from hetero_moe.devices.card.traits import Card
 from hetero_moe.devices.device import Device, ExpertTotals, Forward, Replay, TensorGroup
-from hetero_moe.devices.ops import (
-    PAGE_SIZE,
-    Collectives,
-    Experts,
-    HostStep,
-    KvCache,
-    KvLayout,
-    StateCache,
-    StateLayout,
-    Swiglu,
-)
+from hetero_moe.devices.ops import Collectives, Experts, Swiglu
+from hetero_moe.devices.step import PAGE_SIZE, HostStep
 from hetero_moe.options import DeviceOptions
 from hetero_moe.weights.tensor import Bytes, Floats
 from hetero_moe.weights.weight import Weight

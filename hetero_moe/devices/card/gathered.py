@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from hetero_moe.devices.caches import KvCache
 from hetero_moe.devices.card.latent import PIECE_BYTES
 from hetero_moe.devices.card.runtime import upload
 from hetero_moe.devices.card.states import count_to, gathered
 from hetero_moe.devices.card.tokens import Places, places_of
-from hetero_moe.devices.ops import PAGE_SIZE, Attended, KvCache, Step
+from hetero_moe.devices.ops import Attended
+from hetero_moe.devices.step import PAGE_SIZE, Step
 from hetero_moe.weights.tensor import Floats
 
 _NO_SCORE = -1e30

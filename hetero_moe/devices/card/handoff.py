@@ -16,7 +16,7 @@ from hetero_moe import _kernels
 from hetero_moe.devices.card.runtime import empty, pinned, runtime
 from hetero_moe.devices.cpu.device import CpuDevice
 from hetero_moe.devices.cpu.recorder import Buffer, BufferPool
-from hetero_moe.devices.ops import HostStep, Step
+from hetero_moe.devices.step import HostStep, Step
 from hetero_moe.errors import DeviceError
 from hetero_moe.host.threads import near_card
 

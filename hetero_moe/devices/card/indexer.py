@@ -5,12 +5,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from hetero_moe.devices.caches import KvCache
 from hetero_moe.devices.card.latent import PIECE_BYTES
 from hetero_moe.devices.card.pooling import Store, slots_and_rows
 from hetero_moe.devices.card.sequences import count_decoding, prompts
 from hetero_moe.devices.card.states import count_to, gathered
 from hetero_moe.devices.card.tokens import Places, places_of
-from hetero_moe.devices.ops import PAGE_SIZE, Indexer, KvCache, Step, pages_for
+from hetero_moe.devices.ops import Indexer
+from hetero_moe.devices.step import PAGE_SIZE, Step, pages_for
 
 
 class CardIndexer(Indexer[Tensor]):

@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from hetero_moe.devices.caches import KvCache
 from hetero_moe.devices.card.linear import floats_of
 from hetero_moe.devices.card.runtime import upload, upload_bias
 from hetero_moe.devices.card.sequences import Prompt, count_decoding, prompts
-from hetero_moe.devices.ops import KvCache, LatentCore, LatentWeights, Step
+from hetero_moe.devices.ops import LatentCore, LatentWeights
+from hetero_moe.devices.step import Step
 
 PIECE_BYTES = 256 << 20  # about the most that one call's expanded keys and values, or unfused scores, may take
 

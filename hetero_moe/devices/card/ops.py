@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hetero_moe.devices.caches import KvCache, StateCache
 from hetero_moe.devices.card import streams
 from hetero_moe.devices.card.activation import activate
 from hetero_moe.devices.card.choices import OpChoices
@@ -20,18 +21,8 @@ from hetero_moe.devices.card.recurrent import CausalConv, DeltaRule
 from hetero_moe.devices.card.routing import Router, TokenRouter
 from hetero_moe.devices.card.runtime import upload, upload_bias, zeros
 from hetero_moe.devices.card.states import StepParts
-from hetero_moe.devices.ops import (
-    SILU_GATED,
-    Attended,
-    DeltaHeads,
-    KvCache,
-    Ops,
-    Routing,
-    ShardedNorm,
-    StateCache,
-    Step,
-    Swiglu,
-)
+from hetero_moe.devices.ops import SILU_GATED, Attended, DeltaHeads, Ops, Routing, ShardedNorm, Swiglu
+from hetero_moe.devices.step import Step
 from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Weight
 

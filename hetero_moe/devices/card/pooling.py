@@ -5,11 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from hetero_moe.devices.caches import KvCache
 from hetero_moe.devices.card.runtime import upload, zeros
 from hetero_moe.devices.card.sequences import count_decoding, prompts
 from hetero_moe.devices.card.states import count_to, gathered
 from hetero_moe.devices.card.tokens import Places, places_of
-from hetero_moe.devices.ops import PAGE_SIZE, KvCache, Step
+from hetero_moe.devices.step import PAGE_SIZE, Step
 from hetero_moe.weights.tensor import Floats
 
 Store = Callable[[Tensor, Tensor, Tensor], None]  # a cache's tensor, slots, and the rows to write there

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
+from hetero_moe.devices.caches import StateCache
 from hetero_moe.devices.card.runtime import upload
 from hetero_moe.devices.card.states import Entries, StepParts, gathered, has_logs
-from hetero_moe.devices.ops import MAX_DRAFTS, DeltaHeads, StateCache, Step
+from hetero_moe.devices.ops import DeltaHeads
+from hetero_moe.devices.step import MAX_DRAFTS, Step
 from hetero_moe.weights.tensor import Floats
 
 _CHUNK = 64

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from hetero_moe.devices.ops import Step, pages_for
+from hetero_moe.devices.step import Step, pages_for
 
 
 class Prompt(NamedTuple):

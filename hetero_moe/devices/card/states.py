@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hetero_moe.devices.caches import StateCache, StateLayout
 from hetero_moe.devices.card.runtime import runtime, zeros
-from hetero_moe.devices.ops import MAX_DRAFTS, NO_STATE, Segment, StateCache, StateLayout, Step
+from hetero_moe.devices.step import MAX_DRAFTS, NO_STATE, Segment, Step
 
 # A graph cannot skip a write or a read. So before the real slots, there is one that takes the writes for NO_STATE, and
 # one that stays zero for ZERO_STATE. Likewise the logs' first row takes the writes of the rows that are no drafts.

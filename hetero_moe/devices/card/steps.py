@@ -13,7 +13,7 @@ from torch import Tensor
 from hetero_moe.devices.card.handoff import Handoff, HostWork
 from hetero_moe.devices.card.runtime import empty, pinned, runtime
 from hetero_moe.devices.device import AbandonedStepError, Forward, Replay
-from hetero_moe.devices.ops import HostStep, Step
+from hetero_moe.devices.step import HostStep, Step
 from hetero_moe.weights.tensor import Floats
 
 Launch = Callable[[HostStep], None]

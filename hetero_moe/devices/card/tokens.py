@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hetero_moe.devices.card.states import count_to, gathered
-from hetero_moe.devices.ops import Step
+from hetero_moe.devices.step import Step
 
 _places = WeakIdKeyDictionary()  # by step, since all layers share them
 

@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hetero_moe.devices.caches import KvCache
 from hetero_moe.devices.cpu.recorder import Buffer, Recorder
-from hetero_moe.devices.ops import Attended, Attention, Indexer, KvCache, Step
+from hetero_moe.devices.ops import Attended, Attention, Indexer
+from hetero_moe.devices.step import Step
 from hetero_moe.weights.tensor import Floats
 
 

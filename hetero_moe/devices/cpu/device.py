@@ -7,21 +7,12 @@ from typing import Any
 import numpy as np
 
 from hetero_moe import _kernels
+from hetero_moe.devices.caches import KvCache, KvLayout, StateCache, StateLayout
 from hetero_moe.devices.cpu.ops import CpuExperts, CpuOps
 from hetero_moe.devices.cpu.recorder import Buffer, Recorder, aligned_zeros
 from hetero_moe.devices.device import Device, ExpertTotals, Forward, Replay, TensorGroup
-from hetero_moe.devices.ops import (
-    MAX_DRAFTS,
-    Collectives,
-    Experts,
-    HostStep,
-    KvCache,
-    KvLayout,
-    Ops,
-    StateCache,
-    StateLayout,
-    Step,
-)
+from hetero_moe.devices.ops import Collectives, Experts, Ops
+from hetero_moe.devices.step import MAX_DRAFTS, HostStep, Step
 from hetero_moe.host.topology import Host
 from hetero_moe.weights.tensor import Bytes, Floats
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from hetero_moe import _kernels
 from hetero_moe._kernels import Graph
+from hetero_moe.devices.caches import KvCache, StateCache
 from hetero_moe.devices.cpu.attention import CpuAttention, CpuIndexer, pool_groups
 from hetero_moe.devices.cpu.recorder import Buffer, Recorder
 from hetero_moe.devices.cpu.tiles import Matrices
@@ -20,15 +21,13 @@ from hetero_moe.devices.ops import (
     DeltaHeads,
     Experts,
     Indexer,
-    KvCache,
     Norm,
     Ops,
     Routing,
     ShardedNorm,
-    StateCache,
-    Step,
     Swiglu,
 )
+from hetero_moe.devices.step import Step
 from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Weight
 

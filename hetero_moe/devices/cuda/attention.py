@@ -8,12 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hetero_moe.devices.caches import KvCache
 from hetero_moe.devices.card.companions import widened
 from hetero_moe.devices.card.gathered import joined
 from hetero_moe.devices.card.pooling import slots_and_rows
 from hetero_moe.devices.card.runtime import empty
 from hetero_moe.devices.card.sequences import count_decoding
-from hetero_moe.devices.ops import MAX_DECODE_QUERIES, PAGE_SIZE, Attended, Attention, KvCache, Step
+from hetero_moe.devices.ops import Attended, Attention
+from hetero_moe.devices.step import MAX_DECODE_QUERIES, PAGE_SIZE, Step
 
 _PROGRAMS = 256  # enough to fill a card; each context is split until there are about so many
 _MOST_SPLITS = 32

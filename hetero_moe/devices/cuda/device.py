@@ -5,6 +5,7 @@ import triton
 from torch import Tensor
 
 from hetero_moe import _kernels
+from hetero_moe.devices.caches import KvLayout
 from hetero_moe.devices.card.bank import Bank, BankedExperts
 from hetero_moe.devices.card.device import CardDevice
 from hetero_moe.devices.card.runtime import start_runtime
@@ -15,7 +16,7 @@ from hetero_moe.devices.cuda.linear import CudaLinears
 from hetero_moe.devices.cuda.ops import CudaOps
 from hetero_moe.devices.cuda.runtime import CudaRuntime, CudaSteps
 from hetero_moe.devices.cuda.traits import CUDA
-from hetero_moe.devices.ops import Experts, KvLayout, Swiglu
+from hetero_moe.devices.ops import Experts, Swiglu
 from hetero_moe.options import DeviceOptions
 from hetero_moe.weights.weight import Weight
 

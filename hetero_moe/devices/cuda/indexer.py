@@ -8,7 +8,7 @@ from torch import Tensor
 from hetero_moe.devices.card.indexer import CardIndexer
 from hetero_moe.devices.card.runtime import empty
 from hetero_moe.devices.card.tokens import Places
-from hetero_moe.devices.ops import PAGE_SIZE
+from hetero_moe.devices.step import PAGE_SIZE
 
 
 @triton.jit(do_not_specialize=["table_width", "scanned_pages"])

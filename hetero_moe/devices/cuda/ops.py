@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from hetero_moe.devices.caches import KvCache, StateCache
 from hetero_moe.devices.card.ops import CardOps
 from hetero_moe.devices.cuda import rowwise, streams
 from hetero_moe.devices.cuda.attention import PagedAttention, store
@@ -11,18 +12,8 @@ from hetero_moe.devices.cuda.indexer import FusedIndexer
 from hetero_moe.devices.cuda.latent import LatentAttention
 from hetero_moe.devices.cuda.recurrent import FusedCausalConv, FusedDeltaRule
 from hetero_moe.devices.cuda.routing import FusedRouter
-from hetero_moe.devices.ops import (
-    Attention,
-    DeltaHeads,
-    Indexer,
-    KvCache,
-    LatentCore,
-    LatentWeights,
-    Norm,
-    Routing,
-    StateCache,
-    Step,
-)
+from hetero_moe.devices.ops import Attention, DeltaHeads, Indexer, LatentCore, LatentWeights, Norm, Routing
+from hetero_moe.devices.step import Step
 from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Weight
 

@@ -9,7 +9,7 @@ from hetero_moe.devices.card.recurrent import CausalConv, DeltaRule
 from hetero_moe.devices.card.runtime import empty
 from hetero_moe.devices.card.states import FIRST_LOG_ROW, FIRST_SLOT, Entries
 from hetero_moe.devices.cuda.rowwise import softplus
-from hetero_moe.devices.ops import MAX_DRAFTS, Segment
+from hetero_moe.devices.step import MAX_DRAFTS, Segment
 
 _CHANNELS = 512  # that one program of the convolution takes
 _FIELDS, _DRAFTS = tl.constexpr(len(Segment._fields)), tl.constexpr(MAX_DRAFTS)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hetero_moe.cache.sequence import Sequence
-from hetero_moe.devices.ops import PAGE_SIZE
+from hetero_moe.devices.step import PAGE_SIZE
 from hetero_moe.engine.runner import Runner
 from hetero_moe.engine.scheduler import Chunk
 from hetero_moe.engine.steps import Run

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from hetero_moe.cache.sequence import Sequence
-from hetero_moe.devices.ops import MAX_DRAFTS, PAGE_SIZE
+from hetero_moe.devices.step import MAX_DRAFTS, PAGE_SIZE
 from hetero_moe.engine.runner import Runner
 from hetero_moe.engine.scheduler import Chunk
 from hetero_moe.engine.speculation.estimates import AcceptanceRates, DraftCosts

@@ -7,7 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
-from hetero_moe.devices.ops import KvCache, KvLayout, StateCache, StateLayout, T
+from hetero_moe.devices.caches import KvCache, KvLayout, StateCache, StateLayout
+from hetero_moe.devices.step import T
 from hetero_moe.errors import InputError
 from hetero_moe.models.keys import LONGEST_CONTEXT, Keys, Width
 from hetero_moe.models.loader import Batch, Loader

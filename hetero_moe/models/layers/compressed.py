@@ -13,7 +13,9 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from hetero_moe.devices.ops import MAX_HEAD_DIM, KvCache, KvLayout, T
+from hetero_moe.devices.caches import KvCache, KvLayout
+from hetero_moe.devices.ops import MAX_HEAD_DIM
+from hetero_moe.devices.step import T
 from hetero_moe.errors import InputError
 from hetero_moe.models.keys import Count, Factor, IndexGroup, IndexHeads, IndexWidth, Keys, Size, Width
 from hetero_moe.models.layers.block import Block, BlockForward, Caches, Cost, attention_cost, heads_of_rank

@@ -13,7 +13,9 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from hetero_moe.devices.ops import DeltaHeads, StateLayout, Step, T
+from hetero_moe.devices.caches import StateLayout
+from hetero_moe.devices.ops import DeltaHeads
+from hetero_moe.devices.step import Step, T
 from hetero_moe.errors import InputError
 from hetero_moe.models.keys import Count, Factor
 from hetero_moe.models.layers.block import Block, BlockForward, Caches, Cost

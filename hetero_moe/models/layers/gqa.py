@@ -7,7 +7,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from pydantic import model_validator
 
-from hetero_moe.devices.ops import MAX_HEAD_DIM, KvLayout, T
+from hetero_moe.devices.caches import KvLayout
+from hetero_moe.devices.ops import MAX_HEAD_DIM
+from hetero_moe.devices.step import T
 from hetero_moe.errors import InputError
 from hetero_moe.models.keys import Count, Factor, Size
 from hetero_moe.models.layers.block import Block, BlockForward, Caches, Cost, attention_cost, heads_of_rank

@@ -10,7 +10,8 @@ from typing import ClassVar, Self
 import numpy as np
 from pydantic import Field
 
-from hetero_moe.devices.ops import DeltaHeads, T
+from hetero_moe.devices.ops import DeltaHeads
+from hetero_moe.devices.step import T
 from hetero_moe.models.keys import Count
 from hetero_moe.models.layers.block import BlockForward, Caches, heads_of_rank
 from hetero_moe.models.layers.gated_delta import DeltaRuleBlock, rates_from_logs

@@ -15,7 +15,9 @@ from typing import ClassVar, Self
 import numpy as np
 from pydantic import model_validator
 
-from hetero_moe.devices.ops import MAX_HEAD_DIM, KvCache, KvLayout, LatentCore, LatentWeights, Ops, Step, T
+from hetero_moe.devices.caches import KvCache, KvLayout
+from hetero_moe.devices.ops import MAX_HEAD_DIM, LatentCore, LatentWeights, Ops
+from hetero_moe.devices.step import Step, T
 from hetero_moe.models.keys import Count, Factor, Size, Width, WidthOrZero
 from hetero_moe.models.layers.block import Block, BlockForward, Caches, Cost, attention_cost, heads_of_rank
 from hetero_moe.models.loader import Batch, Loader

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import ClassVar, Self
 
-from hetero_moe.devices.ops import Swiglu, T
+from hetero_moe.devices.ops import Swiglu
+from hetero_moe.devices.step import T
 from hetero_moe.models.keys import Factor, Width
 from hetero_moe.models.layers.block import Block, BlockForward, Caches
 from hetero_moe.models.loader import Loader

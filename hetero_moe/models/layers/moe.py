@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import model_validator
 
-from hetero_moe.devices.ops import Routing, Scoring, Swiglu, T
+from hetero_moe.devices.ops import Routing, Scoring, Swiglu
+from hetero_moe.devices.step import T
 from hetero_moe.errors import InputError
 from hetero_moe.models.keys import Count, CountOrZero, Factor, Keys, WidthOrZero
 from hetero_moe.models.layers.block import Block, BlockForward, Caches, RoutedParams

@@ -14,7 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from hetero_moe.devices.ops import MAX_TAPS, StateLayout, T
+from hetero_moe.devices.caches import StateLayout
+from hetero_moe.devices.ops import MAX_TAPS
+from hetero_moe.devices.step import T
 from hetero_moe.errors import InputError
 from hetero_moe.models.keys import Count, Factor, Keys, Size, Width
 from hetero_moe.models.layers.block import Block, BlockForward, Caches

@@ -9,7 +9,8 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from hetero_moe.devices.ops import KvLayout, T
+from hetero_moe.devices.caches import KvLayout
+from hetero_moe.devices.step import T
 from hetero_moe.models.keys import IndexGroup, IndexHeads, IndexWidth, Size
 from hetero_moe.models.layers.block import Caches, Cost, attention_cost
 from hetero_moe.models.layers.gqa import GroupedQueryAttention

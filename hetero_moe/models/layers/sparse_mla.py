@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from hetero_moe.devices.ops import KvLayout, Step, T
+from hetero_moe.devices.caches import KvLayout
+from hetero_moe.devices.step import Step, T
 from hetero_moe.models.keys import Count, IndexGroup, IndexHeads, IndexWidth, Keys, Size, Width
 from hetero_moe.models.layers.block import Caches, Cost, attention_cost
 from hetero_moe.models.layers.mla import LatentAttention
