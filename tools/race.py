@@ -11,12 +11,11 @@ import os
 import random
 import statistics
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from hetero_moe.cli.remote import Remote
+from hetero_moe.cli.remote import Remote, TimedReply
 from tests.running import serving
 from tools.llama_server import llama_server
 
@@ -32,12 +31,6 @@ class Case(NamedTuple):
     output_tokens: int  # with one, the prefill is timed; with more, the decode
 
 
-class Times(NamedTuple):
-    sent: float
-    first_token: float
-    end: float
-
-
 CASES = {
     "prefill-512": Case(1, 512, 1),
     "decode-1": Case(1, 16, 128),
@@ -47,21 +40,11 @@ CASES = {
 }
 
 
-def complete(server: Remote, case: Case) -> Times:
-    body = {
-        "prompt": random.choices(range(52, 110), k=case.prompt_tokens),
-        "max_tokens": case.output_tokens,
-        "temperature": 0,
-        "ignore_eos": True,
-        "logit_bias": dict.fromkeys(LETTERS, 100),
-    }
-    sent, arrivals, usage = time.perf_counter(), [], {}
-    for event in server.events("/v1/completions", body):
-        usage = event.get("usage") or usage
-        if any(choice["text"] for choice in event["choices"]):
-            arrivals.append(time.perf_counter())
-    assert (usage["prompt_tokens"], usage["completion_tokens"]) == case[1:], f"it did other work: {usage}"
-    return Times(sent, arrivals[0], time.perf_counter())
+def complete(server: Remote, case: Case) -> TimedReply:
+    prompt = random.choices(range(52, 110), k=case.prompt_tokens)
+    reply = server.time_completion(prompt, case.output_tokens, logit_bias=dict.fromkeys(LETTERS, 100))
+    assert (reply.prompt_tokens, reply.output_tokens) == case[1:], f"it did other work: {reply}"
+    return reply
 
 
 def tokens_per_second(server: Remote, case: Case) -> float:

@@ -1,6 +1,7 @@
 """A running server, for the commands that talk to one."""
 
 import json
+import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,17 @@ class Delta:
     reasoning: str
     text: str
     tokens: int  # so far
+
+
+@dataclass(frozen=True)
+class TimedReply:
+    """The times are those of `time.perf_counter`."""
+
+    sent: float
+    first_token: float
+    end: float
+    prompt_tokens: int
+    output_tokens: int
 
 
 def sample_text() -> str:
@@ -52,6 +64,16 @@ class Remote:
                     if "error" in (event := json.loads(line.removeprefix("data: "))):
                         raise InputError(event["error"]["message"])
                     yield event
+
+    def time_completion(self, prompt: list[int], output_tokens: int, **fields: object) -> TimedReply:
+        """Streams a greedy reply of exactly that length. The caller's `fields` must make every token an event."""
+        body = {"prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0, **fields}
+        sent = time.perf_counter()
+        events = self.events("/v1/completions", body)
+        first = next(events)
+        first_token = time.perf_counter()
+        usage = [first, *events][-1]["usage"]
+        return TimedReply(sent, first_token, time.perf_counter(), usage["prompt_tokens"], usage["completion_tokens"])
 
     def chat(self, body: Json) -> Generator[Delta]:
         tokens = 0  # a chunk is nearly always a token, and the last one has the true count

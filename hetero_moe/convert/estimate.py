@@ -80,10 +80,15 @@ def open_or_estimate(path: Path, options: EngineOptions) -> Estimate:
         values = checkpoint.parameter_count + sum(each.rows * each.cols for each in checkpoint.mtp.values())
         is_quantized_here = not declared.type and options.quantization != "none"
         return Estimate(checkpoint, declared.float_bytes * values if is_quantized_here else 0)
-    checkpoint = with_wanted_tower(open_checkpoint(path, overrides=options.config_overrides), options)
+    return as_served(open_checkpoint(path, overrides=options.config_overrides), options)
+
+
+def as_served(source: Checkpoint, options: EngineOptions) -> Estimate:
+    checkpoint = with_wanted_tower(source, options)
     spec = checkpoint.spec
     if checkpoint.kind.is_float and options.quantization != "none":
-        estimated = _estimated(spec, path, _types(spec, options, DeclaredTypes()), has_mtp=bool(checkpoint.mtp))
+        types = _types(spec, options, DeclaredTypes())
+        estimated = _estimated(spec, checkpoint.path, types, has_mtp=bool(checkpoint.mtp))
         return Estimate(replace(estimated, tower=checkpoint.tower), sum(file.stamp.size for file in checkpoint.files))
     return Estimate(with_expert_type(checkpoint, options.expert_type) if options.expert_type else checkpoint)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.checkpoints.sources import open_checkpoint
-from hetero_moe.convert.estimate import bare_config, open_or_estimate
+from hetero_moe.convert.estimate import as_served, bare_config, open_or_estimate
 from hetero_moe.convert.quantize import made_type
 from hetero_moe.convert.quantize_cache import Origin, last_copy, quantized_copy
 from hetero_moe.convert.servable import RANDOM_WEIGHTS, Servable
@@ -67,7 +67,7 @@ def _from_path(path: Path, origin: Origin | None, options: EngineOptions, on_qua
     origin = origin or Origin(str(checkpoint.path.resolve()))
     expert_type = _type_to_make(options)
     if not last_copy(origin, expert_type):
-        refuse_what_cannot_fit(open_or_estimate(path, options).checkpoint, options)
+        refuse_what_cannot_fit(as_served(checkpoint, options).checkpoint, options)
     copy = quantized_copy(checkpoint, origin, options.threads, on_quantizing, expert_type)
     return Servable.of(checkpoint, copy, overrides)
 
