@@ -30,7 +30,7 @@ KT_ENV = {"USE_MERGE": "0", "INF_NAN_MODE_FORCE_DISABLE": "1", "TASK_QUEUE_ENABL
             "merged",
             KTRANSFORMERS,
             KT_ENV,
-            "our own rules.*sizes 1 to 16.*decode: . steps.*experts.*waiting",
+            "our own rules.*batches of up to 16.*decode: . steps.*experts.*waiting",
         ),
         ("qwen2", "w8a8", VLLM, {}, "--trust-remote-code has no effect.*float16.*decode is eager"),
         ("qwen3_moe", "merged", "{0} --max-num-seqs 2 --chunk-size 100 --profile", {}, "prefill: 2 steps.*device"),

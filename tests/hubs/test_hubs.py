@@ -131,7 +131,6 @@ def test_revisions_and_the_download_folder(hub, prefix, tmp_path):
         ({"model_type": "mamba"}, {}, {}, "^me/small/config.json: the architecture 'mamba'"),
         ({}, {"max_model_len": 1 << 30}, {}, "--max-model-len"),
         ({}, {"tensor_parallel_size": 7}, {}, "7"),
-        ({}, {"expert_type": "IQ2_S"}, {}, "we quantize only to"),
         ({}, {}, {"memory": 1 << 20}, "would not fit"),
         ({}, {}, {"disk": 1000}, "on the disk of"),
     ],
@@ -148,6 +147,12 @@ def test_what_cannot_run_is_refused_before_any_weights_are_fetched(
     with pytest.raises(InputError, match=message):
         obtain("me/small", EngineOptions(**options))
     assert hub.sent and not hub.bytes_sent(WEIGHTS)
+
+
+def test_a_type_that_we_cannot_make_is_refused_before_the_hub_is_asked(hub):
+    with pytest.raises(InputError, match="we quantize only to"):
+        obtain("me/small", EngineOptions(expert_type="IQ2_S"))
+    assert not hub.sent
 
 
 def test_a_bad_flag_is_refused_before_quantizing(hub, float_folder, tmp_path):
