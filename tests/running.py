@@ -114,6 +114,13 @@ def assert_one_message(result, *words):
     assert errors[0].startswith("error: ") and all(str(word) in errors[0] for word in words), errors
 
 
+def error_line(result):
+    """The message of a command that failed with a card's library loaded, which may write lines of its own."""
+    (line,) = (line for line in result.stderr.splitlines() if line.startswith("error: "))
+    assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
+    return line
+
+
 def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -11,7 +11,7 @@ import pytest
 from hetero_moe.devices.ascend import diagnosis
 from hetero_moe.devices.faults import explained
 from hetero_moe.engine.messages import Sampling
-from tests.running import assert_one_message, engine_for, generate, random_tokens, run_command, serving
+from tests.running import assert_one_message, engine_for, error_line, generate, random_tokens, run_command, serving
 
 KTRANSFORMERS = """--port 10002 --model_path {0} --gguf_path {0} --model_name DeepSeekV3ForCausalLM
     --optimize_config_path ./ktransformers/optimize/optimize_rules/npu/DeepSeek-V3-Chat-300IA2-npu-serve.yaml
@@ -99,11 +99,10 @@ def test_asking_for_an_npu_never_yields_the_cpu(standin_env, merged_folder):
     old = run_command(
         "selftest", "--device", "npu", "--dtype", "float16", env=standin_env | {"STANDIN_CANN": "8.3.RC2"}
     )
-    assert "--dtype float16 needs CANN 8.5" in old.stderr.splitlines()[-1]
+    assert "--dtype float16 needs CANN 8.5" in error_line(old)
     assert_one_message(serve(ASCEND_LAUNCH_BLOCKING="1"), "ASCEND_LAUNCH_BLOCKING", "--enforce-eager")
     for env, words in [({"STANDIN_CARDS": "0"}, "no card is visible"), ({"STANDIN_SOC": "Ascend310P3"}, "an A2")]:
-        result = serve(**env)
-        assert result.returncode == 1 and words in result.stderr.splitlines()[-1] and "Traceback" not in result.stderr
+        assert words in error_line(serve(**env))
 
 
 def test_doctor(tmp_path, standin_env):

@@ -11,7 +11,7 @@ from hetero_moe.devices.ops import Routing
 from tests import builders
 from tests.gguf_builder import all_f32, save_gguf
 from tests.reference import assert_near, assert_states_hold, row_errors
-from tests.running import assert_one_message, other_process, run_command
+from tests.running import assert_one_message, error_line, other_process, run_command
 from tests.standin import cuda, scenarios
 
 
@@ -162,5 +162,5 @@ def test_doctors_probe(gpu):
 def test_asking_for_a_gpu_never_yields_the_cpu(merged_folder):
     env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     result = run_command("serve", merged_folder, "--port", 0, "--device", "cuda", env=env)
-    assert result.returncode == 1 and re.search("has no CUDA|no card is visible", result.stderr.splitlines()[-1])
+    assert re.search("has no CUDA|no card is visible", error_line(result))
     assert_one_message(run_command("serve", merged_folder, "--device-experts", "many"), "a number for each layer")
