@@ -116,9 +116,9 @@ def assert_one_message(result, *words):
 
 def error_line(result):
     """The message of a command that failed with a card's library loaded, which may write lines of its own."""
-    (line,) = (line for line in result.stderr.splitlines() if line.startswith("error: "))
-    assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
-    return line
+    errors = [line for line in result.stderr.splitlines() if line.startswith("error: ")]
+    assert result.returncode == 1 and len(errors) == 1 and "Traceback" not in result.stderr, result.stderr
+    return errors[0]
 
 
 def wait_for(condition, seconds=120):

@@ -70,10 +70,12 @@ class Remote:
         body = {"prompt": prompt, "max_tokens": output_tokens, "ignore_eos": True, "temperature": 0, **fields}
         sent = time.perf_counter()
         events = self.events("/v1/completions", body)
-        first = next(events)
+        received = [next(events)]
         first_token = time.perf_counter()
-        usage = [first, *events][-1]["usage"]
-        return TimedReply(sent, first_token, time.perf_counter(), usage["prompt_tokens"], usage["completion_tokens"])
+        received.extend(events)  # waits for the rest of the reply
+        end = time.perf_counter()
+        usage = received[-1]["usage"]
+        return TimedReply(sent, first_token, end, usage["prompt_tokens"], usage["completion_tokens"])
 
     def chat(self, body: Json) -> Generator[Delta]:
         tokens = 0  # a chunk is nearly always a token, and the last one has the true count

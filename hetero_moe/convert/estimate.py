@@ -84,6 +84,7 @@ def open_or_estimate(path: Path, options: EngineOptions) -> Estimate:
 
 
 def as_served(source: Checkpoint, options: EngineOptions) -> Estimate:
+    """The weights that these options would serve. For a float source, their sizes after quantizing are estimated."""
     checkpoint = with_wanted_tower(source, options)
     spec = checkpoint.spec
     if checkpoint.kind.is_float and options.quantization != "none":
