@@ -6,7 +6,8 @@ import queue
 import sys
 import threading
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 
 _BACKLOG_LINES = 10_000
@@ -97,3 +98,14 @@ def say_last(line: str) -> None:
     """A bare line on standard error, after all that has been logged."""
     _stderr().write(line)
     _stderr().drain()
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For a trial run of work that logs what it does, and that is also done in earnest."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)

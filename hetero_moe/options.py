@@ -190,8 +190,12 @@ class _WeightOptions(HubOptions, frozen=True):
     hf_overrides: _JsonObject = Field(default={}, description="Settings that replace those of the model's config.")
     rope_scaling: _JsonObject = Field(default={}, description="The same for the rotary scaling alone, such as YaRN.")
     language_model_only: bool = Field(default=False, description="Leave the vision tower out, and take only text.")
-    mmproj: Path | None = Field(default=None, description="A GGUF's vision tower. Default: the mmproj file beside it.")
+    mmproj: Path | None = Field(default=None, description="A GGUF's vision tower. Default: its mmproj, if beside it.")
     tower_on_cpu: bool = Field(default=False, description="Run the vision tower on the CPU, even beside a card.")
+
+    @property
+    def looks_for_mmproj(self) -> bool:
+        return not self.language_model_only and not self.mmproj
 
     @property
     def config_overrides(self) -> dict[str, Any]:

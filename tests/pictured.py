@@ -135,9 +135,10 @@ def reply_to(engine, job):
     return outputs
 
 
-def save_mmproj(source, path):
+def save_mmproj(source, path, model_name="Model"):
     """As llama.cpp's converter lays it out."""
     vision, writer = json.loads((source / "config.json").read_text())["vision_config"], gguf.GGUFWriter(path, "clip")
+    writer.add_name(model_name)
     writer.add_clip_projector_type(gguf.VisionProjectorType.QWEN3VL)
     keys = {"block_count": "depth", "embedding_length": "hidden_size", "feed_forward_length": "intermediate_size"}
     keys |= {"head_count": "num_heads", "patch_size": "patch_size", "spatial_merge_size": "spatial_merge_size"}

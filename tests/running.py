@@ -18,13 +18,13 @@ import psutil
 from hetero_moe.cache.sequence import Sequence, StateSlots
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.convert.merge import merge, plan_merge
-from hetero_moe.convert.servable import Servable
 from hetero_moe.convert.writer import Destination
 from hetero_moe.devices.step import pages_for
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig, Request
 from hetero_moe.engine.scheduler import Chunk
 from hetero_moe.engine.worker import start_worker
+from hetero_moe.hubs.servable import Servable
 from hetero_moe.options import EngineOptions
 
 COMMAND = str(Path(sys.executable).with_name("hetero-moe"))

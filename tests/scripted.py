@@ -10,8 +10,8 @@ from hetero_moe.api.access import Access
 from hetero_moe.api.listener import bind
 from hetero_moe.api.server import create_app
 from hetero_moe.api.service import Service
-from hetero_moe.convert.servable import Servable
 from hetero_moe.engine.messages import Failure, Limits, Output
+from hetero_moe.hubs.servable import Servable
 from hetero_moe.options import TextOptions
 from hetero_moe.serving.client import Batch
 from hetero_moe.serving.jobs import Frontend, TextSetup

@@ -14,8 +14,8 @@ from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig, Request, Sampling
 from hetero_moe.engine.worker import start_worker
 from hetero_moe.experts.hot_set import HotSet
+from hetero_moe.hubs.obtain import obtain
 from hetero_moe.options import EngineOptions
-from hetero_moe.planning.obtain import obtain
 
 PROMPTS = [
     "Write a story about a lighthouse keeper who finds a letter.",

@@ -22,10 +22,10 @@ import numpy as np
 
 from hetero_moe import _kernels
 from hetero_moe.bench.engine_rates import add_requests
-from hetero_moe.convert.servable import Servable
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.engine.worker import start_worker
+from hetero_moe.hubs.servable import Servable
 from hetero_moe.options import EngineOptions
 
 TEAMS = [16] * 6 + [15] * 2  # threads, by node

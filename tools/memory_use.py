@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from hetero_moe.bench.engine_rates import add_requests
-from hetero_moe.convert.servable import Servable
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.engine.worker import start_worker
+from hetero_moe.hubs.servable import Servable
 from hetero_moe.options import EngineOptions
 
 

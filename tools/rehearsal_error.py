@@ -9,10 +9,10 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from hetero_moe.convert.servable import Servable
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig, Request, Sampling
 from hetero_moe.engine.worker import start_worker
+from hetero_moe.hubs.servable import Servable
 from hetero_moe.options import EngineOptions
 from hetero_moe.text.tokenizers.tokenizer import load_tokenizer
 

@@ -20,8 +20,8 @@ from transformers import AutoTokenizer
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig, Request, Sampling
 from hetero_moe.engine.worker import Worker, start_worker
+from hetero_moe.hubs.obtain import obtain
 from hetero_moe.options import EngineOptions, Speculation
-from hetero_moe.planning.obtain import obtain
 
 ROUNDS = 5
 SOURCE = "".join(inspect.getsourcelines(textwrap.TextWrapper._munge_whitespace)[0]) + inspect.getsource(textwrap.indent)

@@ -9,6 +9,7 @@ from hetero_moe.checkpoints.towers import Tower
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.release import build_id
 from hetero_moe.weights.files import SideFiles, SourceFile
+from hetero_moe.weights.model_files import ROTATION
 from hetero_moe.weights.params import Role
 from hetero_moe.weights.tensor import FLOAT_TYPES, Tensor
 from hetero_moe.weights.weight import Weight
@@ -71,7 +72,7 @@ class Checkpoint:
     @property
     def is_rotated(self) -> bool:
         has_rotations = any(param.name in self.weights for param in self.spec.rotation_params())
-        return has_rotations or (self.path / "optional/quarot.safetensors").exists()
+        return has_rotations or (self.path / ROTATION).exists()
 
     def with_own_head(self, main: Tensor | None = None) -> "Checkpoint":
         """Sets the head apart from the embedding, even if they are tied. `main` replaces its values."""

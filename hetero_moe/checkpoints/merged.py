@@ -17,6 +17,7 @@ from hetero_moe.progress import Progress, byte_counter
 from hetero_moe.weights.checksums import known_checksum, read_checksum
 from hetero_moe.weights.files import SourceFile, drop_from_page_cache
 from hetero_moe.weights.formats import safetensors_file
+from hetero_moe.weights.header_file import HeaderFile, pin_weights
 from hetero_moe.weights.tensor import BLOCKS, Tensor
 from hetero_moe.weights.weight import Weight
 
@@ -103,10 +104,11 @@ def open_merged(folder: Path, source: Path | None = None, overrides: Overrides =
 
 
 def _pin(path: Path, record: FileRecord, checker: _Checker) -> SourceFile:
-    stamp = SourceFile.pin(path).stamp
+    file = pin_weights(path)
+    stamp = file.stamp
     if stamp.size != record.bytes:
         raise InputError(f"{path} has {stamp.size} bytes, but was written with {record.bytes}; copy or merge it again")
-    return _Shard(path, stamp, record.xxh3_128, checker)
+    return file if isinstance(file, HeaderFile) else _Shard(path, stamp, record.xxh3_128, checker)
 
 
 def damaged_files(folder: Path, progress: Progress) -> list[str]:

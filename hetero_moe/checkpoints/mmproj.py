@@ -12,7 +12,8 @@ from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
 from hetero_moe.checkpoints.towers import Tower, TowerSettings
 from hetero_moe.errors import InputError, UnsupportedError
 from hetero_moe.weights.formats.gguf_file import Gguf, read_gguf
-from hetero_moe.weights.tensor import Tensor, from_array, mapped
+from hetero_moe.weights.model_files import mmproj_files
+from hetero_moe.weights.tensor import Bytes, Tensor, mapped
 from hetero_moe.weights.weight import to_floats
 
 log = logging.getLogger(__name__)
@@ -28,29 +29,40 @@ _PIXELS = {"shortest_edge": 256 * 256, "longest_edge": 4096 * 4096}  # the relea
 
 
 def with_mmproj(checkpoint: Checkpoint, named: Path | None) -> Checkpoint:
-    """Without a name, a GGUF takes the file beside it, or one folder up, where that fits its model."""
+    """Without a name, a GGUF takes a file beside it, or one folder up, whose header names the same model.
+
+    Sizes prove nothing: several releases have the same, and would give wrong answers with each other's encoders.
+    """
     if named:
-        return _with(checkpoint, named)
+        return _with(checkpoint, named, read_gguf(named))
     if checkpoint.kind is not Kind.GGUF or not checkpoint.spec.has_position_axes:
         return checkpoint
-    folder = checkpoint.path.parent
-    found = sorted(folder.glob("*mmproj*.gguf")) or sorted(folder.parent.glob("*mmproj*.gguf"))
-    # One tower often comes in several float types. Other names may be other models', of the same sizes.
-    if len({re.sub(r"(?i)b?f(16|32)|q8_0", "", each.name) for each in found}) > 1:
-        log.warning(
-            "%s has several mmproj files, so the model takes only text; name one with --mmproj", found[0].parent
-        )
-    elif found:
+    folders = checkpoint.path.parent, checkpoint.path.absolute().parent.parent
+    found = [folder / name for folder in folders for name in mmproj_files(each.name for each in folder.glob("[!.]*"))]
+    own_names = _model_names(read_gguf(checkpoint.path)) if found else set()
+    obstacles = []
+    for path in found:
         try:
-            checkpoint = _with(checkpoint, found[0])
-            log.info("pictures are seen through %s", found[0])
+            if own_names.isdisjoint(_model_names(gguf := read_gguf(path))):
+                raise InputError(f"the header of {path} does not name this model; if it belongs, pass it to --mmproj")
+            checkpoint = _with(checkpoint, path, gguf)
         except InputError as error:
-            log.warning("the model takes only text: %s", error)
+            obstacles.append(error)
+        else:
+            log.info("the vision encoder is that in %s", path)
+            return checkpoint
+    if obstacles:
+        log.warning("the model takes only text: %s", obstacles[0])
     return checkpoint
 
 
-def _with(checkpoint: Checkpoint, path: Path) -> Checkpoint:
-    gguf = read_gguf(path)
+def _model_names(gguf: Gguf) -> set[str]:
+    """What llama.cpp's converter has noted of the model that it came from. Spaces, hyphens and case vary."""
+    name = re.sub(r"[\W_]", "", str(gguf.metadata.get("general.name", "")).lower())
+    return {name} if re.search(r"\d", name) else set()  # one without a number is a folder's, such as "model" or "hf"
+
+
+def _with(checkpoint: Checkpoint, path: Path, gguf: Gguf) -> Checkpoint:
     if (kind := gguf.metadata.get("clip.projector_type")) != "qwen3vl_merger":
         raise UnsupportedError(f"{path}: the projector {kind!r} is not supported (qwen3vl_merger is)")
     try:
@@ -91,11 +103,22 @@ def _tower(gguf: Gguf) -> Tower:
     }
     modules |= {rf"v\.deepstack\.{layer}\.fc": f"deepstack_merger_list.{at}.linear_fc" for at, layer in enumerate(deep)}
     tensors = {name: _as_floats(tensor) for name, tensor in gguf.tensors.items()}
-    frames = [tensors["v.patch_embd.weight"].floats(), tensors.pop("v.patch_embd.weight.1").floats()]
-    tensors["v.patch_embd.weight"] = from_array(np.stack(frames, 2), "the patches' embedding")  # cut along time there
+    frames = tensors["v.patch_embd.weight"], tensors.pop("v.patch_embd.weight.1")
+    tensors["v.patch_embd.weight"] = _joined_frames(*frames)
     for pattern, module in modules.items():
         tensors = {re.sub(f"^{pattern}", f"model.visual.{module}", name): each for name, each in tensors.items()}
     return Tower(TowerSettings("qwen3_vl", {"model_type": "qwen3_vl", "vision_config": vision}, processor), tensors)
+
+
+def _joined_frames(*frames: Tensor) -> Tensor:
+    """The file cuts the patches' embedding along time, into one [out, colours, height, width] for each frame."""
+    outputs, colours, height, width = frames[0].shape
+
+    def read(start: int, stop: int) -> Bytes:
+        whole = np.stack([frame.floats() for frame in frames], axis=2)
+        return whole.reshape(-1, width)[start:stop].view(np.uint8)
+
+    return Tensor("F32", (outputs, colours, len(frames), height, width), frames[0].origin, read)
 
 
 def _as_floats(tensor: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from hetero_moe.checkpoints.sources import names_gguf
 from hetero_moe.errors import read_json_object
 from hetero_moe.weights.files import SourceFile
 from hetero_moe.weights.formats import gguf_file, safetensors_file
+from hetero_moe.weights.header_file import pin_weights
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def outline(path: Path) -> Outline:
         gguf = gguf_file.read_headers(folder)
         tensors = [*((each.type, each.shape) for each in gguf.tensors.values()), *gguf.unreadable.values()]
         return Outline("a GGUF", gguf.files, gguf.metadata.get("general.architecture"), _count(tensors))
-    files = [SourceFile.pin(each) for each in safetensors_file.find_files(folder)]
+    files = [pin_weights(each) for each in safetensors_file.find_files(folder)]
     entries = (entry for file in files for entry in safetensors_file.read_header(file)[0].values())
     architecture = read_json_object(folder / "config.json").get("model_type")
     return Outline("safetensors", files, architecture, _count((each.dtype, each.shape) for each in entries))

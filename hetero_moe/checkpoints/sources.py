@@ -13,8 +13,9 @@ from hetero_moe.checkpoints.mmproj import with_mmproj
 from hetero_moe.errors import InputError
 from hetero_moe.models.hf_config import NO_OVERRIDES, Overrides, read_config
 from hetero_moe.options import EngineOptions
-from hetero_moe.weights.files import SideFiles, SourceFile
+from hetero_moe.weights.files import SideFiles
 from hetero_moe.weights.formats import safetensors_file
+from hetero_moe.weights.header_file import pin_weights
 
 
 def names_gguf(path: Path) -> bool:
@@ -50,7 +51,7 @@ def _open_safetensors(folder: Path, to_merge: bool, overrides: Overrides) -> Che
     # KTransformers numbers its shards from 0 and writes no index; one beside them was copied in with the config.
     by_ktransformers = any(folder.glob("model-00000-of-*.safetensors")) and _has_gguf_names(folder)
     paths = sorted(folder.glob("[!.]*.safetensors")) if by_ktransformers else safetensors_file.find_files(folder)
-    files = [SourceFile.pin(path) for path in paths]
+    files = [pin_weights(path) for path in paths]
     if not files:
         raise InputError(f"{folder} holds no .safetensors files (pickled weights are never opened)")
     tensors = safetensors_file.read_files(files)
@@ -62,5 +63,5 @@ def _open_safetensors(folder: Path, to_merge: bool, overrides: Overrides) -> Che
 
 
 def _has_gguf_names(folder: Path) -> bool:
-    first = SourceFile.pin(min(folder.glob("model-00000-of-*.safetensors")))
+    first = pin_weights(min(folder.glob("model-00000-of-*.safetensors")))
     return "token_embd.weight" in safetensors_file.read_file(first)

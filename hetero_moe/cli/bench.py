@@ -13,7 +13,6 @@ from hetero_moe.cli.bench_server import bench_server
 from hetero_moe.cli.flags import ModelChoice, with_flags
 from hetero_moe.cli.remote import Remote
 from hetero_moe.convert.estimate import bare_config
-from hetero_moe.convert.servable import RANDOM_WEIGHTS
 from hetero_moe.devices.select import check_device
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig
@@ -21,9 +20,10 @@ from hetero_moe.engine.worker import start_worker
 from hetero_moe.errors import InputError
 from hetero_moe.host.threads import start_kernels
 from hetero_moe.hubs.names import hub_name
+from hetero_moe.hubs.obtain import obtain
+from hetero_moe.hubs.servable import RANDOM_WEIGHTS
 from hetero_moe.options import DeviceOptions, EngineOptions, ServeOptions
 from hetero_moe.planning.ceilings import CeilingMeter, Ceilings
-from hetero_moe.planning.obtain import obtain
 from hetero_moe.serving.monitor import Monitor
 
 

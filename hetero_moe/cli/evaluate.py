@@ -14,13 +14,13 @@ from hetero_moe.bench import quality
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.cli.flags import ModelChoice, with_flags
 from hetero_moe.cli.remote import Remote, sample_text
-from hetero_moe.convert.servable import Servable
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.engine.worker import Worker, start_worker
 from hetero_moe.errors import InputError, read_text
 from hetero_moe.hubs.model import locate
+from hetero_moe.hubs.obtain import obtain
+from hetero_moe.hubs.servable import Servable
 from hetero_moe.options import EngineOptions, HubOptions, KeyOptions
-from hetero_moe.planning.obtain import obtain
 from hetero_moe.weights.tensor import Floats
 
 

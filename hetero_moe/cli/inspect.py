@@ -10,11 +10,9 @@ from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
 from hetero_moe.checkpoints.outline import Outline, outline
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.cli.flags import with_flags
-from hetero_moe.convert.estimate import open_or_estimate
 from hetero_moe.errors import UnsupportedError, printable
-from hetero_moe.hubs.model import HubModel, named_in_errors
-from hetero_moe.hubs.names import hub_name
-from hetero_moe.options import EngineOptions, HubOptions
+from hetero_moe.hubs.model import described
+from hetero_moe.options import HubOptions
 from hetero_moe.weights.params import Role
 from hetero_moe.weights.weight import sizes_by_type
 
@@ -24,33 +22,19 @@ def inspect(
     model: Annotated[str, Argument(help="A GGUF, a folder of safetensors, or a hub id.")], hub: HubOptions
 ) -> None:
     """Say what a checkpoint is, from its headers."""
-    if not (name := hub_name(model)):
-        rows = _described(Path(model).expanduser())
-    elif (remote := HubModel(name, hub)).has_weights_here:
-        rows = _described(remote.fetch())
-    else:
-        with named_in_errors(model, path := remote.describe()):
-            rows = _described(path) if remote.is_gguf else _from_config(path, remote)
+    with described(model, hub) as path:
+        rows = _described(path, model)
     for label, text in rows:
         print(f"{label + ':':16}{printable(text)}")
 
 
-def _described(path: Path) -> list[tuple[str, str]]:
+def _described(path: Path, model: str) -> list[tuple[str, str]]:
     try:
         checkpoint = open_checkpoint(path, to_merge=True)
         return [*_rows(checkpoint), *(("note", note) for note in _notes(checkpoint))]
     except UnsupportedError as error:
-        return [*_outline_rows(outline(path)), ("cannot run", str(error))]
-
-
-def _from_config(config: Path, remote: HubModel) -> list[tuple[str, str]]:
-    """Safetensors keep some of what they are in tensors all over their shards, so only the config is fetched."""
-    rows = [("format", f"safetensors on a hub, {len(remote.weights)} file(s); the rest is from its config")]
-    try:
-        rows += _architecture_rows(open_or_estimate(config, EngineOptions()).checkpoint)
-    except UnsupportedError as error:
-        rows.append(("cannot run", str(error).replace(str(config.parent), remote.name)))
-    return [*rows, ("in all", f"{remote.nbytes / 1e9:.2f} GB")]
+        reason = str(error).replace(str(path), model)
+        return [*_outline_rows(outline(path)), ("cannot run", reason)]
 
 
 def _outline_rows(outline: Outline) -> Iterator[tuple[str, str]]:

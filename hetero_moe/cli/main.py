@@ -12,6 +12,7 @@ from hetero_moe.cli.bench import bench
 from hetero_moe.cli.cache import cache
 from hetero_moe.cli.chat import chat
 from hetero_moe.cli.doctor import doctor
+from hetero_moe.cli.download import download
 from hetero_moe.cli.evaluate import evaluate
 from hetero_moe.cli.inspect import inspect
 from hetero_moe.cli.launch_line import LaunchCommand
@@ -36,7 +37,10 @@ app = typer.Typer(
         "help_option_names": ["-h", "--help"],
     },
 )
-for command in (serve, plan, bench, evaluate, chat, merge, quantize, inspect, verify, cache, doctor, selftest, report):
+_RUNNING = serve, plan, bench, evaluate, chat
+_FOR_FILES = download, merge, quantize, inspect, verify, cache
+_FOR_THE_MACHINE = doctor, selftest, report
+for command in (*_RUNNING, *_FOR_FILES, *_FOR_THE_MACHINE):
     app.command(
         "eval" if command is evaluate else command.__name__,
         cls=LaunchCommand if command in (serve, plan, bench) else None,

@@ -1,5 +1,7 @@
 """`hetero-moe merge`. The flags' second names are KTransformers'."""
 
+from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -10,12 +12,10 @@ from hetero_moe.cli import common
 from hetero_moe.cli.flags import with_flags
 from hetero_moe.convert import merge as merging
 from hetero_moe.convert.writer import Destination
-from hetero_moe.errors import InputError
 from hetero_moe.host.folders import require_room
-from hetero_moe.hubs.model import HubModel, named_in_errors
+from hetero_moe.hubs.model import HubModel
 from hetero_moe.hubs.names import hub_name
-from hetero_moe.models.hf_config import read_config
-from hetero_moe.models.spec import ModelSpec
+from hetero_moe.logs import quietly
 from hetero_moe.options import HubOptions
 from hetero_moe.progress import progress
 
@@ -35,7 +35,7 @@ def merge(
 ) -> None:
     """Join a GGUF's routed experts with the rest of a W8A8 checkpoint."""
     paths = _fetched({"safetensors": safetensors, "gguf": gguf}, hub, None if dry_run else output)
-    plan = merging.plan_merge(*(open_checkpoint(path, to_merge=True) for path in paths))
+    plan = _plan(paths)
     if dry_run:
         result = merging.check_values(plan).result
         size = result.nbytes + sum(tensor.nbytes for tensor in result.mtp.values())
@@ -47,22 +47,23 @@ def merge(
 
 
 def _fetched(inputs: dict[str, str], options: HubOptions, output: Path | None) -> list[Path]:
-    """Before any download: both are models that we run, they have one depth and width, and the disks have room."""
+    """Before any download, the headers must show one model that can be merged, and the disks must have room."""
     names = {kind: name for kind, model in inputs.items() if (name := hub_name(model))}
     remote = {kind: HubModel(name, options, wants_gguf=kind == "gguf") for kind, name in names.items()}
     paths = {kind: Path(model).expanduser() for kind, model in inputs.items()}
     if remote:
-        paths |= {kind: model.describe() for kind, model in remote.items()}
-        specs = [_spec(inputs[kind], path) for kind, path in paths.items()]
-        if len({(spec.num_hidden_layers, spec.hidden_size) for spec in specs}) > 1:
-            raise InputError(f"{' and '.join(inputs.values())} are not one model: their layers or widths differ")
+        with ExitStack() as stack:
+            for model in remote.values():
+                stack.enter_context(model.named_in_errors())
+            headers = paths | {kind: model.describe() for kind, model in remote.items()}
+            with quietly():
+                merged_bytes = _plan(headers.values()).result.nbytes
         needs = [(model.folder, model.lacking_bytes) for model in remote.values()]
-        if output and not output.exists() and "gguf" in remote:  # the result is about the GGUF's size
-            needs.append((output, remote["gguf"].nbytes))
+        if output and not output.exists():
+            needs.append((output, merged_bytes))
         require_room(needs, "this merge")
     return list((paths | {kind: model.fetch() for kind, model in remote.items()}).values())
 
 
-def _spec(model: str, path: Path) -> ModelSpec:
-    with named_in_errors(model, path):
-        return read_config(path.parent) if path.name == "config.json" else open_checkpoint(path, to_merge=True).spec
+def _plan(paths: Iterable[Path]) -> merging.MergePlan:
+    return merging.plan_merge(*(open_checkpoint(path, to_merge=True) for path in paths))

@@ -25,7 +25,7 @@ from hetero_moe.errors import InputError, printable
 from hetero_moe.experts.cache import ExpertCache
 from hetero_moe.host.threads import plan_threads, start_kernels
 from hetero_moe.host.topology import Host
-from hetero_moe.hubs.model import locate_config, named_in_errors
+from hetero_moe.hubs.model import described
 from hetero_moe.options import EngineOptions, ServeOptions
 from hetero_moe.planning.ceilings import Ceilings, measure_ceilings
 from hetero_moe.planning.cost import StepCost
@@ -56,14 +56,13 @@ def plan(
         options = options.for_rehearsal()
     if not hardware:
         check_device(options)
-    described = read_hardware(hardware) if hardware else None
-    path = locate_config(model.name, options, with_tokenizer=False)
-    with named_in_errors(model.name, path):
+    machine = read_hardware(hardware) if hardware else None
+    with described(model.name, options, options.looks_for_mmproj) as path:
         estimate = Estimate(open_rehearsal(path, options)) if is_rehearsal else open_or_estimate(path, options)
     checkpoint = for_speculation(estimate.checkpoint, options.speculation)
-    planner, ceilings = _described(described, options) if described else _this_machine(checkpoint, options)
+    planner, ceilings = _other_machine(machine, options) if machine else _this_machine(checkpoint, options)
     result = planner.plan(planner.placed(checkpoint, options), options)
-    card_gb_s = described.card_read_gb_s if described else USUAL_CARD_GB_S
+    card_gb_s = machine.card_read_gb_s if machine else USUAL_CARD_GB_S
 
     rows = [
         *_model_rows(checkpoint, options, hardware),
@@ -80,7 +79,7 @@ def plan(
         raise InputError(f"it does not fit: {result.refusal}")
 
 
-def _described(hardware: Hardware, options: EngineOptions) -> tuple[Planner, Ceilings]:
+def _other_machine(hardware: Hardware, options: EngineOptions) -> tuple[Planner, Ceilings]:
     machine, kind = hardware.machine(), hardware.card if options.device == "auto" else options.device
     if options.device in ("npu", "cuda") and not machine.card:
         raise InputError(f"--device {options.device}: that hardware has no card_memory_gb")

@@ -8,14 +8,12 @@ from typer import Argument, Option
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.cli import common
 from hetero_moe.cli.flags import with_flags
-from hetero_moe.convert.estimate import open_or_estimate
-from hetero_moe.convert.quantize import made_type, quantize_merged, quantize_w8a8
+from hetero_moe.convert.quantize import check_source, made_type, quantize_merged, quantize_w8a8
 from hetero_moe.convert.writer import Destination
 from hetero_moe.errors import InputError
 from hetero_moe.host.threads import start_kernels
-from hetero_moe.hubs.model import locate, locate_config, named_in_errors
-from hetero_moe.hubs.names import hub_name
-from hetero_moe.options import EngineOptions, HubOptions, MadeType, ThreadOptions
+from hetero_moe.hubs.model import described, locate
+from hetero_moe.options import HubOptions, MadeType, ThreadOptions
 from hetero_moe.progress import progress
 
 
@@ -38,10 +36,10 @@ def quantize(
     if expert_type and format == "w8a8":
         raise InputError("--expert-type is for --format merged; in w8a8 the experts are int8")
     wanted = made_type(expert_type) if expert_type else None
-    if hub_name(model):  # an architecture that we do not run is refused before the download
-        with named_in_errors(model, described := locate_config(model, hub)):
-            open_or_estimate(described, EngineOptions())
-    source, context = open_checkpoint(locate(model, hub)), start_kernels(options.threads)
+    with described(model, hub) as path:  # so that a hub's model is refused before the download
+        check_source(open_checkpoint(path), format, wanted)
+    source = open_checkpoint(locate(model, hub))
+    context = start_kernels(options.threads)
     with progress("quantizing") as report:
         destination = Destination(output, report, overwrite)
         if format == "w8a8":

@@ -17,6 +17,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from hetero_moe.checkpoints.manifest import JOURNAL, FileRecord
 from hetero_moe.errors import InputError
+from hetero_moe.host.folders import sync
 
 STAGING = "UNFINISHED.new"  # the subfolder in which a model's replacement is written
 _VERSION = 2
@@ -33,14 +34,6 @@ class _Heading(BaseModel):
 
 class _Swap(BaseModel):
     replaces: list[_Name]
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class Journal:
@@ -72,16 +65,16 @@ class Journal:
         self._file.truncate(0)
         self._file.write(json.dumps({"version": _VERSION, "job": job, "files": self.files}).encode() + b"\n")
         os.fsync(self._file.fileno())
-        sync_folder(self._path.parent)
+        sync(self._path.parent)
 
     def record(self, name: str, record: FileRecord) -> None:
         self.shards[name] = record
         self._append([name, record.model_dump()])
 
     def finish(self) -> None:
-        sync_folder(self._path.parent)
+        sync(self._path.parent)
         self._path.unlink()
-        sync_folder(self._path.parent)
+        sync(self._path.parent)
 
     def begin_swap(self, replaced: Collection[str]) -> None:
         """Moves the journal, and with it the lock, from the staging folder up to the older model's. From then on that
@@ -89,9 +82,9 @@ class Journal:
         self.replaces = sorted(replaced)
         self._append({"replaces": self.replaces})
         os.fsync(self._file.fileno())
-        sync_folder(self._path.parent)
+        sync(self._path.parent)
         self._path = self._path.rename(self._path.parent.parent / JOURNAL)
-        sync_folder(self._path.parent)
+        sync(self._path.parent)
 
     def complete_swap(self) -> None:
         """It may be interrupted and run again any number of times."""

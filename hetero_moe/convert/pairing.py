@@ -18,6 +18,7 @@ from hetero_moe.errors import InputError
 from hetero_moe.models.layers.block import RoutedParams
 from hetero_moe.weights.files import SourceFile
 from hetero_moe.weights.formats import safetensors_file
+from hetero_moe.weights.model_files import ROTATION
 from hetero_moe.weights.params import Param
 from hetero_moe.weights.tensor import FLOAT_TYPES, Floats, from_array
 from hetero_moe.weights.weight import Weight
@@ -45,7 +46,7 @@ def _cosine(ours: Floats, theirs: Floats, axis: int) -> float:
 
 def _rotation(dense: Checkpoint) -> Floats | None:
     """The rotation R, such that the checkpoint's hidden state is the original one times R."""
-    path, hidden = dense.path / "optional" / "quarot.safetensors", dense.spec.hidden_size
+    path, hidden = dense.path / ROTATION, dense.spec.hidden_size
     if not path.exists():
         description = read_description(dense.path)
         if description.get("is_rot_used") or "quarot" in str(description.get("optional")):

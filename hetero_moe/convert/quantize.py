@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import cast, get_args
+from typing import Literal, cast, get_args
 
 import numpy as np
 
@@ -101,14 +101,21 @@ def _with_float_experts(weight: Weight) -> Weight:
     return Weight(weight.param, {"weight": replace(weight.main, type="F32", read=read), **bias})
 
 
-def quantize_merged(
-    source: Checkpoint, context: _kernels.Context, destination: Destination, expert_type: MadeType | None = None
-) -> None:
-    """Float experts become K-quants and other float projections W8A8. What is quantized already stays as it is."""
+def check_source(source: Checkpoint, format: Literal["merged", "w8a8"], expert_type: MadeType | None = None) -> None:
+    """Refuses a checkpoint that cannot be quantized so. It reads no weights."""
+    if format == "w8a8" and not source.kind.is_float:
+        raise InputError(f"{source.path} is {source.kind}; --format w8a8 takes a float or FP8 checkpoint")
     if not source.kind.has_hf_names or source.kind is Kind.W8A8:
         raise InputError(f"{source.path} is {source.kind}; quantize takes a float, FP8 or 4-bit checkpoint")
     if expert_type and not any(weight.main.type in FLOAT_TYPES for weight in source.experts):
         raise InputError(f"--expert-type needs float or FP8 experts, and {source.path} has none")
+
+
+def quantize_merged(
+    source: Checkpoint, context: _kernels.Context, destination: Destination, expert_type: MadeType | None = None
+) -> None:
+    """Float experts become K-quants and other float projections W8A8. What is quantized already stays as it is."""
+    check_source(source, "merged", expert_type)
     wanted = expert_type or "Q4_K_M"
     types = expert_types(source.spec, wanted)
     weights = {name: _quantized(weight, types, context) for name, weight in source.weights.items()}
@@ -128,8 +135,7 @@ def _projection_names(spec: ModelSpec) -> set[str]:
 
 def quantize_w8a8(source: Checkpoint, destination: Destination, threads: int = 1) -> None:
     """Every projection, the experts' too, in msModelSlim's layout and under Hugging Face's names."""
-    if not source.kind.is_float:
-        raise InputError(f"{source.path} is {source.kind}; --format w8a8 takes a float or FP8 checkpoint")
+    check_source(source, "w8a8")
     tensors, description = {}, {"version": "1.0.0", "model_quant_type": "W8A8_DYNAMIC"}
     _, inventory = take_inventory(source.path, safetensors_file.read_files(source.files), source.spec)
     projections = _projection_names(source.spec)

@@ -44,6 +44,7 @@ class Destination:
     folder: Path
     progress: Progress = lambda done, total: None
     overwrite: bool = False
+    weights_only: bool = False  # it gets no config or tokenizer, so it is served only together with its source
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,7 @@ def write_merged(
     shards, small_files = lay_out(
         "model", {**tensors, **model.mtp, **(model.tower.tensors if model.tower else {})}, model.side_files
     )
+    small_files = {} if destination.weights_only else small_files
     write_folder(Contents("hetero-moe-merged", shards, small_files, sources, recipe, threads), destination)
 
 

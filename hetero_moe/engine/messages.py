@@ -6,9 +6,9 @@ from typing import Literal
 
 from hetero_moe.cache.sequence import Media
 from hetero_moe.checkpoints.towers import TowerSettings
-from hetero_moe.convert.servable import Servable
 from hetero_moe.engine.pacing import Pace
 from hetero_moe.errors import InputError, TooLongError
+from hetero_moe.hubs.servable import Servable
 from hetero_moe.options import EngineOptions
 from hetero_moe.placement.parallel import ALONE, Parallel
 

@@ -1,13 +1,26 @@
-"""Folders for what outlives the process, inside ones that other users may share."""
+"""Folders for what outlives the process, and files in them that several processes may use at once."""
 
+import fcntl
+import json
+import logging
 import os
 import shutil
 import stat
+import uuid
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
+
+import xxhash
+from pydantic import BaseModel
 
 from hetero_moe.errors import InputError
+
+log = logging.getLogger(__name__)
+
+Record = TypeVar("Record", bound=BaseModel)
 
 
 def private_name(name: str) -> str:
@@ -57,6 +70,65 @@ def file_system(path: Path) -> str:
 
 
 def cache_home() -> Path:
-    """Where quantized copies and the checksums of files are kept."""
+    """Where quantized copies, headers, and records of downloads and checksums are kept."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hetero-moe"
     return Path(os.environ.get("HETERO_MOE_CACHE") or usual).expanduser()
+
+
+def cache_is_writable() -> bool:
+    """A service may be given a cache that was filled beforehand, and that it can only read."""
+    return os.access(_nearest(cache_home()), os.W_OK)
+
+
+def name_for(*values: object) -> str:
+    """A file's name that stands for these paths, or values of JSON."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(values, default=os.fspath).encode())
+
+
+def read_record(path: Path, kind: type[Record]) -> Record | None:
+    """None if it is absent, damaged or of another version. Records are only caches."""
+    try:
+        return kind.model_validate(json.loads(path.read_bytes()))
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def write_record(path: Path, record: BaseModel) -> None:
+    """For a record in `cache_home`. A cache that can only be read is left as it is."""
+    if read_record(path, type(record)) != record and cache_is_writable():
+        write_atomically(path, json.dumps(record.model_dump(), default=os.fspath).encode())
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """A reader sees the old content or the new, and never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        unfinished.write_bytes(data)
+        sync(unfinished)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Waits until the disk has the file, or the folder's entries."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def locked(path: Path, on_waiting: str | None = None) -> Iterator[None]:
+    """One process or thread at a time. `on_waiting` is logged if another has the lock."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if on_waiting:
+                log.info("%s", on_waiting)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

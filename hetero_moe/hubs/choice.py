@@ -1,83 +1,67 @@
 """Which of a repository's files make the model that was named."""
 
-import re
-from collections import defaultdict
+import posixpath
 from collections.abc import Sequence
-from fnmatch import fnmatch
 
 from hetero_moe.errors import InputError, ListedError
 from hetero_moe.host.topology import Host
 from hetero_moe.hubs.names import HubName
 from hetero_moe.hubs.repository import HubFile
+from hetero_moe.weights.model_files import (
+    belongs_to_safetensors,
+    gguf_models,
+    gguf_shards,
+    is_weights,
+    mmproj_files,
+    quant_of,
+)
 
-_BESIDE_SAFETENSORS = ("*.json", "*.safetensors", "*.jinja", "merges.txt", "tiktoken.model")
-_ROTATION = "optional/quarot.safetensors"  # the one file that counts outside the top folder
-_NO_MODEL = re.compile(r"mmproj|imatrix|(^|/)mtp[-/]", re.IGNORECASE)
-_SHARD = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
-_QUANT = re.compile(r"(?<![A-Z0-9])(UD-)?([IT]?Q\d\w*|(MX|NV)FP4\w*|B?F16|F32)(?![A-Z0-9])")
-
-
-def is_weights(file: HubFile) -> bool:
-    return file.path.endswith((".safetensors", ".gguf"))
+Shards = list[HubFile]
 
 
 def choose(name: HubName, files: Sequence[HubFile], wants_gguf: bool = False) -> list[HubFile]:
     """A repository with both formats stands for its safetensors, unless a GGUF is asked for."""
-    plain = [each for each in files if _belongs_to_safetensors(each.path)]
-    ggufs = _gguf_models(files)
-    if not (name.quant or name.file or wants_gguf) and (any(map(is_weights, plain)) or not ggufs):
+    by_path = {file.path: file for file in files}
+    if name.file in by_path:  # a file that is named in full is taken, whatever its name suggests
+        return [by_path[path] for path in gguf_shards(name.file) if path in by_path]
+    plain = [file for file in files if belongs_to_safetensors(file.path)]
+    ggufs = [[by_path[path] for path in shards] for shards in gguf_models(by_path)]
+    if name.is_bare and not wants_gguf and (any(is_weights(file.path) for file in plain) or not ggufs):
         return plain
     if not ggufs:
-        raise InputError(f"{name.repository} holds no GGUF")
-    matches = _matching(name, list(ggufs))
+        raise InputError(f"{name.repository} holds no GGUF of a model")
+    matches = ggufs if name.is_bare else _of_quant(name.quant, ggufs)
     if len(matches) != 1:
         problem = "names several GGUFs" if matches else "names no GGUF of that repository"
         raise ListedError(f"{name} {problem}; choose one of these:", _offers(name, ggufs))
-    return ggufs[matches[0]]
+    return matches[0]
 
 
-def tower_file(files: Sequence[HubFile], model: HubFile) -> HubFile | None:
-    """A GGUF's `mmproj`, from its own folder or the one above. Of several types, a 16-bit one."""
-    folder = model.path.rpartition("/")[0]
-    places = (folder, folder.rpartition("/")[0])
-    found = [each for each in files if fnmatch(each.path, "*mmproj*.gguf") and each.path.rpartition("/")[0] in places]
-    return min(found, key=lambda each: ("F16" not in each.path.upper(), each.path), default=None)
+def mmproj_for(model: HubFile, files: Sequence[HubFile]) -> list[HubFile]:
+    """The vision encoder to fetch with a GGUF, if there is one in its folder or the one above. Of several, the one
+    whose name is most like the model's. Their headers decide later whether the two belong together."""
+    folder = posixpath.dirname(model.path)
+    near = {file.path: file for file in files if posixpath.dirname(file.path) in (folder, posixpath.dirname(folder))}
+
+    def likeness(path: str) -> int:
+        names = (posixpath.basename(each).lower() for each in (path, model.path))
+        return len(posixpath.commonprefix([name.replace("mmproj", "").lstrip("-_.") for name in names]).rstrip("bfq"))
+
+    return [near[max(paths, key=likeness)]] if (paths := mmproj_files(near)) else []
 
 
-def _belongs_to_safetensors(path: str) -> bool:
-    if "/" in path or path.startswith("consolidated"):  # other programs' copies of the same weights
-        return path == _ROTATION
-    return any(fnmatch(path, pattern) for pattern in _BESIDE_SAFETENSORS)
+def _of_quant(quant: str | None, ggufs: list[Shards]) -> list[Shards]:
+    def named(wanted: str) -> list[Shards]:
+        return [shards for shards in ggufs if quant_of(shards[0].path) == wanted.upper()]
+
+    return named(quant) or named(f"UD-{quant}") if quant else []
 
 
-def _gguf_models(files: Sequence[HubFile]) -> dict[str, list[HubFile]]:
-    """Each model's shards, by the path that they share."""
-    models = defaultdict(list)
-    for file in sorted(files):
-        if file.path.endswith(".gguf") and not _NO_MODEL.search(file.path):
-            models[_SHARD.sub("", file.path)].append(file)
-    return models
-
-
-def _quant(stem: str) -> str:
-    found = [each[0] for each in _QUANT.finditer(stem.upper())]
-    return found[-1] if found else ""
-
-
-def _matching(name: HubName, stems: list[str]) -> list[str]:
-    if name.file:
-        return [stem for stem in stems if stem == _SHARD.sub("", name.file)]
-    if not name.quant:
-        return stems
-    wanted = name.quant.upper()
-    exact = [stem for stem in stems if _quant(stem) == wanted]
-    return exact or [stem for stem in stems if _quant(stem) == f"UD-{wanted}"]
-
-
-def _offers(name: HubName, models: dict[str, list[HubFile]]) -> list[str]:
-    available, quants = Host.current().available_bytes(), [_quant(stem) for stem in models]
+def _offers(name: HubName, ggufs: list[Shards]) -> list[str]:
+    available = Host.current().available_bytes()
+    quants = [quant_of(shards[0].path) for shards in ggufs]
     offers = {}
-    for quant, shards in zip(quants, models.values(), strict=True):
+    for quant, shards in zip(quants, ggufs, strict=True):
         is_unique = quant and quants.count(quant) == 1
         choice = (quant, None) if is_unique else (None, shards[0].path)
         offers[str(HubName(name.repository, name.is_on_modelscope, *choice))] = sum(each.size for each in shards)

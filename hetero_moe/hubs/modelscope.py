@@ -1,77 +1,101 @@
-"""ModelScope, or the mirror that MODELSCOPE_ENDPOINT names."""
+"""ModelScope, or the mirror that MODELSCOPE_ENDPOINT names.
 
+Its client keeps one folder for a branch, and replaces the files there one by one as the branch moves on. A model could
+then be half old and half new, so our store stands apart, and shares files with that folder by hard links.
+"""
+
+import hashlib
 import json
 import os
-from contextlib import suppress
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
-import xxhash
 from modelscope_hub import HubApi
 from modelscope_hub.config import get_default_config
 
-from hetero_moe.errors import InputError
-from hetero_moe.host.folders import cache_home
-from hetero_moe.hubs.repository import HubFile, Repository, UnreachableError
-from hetero_moe.weights.files import SourceFile
+from hetero_moe.host.folders import locked
+from hetero_moe.hubs import ledger
+from hetero_moe.hubs.repository import Commit, HubFile, Repository, UnreachableError, slice_of_reply
+from hetero_moe.hubs.store import link_or_copy
+from hetero_moe.weights.model_files import paths_in
+
+_CHUNK_BYTES = 1 << 16
 
 
 class ModelScope(Repository):
-    """Its cache has one folder for a branch, whose files are replaced as the branch moves on."""
+    token_variable = "MODELSCOPE_API_TOKEN"
 
     def __init__(self, name: str, revision: str | None, cache: Path | None) -> None:
-        self._name, self._revision, self._api = name, revision or "master", HubApi()
-        models = (cache or get_default_config().cache_dir) / "models"
-        self._folder = models / name.replace("/", "--") / "snapshots" / self._revision
-        with suppress(Exception):  # it raises if nothing is cached; older clients had other places
-            self._folder = Path(
-                self._api.download_repo(name, "model", revision=revision, cache_dir=cache, local_files_only=True)
-            )
+        self._name = name
+        self._api = HubApi()
+        self._cache = Path(cache or get_default_config().cache_dir)
+        self._client_root = self._cache / "models" / name.replace("/", "--")
+        self.revision = revision or "master"
+        self.store_root = self._client_root / "hetero-moe-1"  # the number is the layout's version
 
-    @property
-    def folder(self) -> Path:
-        return self._folder
-
-    def listing(self) -> list[HubFile]:
+    def latest_commit(self) -> Commit:
+        """The listing names no commit, so the hash of its files stands for one."""
         if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true"):  # vLLM obeys it for both hubs too
             raise UnreachableError("HF_HUB_OFFLINE is set")
         try:
-            entries = self._api.list_repo_files(self._name, "model", revision=self._revision)
+            self._api = HubApi(endpoint=self._api.resolve_endpoint_for_read(self._name))  # the .cn or the .ai site
+            entries = self._api.list_repo_files(self._name, "model", revision=self.revision)
         except Exception as error:
             raise UnreachableError(str(error)) from None
-        return [HubFile(each.path, each.size, each.blob_id or "", each.sha256) for each in entries if not each.is_dir]
+        files = [HubFile(each.path, each.size, each.blob_id or "", each.sha256) for each in entries if not each.is_dir]
+        contents = sorted((file.path, file.digest) for file in files)
+        return Commit(hashlib.sha1(json.dumps(contents).encode()).hexdigest(), files)
 
-    def read(self, file: HubFile, start: int, stop: int) -> bytes:
-        headers = {"Range": f"bytes={start}-{stop - 1}"}
-        with self._api.legacy.download_stream(self._name, "model", file.path, self._revision, headers) as reply:
-            if reply.status_code != 206 and stop - start < file.size:
-                raise InputError(f"{file.path}: this hub does not send parts of files")
-            return bytes(reply.content)
+    def read(self, commit: Commit, file: HubFile, start: int, stop: int) -> bytes:
+        """The client's public way to stream a file does not retry, and this internal one does."""
+        with self._api.legacy._request(
+            "GET",
+            f"models/{self._name}/repo",
+            params={"Revision": self.revision, "FilePath": file.path},
+            headers={"Range": f"bytes={start}-{stop - 1}"},
+            stream=True,
+        ) as reply:
+            return slice_of_reply(reply.iter_content(_CHUNK_BYTES), reply.status_code == 206, start, stop)
 
-    def download(self, file: HubFile) -> None:
-        """The client reads a file that it has, to compare its hash. That is for once, and not for every start."""
-        path = self.folder / file.path
-        record = _record(path)
-        if path.is_file() and record.is_file() and record.read_text() == _state(path, file.id):
-            return
-        self._api.download_file(
+    def download(self, commit: Commit, file: HubFile, target: Path) -> None:
+        """If the branch has moved since it was listed, the hash refuses the newer file."""
+        fetched = self._api.download_file(
             self._name,
             "model",
             file.path,
-            revision=self._revision,
-            local_dir=self.folder,
+            revision=self.revision,
+            cache_dir=self._cache,
+            local_dir=target.with_name("client"),
             expected_sha256=file.sha256,
             file_size=file.size,
         )
-        record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text(_state(path, file.id))
+        Path(fetched).rename(target)
 
-    def partial_path(self, file: HubFile) -> Path:
-        return self.folder / f"{file.path}.incomplete"
+    def client_folder(self) -> Path:
+        return self._client_folder
 
+    @cached_property
+    def _client_folder(self) -> Path:
+        """Older clients had other places, which the client knows."""
+        try:
+            options = {"revision": self.revision, "cache_dir": self._cache, "local_files_only": True}
+            return Path(self._api.download_repo(self._name, "model", **options))
+        except Exception:  # it raises if nothing is cached
+            return self._client_root / "snapshots" / self.revision
 
-def _record(path: Path) -> Path:
-    return cache_home() / ".checksums" / f"hub-{xxhash.xxh3_128_hexdigest(os.fsencode(path))}"
+    def client_copy(self, file: HubFile) -> Path:
+        return self.client_folder() / file.path
 
-
-def _state(path: Path, id: str) -> str:
-    return json.dumps({"version": 1, "id": id, "stamp": SourceFile.pin(path).stamp})
+    def share(self, commit: Commit, files: Sequence[HubFile], folder: Path) -> None:
+        """A folder in which another program has put any of these files is left as it is."""
+        client = self.client_folder()
+        with locked(self.store_root / ".locks" / "client"):
+            if any((client / file.path).exists() and not ledger.is_own(client / file.path) for file in files):
+                return
+            for dropped in set(paths_in(client)).difference(file.path for file in commit.files):
+                if ledger.is_own(client / dropped):
+                    (client / dropped).unlink()
+            for file in files:
+                link_or_copy(folder / file.path, client / file.path, may_copy_weights=False)
+                ledger.mark_own(client / file.path)

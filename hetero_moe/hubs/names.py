@@ -24,6 +24,10 @@ class HubName:
     quant: str | None = None
     file: str | None = None
 
+    @property
+    def is_bare(self) -> bool:
+        return not self.quant and not self.file
+
     def __str__(self) -> str:
         prefix = "modelscope://" if self.is_on_modelscope else ""
         choice = f":{self.quant}" if self.quant else f"/{self.file}" if self.file else ""

@@ -1,8 +1,6 @@
 """The flags with which a model would fit, when it does not."""
 
-import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +8,7 @@ from hetero_moe import _kernels
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.convert.estimate import with_expert_type
 from hetero_moe.devices.card.traits import Card
+from hetero_moe.logs import quietly
 from hetero_moe.options import EngineOptions
 from hetero_moe.placement.parallel import Parallel
 from hetero_moe.planning.card_layers import count_card_layers, fewest_card_layers, with_card_layers
@@ -95,13 +94,3 @@ def _remedy(given: EngineOptions, tried: EngineOptions, layers: int, plan: Plan)
         parts.append((f"{tried.max_num_seqs} requests at once", {"max_num_seqs": tried.max_num_seqs}))
     changes = {name: value for _, own in parts for name, value in own.items()}
     return Remedy(" and ".join(what for what, _ in parts), changes)
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Placing logs its conversions, and has done so once already."""
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(logging.NOTSET)

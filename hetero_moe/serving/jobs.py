@@ -11,10 +11,10 @@ from pathlib import Path
 
 from hetero_moe.cancellation import stop_if_cancelled
 from hetero_moe.convert.estimate import bare_config
-from hetero_moe.convert.servable import Servable
 from hetero_moe.engine.messages import Limits, Picture, Sampling, ThinkingBudget, Vocabulary
 from hetero_moe.errors import InputError, TooLongError, read_text
-from hetero_moe.hubs.model import locate_config
+from hetero_moe.hubs.model import tokenizer_source
+from hetero_moe.hubs.servable import Servable
 from hetero_moe.options import HubOptions, TextOptions
 from hetero_moe.serving.settings import Settings, model_defaults
 from hetero_moe.text.conversation import Constraint, Conversation
@@ -64,7 +64,7 @@ class TextSetup:
         model = source = _beside_config(served.path)
         if options.tokenizer:
             hub = HubOptions(download_dir=download_dir)  # --revision is the model's, and means nothing here
-            source = _beside_config(locate_config(os.fspath(options.tokenizer), hub))
+            source = _beside_config(tokenizer_source(os.fspath(options.tokenizer), hub))
         has_none = source.is_dir() and not any((source / name).is_file() for name in TOKENIZERS)
         if served.rehearsal and has_none and not options.tokenizer:
             log.info("the config comes without a tokenizer, so a made-up one reads each byte of a prompt as a token")

@@ -14,8 +14,8 @@ from hetero_moe.engine.messages import EngineConfig, Failure, Request
 from hetero_moe.engine.sampling.grammar import GrammarCompiler
 from hetero_moe.engine.worker import start_worker
 from hetero_moe.errors import InputError
+from hetero_moe.hubs.obtain import obtain
 from hetero_moe.options import LocalOptions
-from hetero_moe.planning.obtain import obtain
 from hetero_moe.serving.client import EngineError
 from hetero_moe.serving.jobs import Frontend, Job, TextSetup
 from hetero_moe.serving.replies import Piece, Reply
@@ -46,8 +46,9 @@ class Local:
         check_device(options)
         if str(options.tokenizer) == model:  # vLLM's scripts often name the model twice
             options = options.model_copy(update={"tokenizer": None})
-        served = obtain(model, options)
-        text = TextSetup(served, options, options.download_dir)
+        load_text = functools.partial(TextSetup, options=options, download_dir=options.download_dir)
+        served = obtain(model, options, check_text=load_text)
+        text = load_text(served)
         self._worker = start_worker(EngineConfig(served, options, self._parallel))
         frontend = self.frontend = Frontend(text, self._worker.limits)
         # The compiler takes a second to make, and most scripts have no use for it.

@@ -1,16 +1,18 @@
 """A model's files, pinned to what they were when first seen, so that one replaced in mid-read is an error."""
 
+import mmap
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from io import BufferedIOBase, BufferedReader, FileIO
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import xxhash
 
 from hetero_moe.errors import InputError
+from hetero_moe.weights.model_files import ROTATION
 
 TOKENIZERS = ("tokenizer.json", "tiktoken.model")
 # What a written folder takes over from its source, besides the config.
@@ -20,12 +22,20 @@ TEXT_FILES = (
     "preprocessor_config.json", "processor_config.json",
 )  # fmt: skip
 # What an exporter leaves beside the shards to say how they are to be read.
-_EXPORT_FILES = ("quant_model_description*.json", "optional/quarot.safetensors")
+_EXPORT_FILES = ("quant_model_description*.json", ROTATION)
 
 _BUFFER_BYTES = 512  # small, so that reading a part of each row fetches little else
 _LEAST_DROPPED_BYTES = 256 << 10
 _SAMPLES = 4
 _SAMPLE_BYTES = 4096
+
+
+class Sliceable(Protocol):
+    """A file's bytes, wherever they are."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> bytes: ...
 
 
 class Stamp(NamedTuple):
@@ -56,6 +66,12 @@ class SourceFile:
         with BufferedReader(FileIO(self.path), _BUFFER_BYTES) as file:
             yield file
             self._compare(os.fstat(file.fileno()))
+
+    @contextmanager
+    def mapped(self) -> Iterator[Sliceable]:
+        """For walking a header of many small items."""
+        with self.open() as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            yield data
 
     def open_rows(self) -> AbstractContextManager[BufferedIOBase]:
         """Like `open`, for reading tensors rather than the header."""

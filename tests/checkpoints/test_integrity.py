@@ -9,15 +9,14 @@ import numpy as np
 import pytest
 
 from hetero_moe.checkpoints.sources import open_checkpoint
-from hetero_moe.convert import quantize_cache
 from hetero_moe.convert.quantize import quantize_merged
 from hetero_moe.convert.writer import Destination
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.engine.worker import start_worker
 from hetero_moe.errors import InputError
 from hetero_moe.host.threads import start_kernels
+from hetero_moe.hubs.obtain import obtain
 from hetero_moe.options import EngineOptions, TextOptions
-from hetero_moe.planning.obtain import obtain
 from hetero_moe.serving.jobs import TextSetup
 from hetero_moe.weights import checksums
 from tests import builders
@@ -168,7 +167,7 @@ def test_other_weights_at_the_same_size_and_time_replace_the_copy(source, small)
 
 def test_another_recipe_replaces_the_copy(source, monkeypatch):
     first = served(source).quantized
-    monkeypatch.setattr(quantize_cache, "RECIPE", "better")
+    monkeypatch.setattr("hetero_moe.hubs.copies.RECIPE", "better")
     assert served(source).quantized.exists() and not first.exists()
 
 

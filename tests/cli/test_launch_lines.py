@@ -11,8 +11,8 @@ from hetero_moe.cli.flags import ModelChoice
 from hetero_moe.cli.main import app
 from hetero_moe.errors import InputError, ListedError
 from hetero_moe.foreign import FLAGS, translate_keywords
+from hetero_moe.hubs.obtain import obtain
 from hetero_moe.options import EngineOptions, ServeOptions
-from hetero_moe.planning.obtain import obtain
 from tests.builders import edit_json, edited_copy
 
 SERVE = typer.main.get_command(app).commands["serve"]
@@ -104,7 +104,7 @@ def test_an_override_is_as_good_as_an_edited_config(small, tmp_path, form, flags
     got, want, plain = served.open().spec, open_checkpoint(edited).spec, open_checkpoint(small("qwen3_moe")).spec
     assert got.layers[0].mixer.rotary == want.layers[0].mixer.rotary != plain.layers[0].mixer.rotary
     assert got.max_model_len == want.max_model_len
-    assert not served.quantized or open_checkpoint(served.quantized).spec == plain
+    assert not served.quantized or served.quantized == obtain(str(served.path), EngineOptions()).quantized
 
 
 def test_an_override_that_would_change_nothing_is_refused(float_folder):

@@ -8,13 +8,13 @@ import pytest
 from hetero_moe import _kernels
 from hetero_moe.convert.estimate import open_or_estimate
 from hetero_moe.convert.rehearsal import open_rehearsal
-from hetero_moe.convert.servable import Servable
 from hetero_moe.engine.messages import Output, Sampling
 from hetero_moe.errors import InputError
+from hetero_moe.hubs.obtain import obtain
+from hetero_moe.hubs.servable import Servable
 from hetero_moe.options import EXPERT_TYPES, EngineOptions
 from hetero_moe.planning.cost import StepCost
 from hetero_moe.planning.footprint import footprint_of
-from hetero_moe.planning.obtain import obtain
 from hetero_moe.weights.random_tensors import random_tensor
 from hetero_moe.weights.weight import BLOCK_TYPES
 from tests.architectures import SETTINGS

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from hetero_moe.convert.servable import Servable
 from hetero_moe.errors import DeviceError, InputError
+from hetero_moe.hubs.servable import Servable
 from hetero_moe.options import FUSED_OPS, EngineOptions
 from hetero_moe.placement.rules import read_rules
 from tests import builders, launched

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -17,7 +17,9 @@ class Hub:
     def __init__(self):
         self.repositories = {}  # by name and branch: each file's bytes
         self.sent = []  # each download's file, first byte and length
-        self.damages = False
+        self.alters = lambda path, data: data  # what is sent of a file
+        self.refusals = {}  # by a pattern of the URL: the statuses to answer with first, or one for ever
+        self.sends_ranges = True
 
     def publish(self, name, files, branch="main"):
         """`files` is a folder, or bytes by their paths."""
@@ -34,7 +36,12 @@ def commit_of(files):
 
 
 def tree_entry(path, data):
-    entry = {"type": "file", "path": path, "size": len(data), "oid": sha256(data)[:40]}
+    entry = {
+        "type": "file",
+        "path": path,
+        "size": len(data),
+        "oid": hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest(),
+    }
     is_large = path.endswith((".gguf", ".safetensors"))
     return entry | ({"lfs": {"oid": sha256(data), "size": len(data), "pointerSize": 130}} if is_large else {})
 
@@ -46,6 +53,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url, repositories = urlsplit(self.path), self.server.hub.repositories
         path, query = unquote(url.path), dict(parse_qsl(url.query))
+        for pattern, statuses in self.server.hub.refusals.items():
+            if statuses and re.search(pattern, unquote(self.path)):
+                return self.send(statuses if isinstance(statuses, int) else statuses.pop(0), b"{}", {})
         try:
             if found := re.fullmatch(r"/api/v1/models/(.+)/repo(/files)?", path):
                 files = repositories[found[1], query["Revision"].replace("master", "main")]
@@ -69,14 +79,13 @@ class Handler(BaseHTTPRequestHandler):
         self.send(200, json.dumps(value).encode(), {"Content-Type": "application/json"})
 
     def send_file(self, files, path):
-        data, status, start = files[path], 200, 0
-        headers = {"ETag": f'"{sha256(data)}"', "X-Repo-Commit": commit_of(files)}
-        if found := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+        data, status, start = self.server.hub.alters(path, files[path]), 200, 0
+        headers = {"ETag": f'"{sha256(files[path])}"', "X-Repo-Commit": commit_of(files)}
+        found = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if found and self.server.hub.sends_ranges:
             status, start, last = 206, int(found[1]), int(found[2] or len(data) - 1)
             headers["Content-Range"] = f"bytes {start}-{last}/{len(data)}"
             data = data[start : last + 1]
-        elif self.server.hub.damages and path.endswith(".gguf"):
-            data = data[:-1] + bytes([data[-1] ^ 1])
         if self.command == "GET":
             self.server.hub.sent.append((path, start, len(data)))
         self.send(status, data, headers)
@@ -86,7 +95,8 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {**headers, "Content-Length": len(data)}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(data if self.command == "GET" else b"")
+        with suppress(ConnectionError):  # a client may have read all that it wants
+            self.wfile.write(data if self.command == "GET" else b"")
 
 
 @contextmanager

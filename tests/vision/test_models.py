@@ -67,7 +67,7 @@ def test_other_sections_of_the_axes_would_be_noticed(seeing, tmp_path):
     assert error_of(path.parent, seeing("qwen3_vl")) > 3e-3
 
 
-def test_a_gguf_finds_its_tower_beside_it_or_by_flag(seeing, tmp_path):
+def test_a_gguf_takes_only_its_own_tower_unless_one_is_named(seeing, tmp_path, caplog):
     source = seeing("qwen3_vl")
 
     def only_text(tensors):
@@ -79,10 +79,17 @@ def test_a_gguf_finds_its_tower_beside_it_or_by_flag(seeing, tmp_path):
     config = transformers.AutoConfig.from_pretrained(source).text_config.to_dict() | {"model_type": "qwen3"}
     builders.edit_json(text / "config.json", **config)
     (folder := tmp_path / "repo" / "F32").mkdir(parents=True)
-    path = save_gguf(text, folder / "a.gguf", all_f32, edit=lambda w, _: w.add_rope_dimension_sections([24, 20, 20, 0]))
+
+    def describe(writer, _):
+        writer.add_rope_dimension_sections([24, 20, 20, 0])
+        writer.add_name("Qwen3-VL-2B")
+
+    path = save_gguf(text, folder / "a.gguf", all_f32, edit=describe)
     assert not engine_for(path).limits.tower
     assert error_of(path, source, mmproj=save_mmproj(source, tmp_path / "tower.gguf")) < 1e-3
-    shutil.copy(tmp_path / "tower.gguf", folder.parent / "mmproj-F32.gguf")
+    save_mmproj(source, folder / "mmproj-F16.gguf", "Qwen3.5 2B")  # another model's, of the same sizes
+    assert not engine_for(path).limits.tower and "pass it to --mmproj" in caplog.text
+    save_mmproj(source, folder.parent / "mmproj-F32.gguf", "Qwen3 Vl 2B")
     assert engine_for(path).limits.tower and not engine_for(path, language_model_only=True).limits.tower
 
 

@@ -1,22 +1,21 @@
 """GGUF headers. The `gguf` package's reader takes 9 s and 550 MB on a large vocabulary, so we walk them ourselves."""
 
-import mmap
-import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from hetero_moe.errors import InputError, UnsupportedError
-from hetero_moe.weights.files import SourceFile
+from hetero_moe.weights.files import Sliceable, SourceFile
 from hetero_moe.weights.formats.ggml_types import TYPE_NAMES, foreign_type_name
+from hetero_moe.weights.header_file import pin_weights
+from hetero_moe.weights.model_files import gguf_models, gguf_shards, paths_in
 from hetero_moe.weights.tensor import BLOCKS, Tensor, in_file, row_bytes
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 # Far beyond any real header; they bound the time and memory that a damaged one can take.
 _MAX_HEADER_BYTES = 256 << 20
 _MAX_ITEMS = 4 << 20
@@ -28,12 +27,6 @@ class Gguf:
     metadata: dict[str, Any]
     tensors: dict[str, Tensor]
     unreadable: dict[str, tuple[str, tuple[int, ...]]]  # the type and shape of each tensor whose layout we do not know
-
-
-class Sliceable(Protocol):
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, span: slice, /) -> bytes: ...
 
 
 _Entry = tuple[str, str, tuple[int, ...], int]  # a tensor's name, type, shape and offset
@@ -91,11 +84,6 @@ class _Header:
         return name, type, shape, offset
 
 
-def is_gguf(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) == b"GGUF"
-
-
 def _walk(path: Path, data: Sliceable) -> tuple[dict[str, Any], list[_Entry], int]:
     """The metadata, the tensors, and the place that their offsets count from."""
     header = _Header(path, data)
@@ -123,12 +111,11 @@ def describing_ranges(path: Path, data: Sliceable) -> list[range]:
 
 
 def _read_file(path: Path) -> Gguf:
-    if not is_gguf(path):
+    source = pin_weights(path)
+    if (size := source.stamp.size) < 4:
         raise InputError(f"{path}: not a GGUF file")
-    source = SourceFile.pin(path)
-    with source.open() as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    with source.mapped() as data:
         metadata, entries, start = _walk(path, data)
-        size = len(data)
     tensors, unreadable = {}, {}
     for name, type, shape, offset in entries:
         if name in tensors:
@@ -142,13 +129,6 @@ def _read_file(path: Path) -> Gguf:
     return Gguf([source], metadata, tensors, unreadable)
 
 
-def _shards(path: Path) -> tuple[Path, ...]:
-    if match := _SHARD.fullmatch(path.name):
-        count = max(1, int(match[2]))
-        return tuple(path.with_name(f"{match[1]}-{i:05}-of-{match[2]}.gguf") for i in range(1, count + 1))
-    return (path,)
-
-
 def read_gguf(path: Path) -> Gguf:
     """Opens a file, any shard of a split set, or a folder that holds one model."""
     gguf = read_headers(path)
@@ -160,16 +140,13 @@ def read_gguf(path: Path) -> Gguf:
 def read_headers(path: Path) -> Gguf:
     """The same, whatever its types."""
     if path.is_dir():
-        sets = sorted(
-            {_shards(file) for file in path.rglob("*.gguf") if file.name[0] != "." and "mmproj" not in file.name}
-        )
-        if len(sets) != 1:
-            names = ", ".join(str(files[0].relative_to(path)) for files in sets)
-            raise InputError(
-                f"{path} holds several GGUF models; name one of {names}" if sets else f"{path}: no GGUF here"
-            )
-        path = sets[0][0]
-    files = _shards(path)
+        models = [shards[0] for shards in gguf_models(paths_in(path, "*.gguf"))]
+        if len(models) > 1:
+            raise InputError(f"{path} holds several GGUF models; name one of {', '.join(models)}")
+        if not models:
+            raise InputError(f"{path}: no GGUF here is a model, by its name; name the file itself")
+        path /= models[0]
+    files = [path.with_name(name) for name in gguf_shards(path.name)]
     if len(files) > 1 and (missing := [file for file in files if not file.exists()]):
         raise InputError(f"{missing[0]}: this shard is missing ({len(missing)} of {len(files)} are)")
     parts = [_read_file(file) for file in files]

@@ -7,7 +7,8 @@ from pathlib import Path
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter, ValidationError
 
 from hetero_moe.errors import InputError, UnsupportedError, first_problem, parse_json_object, read_json_object
-from hetero_moe.weights.files import SourceFile
+from hetero_moe.weights.files import Sliceable, SourceFile
+from hetero_moe.weights.model_files import belongs_to_safetensors
 from hetero_moe.weights.tensor import DTYPES, Tensor, in_file
 
 _MAX_HEADER_BYTES = 100 << 20  # the format's own limit
@@ -22,21 +23,38 @@ class _Entry(BaseModel, strict=True):
 _ENTRIES = TypeAdapter(dict[str, _Entry])
 
 
-def read_header(source: SourceFile) -> tuple[dict[str, _Entry], int]:
-    """Its entries, and where its data begins."""
-    path, size = source.path, source.stamp.size
-    with source.open() as file:
-        length = int.from_bytes(lead := file.read(8), "little")
-        if lead == b"version ":
-            raise InputError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
-        if not 2 <= length <= min(size - 8, _MAX_HEADER_BYTES):
-            raise InputError(f"{path}: not a safetensors file, or cut short")
-        header = parse_json_object(file.read(length), path)
+def _header_length(path: Path, lead: bytes, size: int) -> int:
+    """From the file's first 8 bytes and its size."""
+    if lead == b"version ":
+        raise InputError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
+    length = int.from_bytes(lead, "little")
+    if not 2 <= length <= min(size - 8, _MAX_HEADER_BYTES):
+        raise InputError(f"{path}: not a safetensors file, or cut short")
+    return length
+
+
+def _parse_header(path: Path, text: bytes) -> dict[str, _Entry]:
+    header = parse_json_object(text, path)
     header.pop("__metadata__", None)
     try:
-        return _ENTRIES.validate_python(header), 8 + length
+        return _ENTRIES.validate_python(header)
     except ValidationError as error:
         raise InputError(f"{path}: the header is damaged ({first_problem(error)})") from None
+
+
+def read_header(source: SourceFile) -> tuple[dict[str, _Entry], int]:
+    """Its entries, and where its data begins."""
+    with source.open() as file:
+        length = _header_length(source.path, file.read(8), source.stamp.size)
+        return _parse_header(source.path, file.read(length)), 8 + length
+
+
+def describing_ranges(path: Path, data: Sliceable) -> list[range]:
+    """The bytes that say what the model is: the header, and the integers in which KTransformers notes its types."""
+    start = 8 + _header_length(path, data[:8], len(data))
+    entries = _parse_header(path, data[8:start])
+    markers = [entry.data_offsets for name, entry in entries.items() if name.endswith(".ggml_type")]
+    return [range(start), *(range(start + offsets[0], start + offsets[0] + 8) for offsets in markers if offsets)]
 
 
 def read_file(source: SourceFile) -> dict[str, Tensor]:
@@ -59,11 +77,11 @@ def read_file(source: SourceFile) -> dict[str, Tensor]:
 
 def find_files(folder: Path) -> list[Path]:
     """The shards that the folder's index lists, or with no index, all that are there."""
-    indexes = sorted(folder.glob("[!.]*.safetensors.index.json"))
+    indexes = sorted(file for file in folder.glob("*.safetensors.index.json") if belongs_to_safetensors(file.name))
     if len(indexes) > 1:
         raise InputError(f"{folder} holds several checkpoints: {', '.join(index.name for index in indexes)}")
     if not indexes:
-        return sorted(folder.glob("[!.]*.safetensors"))
+        return sorted(file for file in folder.glob("*.safetensors") if belongs_to_safetensors(file.name))
     places = read_json_object(indexes[0]).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(name, str) and "/" not in name for name in places.values()):
         raise InputError(f"{indexes[0]}: weight_map must map tensors to files in the same folder")

@@ -1,4 +1,4 @@
-"""A model whose weights are fit to serve. planning/obtain.py makes one from a name."""
+"""A model whose weights are fit to serve. obtain.py makes one from a name."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,7 +28,8 @@ class Servable:
     def of(
         cls, checkpoint: Checkpoint, quantized: Path | None = None, overrides: Overrides = NO_OVERRIDES
     ) -> "Servable":
-        files = tuple(SourceFile(file.path, file.stamp) for file in checkpoint.all_files)
+        read = checkpoint.side_files if quantized else checkpoint.all_files
+        files = tuple(SourceFile(file.path, file.stamp) for file in read)
         return cls(checkpoint.path, files, quantized, overrides=dict(overrides))
 
     def open(self) -> Checkpoint:
