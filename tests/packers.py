@@ -108,6 +108,37 @@ def gptq(bits, group, less=1):
     return convert
 
 
+def gptq_as_qwen_has_it(weight):
+    """It declares the first format, and stores the zero points as the second does."""
+    levels, scale, floats = four_bits(weight, 128, torch.float16)
+    qzeros = in_words(torch.full_like(scale, 8).T, 4)
+    return {"qweight": in_words(levels + 8, 4).T, "qzeros": qzeros, "scales": scale.T}, floats
+
+
+gptq_as_qwen_has_it.config = {"quant_method": "gptq", "sym": True}
+
+
+def auto_round(dialect, packing_format):
+    def convert(weight):
+        return dialect(weight)
+
+    convert.config = {"quant_method": "auto-round", "sym": False, "packing_format": packing_format}
+    return convert
+
+
+def mxfp8(weight):
+    """As msModelSlim stores it."""
+    exponents = weight.float().unflatten(1, (-1, 32)).abs().amax(2).log2().floor() - 7
+    scales = (2.0**exponents).repeat_interleave(32, 1)
+    stored = (weight.float() / scales).to(torch.float8_e4m3fn)
+    return {"weight": stored, "weight_scale": (exponents + 127).byte()}, stored.float() * scales
+
+
+def fp8_by_modelopt(weight):
+    parts, floats = fp8(weight)
+    return {"weight": parts["weight"], "weight_scale": parts["weight_scale_inv"][:, None, :, None]}, floats
+
+
 def awq(weight):
     levels, scale, zeros, floats = with_zero_points(weight, 4, 128, torch.float16)
     qweight, qzeros = (in_words(each.T.unflatten(1, (-1, 4, 2)).mT.flatten(1), 4) for each in (levels, zeros))

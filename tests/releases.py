@@ -28,7 +28,8 @@ def _respell(config, family):
     if family in ("glm4_moe_lite", "glm5_next", "kimi_linear"):
         config["first_k_dense_replace"] = 1
     if family in ("qwen4_exp", "glm5_next", "kimi_linear"):
-        config["layer_types"] = [each.replace("indexed", "full") for each in config["layer_types"]]
+        released = "deepseek_sparse" if family == "glm5_next" else "full"
+        config["layer_types"] = [each.replace("indexed", released) for each in config["layer_types"]]
         config["full_attention_interval"] = 2
     if family in ("glm5_next", "kimi_linear"):
         sizes = {"num_heads": config["linear_num_heads"], "head_dim": config["linear_head_dim"]}

@@ -2,8 +2,8 @@
 
 python -m tools.real_packers --llama-source DIR
 
-It needs the `compressed-tensors` package, and `autoawq`'s source (pip install --no-deps). llama.cpp's converter is the
-reference for GPTQ, and also makes an NVFP4 GGUF.
+It needs the `compressed-tensors` and `auto-round` packages, and `autoawq`'s source (pip install --no-deps). llama.cpp's
+converter is the reference for GPTQ, and also makes an NVFP4 and an FP8 GGUF.
 """
 
 import argparse
@@ -18,11 +18,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from auto_round.data_type.int import quant_tensor_asym, quant_tensor_sym
+from auto_round.export.export_to_autoround.export import dynamic_import_quant_linear_for_packing
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
 from hetero_moe.checkpoints.sources import open_checkpoint
+from hetero_moe.weights.formats.gguf_file import read_gguf
 from tests import builders, packers
 from tools.real_inputs import Tools
 
@@ -66,6 +69,23 @@ def unpacked_by_autoawq(weight: torch.Tensor) -> tuple[dict[str, torch.Tensor], 
 unpacked_by_autoawq.config = packers.awq.config
 
 
+def by_auto_round(packing_format: str, is_symmetric: bool) -> Dialect:
+    layer_class = dynamic_import_quant_linear_for_packing(packing_format, 4, 128, is_symmetric)
+
+    def pack(weight: torch.Tensor) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
+        rows, cols = weight.shape
+        rounded, scale, zero = (quant_tensor_sym if is_symmetric else quant_tensor_asym)(weight.float(), 4, 128)
+        linear = torch.nn.Linear(cols, rows, bias=False)
+        linear.weight.data = rounded
+        layer = layer_class(4, 128, cols, rows, False)
+        layer.device = "cpu"
+        layer.pack(linear, scale.view(rows, -1), zero if is_symmetric else zero.view(rows, -1), None, device="cpu")
+        return {name: getattr(layer, name) for name in ("qweight", "qzeros", "scales")}, rounded
+
+    pack.config = {"quant_method": "auto-round", "sym": is_symmetric, "packing_format": packing_format}
+    return pack
+
+
 def compare(name: str, ours: Path, theirs: Path) -> None:
     got, wanted = (open_checkpoint(each).experts for each in (ours, theirs))
     values: list[Any] = [np.stack([each.dequantized(0, each.main.rows) for each in side]) for side in (got, wanted)]
@@ -83,16 +103,21 @@ def main(work: Path) -> None:
     for number, scheme in enumerate(SCHEMES):
         compare(str(scheme), *packers.convert(source, work / str(number), by_compressed_tensors(*scheme)))
     compare("AWQ", *packers.convert(source, work / "awq", unpacked_by_autoawq))
+    for number, scheme in enumerate([("auto_round:auto_gptq", True), ("auto_round", True), ("auto_round", False)]):
+        compare(str(scheme), *packers.convert(source, work / f"auto_round{number}", by_auto_round(*scheme)))
 
     by_converter = {
+        "FP8": (packers.fp8_with_weight_scale(None), {"quant_method": "modelopt", "quant_algo": "FP8"}),
         "GPTQ": (packers.gptq(4, 128, less=0), {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": 4}),
         "NVFP4": (packers.nvfp4(by_modelopt=True), {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
     }
     for name, (dialect, config) in by_converter.items():
         stored, _ = packers.convert(source, work / name, dialect)
         builders.edit_json(stored / "config.json", quantization_config=config)
-        command = [sys.executable, converter, stored, "--outtype", "f32", "--outfile", gguf := work / f"{name}.gguf"]
+        type = "auto" if name == "FP8" else "f32"  # only then does the converter keep FP8 as it is
+        command = [sys.executable, converter, stored, "--outtype", type, "--outfile", gguf := work / f"{name}.gguf"]
         subprocess.run(command, check=True, capture_output=True)
+        assert name != "FP8" or any(each.type == "F8_E4M3" for each in read_gguf(gguf).tensors.values())
         compare(f"{name} and llama.cpp's GGUF of it", stored, gguf)
 
 

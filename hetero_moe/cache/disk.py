@@ -20,6 +20,7 @@ FORMAT_VERSION = 1
 _MAGIC = b"HMKV"
 _HEADER = struct.Struct("<4sI16s")  # magic, version, and a checksum of the file's name and all that follows
 _RESCAN_S = 60  # other servers may share the folder
+_CLOCK_SLACK_NS = 60 * 10**9  # between hosts that share the folder
 _REFILL = 0.9  # of the cap, after evicting, so that not every write has to
 
 
@@ -81,11 +82,12 @@ class PageFiles:
 
     def _evict(self, needed: int) -> None:
         """Makes room for a new file. The longest unused go first, whichever model they are for."""
-        files = []
+        files, now = [], time.time_ns()
         for path in private_folder(self.folder.parent, "kv", "--kv-cache-dir").glob("*.kv"):  # it may have been removed
             with suppress(FileNotFoundError):
                 status = path.stat()
-                files.append((status.st_mtime_ns, status.st_size, path))
+                is_in_future = status.st_mtime_ns > now + _CLOCK_SLACK_NS  # as a corrected clock leaves it
+                files.append((0 if is_in_future else status.st_mtime_ns, status.st_size, path))
         self._used, self._scanned = sum(size for _, size, _ in files), time.monotonic()
         if self._used + needed <= self._cap:
             return

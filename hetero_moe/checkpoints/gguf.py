@@ -1,6 +1,7 @@
 """A GGUF as a checkpoint."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -15,17 +16,23 @@ from hetero_moe.models.gguf_config import spec_from_gguf
 from hetero_moe.models.hf_config import NO_OVERRIDES, Overrides
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.weights.formats.gguf_file import Gguf, read_gguf
-from hetero_moe.weights.formats.quantized import fp4
+from hetero_moe.weights.formats.quantized import fp4, fp8
 from hetero_moe.weights.params import Param, Role
 from hetero_moe.weights.tensor import Parts, Tensor, from_array, mapped, stacked, without_unit_axes
 from hetero_moe.weights.weight import BLOCK_TYPES, Weight, to_floats
+
+# Scales for an 8-bit KV cache and for narrow activations, where ours have their own; V4's routing bias for images.
+_UNNEEDED = re.compile(r"\.([kv]|input)_scale$|\.exp_probs_b_vl\.")
 
 
 def open_gguf(path: Path, overrides: Overrides = NO_OVERRIDES) -> Checkpoint:
     gguf = read_gguf(path)
     spec = spec_from_gguf(gguf, overrides)
-    inventory = Inventory(gguf.files[0].path, _all_in_layers(gguf, spec))
-    inventory.modules = {name: fp4.from_gguf(parts) for name, parts in inventory.modules.items()}
+    tensors = {name: tensor for name, tensor in _all_in_layers(gguf, spec).items() if not _UNNEEDED.search(name)}
+    inventory = Inventory(gguf.files[0].path, tensors)
+    tables = {param.name for param in spec.params() if param.role is Role.TABLE}  # their rows are read as they are
+    for name in inventory.modules.keys() - tables:
+        inventory.modules[name] = fp8.from_gguf(fp4.from_gguf(inventory.modules[name]))
     if any(block.rotary and block.rotary.rope.divisors for block in spec.blocks()):
         inventory.take("rope_freqs")  # the spec has read it
     weights = [weight for param in spec.params() for weight in find_gguf(inventory, param)]

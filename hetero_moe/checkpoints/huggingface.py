@@ -1,5 +1,6 @@
 """A folder of safetensors under Hugging Face's names as a checkpoint, float or quantized by another tool."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -13,11 +14,11 @@ from hetero_moe.checkpoints.inventory import Inventory
 from hetero_moe.checkpoints.towers import part_tower, tower_in
 from hetero_moe.errors import InputError, UnsupportedError, read_json_object
 from hetero_moe.models.spec import ModelSpec
-from hetero_moe.models.tensor_names import usual_name
+from hetero_moe.models.tensor_names import usual_names, without_expert_number
 from hetero_moe.weights.files import SourceFile
 from hetero_moe.weights.formats.quantized import fp4, gptq_awq
 from hetero_moe.weights.formats.quantized.layers import Clues, normalize
-from hetero_moe.weights.params import Param, Role
+from hetero_moe.weights.params import Cut, Param, Role
 from hetero_moe.weights.tensor import (
     FLOAT_TYPES,
     Parts,
@@ -27,19 +28,28 @@ from hetero_moe.weights.tensor import (
     stacked,
     without_unit_axes,
 )
-from hetero_moe.weights.weight import Weight
+from hetero_moe.weights.weight import Weight, named_tensors
+
+log = logging.getLogger(__name__)
 
 _SHARD = re.compile(r"(.*)\.shard_([0-9]{1,6})")
-_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)[0-9]+(?=\.)")
-# Tables that we compute; scales for an 8-bit KV cache, where ours has 16; msModelSlim's duplicates.
 _UNNEEDED = re.compile(
     r"""
-    rotary_emb\.inv_freq$
-    | \.fa_[qkv]\. | \.kv_cache_(scale|offset)$ | \.([qkv]|kv|prob)_(scale|zero_point)$
-    | norm\.module\.
+    rotary_emb\.(inv_freq|cos_cached|sin_cached)$  # we compute these
+    # Scales for an 8-bit KV cache and for narrow activations, where ours have their own.
+    | \.fa_[qkv]\. | \.kv_cache_(scale|offset)$ | \._?([qkv]|kv|prob|output|activation)_(scale|zero_point)$
+    | norm\.module\.  # msModelSlim's duplicates
+    | \.indexer\.[qk]_rot\b  # one rotation of both queries and keys, which changes no score
+    | \.gate\.bias_vl$  # V4's routing bias for images
     """,
     re.VERBOSE,
 )
+# Files beside config.json in which NVIDIA's ModelOpt, and early GPTQ and AWQ tools, say how they have quantized.
+_QUANTIZATION_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 
 
 def read_description(folder: Path) -> dict[str, Any]:
@@ -49,26 +59,40 @@ def read_description(folder: Path) -> dict[str, Any]:
 
 
 def quantization_config(path: Path) -> dict[str, Any]:
+    """That of the config at `path`; or if it has none, of a file beside it."""
     config = read_json_object(path)
     nested = config.get("text_config")
     found = config.get("quantization_config") or (
         nested.get("quantization_config") if isinstance(nested, dict) else None
     )
-    if isinstance(found, dict) and found.get("transform_config"):
-        raise UnsupportedError(
-            f"{path}: quantization_config.transform_config rotates the weights, which is not supported"
-        )
-    return found if isinstance(found, dict) else {}
+    for name, method in _QUANTIZATION_FILES.items():
+        if not found and path.with_name(name).is_file():
+            beside = read_json_object(path.with_name(name))
+            inner = beside.get("quantization")  # ModelOpt nests its settings
+            found = {"quant_method": method, **(inner if isinstance(inner, dict) else beside)}
+    if not isinstance(found, dict):
+        return {}
+    for key in ("transform_config", "rotation_config", "spinquant_config"):  # compressed-tensors' and AutoRound's
+        if found.get(key):
+            raise UnsupportedError(f"{path}: quantization_config.{key} rotates the weights, which is not supported")
+    return found
 
 
 def take_inventory(folder: Path, tensors: Mapping[str, Tensor], spec: ModelSpec) -> tuple[Kind, Inventory]:
     """The language model's modules, each in a type that we run."""
     tensors, _ = part_tower(tensors)
-    description = {usual_name(name, spec): type for name, type in read_description(folder).items()}
-    needed = {usual_name(name, spec): each for name, each in tensors.items() if not _UNNEEDED.search(name)}
-    inventory = Inventory(folder, needed)
+    names = usual_names((name for name in tensors if not _UNNEEDED.search(name)), spec)
+    if spec.dspark_block_size:
+        log.info("%s: its DSpark drafter is not used, so drafts come from n-grams", folder)
+    description = {names[name]: type for name, type in read_description(folder).items() if name in names}
+    by_usual_name: dict[str, Tensor] = {}
+    for name, usual in names.items():
+        if by_usual_name.setdefault(usual, tensors[name]) is not tensors[name]:
+            raise InputError(f"{tensors[name].origin} also appears as {by_usual_name[usual].origin}")
+    inventory = Inventory(folder, by_usual_name)
     config_path = folder / "config.json"
-    quantization, is_gptq_awq = quantization_config(config_path), any(name.endswith(".qweight") for name in tensors)
+    quantization = quantization_config(config_path)
+    is_gptq_awq = any(name.endswith(".qweight") for name in tensors)
     settings = gptq_awq.read_settings(quantization, config_path) if is_gptq_awq else None
     params = [*spec.untied().params(), *spec.mtp_params()]
     cols = {name: each.shape[-1] for each in params for name in (each.hf_name, each.hf_fused and each.hf_fused.name)}
@@ -88,7 +112,7 @@ def take_inventory(folder: Path, tensors: Mapping[str, Tensor], spec: ModelSpec)
             continue
         declared_type = description.get(name if name in inventory.unsuffixed else f"{name}.weight")
         inventory.modules[name] = normalize(
-            parts, Clues(cols.get(_EXPERT_NUMBER.sub("{}", name)), declared_type, settings)
+            parts, Clues(cols.get(without_expert_number(name)), declared_type, settings)
         )
     _transpose_stacks(inventory, params)
     return next((kind for kind, seen in clues.items() if seen), Kind.FLOAT), inventory
@@ -134,7 +158,22 @@ def open_hf(
             raise InputError(f"{folder}: tensor {param.hf_name} is missing; `hetero-moe merge` can take it from a GGUF")
     if kind.is_float:
         _refuse_undeclared_biases(weights)
-    return replace(inventory.finish(kind, files, spec, weights), tower=tower_in(folder, part_tower(tensors)[1]))
+    tower = tower_in(folder, _in_floats(folder, part_tower(tensors)[1]))
+    return replace(inventory.finish(kind, files, spec, weights), tower=tower)
+
+
+def _in_floats(folder: Path, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A vision encoder's tensors, with its W8A8 or FP8 layers as the floats that they stand for."""
+    inventory = Inventory(folder, tensors)
+    for name, parts in inventory.modules.items():
+        main = parts.get("weight")
+        if not main or main.type not in ("I8", "F8_E4M3") or len(main.shape) != 2:
+            continue
+        weight = Weight(Param(name, Role.LINEAR, main.shape, Cut.REPLICATED), normalize(parts, Clues()))
+        for suffix in parts:
+            del tensors[f"{name}.{suffix}"]
+        tensors |= named_tensors([weight.without_row_scales()])
+    return tensors
 
 
 def _refuse_undeclared_biases(weights: list[Weight]) -> None:

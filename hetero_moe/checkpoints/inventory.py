@@ -11,7 +11,7 @@ from hetero_moe.errors import InputError
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.weights.files import SourceFile
 from hetero_moe.weights.params import Fused, Param
-from hetero_moe.weights.tensor import Parts, Tensor, as_column, leading_ranges, rows_of_each
+from hetero_moe.weights.tensor import Parts, Tensor, as_column, leading_ranges, rows_of_each, without_unit_axes
 from hetero_moe.weights.weight import Weight
 
 _LAYER = re.compile(r"(?:blk|model\.layers)\.([0-9]{1,6})\.")
@@ -70,7 +70,10 @@ class Inventory:
         parts = self.take(fused.name)
         if len(param.shape) == 3:
             return {suffix: _rows_of_stack(tensor, fused) for suffix, tensor in parts.items()}
-        Weight(replace(param, shape=(fused.total, param.shape[1])), parts)  # checks the larger module
+        whole = replace(param, shape=(fused.total, param.shape[1]))
+        if param.role.is_vector:
+            parts = {**parts, "weight": without_unit_axes(parts["weight"], whole.shape)}
+        Weight(whole, parts)  # checks the larger module
         return leading_ranges(parts, fused.rows)
 
     def take_all(self, wanted: Callable[[str], object]) -> dict[str, Tensor]:
@@ -88,6 +91,9 @@ class Inventory:
         by_name = {weight.param.name: weight for weight in weights}
         mtp_layers = range(spec.num_hidden_layers, spec.num_hidden_layers + spec.num_nextn_predict_layers)
         mtp = self.take_all(lambda name: layer_of(name) in mtp_layers)
+        # People set the config's count to 0 to do without such a layer.
+        undeclared = {layer_of(name) for name in self.modules if name.endswith(".eh_proj")} - {None}
+        self.take_all(lambda name: layer_of(name) in undeclared)
         unused = {name for param in spec.unused_params() for name in (param.name, param.hf_name)}
         self.take_all(unused.__contains__)
         for tensor in self.take_all(lambda _: True).values():

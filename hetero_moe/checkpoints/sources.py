@@ -50,7 +50,10 @@ def _open_safetensors(folder: Path, to_merge: bool, overrides: Overrides) -> Che
     spec = read_config(folder, overrides=overrides)
     # KTransformers numbers its shards from 0 and writes no index; one beside them was copied in with the config.
     by_ktransformers = any(folder.glob("model-00000-of-*.safetensors")) and _has_gguf_names(folder)
-    paths = sorted(folder.glob("[!.]*.safetensors")) if by_ktransformers else safetensors_file.find_files(folder)
+    if by_ktransformers:
+        paths = sorted(folder.glob("[!.]*.safetensors"))
+    else:
+        paths = safetensors_file.find_files(folder, wants_mtp=spec.mtp_layer is not None)
     files = [pin_weights(path) for path in paths]
     if not files:
         raise InputError(f"{folder} holds no .safetensors files (pickled weights are never opened)")

@@ -14,7 +14,10 @@ log = logging.getLogger(__name__)
 
 Design = Literal["qwen3_vl", "kimi_k25", "idefics3"]
 
-TOWER_TENSOR = re.compile(r"(model\.)?(vision_tower|mm_projector|visual|vision_model|connector)\.")
+TOWER_TENSOR = re.compile(
+    r"(model\.)?(vision_tower|mm_projector|visual|vision_model|connector|vision|aligner)\."
+    r"|image_(start|pad|newline|end)$"  # DeepSeek-V4's, with the last two above
+)
 _DESIGNS: dict[str, Design] = {
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4_exp"), "qwen3_vl"),
     "kimi_k25": "kimi_k25",
@@ -58,7 +61,7 @@ def tower_in(folder: Path, tensors: Mapping[str, Tensor]) -> Tower | None:
     if not (design := _DESIGNS.get(str(config.get("model_type")))):
         obstacle = "this family's tower is not supported"
     elif any(tensor.type not in FLOAT_TYPES for tensor in tensors.values()):
-        obstacle = "its tower is quantized"
+        obstacle = "its vision encoder has fewer than 8 bits, or a packing that we do not read"
     elif processor is None:
         obstacle = "it has no preprocessor_config.json"
     else:

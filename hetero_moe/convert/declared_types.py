@@ -47,7 +47,8 @@ class _Declaration(BaseModel):
     quant_method: str | None = None
     quant_algo: str | None = None  # ModelOpt's
     config_groups: dict[str, _Group] = {}  # compressed-tensors' and ModelOpt's
-    bits: int = 4  # this and the next are GPTQ's and AWQ's
+    quantized_layers: dict[str, "_Declaration"] = {}  # ModelOpt's, for MIXED_PRECISION
+    bits: int = 4  # this and the next are GPTQ's, AWQ's and AutoRound's
     group_size: int | None = None
     ignore: list[str] | None = None
     exclude_modules: list[str] | None = None
@@ -73,9 +74,13 @@ def read_declared_types(config: Path) -> DeclaredTypes:
 
 def _type(declaration: _Declaration, config: Path) -> str | None:
     method = (declaration.quant_algo or declaration.quant_method or "").lower()
-    if method in ("fp8", "mxfp4", "nvfp4"):
-        return None if method == "fp8" else method.upper()
-    if method in ("gptq", "awq"):
+    if "fp4" in method:  # such as MXFP4, NVFP4 and W4A16_NVFP4
+        return "MXFP4" if "mxfp4" in method else "NVFP4"
+    if "fp8" in method and "w4" not in method:
+        return None
+    if method == "mixed_precision" and not declaration.config_groups:
+        return next(filter(None, (_type(layer, config) for layer in declaration.quantized_layers.values())), None)
+    if method.endswith(("gptq", "awq", "auto-round")):
         weights = _Weights(num_bits=declaration.bits, group_size=declaration.group_size, symmetric=False)
     elif groups := declaration.config_groups.values():
         weights = min((group.weights for group in groups), key=lambda each: each.num_bits)  # the experts have fewest

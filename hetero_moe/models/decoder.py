@@ -1,6 +1,7 @@
 """The one decoder that every family shares: the embedding, the layers, and the output head."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Generic
 
@@ -41,7 +42,10 @@ class _Mtp(Generic[T]):
         load = model_load.in_layer(layer.index)
         self._ops, self._residual = load.ops, layer.residual
         self._token_norm = load.norm("nextn.enorm", epsilon)
-        self._state_norm = load.grouped_norm("nextn.hnorm", layer.residual.hidden_size, epsilon)
+        # It spans as many values as it has weights: all streams at once in Flash-Next, and each apart in V4.
+        self._state_norm = load.norm("nextn.hnorm", epsilon)
+        self._restore_gains = load.linear("nextn.rot") if "nextn.rot" in load else None
+        self.own_head = load.linear("nextn.rotated_head") if "nextn.rotated_head" in load else None
         self._project = load.linear("nextn.eh_proj")
         self._layer = _build_layer(layer, model_load)
         self.final = layer.residual.build_final(load, of_mtp=True)
@@ -51,7 +55,8 @@ class _Mtp(Generic[T]):
         ops, step, streams = self._ops, batch.step, self._residual.streams
         assert step.hidden is not None
         tokens = _repeated(ops, self._token_norm(embedded), streams)
-        pairs = ops.concat([tokens, self._state_norm(step.hidden)], streams)
+        state = self._restore_gains(step.hidden) if self._restore_gains else step.hidden
+        pairs = ops.concat([tokens, self._state_norm(state)], streams)
         joined = self._project(ops.reshape(pairs, 2 * self._residual.hidden_size))
         return self._layer(Stream(ops.reshape(joined, self._residual.width)), batch, step.logit_rows)
 
@@ -66,8 +71,9 @@ class _Head(Generic[T]):
         self._project = load.linear("output" if "output" in load else "token_embd")
         self._ops, self._collectives, self._factor = load.ops, load.collectives, 1 / spec.logits_scaling
 
-    def logits(self, final: T) -> T:
-        return self._collectives.all_gather(self._ops.scaled(self._project(final), self._factor))
+    def logits(self, final: T, other_head: Callable[[T], T] | None = None) -> T:
+        project = other_head or self._project
+        return self._collectives.all_gather(self._ops.scaled(project(final), self._factor))
 
 
 class Decoder(Generic[T]):
@@ -126,7 +132,7 @@ class Decoder(Generic[T]):
         assert self._mtp and self._head
         stream = self._mtp(self._embed(step), Batch(step))
         final = self._mtp.final(stream)
-        return [self._head.logits(final), self._mtp.state(stream, final)]
+        return [self._head.logits(final, self._mtp.own_head), self._mtp.state(stream, final)]
 
     def fill_mtp_cache(self, step: Step[T]) -> list[T]:
         """Like `predict`, but it only stores the layer's keys and values: no attention, experts or head."""

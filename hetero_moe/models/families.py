@@ -106,7 +106,7 @@ _FLASH_NEXT = (
 _V4 = (
     "moe_intermediate_size", "scoring_func", "routed_scaling_factor", "swiglu_limit", "mlp_bias", "hash_layers",
     "q_lora_rank", "o_groups", "o_lora_rank", "sliding_window", "layer_types", "compress_rates",
-    "partial_rotary_factor", "window_rope_theta",
+    "partial_rotary_factor", "window_rope_theta", "dspark_block_size",
 )  # fmt: skip
 
 
@@ -169,7 +169,6 @@ FAMILIES = {
             "linear_lower_bound",
             "index_kpool",
             "index_kpool_always_select_tail",
-            "inner_norm_eps",
         ),
         fixed={**_DEEPSEEK_V3.fixed, **_NO_ROPE, "first_k_dense_replace": 3, "ends_in_mean": True},
         defaults={**_SINKHORN, "norm_topk_prob": True, "swiglu_limit": 10, "linear_lower_bound": -5},
@@ -337,6 +336,10 @@ FAMILIES = {
         defaults={"attention_multiplier": 1},
     ),
 }
+
+
+def transformers_type(model_type: str) -> str:
+    return FAMILIES[model_type].transformers_type or model_type
 
 
 def build_spec(config: Config, origin: Path) -> ModelSpec:

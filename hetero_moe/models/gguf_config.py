@@ -20,7 +20,6 @@ _KEYS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
     "feed_forward_length": "intermediate_size",
-    "nextn_predict_layers": "num_nextn_predict_layers",
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
@@ -61,6 +60,8 @@ _KEYS = {
     "ple.conv_kernel": "ple_conv_kernel_size",
     "ple.eos_token_id": "eos_token_id",
 }
+# Those that may be a list, with a value for each layer.
+_BY_LAYER = ("feed_forward_length", "expert_feed_forward_length", "expert_used_count", "attention.head_count")
 _ROPE_KEYS = {
     "rope.freq_base": "rope_theta",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
@@ -129,11 +130,12 @@ def spec_from_gguf(gguf: Gguf, overrides: Overrides = NO_OVERRIDES) -> ModelSpec
     if folded := [key for key in gguf.metadata if key.startswith("prism.hadamard")]:
         raise UnsupportedError(f"{keys.origin}: {folded[0]} says that the weights are rotated, which is not supported")
     model_type, adjust = _ARCHITECTURES[keys.architecture]
-    raw = {name: keys.number(key) for key, name in _KEYS.items()}
+    raw = {name: (keys.shared_number if key in _BY_LAYER else keys.number)(key) for key, name in _KEYS.items()}
+    raw["num_nextn_predict_layers"] = _mtp_layer_count(keys)
     raw |= {
         "model_type": model_type,
         "num_key_value_heads": keys.shared_number("attention.head_count_kv"),
-        "num_hidden_layers": (keys.number("block_count") or 0) - (raw["num_nextn_predict_layers"] or 0),
+        "num_hidden_layers": (keys.number("block_count") or 0) - raw["num_nextn_predict_layers"],
         "vocab_size": tensors["token_embd.weight"].shape[0] if "token_embd.weight" in tensors else None,
         "tie_word_embeddings": "output.weight" not in tensors,
         "routed_scaling_factor": raw["routed_scaling_factor"] or None,
@@ -146,6 +148,18 @@ def spec_from_gguf(gguf: Gguf, overrides: Overrides = NO_OVERRIDES) -> ModelSpec
     spec = build_spec({**family.fixed, **overridden_values(stated, overrides, family)}, keys.origin)
     keys.require("rope.dimension_count", *[block.rotary.dim for block in spec.blocks() if block.rotary] or [0])
     return spec
+
+
+def _mtp_layer_count(keys: _Metadata) -> Any:
+    """`block_count` includes the MTP layers, even in a file that leaves their blocks out. But some files declare such a
+    layer and do not count it. Their last block is then there, and has none of an MTP layer's own tensors."""
+    declared = keys.number("nextn_predict_layers") or 0
+    prefix = f"blk.{(keys.number('block_count') or 0) - declared}."
+    names = [name for name in keys.tensors if name.startswith(prefix)]
+    if declared and names and not any(name.startswith(f"{prefix}nextn.") for name in names):
+        log.info("%s declares an MTP layer and stores none, so all its blocks are ordinary layers", keys.origin)
+        return 0
+    return declared
 
 
 def _rope(keys: _Metadata) -> dict[str, Any]:
@@ -290,7 +304,7 @@ def _glm5_next(keys: _Metadata, raw: dict[str, Any]) -> None:
     _kimi_linear(keys, raw)
     _indexer_types(keys, raw)
     _swiglu_limit(keys, raw)
-    raw["inner_norm_eps"], raw["first_k_dense_replace"] = raw["rms_norm_eps"], raw["first_k_dense_replace"] or 0
+    raw["first_k_dense_replace"] = raw["first_k_dense_replace"] or 0
     raw["index_kpool"] = keys.number("attention.indexer.kpool") or keys.number("attention.indexer.block_size")
 
 

@@ -13,8 +13,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from hetero_moe.errors import InputError, UnsupportedError, first_problem, read_json_object
-from hetero_moe.models.families import FAMILIES, Family, build_spec
+from hetero_moe.models import renamings
+from hetero_moe.models.families import FAMILIES, Family, build_spec, transformers_type
 from hetero_moe.models.spec import ModelSpec
+from hetero_moe.models.spellings import V4_LAYER_TYPES
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,10 @@ _OF_A_BLOCK = (
     "scoring_func", "topk_method", "norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group", "swiglu_limit",
     "swiglu_alpha", "indexer_rope_interleave",
 )  # fmt: skip
+_LAYER_TYPES = {"full_attention", "linear_attention", "indexed_attention", *V4_LAYER_TYPES.values()}
+# vLLM and SGLang go by a config's `architectures`, so some copies for them have a model_type that is another's or
+# nobody's. These two tell more than the type does.
+_BY_ARCHITECTURE = {"DeepseekV32ForCausalLM": "deepseek_v32", "DeepseekV4ForCausalLM": "deepseek_v4"}
 _NESTING = ("qwen3_5", "qwen3_5_moe", "qwen4_exp", "glm5_next")  # their language model has a text_config
 _QWEN3_VL = {"rope_theta": 500000, "mrope_section": (24, 20, 20)}
 # Vision models whose language model is of another family, with their defaults for it and what they fix.
@@ -75,14 +81,14 @@ def parse_config(
     raw: Mapping[str, Any], origin: Path, strict: bool = True, overrides: Overrides = NO_OVERRIDES
 ) -> ModelSpec:
     """Unless `strict`, a key that does not apply gets a warning: a merged folder must open in every release."""
-    raw = _language_model(raw)
+    raw = language_model(raw)
     model_type = raw.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         supported = ", ".join([*FAMILIES, *_INSIDE_VISION_MODELS])
         raise UnsupportedError(f"{origin}: the architecture {model_type!r} is not supported ({supported} are)")
     family = FAMILIES[model_type]
     given = {**family.defaults, **_under_our_names(raw, _SYNONYMS | dict(family.synonyms), origin)}
-    given = overridden(given, overrides, family)
+    given = _with_current_layer_types(overridden(given, overrides, family))
     try:
         given = dict(family.respell(_missing_sizes(model_type, given) | given))
     except ValidationError as error:
@@ -139,7 +145,11 @@ def _for_family(rope: Mapping[str, Any], family: Family) -> dict[str, Any]:
     return {key: each for key, each in rope.items() if key != "partial_rotary_factor" or key in family.keys}
 
 
-def _language_model(raw: Mapping[str, Any]) -> Mapping[str, Any]:
+def language_model(raw: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Its own settings, with its family's name as `model_type`."""
+    for architecture, model_type in _BY_ARCHITECTURE.items():
+        if raw.get("architectures") == [architecture] and raw.get("model_type") in ("deepseek_v3", "deepseek_ref"):
+            return {**raw, "model_type": model_type}
     if inside := _INSIDE_VISION_MODELS.get(str(raw.get("model_type"))):
         text, (defaults, fixed) = raw.get("text_config"), inside
         text = text if isinstance(text, Mapping) else {}
@@ -170,18 +180,29 @@ def _under_our_names(raw: Mapping[str, Any], synonyms: Mapping[str, str], origin
     return values
 
 
+def _with_current_layer_types(given: dict[str, Any]) -> dict[str, Any]:
+    kinds = given.get("layer_types")
+    is_list_of_names = isinstance(kinds, list) and all(isinstance(kind, str) for kind in kinds)
+    if not is_list_of_names or _LAYER_TYPES.issuperset(kinds or ()):
+        return given
+    return given | {"layer_types": renamings.current_layer_types(kinds or ())}
+
+
 def _missing_sizes(model_type: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers takes seconds to import, so it is asked only about a config that has been trimmed."""
+    """Each is there under a name that transformers knows and we do not; or else it has transformers' default."""
     missing = _SIZES.intersection(FAMILIES[model_type].keys).difference(given)
     if not given.get("use_sliding_window"):
         missing.discard("sliding_window")
     if not missing:
         return {}
-    from transformers import CONFIG_MAPPING
+    theirs = transformers_type(model_type)
+    fields = renamings.config_class(theirs).__dataclass_fields__
+    defaults = {_SYNONYMS.get(key, key): field.default for key, field in fields.items()}
 
-    config_class = CONFIG_MAPPING[FAMILIES[model_type].transformers_type or model_type]
-    defaults = {_SYNONYMS.get(key, key): each.default for key, each in config_class.__dataclass_fields__.items()}
-    return {key: defaults.get(key) for key in missing}
+    def value_of(key: str) -> Any:
+        return next((given[name] for name in renamings.other_names(theirs, key) if name in given), defaults.get(key))
+
+    return {key: value_of(key) for key in missing}
 
 
 def _rope_block(given: Mapping[str, Any], origin: Path) -> dict[str, Any]:
@@ -219,6 +240,8 @@ def _unapplied(spec: ModelSpec, family: Family, given: Mapping[str, Any], rope: 
     parts = [spec, spec.residual, *spec.blocks()]
     in_effect = _NEUTRAL | {key: value for part in parts for key, value in part}
     watched = [key for key in (*_NEUTRAL, *_OF_A_BLOCK) if key in in_effect and key not in family.keys]
+    if in_effect.get("qk_rope_head_dim") == 0:  # nothing is rotated, in either order
+        watched = [key for key in watched if not key.endswith("rope_interleave")]
     unapplied = {key: given[key] for key in watched if given.get(key) not in (None, in_effect[key])}
 
     in_rope = {"partial_rotary_factor": in_effect["rope_parameters"].partial_rotary_factor, **_NEUTRAL_IN_ROPE}
@@ -226,7 +249,6 @@ def _unapplied(spec: ModelSpec, family: Family, given: Mapping[str, Any], rope: 
 
     kinds = [
         "full_attention",
-        "attention",
         *(["sliding_attention"] if family.fixed.get("use_sliding_window") or in_effect.get("window") else []),
     ]
     layer_types = [] if "layer_types" in family.keys else given.get("layer_types") or []

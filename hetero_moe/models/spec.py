@@ -73,6 +73,7 @@ class ModelKeys(Keys, frozen=True):
     embedding_multiplier: Factor = 1
     logits_scaling: Factor = 1
     norms_add_one: bool = False
+    dspark_block_size: CountOrZero = 0  # if set, the files hold a DSpark drafter where the MTP layer would be
 
 
 class ModelSpec(ModelKeys, frozen=True):
@@ -145,6 +146,14 @@ class ModelSpec(ModelKeys, frozen=True):
             *residual.final_params(of_mtp=True),
         ):
             yield param.in_layer(layer.index)
+
+    def rotated_mtp_params(self) -> tuple[Param, Param]:
+        """What the MTP layer of a rotated (QuaRot) export has besides. The exporter folds each norm's gains into the
+        matrices behind it, so the layer needs a head of its own. The second, which only GLM's exports have, gives the
+        model's state the gains of its final norm again."""
+        head = replace(self.head_param(), name="nextn.rotated_head", hf_name="shared_head.head")
+        gains = Param("nextn.rot", Role.FLOAT_LINEAR, (self.hidden_size,) * 2, Cut.REPLICATED, "rot")
+        return head.in_layer(self.num_hidden_layers), gains.in_layer(self.num_hidden_layers)
 
     def rotation_params(self) -> tuple[Param, Param]:
         return expert_rotations(self.hidden_size)

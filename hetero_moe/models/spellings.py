@@ -49,7 +49,7 @@ def kimi_linear(config: Config) -> Config:
 
 
 def glm5_next(config: Config) -> Config:
-    config = {**indexed_as_full(config), "inner_norm_eps": config["rms_norm_eps"]}
+    config = indexed_as_full(config)
     if not (nested := _Hybrid.model_validate(config).linear_attn_config):
         return config
     is_nested = "gate_lower_bound" in nested.model_fields_set

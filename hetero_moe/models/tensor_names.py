@@ -1,30 +1,36 @@
 """From the names under which makers and transformers store tensors, to the ones that the blocks declare."""
 
 import re
+from collections.abc import Iterable
+from functools import cache
 
+from hetero_moe.models import renamings
+from hetero_moe.models.families import transformers_type
 from hetero_moe.models.spec import ModelSpec
+from hetero_moe.weights.params import Param
 
 Renamings = list[tuple[re.Pattern[str], str]]
 
 
-def _renamings(pairs: dict[str, str]) -> Renamings:
+def _compiled(pairs: dict[str, str]) -> Renamings:
     return [(re.compile(pattern), replacement) for pattern, replacement in pairs.items()]
 
 
 # They apply in order, and leave a usual name as it is.
-_OF_ANY_FAMILY = _renamings({
+_OF_ANY_FAMILY = _compiled({
     # A checkpoint with a vision tower nests its language model. Kimi's has this first, and Qwen's after "model.".
     r"^language_model\.|(?<=^model\.)(language|text)_model\.": "",
     # gpt-oss has the tensors of a stack of experts side by side, and not inside a module.
     r"_proj_blocks$": "_proj.weight_packed", r"_proj_scales$": "_proj.weight_scale", r"_proj_bias$": "_proj.bias",
+    r"_proj_scale_inv$": "_proj.weight_scale_inv",  # so have stacks in FP8
 })  # fmt: skip
 _OF_A_FAMILY = {
-    "kimi_k2": _renamings({r"^model\.blocks\.": "model.layers."}),
-    "kimi_linear": _renamings({r"block_sparse_moe(?=\.\w+_proj)": "mlp"}),
-    "deepseek_v4": _renamings({
+    "kimi_k2": _compiled({r"^(model\.blocks|layers)\.": "model.layers."}),
+    "kimi_linear": _compiled({r"block_sparse_moe(?=\.\w+_proj)": "mlp"}),
+    "deepseek_v4": _compiled({
         r"^(model\.)?embed\.": "model.embed_tokens.", r"^head\.": "lm_head.",
         r"^(layers\.|norm\.|hc_head)": r"model.\1", r"hc_head\.hc_": "hc_head_",
-        r"^mtp\.(\d+)\.norm\.": r"mtp.\1.shared_head.norm.",
+        r"^mtp\.(\d+)\.norm\.": r"mtp.\1.shared_head.norm.", r"^mtp\.(\d+)\.head\.": r"mtp.\1.shared_head.head.",
         r"^mtp\.(\d+)\.": r"mtp.layers.\1.", r"\.attn\.norm\.": ".attn.kv_norm.", r"\.attn\.": ".self_attn.",
         r"\.ffn\.": ".mlp.", r"\.attn_norm\.": ".input_layernorm.", r"\.ffn_norm\.": ".post_attention_layernorm.",
         r"\.gate\.bias$": ".gate.e_score_correction_bias", r"(?<=shared_experts\.)w1": "gate_proj",
@@ -42,12 +48,56 @@ _MTP_NAMES = {
     "pre_fc_norm_hidden": "hnorm",
     "norm": "shared_head.norm",
 }
+_ROTATED_GAINS = "rot.weight"  # msModelSlim's, outside any layer; see ModelSpec.rotated_mtp_params
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)[0-9]+(?=\.)")
 
 
-def usual_name(name: str, spec: ModelSpec) -> str:
+def usual_names(stored: Iterable[str], spec: ModelSpec) -> dict[str, str]:
+    """Each stored name's usual one. A drafter that the config does not ask us to run is left out."""
+    names = {name: usual for name in stored if (usual := _usual_name(name, spec))}
+    declared = {name for param in (*spec.untied().params(), *spec.mtp_params()) for name in _modules_of(param)}
+    found = {without_expert_number(module) for name in names.values() for module in (name, name.rpartition(".")[0])}
+    if all(param.hf_may_lack or not found.isdisjoint(_modules_of(param)) for param in spec.params()):
+        return names
+    # Something is missing, so these may be the names of transformers' own modules. We bring ours to that form too.
+    rename = renamings.tensor_renamer(transformers_type(spec.model_type))
+
+    @cache
+    def theirs(module: str) -> str:
+        return rename(f"{module}.weight").removesuffix(".weight")
+
+    ours = {theirs(module): module for module in declared}
+
+    def renamed(name: str) -> str:
+        number = _EXPERT_NUMBER.search(name)
+        whole = without_expert_number(name)
+        for module in (whole, whole.rpartition(".")[0]):  # a few tensors have no suffix
+            if theirs(module) in ours:
+                return ours[theirs(module)].replace("{}", number[0] if number else "") + whole[len(module) :]
+        return name
+
+    return {name: renamed(usual) for name, usual in names.items()}
+
+
+def without_expert_number(name: str) -> str:
+    """As a parameter's `hf_name` has it."""
+    return _EXPERT_NUMBER.sub("{}", name)
+
+
+def _modules_of(param: Param) -> list[str]:
+    """Those of a checkpoint in which the parameter may be."""
+    return [param.hf_name, *param.hf_halves, *([param.hf_fused.name] if param.hf_fused else [])]
+
+
+def _usual_name(name: str, spec: ModelSpec) -> str | None:
     for pattern, replacement in _OF_ANY_FAMILY + _OF_A_FAMILY.get(spec.model_type, []):
         name = pattern.sub(replacement, name)
+    if name == _ROTATED_GAINS:
+        name = f"mtp.layers.0.{name}"
     if not (match := _MTP.match(name)):
         return name
+    layer = int(match[1] or 0)
+    if spec.dspark_block_size or layer >= spec.num_nextn_predict_layers:
+        return None
     module = f"{_MTP_NAMES.get(match[2], match[2])}." if match[2] else ""
-    return f"model.layers.{spec.num_hidden_layers + int(match[1] or 0)}.{module}{name[match.end() :]}"
+    return f"model.layers.{spec.num_hidden_layers + layer}.{module}{name[match.end() :]}"

@@ -1,31 +1,15 @@
 """Reading scattered rows of a table that stays on disk."""
 
 import os
-import weakref
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hetero_moe.errors import InputError
-from hetero_moe.weights.files import SourceFile
+from hetero_moe.weights.open_file import OpenFile
 from hetero_moe.weights.tensor import Bytes, Floats, places_in_files
 from hetero_moe.weights.weight import Weight, to_floats
-
-
-class _OpenFile:
-    """It is held open, so that its name may be deleted or replaced while the model runs."""
-
-    def __init__(self, file: SourceFile) -> None:
-        self._file, self.descriptor = file, os.open(file.path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
-        os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-
-    def confirm(self) -> None:
-        status, stamp = os.fstat(self.descriptor), self._file.stamp
-        if (status.st_size, status.st_mtime_ns) != (stamp.size, stamp.modified_ns):
-            raise InputError(f"{self._file.path} has been overwritten, and the running model reads its table there")
 
 
 class DiskRows:
@@ -33,10 +17,12 @@ class DiskRows:
         self._tensor = weight.main
         self._scale = weight.tensors["weight_scale"].floats().item() if "weight_scale" in weight.tensors else 1
         places = places_in_files(self._tensor)
-        files: dict[Path, _OpenFile] = {}
+        files: dict[Path, OpenFile] = {}
         for place in places:
-            files[place.file.path] = files.get(place.file.path) or _OpenFile(place.file)
+            files[place.file.path] = files.get(place.file.path) or OpenFile(place.file)
         self._files = list(files.values())
+        for file in self._files:
+            os.posix_fadvise(file.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         self._first_rows = np.cumsum([0, *(place.rows for place in places)])
         self._offsets = np.array([place.offset for place in places])
         self._descriptors = np.array([files[place.file.path].descriptor for place in places])

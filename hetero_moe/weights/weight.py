@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from hetero_moe import _kernels
 from hetero_moe.errors import InputError, UnsupportedError
 from hetero_moe.weights.params import Param, Role
-from hetero_moe.weights.tensor import FLOAT_TYPES, Bytes, Floats, Tensor, decode, from_array, row_range
+from hetero_moe.weights.tensor import FLOAT_TYPES, Bytes, Floats, Tensor, decode, row_range
 
 BLOCK_TYPES = (
     "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS",
@@ -160,8 +160,13 @@ class Weight:
     def without_row_scales(self) -> "Weight":
         if self.main.type not in ROW_SCALED_TYPES:
             return self
-        bias = {} if (values := self.float_bias()) is None else {"bias": from_array(values, self.main.origin)}
-        return replace(self, tensors={"weight": self.as_halves(), **bias})
+        tensors = {"weight": self.as_halves()}
+        if self.is_static or "bias" in self.tensors:
+            tensors["bias"] = Tensor("F32", (self.main.rows,), self.main.origin, self._read_float_bias)
+        return replace(self, tensors=tensors)
+
+    def _read_float_bias(self, start: int, stop: int) -> Bytes:
+        return np.asarray(self.float_bias()).reshape(1, -1).view(np.uint8)
 
     def _row_scales(self, start: int, stop: int) -> Floats:
         """What one step of a stored weight is worth."""

@@ -4,13 +4,16 @@ import errno
 import os
 import re
 import shutil
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
 
 from hetero_moe import release
+from hetero_moe.cache.disk import PageFiles
 from hetero_moe.engine.messages import Sampling
 from hetero_moe.errors import InputError
 from tests.running import engine_for, generate, random_tokens, serving, wait_for, without_ids
@@ -107,6 +110,15 @@ def test_the_cap_evicts_the_longest_unused_and_a_prefix_from_its_end(tmp_path, g
     ask(gguf_file, tmp_path, third, **cap)
     assert len(files(tmp_path)) == 5
     assert [ask(gguf_file, tmp_path, jobs) for jobs in ([JOB], other, third)] == [128, 256, 256]
+
+
+def test_pages_from_a_clock_that_was_ahead_are_evicted_first(tmp_path):
+    pages, parts = PageFiles(tmp_path, 10_500), [np.zeros(1000, np.uint8)]  # room for ten
+    for number in range(20):
+        pages.keep(str(number), parts)
+        if number == 5:
+            os.utime(pages.folder / "5.kv", (time.time() + 86400,) * 2)
+    assert not pages.has("5") and pages.has("19")
 
 
 def test_a_full_disk_is_said_once_and_costs_no_answer(tmp_path, gguf_file, monkeypatch, caplog):

@@ -2,18 +2,22 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from hetero_moe.checkpoints.mtp import has_usable_mtp
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.convert.quantize import quantize_w8a8
 from hetero_moe.convert.writer import Destination
+from hetero_moe.engine.scheduler import Chunk
+from hetero_moe.engine.steps import Run
 from hetero_moe.errors import InputError
 from tests import builders
 from tests.gguf_builder import all_f32, save_gguf
 from tests.reference import assert_agrees
-from tests.running import run_merge
+from tests.running import TOKENS, engine_for, placed, run_merge
 
 HIDDEN, LAYERS = 256, [f"model.layers.{i}." for i in range(3)]
 # Each norm of the hidden state, and the ends of the names of the matrices that read it.
@@ -44,9 +48,9 @@ def shift(tensors, norm, endings):
             tensors[name.replace(".weight", ".bias")] = -tensors[name] @ moved
 
 
-def rotate(tensors, rotation):
+def rotate(tensors, rotation, layers=LAYERS):
     """QuaRot: fold each norm into its readers, then turn the hidden state."""
-    places = [(layer, *each) for layer in LAYERS for each in (ATTENTION, MLP)] + [("", "model.norm", "lm_head.weight")]
+    places = [(layer, *each) for layer in layers for each in (ATTENTION, MLP)] + [("", "model.norm", "lm_head.weight")]
     for layer, norm, endings in places:
         for name in readers(tensors, layer, endings):
             tensors[name] = tensors[name] * tensors[f"{layer}{norm}.weight"] @ rotation
@@ -157,3 +161,44 @@ def test_correction_biases_that_the_exporter_dropped_come_from_the_gguf(tmp_path
     with pytest.raises(InputError, match="e_score_correction_bias is missing; `hetero-moe merge` can take it"):
         open_checkpoint(folder)
     assert_agrees(run_merge(folder, exact_gguf, tmp_path / "out"), source)
+
+
+def mtp_guesses(path):
+    runner = engine_for(path, speculation="mtp").runner
+    states = runner.run([Chunk(placed(0, TOKENS[:101], [0]), 0, 100)]).states.copy()
+    return np.array(runner.predict([Run(TOKENS[1:101], 0, [0], 100)], states)[0])
+
+
+@pytest.mark.parametrize("edit", [None, "rot.weight", "model.layers.3.shared_head.head.weight"])
+def test_a_rotated_exports_mtp_layer_guesses_as_the_originals_does(tmp_path, with_mtp, edit):
+    """It is exported as msModelSlim does for GLM-5. `edit` drops a tensor, which the guesses must show."""
+    original, mtp = with_mtp("none"), "model.layers.3."
+    rotation = torch.linalg.qr(torch.randn(HIDDEN, HIDDEN, generator=torch.Generator().manual_seed(0))).Q
+
+    def export(tensors):
+        tensors |= {name: tensor.float() for name, tensor in tensors.items()}
+        gains = {name: tensors[f"{mtp}{name}.weight"] for name in ("enorm", "hnorm", "shared_head.norm")}
+        tensors["rot.weight"] = rotation.T * tensors["model.norm.weight"] @ rotation
+        tensors[f"{mtp}shared_head.head.weight"] = tensors["lm_head.weight"] * gains["shared_head.norm"] @ rotation
+        joining = tensors[f"{mtp}eh_proj.weight"] * torch.cat([gains["enorm"], gains["hnorm"]])
+        tensors[f"{mtp}eh_proj.weight"] = rotation.T @ joining @ torch.block_diag(rotation, rotation)
+        for gain in gains.values():
+            gain.fill_(1)
+        rotate(tensors, rotation, [*LAYERS, mtp])
+        tensors.pop(edit, None)
+
+    folder = ship_rotation(builders.edited_copy(original, tmp_path / "rotated", export), rotation)
+    merged = run_merge(folder, save_gguf(original, tmp_path / "a.gguf", all_f32), tmp_path / "merged")
+    if edit and "head" in edit:
+        assert not any(has_usable_mtp(open_checkpoint(path)) for path in (folder, merged))
+        return
+    want = mtp_guesses(original)
+    assert (np.mean(mtp_guesses(folder) == want) > 0.97) == (edit is None)
+    assert edit or np.mean(mtp_guesses(merged) == want) > 0.5  # its MTP layer is quantized; chance is 0.003
+
+
+def test_an_mtp_layer_that_the_exporter_has_broken_comes_from_the_gguf(tmp_path, with_mtp):
+    original, bias = with_mtp("none", "glm4_moe"), "model.layers.3.mlp.gate.e_score_correction_bias"
+    folder = builders.edited_copy(original, tmp_path / "exported", lambda tensors: tensors.pop(bias))
+    merged = run_merge(folder, save_gguf(original, tmp_path / "a.gguf", all_f32), tmp_path / "merged")
+    assert np.mean(mtp_guesses(merged) == mtp_guesses(original)) > 0.97

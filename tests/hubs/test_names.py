@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import httpx
 import pytest
 
 from hetero_moe import LLM
@@ -131,6 +132,7 @@ def test_merge_and_inspect_take_hub_ids(hub, w8a8_folder, merged_folder, quants,
 def test_llama_cpps_launch_line_serves_from_a_hub(hub, quants, tmp_path):
     hub.publish("me/small", quants)
     line = "-hf me/small:Q4_K_M -c 1K --jinja -ngl 99 --served-model-name one two"
-    with serving(None, tmp_path / "log", *line.split(), env=os.environ) as server:
+    with serving(None, tmp_path / "log", *line.split(), env=os.environ | {"LLAMA_API_KEY": "unused"}) as server:
+        assert httpx.get(f"{server.url}/v1/models").status_code == 401  # the client below has that key
         assert [(each.id, each.max_model_len) for each in server.client.models.list()] == [("one", 1024), ("two", 1024)]
         assert server.client.completions.create(model="two", prompt="fox", max_tokens=2).usage.completion_tokens

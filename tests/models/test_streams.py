@@ -1,6 +1,7 @@
 """Models with several residual streams, pooled keys or a table on disk: their files, and that a fault would show."""
 
 import json
+import os
 import re
 import shutil
 
@@ -147,9 +148,12 @@ def test_the_table_is_not_resident_and_outlives_its_name_but_not_its_bytes(small
     engine = engine_for(path.parent)
     want = logits_of(engine, TOKENS[:9])
     with path.open("r+b") as file:
+        path.touch()
         path.unlink()
         np.testing.assert_array_equal(logits_of(engine, TOKENS[:9]), want)
         file.write(b"x")
+        file.flush()
+        os.utime(file.fileno())  # which must not hide the write
     with pytest.raises(InputError, match="has been overwritten"):
         logits_of(engine, TOKENS[:9])
 

@@ -1,6 +1,7 @@
 """Small vision models against transformers, and what the engine keeps of a picture."""
 
 import functools
+import re
 import shutil
 
 import numpy as np
@@ -16,7 +17,7 @@ from hetero_moe.engine.messages import Failure, Request, Sampling
 from hetero_moe.errors import InputError
 from hetero_moe.host.threads import start_kernels
 from hetero_moe.vision.processors import processor_for
-from tests import builders
+from tests import builders, packers
 from tests.gguf_builder import all_f32, save_gguf
 from tests.pictured import (
     FAMILIES,
@@ -103,6 +104,20 @@ def test_quantize_keeps_the_tower_and_the_plan_counts_it(seeing, tmp_path):
     assert whole.worker.plan.footprint.host_working - text.worker.plan.footprint.host_working > 1e9
     with pytest.raises(InputError, match="takes only text, and"):
         job_for(text, TWO_PICTURES)
+
+
+@pytest.mark.parametrize("dialect", [packers.static_w8a8, packers.fp8_with_weight_scale(1)])
+def test_a_quantized_tower_runs_on_the_floats_that_it_stands_for(seeing, tmp_path, dialect):
+    def without_biases(tensors):  # a static layer has its bias inside, and the packer's is 0
+        for name in [name for name in tensors if re.search(r"visual.*attn.*bias", name)]:
+            tensors[name].zero_()
+
+    source = builders.edited_copy(seeing("qwen3_5"), tmp_path / "source", without_biases)
+    stored, meant = packers.convert(source, tmp_path, dialect, layers=r"visual.*attn.*weight")
+    got, want = (open_checkpoint(path).tower.tensors for path in (stored, meant))
+    assert got.keys() == want.keys()
+    for name in want:
+        np.testing.assert_allclose(got[name].floats(), want[name].floats(), rtol=1e-3, atol=1e-4)
 
 
 def test_a_tower_that_lacks_a_tensor_is_refused(seeing, tmp_path):

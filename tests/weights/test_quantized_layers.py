@@ -22,16 +22,20 @@ from hetero_moe.host.threads import start_kernels
 from hetero_moe.placement.parallel import Parallel
 from tests import builders
 from tests.blocks import random_rows
-from tests.gguf_builder import save_gguf
+from tests.gguf_builder import all_f32, save_gguf
 from tests.packers import (
+    auto_round,
     awq,
     compressed,
     convert,
     fp8,
+    fp8_by_modelopt,
     fp8_with_exponents,
     fp8_with_weight_scale,
     gptq,
+    gptq_as_qwen_has_it,
     mxfp4,
+    mxfp8,
     nvfp4,
     packed_int4,
     static_w8a8,
@@ -63,6 +67,12 @@ DIALECTS = {
     "gptq": (gptq(4, 128), Kind.GPTQ_AWQ, "Z4_128"),
     "gptq v2": (gptq(4, 32, less=0), Kind.GPTQ_AWQ, "Z4_32"),
     "gptq int8": (gptq(8, 128), Kind.GPTQ_AWQ, "Z8_128"),
+    "gptq by qwen": (gptq_as_qwen_has_it, Kind.GPTQ_AWQ, "Z4_128"),
+    "autoround as gptq": (auto_round(gptq(4, 128), "auto_round:auto_gptq"), Kind.GPTQ_AWQ, "Z4_128"),
+    "autoround's own": (auto_round(gptq(4, 128, less=0), "auto_round"), Kind.GPTQ_AWQ, "Z4_128"),
+    "autoround as awq": (auto_round(awq, "auto_round:auto_awq"), Kind.GPTQ_AWQ, "Z4_128"),
+    "fp8 by modelopt": (fp8_by_modelopt, Kind.FP8, "BF16"),
+    "mxfp8": (mxfp8, Kind.FP8, "BF16"),
     "awq": (awq, Kind.GPTQ_AWQ, "Z4_128"),
     "mxfp4 by deepseek": (mxfp4(), Kind.FP4, "MXFP4"),
     "mxfp4 compressed": (mxfp4(("weight_packed", "weight_scale"), (torch.uint8, torch.uint8)), Kind.FP4, "MXFP4"),
@@ -84,7 +94,8 @@ def source(tmp_path_factory):
 
 @pytest.mark.parametrize(("dialect", "kind", "type"), DIALECTS.values(), ids=DIALECTS)
 def test_experts_are_read_exactly_and_run(tmp_path, source, dialect, kind, type):
-    stored, meant = convert(source, tmp_path, dialect, "W4A8_DYNAMIC" if kind is Kind.W4A8 else None)
+    declared = "W4A8_DYNAMIC" if kind is Kind.W4A8 else "W8A8_MXFP8" if dialect is mxfp8 else None
+    stored, meant = convert(source, tmp_path, dialect, declared)
     checkpoint = open_checkpoint(stored)
     assert checkpoint.kind is kind and {each.main.type for each in checkpoint.experts} == {type}
     np.testing.assert_array_equal(expert_values(stored), expert_values(meant))
@@ -104,6 +115,51 @@ def test_attention_and_the_head_may_be_quantized_too(tmp_path, source, name):
         for each in ("blk.0.attn_q", "blk.0.attn_output"):
             rows = ours[each].main.rows
             np.testing.assert_array_equal(ours[each].dequantized(3, rows), theirs[each].dequantized(3, rows))
+
+
+def test_gptqs_settings_may_be_in_a_file_of_their_own(tmp_path, source):
+    stored, meant = convert(source, tmp_path, gptq(4, 128))
+    builders.edit_json(stored / "config.json", quantization_config=None)
+    (stored / "quantize_config.json").write_text('{"bits": 4, "sym": false}')
+    np.testing.assert_array_equal(expert_values(stored), expert_values(meant))
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])  # the second is as Qwen3-VL is released
+def test_fp8_stacks_of_experts(tmp_path, is_transposed):
+    source = builders.save_model(tmp_path / "source", "qwen3_moe", num_hidden_layers=1, moe_intermediate_size=384)
+    by_expert, meant = convert(source, tmp_path, fp8)
+    prefix = "model.layers.0.mlp.experts."
+
+    def stack(tensors):
+        for stored, own in {"": "weight", "_scale_inv": "weight_scale_inv"}.items():
+            gate, up, down = (
+                torch.stack([tensors.pop(f"{prefix}{expert}.{name}_proj.{own}") for expert in range(8)])
+                for name in ("gate", "up", "down")
+            )
+            for name, each in {"gate_up_proj": torch.cat([gate, up], 1), "down_proj": down}.items():
+                tensors[prefix + name + stored] = each.mT if is_transposed else each
+
+    got, want = (open_checkpoint(each) for each in (builders.edited_copy(by_expert, tmp_path / "a", stack), meant))
+    for ours, theirs in zip(got.experts, want.experts, strict=True):
+        np.testing.assert_array_equal(ours.dequantized(0, ours.main.rows), theirs.dequantized(0, ours.main.rows))
+
+
+def test_a_ggufs_fp8_is_scaled_by_the_tensor_beside_it(tmp_path, source):
+    meant = {}
+
+    def as_fp8(writer, tensors):
+        for name in [name for name in tensors if re.search("_exps|attn_v", name)]:
+            stored = (64 * tensors.pop(name)).to(torch.float8_e4m3fn)
+            scales = 2.0 ** -torch.arange(6, 6 + stored.shape[:-2].numel())
+            meant[name] = (stored.float().view(len(scales), -1) * scales[:, None]).view(-1, stored.shape[-1])
+            writer.add_tensor(name, stored.view(torch.int8).numpy(), raw_dtype=43)
+            writer.add_tensor(name.replace("weight", "scale"), scales.numpy())
+            writer.add_tensor(name.replace("weight", "input_scale"), scales.numpy())
+        tensors["blk.0.attn_v.v_scale"] = torch.ones(1)
+
+    weights = open_checkpoint(save_gguf(source, tmp_path / "a.gguf", all_f32, edit=as_fp8)).weights
+    for name, values in meant.items():
+        np.testing.assert_array_equal(weights[name.removesuffix(".weight")].dequantized(0, len(values)), values)
 
 
 def test_gpt_osss_stacks_are_what_transformers_makes_of_them(tmp_path, source):
@@ -205,7 +261,7 @@ def changed(dialect, config=None, **changes):
         (changed(gptq(4, 128), {"desc_act": True}), None, "desc_act"),
         (changed(gptq(4, 128), g_idx=torch.arange(256).int() % 2), None, "desc_act"),
         (changed(gptq(4, 128), {"checkpoint_format": "marlin"}), None, "checkpoint_format"),
-        (changed(gptq(4, 128), {"quant_method": "auto-round"}), None, "quant_method"),
+        (changed(gptq(4, 128), {"quant_method": "hqq"}), None, "quant_method"),
         (changed(awq, {"version": "gemv"}), None, "version"),
         (changed(nvfp4(True), weight_scale_2=None), None, "without its weight_scale"),
         (changed(nvfp4(False), weight_global_scale=torch.zeros(1)), None, "NaN or infinity"),

@@ -41,7 +41,8 @@ class KimiDeltaAttention(DeltaRuleBlock, frozen=True):
         for number, letter in enumerate("qkv"):
             fused = Fused.run("attn_qkv", number * width, width, 3 * width)
             yield replace(own(f"attn_{letter}", Role.LINEAR, (width, hidden), f"{letter}_proj"), gguf_fused=(fused,))
-            yield own(f"ssm_conv1d_{letter}", Role.VECTOR, (width, self.linear_conv_kernel_dim), f"{letter}_conv1d")
+            taps = own(f"ssm_conv1d_{letter}", Role.VECTOR, (width, self.linear_conv_kernel_dim), f"{letter}_conv1d")
+            yield replace(taps, hf_fused=fused._replace(name="self_attn.conv1d"))  # as transformers holds them
         for letter in "fg":  # for forgetting, and for the gate
             yield own(f"ssm_{letter}_a", Role.FLOAT_LINEAR, (dim, hidden), f"{letter}_a_proj", Cut.REPLICATED)
             yield own(f"ssm_{letter}_b", Role.FLOAT_LINEAR, (width, dim), f"{letter}_b_proj")

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import ClassVar, Self
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from hetero_moe.devices.caches import KvCache, KvLayout
 from hetero_moe.devices.ops import MAX_HEAD_DIM, LatentCore, LatentWeights, Ops
@@ -41,8 +41,9 @@ class LatentAttention(Block, frozen=True):
     rope_parameters: RopeParameters
     rope_interleave: bool = False
     attention_bias: bool = False
-    # These are facts about a family, and no config has them.
-    inner_norm_eps: Factor = 1e-6  # DeepSeek's code gives the two inner norms its default, whatever the config says
+    # Of the two latents' norms. transformers has 1e-6 whatever the config says. We follow vLLM, SGLang and llama.cpp.
+    inner_norm_eps: Factor = Field(1e-6, validation_alias="rms_norm_eps")
+    # This is a fact about a family, and no config has it.
     has_no_rope: bool = False  # other layers tell positions apart. A RoPE part, if there is one, is not rotated.
 
     @model_validator(mode="after")

@@ -226,7 +226,7 @@ class Moe(Block, frozen=True):
         # Only a folder merged from a smoothed or rotated checkpoint has these: see convert/pairing.py.
         own_norm = load.norm("ffn_exps_norm", self.rms_norm_eps) if "ffn_exps_norm" in load else None
         rotate_in, rotate_out = (
-            load.ops.load_linear(load.weights[param.name]) if param.name in load.weights else None
+            load.ops.load_linear(load.weights[param.name]) if own_norm and param.name in load.weights else None
             for param in expert_rotations(self.hidden_size)
         )
 

@@ -20,9 +20,11 @@ _OURS = dict.fromkeys(("deepseek_v32", "deepseek32"), "deepseek_v32.jinja")
 _OURS |= dict.fromkeys(("deepseek_v4", "deepseek4"), "deepseek_v4.jinja")
 
 
-def our_template(architecture: object) -> str | None:
-    name = _OURS.get(str(architecture))
-    return Path(__file__).with_name(name).read_text("utf-8") if name else None
+def our_template(architecture: object, is_0731: bool = False) -> str | None:
+    """`is_0731` is for DeepSeek-V4 from that release on, which has other prompts for its efforts."""
+    if not (name := _OURS.get(str(architecture))):
+        return None
+    return "{%- set is_0731 = true -%}\n" * is_0731 + Path(__file__).with_name(name).read_text("utf-8")
 
 
 def _refuse(message: str) -> NoReturn:

@@ -13,6 +13,7 @@ from transformers import TokenizersBackend
 
 from hetero_moe.cancellation import stop_if_cancelled
 from hetero_moe.errors import InputError, read_json_object, read_text
+from hetero_moe.models.hf_config import language_model
 from hetero_moe.text.dialects import DSML, Parsers
 from hetero_moe.text.formats import channels
 from hetero_moe.text.prompts.template import Template, our_template
@@ -21,6 +22,7 @@ from hetero_moe.text.tokenizers.gguf_vocab import tokenizer_from_gguf
 from hetero_moe.text.tokenizers.kimi_vocab import tokenizer_from_tiktoken
 from hetero_moe.weights.files import TEXT_FILES, find_tokenizer
 from hetero_moe.weights.formats.gguf_file import read_gguf
+from hetero_moe.weights.model_files import V4_ENCODER
 
 _RAW_BYTE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's way to spell what it has no token for
 # These end a turn wherever they exist. A GGUF has room for only three stop tokens, and often records just one.
@@ -137,7 +139,8 @@ def _from_gguf(path: Path) -> tuple[TokenizersBackend, list[Any]]:
     metadata = read_gguf(path).metadata
     stops = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in _GGUF_ENDINGS]
     backend = tokenizer_from_gguf(metadata, path)
-    backend.chat_template = backend.chat_template or our_template(metadata.get("general.architecture"))
+    is_0731 = "0731" in str(metadata.get("general.name"))  # as llama.cpp's converter tells it
+    backend.chat_template = backend.chat_template or our_template(metadata.get("general.architecture"), is_0731)
     return backend, stops
 
 
@@ -152,7 +155,9 @@ def _from_folder(folder: Path) -> tuple[TokenizersBackend, list[Any]]:
         stops += ids if isinstance(ids, list) else [ids]
     is_tiktoken = find_tokenizer(folder).name == "tiktoken.model"
     backend = tokenizer_from_tiktoken(folder) if is_tiktoken else _from_tokenizer_json(folder)
-    backend.chat_template = backend.chat_template or our_template(config.get("model_type"))
+    backend.chat_template = backend.chat_template or our_template(
+        language_model(config).get("model_type"), _is_0731(folder, config)
+    )
     # transformers 5 drops this flag, and DeepSeek's tokenizer.json relies on it.
     tokenizer, bos = backend.backend_tokenizer, backend.bos_token_id
     if (
@@ -162,6 +167,13 @@ def _from_folder(folder: Path) -> tuple[TokenizersBackend, list[Any]]:
     ):
         bpe.start_with(tokenizer, backend.bos_token, bos)
     return backend, stops
+
+
+def _is_0731(folder: Path, config: dict[str, Any]) -> bool:
+    """V4's own encoder says so best, since the first release was also published with a DSpark drafter."""
+    if (encoder := folder / V4_ENCODER).is_file():
+        return "REASONING_EFFORT_PROMPTS" in read_text(encoder)
+    return "dspark_block_size" in config
 
 
 def _from_tokenizer_json(folder: Path) -> TokenizersBackend:

@@ -3,7 +3,7 @@
 from gguf import GGMLQuantizationType
 
 # Those of llama.cpp, whose newest are not in the `gguf` package yet.
-TYPE_NAMES = {type.value: type.name for type in GGMLQuantizationType} | {42: "Q2_0"}
+TYPE_NAMES = {type.value: type.name for type in GGMLQuantizationType} | {42: "Q2_0", 43: "F8_E4M3"}
 
 _IK_NAMES = {
     133: "Q6_0", 134: "IQ1_BN", 135: "IQ2_BN", 137: "IQ2_K", 138: "IQ3_K", 139: "IQ4_K", 140: "IQ5_K", 141: "IQ6_K",
@@ -16,8 +16,6 @@ _IK_EIGHT_ROWS = ("Q4_0", "Q8_0", "IQ4_XS", "Q8_KV")  # the others have four
 
 def foreign_type_name(code: int) -> str:
     """For a number that is not in TYPE_NAMES."""
-    if code == 43:
-        return "F8_E4M3"
     if code in _IK_NAMES:
         return f"{_IK_NAMES[code]} (ik_llama.cpp's own)"
     if plain := (TYPE_NAMES | _IK_NAMES).get(code - _IK_REPACKED):

@@ -75,8 +75,9 @@ def read_file(source: SourceFile) -> dict[str, Tensor]:
     return tensors
 
 
-def find_files(folder: Path) -> list[Path]:
-    """The shards that the folder's index lists, or with no index, all that are there."""
+def find_files(folder: Path, wants_mtp: bool = False) -> list[Path]:
+    """The shards that the folder's index lists, or with no index, all that are there. Some exports add the MTP layer
+    in a file of its own, and leave it out of the index."""
     indexes = sorted(file for file in folder.glob("*.safetensors.index.json") if belongs_to_safetensors(file.name))
     if len(indexes) > 1:
         raise InputError(f"{folder} holds several checkpoints: {', '.join(index.name for index in indexes)}")
@@ -88,7 +89,9 @@ def find_files(folder: Path) -> list[Path]:
     files = [folder / name for name in sorted(set(places.values()))]
     if missing := [file for file in files if not file.is_file()]:
         raise InputError(f"{missing[0]}: this shard is missing ({len(missing)} of {len(files)} are)")
-    return files
+    mtp = folder / "mtp.safetensors"
+    lists_mtp = mtp in files or any("mtp." in name or ".eh_proj." in name for name in places)
+    return [*files, mtp] if wants_mtp and not lists_mtp and mtp.is_file() else files
 
 
 def read_files(files: list[SourceFile]) -> dict[str, Tensor]:

@@ -56,6 +56,6 @@ def from_gguf(parts: Parts) -> Parts:
     """A GGUF has NVFP4's scale of each matrix beside its blocks, unless it is 1."""
     if "weight" not in parts or (weight := parts["weight"]).type != "NVFP4":
         return parts
-    parts = {suffix: each for suffix, each in parts.items() if suffix not in _FOR_ACTIVATIONS}
+    parts = dict(parts)
     scale = parts.pop("scale", None) or from_array(np.ones(weight.shape[:-2] or 1, np.float32), weight.origin)
     return {**parts, "weight_scale": for_each_row(scale, weight)}

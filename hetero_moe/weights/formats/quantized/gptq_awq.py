@@ -22,6 +22,7 @@ class Settings(BaseModel):
         "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
     )
     version: Literal["gemm"] = "gemm"  # AWQ's
+    sym: bool = True  # GPTQ's: whether each zero point is the middle level
 
     @field_validator("checkpoint_format", "version", mode="before")
     @classmethod
@@ -32,10 +33,21 @@ class Settings(BaseModel):
 def read_settings(quantization_config: dict[str, Any], origin: Path) -> Settings:
     if quantization_config.get("desc_act") and not quantization_config.get("static_groups"):
         raise UnsupportedError(f"{origin}: GPTQ's groups in activation order (desc_act) are not supported")
+    if str(quantization_config.get("quant_method")).endswith("auto-round"):
+        quantization_config = _of_auto_round(quantization_config)
     try:
         return Settings.model_validate({key: each for key, each in quantization_config.items() if each is not None})
     except ValidationError as error:
         raise UnsupportedError(f"{origin}: quantization_config.{first_problem(error)}") from None
+
+
+def _of_auto_round(config: dict[str, Any]) -> dict[str, Any]:
+    """AutoRound packs as the tool that it names. Its own format is GPTQ's second. Older files name it as `backend`."""
+    packing = str(config.get("packing_format") or config.get("backend") or "auto")
+    if "awq" in packing:
+        return {"quant_method": "awq"}
+    is_first_format = packing == "auto" or ("gptq" in packing and "gptqmodel" not in packing)
+    return {"quant_method": "gptq", "format": "gptq" if is_first_format else "gptq_v2", "sym": config.get("sym")}
 
 
 def from_packed(parts: Parts, settings: Settings) -> Parts:
@@ -65,7 +77,10 @@ def from_packed(parts: Parts, settings: Settings) -> Parts:
             packing = Packing.GPTQ_4 if bits == 4 else Packing.GPTQ_8
             levels = unpacked(packing, _columns(packed, start, stop), stop - start, cols)
             own_zeros = (unpacked(Packing.ALONG_ROWS, own_zeros, groups, count) if bits == 4 else own_zeros).T
-            if settings.checkpoint_format != "gptq_v2":
+            # Qwen's releases declare the first format, and yet store the middle level as it is. vLLM never reads a
+            # symmetric layer's zero points, so nothing has shown it.
+            is_as_meant = settings.sym and (own_zeros == 1 << int(bits) - 1).all()
+            if settings.checkpoint_format != "gptq_v2" and not is_as_meant:
                 own_zeros = (own_zeros + np.uint8(1)) & np.uint8((1 << int(bits)) - 1)
         own_scales = float_rows(column_range(scales, start, stop - start), 0, groups).T
         return Rows(levels, np.ascontiguousarray(own_scales), own_zeros[wanted].astype(np.int16))

@@ -10,7 +10,7 @@ from hetero_moe.errors import UnsupportedError
 from hetero_moe.weights.formats.quantized import compressed_tensors, fp4, fp8, gptq_awq, modelslim
 from hetero_moe.weights.tensor import Parts
 
-_MODELSLIM_TYPES = ("FLOAT", "W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W4A8_DYNAMIC")
+_MODELSLIM_TYPES = ("FLOAT", "W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W8A8_MXFP8", "W4A8_DYNAMIC")
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from hetero_moe.errors import InputError
 from hetero_moe.weights.tensor import FLOAT_TYPES, Bytes, Floats, Parts, Tensor, decode
 
 
-def take(parts: Parts, suffix: str, types: tuple[str, ...], beside: Tensor, axes: int = 2) -> Tensor:
+def take(parts: Parts, suffix: str, types: tuple[str, ...], beside: Tensor, axes: int | None = 2) -> Tensor:
+    """With None for `axes`, it may have any number."""
     if suffix not in parts:
         raise InputError(f"{beside.origin} comes without its {suffix}")
     tensor = parts.pop(suffix)
-    if tensor.type not in types or len(tensor.shape) != axes or 0 in tensor.shape:
+    if tensor.type not in types or axes not in (None, len(tensor.shape)) or 0 in tensor.shape:
         raise InputError(f"{tensor.origin} is {tensor.type} {tensor.shape}; expected a matrix of {' or '.join(types)}")
     return tensor
 
