@@ -69,14 +69,14 @@ def _card_layers(count: str) -> Ours:
     return {"device": "cpu"} if count == "0" else {}
 
 
-def _picture_limit(text: str) -> Ours:
+def _image_limit(text: str) -> Ours:
     return {"language-model-only": "True"} if _object(text).get("image") == 0 else {}
 
 
 _NO_DRAFT_MODEL = "drafts come from n-grams or from the model's own MTP layer, and never from a second model"
 _NO_LORA = "LoRA adapters are not supported; merge them into the model"
 _REPLICAS = "replicas are separate servers; put vllm-router in front of them"
-_PICTURES = "a request may have up to 256 pictures, and no video"
+_IMAGES = "a request may have up to 256 images, and no video"
 _OWN_KERNELS = "each device has its own kernels"
 _GRAPHS = "decode graphs need no settings"
 _SPLIT = "attention is on the card that --device names, and routed experts on the CPU; see --device-expert-layers"
@@ -110,12 +110,14 @@ VLLM = {
     **_all("safetensors-load-strategy model-loader-extra-config", Flag("all threads read the weights")),
     "enable-ep-weight-filter": _idle("each rank reads only its own experts"),
     "profiler-config": Flag("see --profile"),
-    "limit-mm-per-prompt": Flag(_PICTURES, becomes=_picture_limit),
-    "limit-mm-per-prompt.image": Flag(_PICTURES, becomes=lambda count: _picture_limit(f'{{"image": {count}}}')),
-    "limit-mm-per-prompt.video": Flag(_PICTURES),
+    "limit-mm-per-prompt": Flag(_IMAGES, becomes=_image_limit),
+    "limit-mm-per-prompt.image": Flag(_IMAGES, becomes=lambda count: _image_limit(f'{{"image": {count}}}')),
+    "limit-mm-per-prompt.video": Flag(_IMAGES),
     "allowed-local-media-path": _refused("a request can never name a local file; send data URLs"),
-    **_all("mm-encoder-tp-mode mm-processor-cache-gb", Flag("one rank runs the vision tower, and caches its results")),
-    "skip-mm-profiling": _idle("the vision tower's memory is planned, and not measured"),
+    **_all(
+        "mm-encoder-tp-mode mm-processor-cache-gb", Flag("one rank runs the vision encoder, and caches its results")
+    ),
+    "skip-mm-profiling": _idle("the vision encoder's memory is planned, and not measured"),
     "enable-lora": _refused(_NO_LORA, is_switch=True),
 }
 KTRANSFORMERS = {

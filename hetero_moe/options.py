@@ -189,9 +189,9 @@ class _WeightOptions(HubOptions, frozen=True):
     )
     hf_overrides: _JsonObject = Field(default={}, description="Settings that replace those of the model's config.")
     rope_scaling: _JsonObject = Field(default={}, description="The same for the rotary scaling alone, such as YaRN.")
-    language_model_only: bool = Field(default=False, description="Leave the vision tower out, and take only text.")
-    mmproj: Path | None = Field(default=None, description="A GGUF's vision tower. Default: its mmproj, if beside it.")
-    tower_on_cpu: bool = Field(default=False, description="Run the vision tower on the CPU, even beside a card.")
+    language_model_only: bool = Field(default=False, description="Leave the vision encoder out, and take only text.")
+    mmproj: Path | None = Field(default=None, description="A GGUF's vision encoder. Default: its mmproj, if beside it.")
+    tower_on_cpu: bool = Field(default=False, description="Run the vision encoder on the CPU, even beside a card.")
 
     @property
     def looks_for_mmproj(self) -> bool:
@@ -327,7 +327,7 @@ class TextOptions(Options, frozen=True):
     tool_call_parser: str | None = Field(default=None, description=_PARSER_HELP)
     reasoning_parser: str | None = Field(default=None, description=_PARSER_HELP)
     allowed_media_domains: _Sites = Field(
-        default=(), description="Hosts that pictures may be fetched from. Default: none, so only data URLs work."
+        default=(), description="Hosts that images may be fetched from. Default: none, so only data URLs work."
     )
     thinking: Literal["auto", "on", "off"] = Field(
         default="auto", description="Whether to reason, for requests that do not say. auto: as the template likes."

@@ -13,10 +13,10 @@ from hetero_moe.host.threads import start_kernels
 from tests import builders
 from tests.gguf_builder import save_gguf
 from tests.packers import convert, w4a8
-from tests.pictured import save_vision_model
 from tests.running import run_merge
 from tests.slow import EXHAUSTIVE, SLOW
 from tests.standin import build as standin
+from tests.vision_models import save_vision_model
 
 # A shell's background job ignores Ctrl-C, and so would every process that the tests send one to.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -7,16 +7,16 @@ import numpy as np
 import transformers
 from PIL import Image
 
-from hetero_moe.checkpoints.towers import TowerSettings
+from hetero_moe.checkpoints.vision import VisionSettings
 from hetero_moe.vision.processors import processor_for
-from tests.pictured import file_of, noise
+from tests.vision_models import file_of, noise
 
 SIZES = [(1, 1), (13, 29), (224, 224), (640, 481), (1920, 1080), (1170, 2532), (4032, 3024), (9000, 120), (20, 8000)]
 BOUND = 2  # of 255 levels: Pillow and torchvision round their bicubic filters differently
 
 
 def main() -> None:
-    ours = processor_for(TowerSettings("kimi_k25", {}, {}))
+    ours = processor_for(VisionSettings("kimi_k25", {}, {}))
     theirs = transformers.Kimi_K25ImageProcessor()
     for width, height in SIZES:
         image = noise(64, 64).resize((width, height), Image.Resampling.BICUBIC)

@@ -125,7 +125,7 @@ class Service:
             return "".join(writer.events(piece)) if writer else ""
 
         with self.engine.submit(
-            ((each.job.prompt, each.job.sampling, each.job.pictures) for each in replies), bool(writer)
+            ((each.job.prompt, each.job.sampling, each.job.images) for each in replies), bool(writer)
         ) as batch:
             while unfinished:
                 try:

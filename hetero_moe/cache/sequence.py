@@ -19,7 +19,7 @@ class Priority(IntEnum):
 
 
 class Media(NamedTuple):
-    """Input that token ids do not identify, such as a picture. It stands at the positions from `start` to `stop`."""
+    """Input that token ids do not identify, such as an image. It stands at the positions from `start` to `stop`."""
 
     digest: bytes
     start: int

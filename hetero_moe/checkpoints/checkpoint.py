@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 
-from hetero_moe.checkpoints.towers import Tower
+from hetero_moe.checkpoints.vision import VisionWeights
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.release import build_id
 from hetero_moe.weights.files import SideFiles, SourceFile
@@ -46,7 +46,7 @@ class Checkpoint:
     weights: Mapping[str, Weight]  # by their parameters' names
     mtp: Mapping[str, Tensor]  # the multi-token prediction layers, under their stored names; see mtp.py
     side_files: SideFiles = field(default_factory=SideFiles)
-    tower: Tower | None = None
+    vision: VisionWeights | None = None
 
     @property
     def head(self) -> Weight:

@@ -11,7 +11,7 @@ import numpy as np
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
 from hetero_moe.checkpoints.inventory import Inventory
-from hetero_moe.checkpoints.towers import part_tower, tower_in
+from hetero_moe.checkpoints.vision import split_vision, vision_in
 from hetero_moe.errors import InputError, UnsupportedError, read_json_object
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.models.tensor_names import usual_names, without_expert_number
@@ -80,7 +80,7 @@ def quantization_config(path: Path) -> dict[str, Any]:
 
 def take_inventory(folder: Path, tensors: Mapping[str, Tensor], spec: ModelSpec) -> tuple[Kind, Inventory]:
     """The language model's modules, each in a type that we run."""
-    tensors, _ = part_tower(tensors)
+    tensors, _ = split_vision(tensors)
     names = usual_names((name for name in tensors if not _UNNEEDED.search(name)), spec)
     if spec.dspark_block_size:
         log.info("%s: its DSpark drafter is not used, so drafts come from n-grams", folder)
@@ -158,8 +158,8 @@ def open_hf(
             raise InputError(f"{folder}: tensor {param.hf_name} is missing; `hetero-moe merge` can take it from a GGUF")
     if kind.is_float:
         _refuse_undeclared_biases(weights)
-    tower = tower_in(folder, _in_floats(folder, part_tower(tensors)[1]))
-    return replace(inventory.finish(kind, files, spec, weights), tower=tower)
+    vision = vision_in(folder, _in_floats(folder, split_vision(tensors)[1]))
+    return replace(inventory.finish(kind, files, spec, weights), vision=vision)
 
 
 def _in_floats(folder: Path, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

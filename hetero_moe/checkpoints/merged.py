@@ -10,7 +10,7 @@ from pathlib import Path
 from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
 from hetero_moe.checkpoints.inventory import Inventory
 from hetero_moe.checkpoints.manifest import MANIFEST, FileRecord, read_manifest, refuse_unfinished
-from hetero_moe.checkpoints.towers import part_tower, tower_in
+from hetero_moe.checkpoints.vision import split_vision, vision_in
 from hetero_moe.errors import InputError
 from hetero_moe.models.hf_config import NO_OVERRIDES, Overrides, read_config
 from hetero_moe.progress import Progress, byte_counter
@@ -93,14 +93,14 @@ def open_merged(folder: Path, source: Path | None = None, overrides: Overrides =
     # Only shards must stay as they were written: people edit the config and the chat template on purpose.
     shards, checker = [name for name in manifest.files if name.endswith(".safetensors")], _Checker()
     files = [_pin(folder / name, manifest.files[name], checker) for name in shards]
-    tensors, tower = part_tower(safetensors_file.read_files(files))
+    tensors, vision = split_vision(safetensors_file.read_files(files))
     for name in tensors.keys() & manifest.block_types.keys():
         tensors[name] = _as_blocks(tensors[name], manifest.block_types[name])
     inventory = Inventory(folder, tensors)
     spec = inventory.with_stored_head(spec, spec.head_param().name)
     params = [*spec.params(), *(param for param in spec.adapter_params() if param.name in inventory)]
     weights = [Weight(param, inventory.take(param.name)) for param in params]
-    return replace(inventory.finish(Kind.MERGED, files, spec, weights), tower=tower_in(source or folder, tower))
+    return replace(inventory.finish(Kind.MERGED, files, spec, weights), vision=vision_in(source or folder, vision))
 
 
 def _pin(path: Path, record: FileRecord, checker: _Checker) -> SourceFile:

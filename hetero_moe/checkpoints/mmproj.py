@@ -1,4 +1,4 @@
-"""A Qwen model's vision tower from llama.cpp's `mmproj` file, under transformers' names and settings again."""
+"""A Qwen model's vision encoder from llama.cpp's `mmproj` file, under transformers' names and settings again."""
 
 import logging
 import re
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
-from hetero_moe.checkpoints.towers import Tower, TowerSettings
+from hetero_moe.checkpoints.vision import VisionSettings, VisionWeights
 from hetero_moe.errors import InputError, UnsupportedError
 from hetero_moe.weights.formats.gguf_file import Gguf, read_gguf
 from hetero_moe.weights.model_files import mmproj_files
@@ -66,16 +66,16 @@ def _with(checkpoint: Checkpoint, path: Path, gguf: Gguf) -> Checkpoint:
     if (kind := gguf.metadata.get("clip.projector_type")) != "qwen3vl_merger":
         raise UnsupportedError(f"{path}: the projector {kind!r} is not supported (qwen3vl_merger is)")
     try:
-        tower = _tower(gguf)
+        vision = _encoder(gguf)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path}: {error} is missing or wrong") from None
-    spec, width = checkpoint.spec, tower.settings.config["vision_config"]["out_hidden_size"]
+    spec, width = checkpoint.spec, vision.settings.config["vision_config"]["out_hidden_size"]
     if width != spec.hidden_size or not spec.has_position_axes:
-        raise InputError(f"{path} is another model's tower than that of {checkpoint.path}")
-    return replace(checkpoint, tower=tower, files=[*checkpoint.files, *gguf.files])
+        raise InputError(f"{path} is another model's vision encoder than that of {checkpoint.path}")
+    return replace(checkpoint, vision=vision, files=[*checkpoint.files, *gguf.files])
 
 
-def _tower(gguf: Gguf) -> Tower:
+def _encoder(gguf: Gguf) -> VisionWeights:
     def key(name: str) -> Any:
         return gguf.metadata[f"clip.vision.{name}"]
 
@@ -107,7 +107,9 @@ def _tower(gguf: Gguf) -> Tower:
     tensors["v.patch_embd.weight"] = _joined_frames(*frames)
     for pattern, module in modules.items():
         tensors = {re.sub(f"^{pattern}", f"model.visual.{module}", name): each for name, each in tensors.items()}
-    return Tower(TowerSettings("qwen3_vl", {"model_type": "qwen3_vl", "vision_config": vision}, processor), tensors)
+    return VisionWeights(
+        VisionSettings("qwen3_vl", {"model_type": "qwen3_vl", "vision_config": vision}, processor), tensors
+    )
 
 
 def _joined_frames(*frames: Tensor) -> Tensor:

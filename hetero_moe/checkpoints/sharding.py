@@ -33,7 +33,7 @@ def shard(checkpoint: Checkpoint, parallel: Parallel) -> Checkpoint:
         is_in_stage = weight.param.layer in layers or name in outside_layers
         if is_in_stage and (part := _cut(weight, parallel, weight.param.layer in host_expert_layers)):
             weights[name] = part
-    return replace(checkpoint, spec=spec, weights=weights, tower=None if parallel.rank else checkpoint.tower)
+    return replace(checkpoint, spec=spec, weights=weights, vision=None if parallel.rank else checkpoint.vision)
 
 
 def warn_of_widening(whole: Checkpoint, part: Checkpoint) -> None:

@@ -42,8 +42,8 @@ def open_checkpoint(path: Path, to_merge: bool = False, overrides: Overrides = N
     return replace(_open_safetensors(folder, to_merge, overrides), side_files=side_files)
 
 
-def with_wanted_tower(checkpoint: Checkpoint, options: EngineOptions) -> Checkpoint:
-    return replace(checkpoint, tower=None) if options.language_model_only else with_mmproj(checkpoint, options.mmproj)
+def with_wanted_vision(checkpoint: Checkpoint, options: EngineOptions) -> Checkpoint:
+    return replace(checkpoint, vision=None) if options.language_model_only else with_mmproj(checkpoint, options.mmproj)
 
 
 def _open_safetensors(folder: Path, to_merge: bool, overrides: Overrides) -> Checkpoint:

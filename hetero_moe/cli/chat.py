@@ -20,7 +20,7 @@ from hetero_moe.text.conversation import Json
 
 Ask = Callable[[Json], Generator[Delta]]
 
-_HELP = "Ctrl-C stops a reply, /image FILE adds a picture to your next message, /clear starts afresh, Ctrl-D leaves."
+_HELP = "Ctrl-C stops a reply, /image FILE adds an image to your next message, /clear starts afresh, Ctrl-D leaves."
 
 
 def _from_model(name: str, options: LocalOptions) -> Ask:
@@ -64,7 +64,7 @@ def _show_reply(console: Console, deltas: Generator[Delta]) -> str:
     return answer
 
 
-def _picture_part(name: str) -> Json:
+def _image_part(name: str) -> Json:
     """A terminal puts quotes around the name of a file that is dropped on it."""
     try:
         data = Path(name.strip("'\"")).expanduser().read_bytes()
@@ -76,7 +76,7 @@ def _picture_part(name: str) -> Json:
 def _converse(ask: Ask, system: str | None, options: Json) -> None:
     console, is_terminal = Console(soft_wrap=True), sys.stdin.isatty()
     opening: list[Json] = [{"role": "system", "content": system}] if system else []
-    messages, pictures, read = list(opening), list[Json](), partial(input)
+    messages, images, read = list(opening), list[Json](), partial(input)
     if is_terminal:
         from prompt_toolkit import PromptSession  # it takes a paste as one turn, whatever its lines
 
@@ -91,11 +91,11 @@ def _converse(ask: Ask, system: str | None, options: Json) -> None:
             if line == "/help":
                 console.out(_HELP, style="dim", highlight=False)
             elif line == "/clear":
-                messages, pictures = list(opening), []
+                messages, images = list(opening), []
             elif line.startswith("/image "):
-                pictures.append(_picture_part(line.removeprefix("/image ").strip()))
+                images.append(_image_part(line.removeprefix("/image ").strip()))
             elif line:
-                content, pictures = [*pictures, {"type": "text", "text": line}] if pictures else line, []
+                content, images = [*images, {"type": "text", "text": line}] if images else line, []
                 asked = [*messages, {"role": "user", "content": content}]
                 if answer := _show_reply(console, ask({"messages": asked, **options})):
                     messages = [*asked, {"role": "assistant", "content": answer}]

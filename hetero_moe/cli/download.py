@@ -23,7 +23,7 @@ def download(
     if not (name := hub_name(model)):
         reason = "is already a path here" if Path(model).expanduser().exists() else "is no hub id, such as owner/repo"
         raise InputError(f"{model} {reason}")
-    remote = HubModel(name, hub, wants_tower=not language_model_only)
+    remote = HubModel(name, hub, wants_vision=not language_model_only)
     with remote.named_in_errors():
         open_checkpoint(remote.describe(), to_merge=True)  # what we could not use is refused before the download
     print(remote.fetch())

@@ -70,8 +70,8 @@ def _notes(checkpoint: Checkpoint) -> Iterator[str]:
         yield "its sizes are those after conversion to BF16"
     if checkpoint.mtp:
         yield "it has a multi-token prediction layer"
-    if checkpoint.tower:
-        yield "it has a vision tower"
+    if checkpoint.vision:
+        yield "it has a vision encoder"
     if checkpoint.is_rotated:
         yield "it is rotated (QuaRot)"
     if any(param.role is Role.NORM and param.name in weights for param in spec.adapter_params()):

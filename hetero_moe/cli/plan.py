@@ -130,10 +130,10 @@ def _memory_rows(plan: Plan) -> Iterator[Row]:
     footprint = plan.footprint
     experts = sum(each.nbytes for each in footprint.on_host if each.param.role is Role.EXPERTS)
     yield "CPU experts", f"{experts / 1e9:.2f} GB ({experts / 2**30:.1f} GiB)" if experts else "none"
-    if tower := plan.checkpoint.tower:
+    if vision := plan.checkpoint.vision:
         yield (
-            "vision tower",
-            f"{tower.memory(True) / 1e9:.1f} GB on a card, or twice that on the CPU, as room to work in",
+            "vision encoder",
+            f"{vision.memory(True) / 1e9:.1f} GB on a card, or twice that on the CPU, as room to work in",
         )
     if table_bytes := sum(each.nbytes - each.resident_bytes for each in plan.checkpoint.weights.values()):
         yield "table", f"{table_bytes / 1e9:.1f} GB, which stays on disk"

@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint, Kind
 from hetero_moe.checkpoints.manifest import MANIFEST
-from hetero_moe.checkpoints.sources import open_checkpoint, with_wanted_tower
+from hetero_moe.checkpoints.sources import open_checkpoint, with_wanted_vision
 from hetero_moe.convert.declared_types import DeclaredTypes, read_declared_types
 from hetero_moe.convert.quantize import expert_types
 from hetero_moe.errors import InputError, read_json_object
@@ -85,12 +85,12 @@ def open_or_estimate(path: Path, options: EngineOptions) -> Estimate:
 
 def as_served(source: Checkpoint, options: EngineOptions) -> Estimate:
     """The weights that these options would serve. For a float source, their sizes after quantizing are estimated."""
-    checkpoint = with_wanted_tower(source, options)
+    checkpoint = with_wanted_vision(source, options)
     spec = checkpoint.spec
     if checkpoint.kind.is_float and options.quantization != "none":
         types = _types(spec, options, DeclaredTypes())
         estimated = _estimated(spec, checkpoint.path, types, has_mtp=bool(checkpoint.mtp))
-        return Estimate(replace(estimated, tower=checkpoint.tower), sum(file.stamp.size for file in checkpoint.files))
+        return Estimate(replace(estimated, vision=checkpoint.vision), sum(file.stamp.size for file in checkpoint.files))
     return Estimate(with_expert_type(checkpoint, options.expert_type) if options.expert_type else checkpoint)
 
 

@@ -145,7 +145,7 @@ def quantize_w8a8(source: Checkpoint, destination: Destination, threads: int = 1
         for suffix, tensor in (parts | quantized).items():
             name = module if module in inventory.unsuffixed and not quantized else f"{module}.{suffix}"
             tensors[name], description[name] = tensor, "W8A8_DYNAMIC" if suffix in quantized else "FLOAT"
-    for name, tensor in source.tower.tensors.items() if source.tower else ():
+    for name, tensor in source.vision.tensors.items() if source.vision else ():
         tensors[name], description[name] = tensor, "FLOAT"
     shards, small_files = lay_out("quant_model_weights", tensors, source.side_files)
     small_files["quant_model_description.json"] = as_json(description)

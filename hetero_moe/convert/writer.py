@@ -104,7 +104,7 @@ def write_merged(
     find_tokenizer(model.path)
     tensors = named_tensors(model.weights.values())
     shards, small_files = lay_out(
-        "model", {**tensors, **model.mtp, **(model.tower.tensors if model.tower else {})}, model.side_files
+        "model", {**tensors, **model.mtp, **(model.vision.tensors if model.vision else {})}, model.side_files
     )
     small_files = {} if destination.weights_only else small_files
     write_folder(Contents("hetero-moe-merged", shards, small_files, sources, recipe, threads), destination)

@@ -64,10 +64,10 @@ class Step(Generic[T]):
     # For a model with a table on disk: each token's last few, itself first and -1 before the start, and their rows.
     ngrams: T | None = None
     looked_up: T | None = None
-    # If a token stands for part of a picture, a row for each token: (1, 0) for text or (0, 1) for a picture, then its
+    # If a token stands for part of an image, a row for each token: (1, 0) for text or (0, 1) for an image, then its
     # features in place of an embedding, then what is added after each of the first layers.
-    pictures: T | None = None
-    # In and just after a picture whose positions have three axes: [3 * POSITION_LAGS, tokens]. Row 3 * lag + axis has
+    images: T | None = None
+    # In and just after an image whose positions have three axes: [3 * POSITION_LAGS, tokens]. Row 3 * lag + axis has
     # the position of the token `lag` before, plus `lag`.
     axes: T | None = None
     # For a model whose windows free their pages. Each sequence's table starts at the first page that it still holds,

@@ -9,7 +9,7 @@ from hetero_moe.cache.sequence import Priority, Sequence
 from hetero_moe.devices.device import AbandonedStepError
 from hetero_moe.engine.generation import Generation, Turn, sample_step
 from hetero_moe.engine.giving_way import giving_way
-from hetero_moe.engine.messages import Failure, Output, Picture, Request
+from hetero_moe.engine.messages import Failure, Output, PromptImage, Request
 from hetero_moe.engine.meter import Meter
 from hetero_moe.engine.runner import Results
 from hetero_moe.engine.sampling.grammar import GrammarCompiler
@@ -34,7 +34,7 @@ class Engine:
         options, plan = worker.config.options, worker.plan
         self.worker, self.runner, self.limits = worker, worker.runner, worker.limits
         self._grammars = grammars
-        for resource in (worker.ranks, worker.store, worker.pictures):
+        for resource in (worker.ranks, worker.store, worker.images):
             if resource:
                 weakref.finalize(self, resource.close)
         self.cache = worker.new_cache_manager()
@@ -44,7 +44,7 @@ class Engine:
         self.cost = StepCost(plan.critical_path, plan.hot_experts)
         self.meter = Meter(worker.device, self.cost, options.profiled_phases, options.show_expert_use)
         self._generations: dict[int, Generation] = {}
-        self._pictures: dict[int, list[Picture]] = {}  # of the requests that have any
+        self._images: dict[int, list[PromptImage]] = {}  # of the requests that have any
 
     @property
     def is_idle(self) -> bool:
@@ -72,15 +72,15 @@ class Engine:
             thought = Thought(sampling.thinking, self._grammars().token_bytes) if sampling.thinking else None
         sampler = Sampler(sampling, request.prompt, grammar, thought)
         self._generations[request.id] = Generation(sequence, sampling, sampler, max_length)
-        if request.pictures:
-            self._pictures[request.id] = list(request.pictures)
+        if request.images:
+            self._images[request.id] = list(request.images)
         self.scheduler.add(sequence)
         self.speculator.add(sequence, max_length)
 
     def cancel(self, id: int) -> None:
         """Does nothing if the request has already ended."""
         if generation := self._generations.pop(id, None):
-            self._pictures.pop(id, None)
+            self._images.pop(id, None)
             self.scheduler.remove(generation.sequence)
             self.speculator.remove(generation.sequence)
             self.cache.save()
@@ -107,13 +107,13 @@ class Engine:
         return results
 
     def _unencoded(self, held_back: set[Sequence]) -> dict[Sequence, dict[bytes, bytes]]:
-        """The running sequences that wait for pictures, with those files by their digests. A picture that lies within a
+        """The running sequences that wait for images, with those files by their digests. An image that lies within a
         prefix from the cache is not needed."""
-        if not (self._pictures and (encoder := self.worker.pictures)):
+        if not (self._images and (encoder := self.worker.images)):
             return {}
         needed = {
             each: {
-                own.place.digest: own.file for own in self._pictures.get(each.id, ()) if own.place.stop > each.computed
+                own.place.digest: own.file for own in self._images.get(each.id, ()) if own.place.stop > each.computed
             }
             for each in self.scheduler.running
         }
@@ -125,15 +125,15 @@ class Engine:
         return {each: files for each, files in missing.items() if files and each not in held_back}
 
     def _encode(self, unencoded: dict[Sequence, dict[bytes, bytes]]) -> list[Failure]:
-        """Gives the tower one turn. A picture that fails takes only its own requests with it."""
+        """Gives the vision encoder one turn. An image that fails takes only its own requests with it."""
         if (
             not unencoded
-            or not (encoder := self.worker.pictures)
+            or not (encoder := self.worker.images)
             or not (failed := encoder.work(next(iter(unencoded.values()))))
         ):
             return []
         digest, reason = failed
-        message = f"a picture could not be encoded: {reason}"
+        message = f"an image could not be encoded: {reason}"
         return [Failure(each.id, message) for each, files in unencoded.items() if digest in files]
 
     def _awaiting_grammars(self) -> set[Sequence]:

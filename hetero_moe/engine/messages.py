@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from hetero_moe.cache.sequence import Media
-from hetero_moe.checkpoints.towers import TowerSettings
+from hetero_moe.checkpoints.vision import VisionSettings
 from hetero_moe.engine.pacing import Pace
 from hetero_moe.errors import InputError, TooLongError
 from hetero_moe.hubs.servable import Servable
@@ -65,7 +65,7 @@ class Vocabulary:
 
 
 @dataclass(frozen=True)
-class Picture:
+class PromptImage:
     place: Media
     file: bytes  # it is decoded again only if the engine lacks its features
 
@@ -76,11 +76,11 @@ class Request:
     prompt: list[int]
     sampling: Sampling
     is_streamed: bool = False
-    pictures: Sequence[Picture] = ()
+    images: Sequence[PromptImage] = ()
 
     @property
     def media(self) -> tuple[Media, ...]:
-        return tuple(picture.place for picture in self.pictures)
+        return tuple(image.place for image in self.images)
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class Limits:
 
     vocab_size: int
     max_model_len: int
-    tower: TowerSettings | None = None
+    vision: VisionSettings | None = None
 
     def check(self, prompt: list[int], sampling: Sampling) -> None:
         if not prompt:

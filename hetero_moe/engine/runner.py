@@ -13,7 +13,7 @@ from hetero_moe.devices.device import Device, Forward
 from hetero_moe.devices.step import PAGE_SIZE, ZERO_STATE, HostStep, T, pages_for
 from hetero_moe.engine.loading import LoadedModel
 from hetero_moe.engine.scheduler import Chunk
-from hetero_moe.engine.splice import with_pictures
+from hetero_moe.engine.splice import with_images
 from hetero_moe.engine.steps import Run, WindowPages, build_step
 from hetero_moe.placement.parallel import ALONE
 from hetero_moe.weights.tensor import Bytes, Floats
@@ -45,7 +45,7 @@ class _Graphs:
     def __call__(self, step: HostStep) -> list[Floats]:
         batch_size = len(step.tokens)
         is_decode = batch_size == len(step.lengths) == len(step.logit_rows)
-        graph = self._graphs.get(batch_size) if is_decode and step.pictures is None and step.axes is None else None
+        graph = self._graphs.get(batch_size) if is_decode and step.images is None and step.axes is None else None
         return graph(step) if graph else self._eager(step)
 
 
@@ -57,7 +57,7 @@ class Runner(Generic[T]):
         self._spec = spec = model.decoder.spec
         self._parallel = parallel = ranks.group.parallel if ranks else ALONE
         self.has_states = spec.has_states
-        self.features: Mapping[bytes, Floats] = {}  # of the pictures that have been encoded, by their digests
+        self.features: Mapping[bytes, Floats] = {}  # of the images that have been encoded, by their digests
         # So many ranks in a row hold the same pages, and only the first of them is asked for one.
         copies = parallel.tensor if spec.has_replicated_pages else 1
         self._copies = {"page": copies, "window page": copies, "state": 1}
@@ -87,7 +87,7 @@ class Runner(Generic[T]):
         step = build_step(
             [Run.of(chunk, self.has_states, self._spec.freed_window, self._spec.lookback) for chunk in chunks]
         )
-        step = with_pictures(step, chunks, self.features)
+        step = with_images(step, chunks, self.features)
         logits, *states = self._on_every_rank(self._run, self._greedily(step) if is_greedy else step)
         return Results(logits[:, : self._spec.vocab_size], *states)
 

@@ -1,4 +1,4 @@
-"""Putting pictures into a step: their features in place of their placeholders' embeddings, and their positions."""
+"""Putting images into a step: their features in place of their placeholders' embeddings, and their positions."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,21 +13,21 @@ from hetero_moe.engine.scheduler import Chunk
 from hetero_moe.weights.tensor import Floats
 
 
-def with_pictures(step: HostStep, chunks: list[Chunk], features: Mapping[bytes, Floats]) -> HostStep:
+def with_images(step: HostStep, chunks: list[Chunk], features: Mapping[bytes, Floats]) -> HostStep:
     if not any(chunk.sequence.media for chunk in chunks):
         return step
-    step = replace(step, pictures=_picture_rows(chunks, features))
+    step = replace(step, images=_image_rows(chunks, features))
     if not any(each.grid for chunk in chunks for each in chunk.sequence.media):
         return step
     lags = np.arange(POSITION_LAGS)[:, None]
     own = [_positions(each.sequence.media, each.start + np.arange(each.size) - lags) for each in chunks]
     axes = (np.concatenate(own, -1) + lags).swapaxes(0, 1).reshape(3 * POSITION_LAGS, -1).astype(np.int32)
-    # Away from a picture all of them are equal, and a captured graph serves the step.
+    # Away from an image all of them are equal, and a captured graph serves the step.
     return replace(step, positions=axes[0].copy(), axes=None if (axes == axes[0]).all() else axes)
 
 
 def _positions(media: Sequence[Media], indices: NDArray[Any]) -> NDArray[Any]:
-    """Time, height and width of the tokens at those indices. A picture's share a time and count along its sides. Text
+    """Time, height and width of the tokens at those indices. An image's share a time and count along its sides. Text
     then goes on after its longer side."""
     axes, skipped = np.stack([indices] * 3), 0
     for each in media:
@@ -42,8 +42,8 @@ def _positions(media: Sequence[Media], indices: NDArray[Any]) -> NDArray[Any]:
     return axes
 
 
-def _picture_rows(chunks: list[Chunk], features: Mapping[bytes, Floats]) -> Floats | None:
-    """As `Step.pictures` has them."""
+def _image_rows(chunks: list[Chunk], features: Mapping[bytes, Floats]) -> Floats | None:
+    """As `Step.images` has them."""
     rows, first_row = None, 0
     for chunk in chunks:
         for each in chunk.sequence.media:

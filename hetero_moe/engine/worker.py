@@ -16,14 +16,14 @@ from hetero_moe.cache.windows import WindowGroup
 from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.checkpoints.mtp import for_speculation
 from hetero_moe.checkpoints.sharding import shard, warn_of_widening
-from hetero_moe.checkpoints.sources import with_wanted_tower
+from hetero_moe.checkpoints.sources import with_wanted_vision
 from hetero_moe.devices.device import Device
 from hetero_moe.devices.faults import explained
 from hetero_moe.devices.select import open_device
 from hetero_moe.devices.step import PAGE_SIZE
+from hetero_moe.engine.images import ImageEncoder
 from hetero_moe.engine.loading import LoadedModel, load_model
 from hetero_moe.engine.messages import EngineConfig, Limits
-from hetero_moe.engine.pictures import PictureEncoder
 from hetero_moe.engine.runner import Runner
 from hetero_moe.engine.scheduler import StepLimits
 from hetero_moe.engine.speculation.speculator import VERIFIED_ROWS
@@ -65,7 +65,7 @@ class Worker:
     step_limits: StepLimits
     ranks: "Ranks | None"
     store: PrefixStore | None  # on rank 0 only
-    pictures: PictureEncoder | None  # likewise
+    images: ImageEncoder | None  # likewise
 
     @property
     def device(self) -> Device[Any]:
@@ -74,8 +74,8 @@ class Worker:
     @property
     def limits(self) -> Limits:
         checkpoint = self.plan.checkpoint
-        tower = checkpoint.tower.settings if checkpoint.tower else None
-        return Limits(checkpoint.spec.vocab_size, self.plan.max_model_len, tower)
+        vision = checkpoint.vision.settings if checkpoint.vision else None
+        return Limits(checkpoint.spec.vocab_size, self.plan.max_model_len, vision)
 
     def new_cache_manager(self) -> CacheManager:
         """It takes all of the caches to be empty."""
@@ -119,7 +119,7 @@ def start_worker(
     host = Host.current()  # before the device narrows this thread's CPUs
     if options.mlock:
         lock_memory(host)
-    checkpoint = for_speculation(with_wanted_tower(config.model.open(), options), options.speculation)
+    checkpoint = for_speculation(with_wanted_vision(config.model.open(), options), options.speculation)
     if parallel.size == 1:
         return _Startup(config, host, _open_device(config), None).run(checkpoint, progress)
 
@@ -174,7 +174,7 @@ class _Startup:
                 without = {"streamed_prefill_tokens": 0, "device_experts": plan.hot_experts}
                 unstreamed = self._agree_on_plan(planner, opened, checkpoint, options.model_copy(update=without))
             _log_weights(plan)
-            pictures = self._load_tower(part, threads)
+            images = self._load_vision(part, threads)
             model = self._load(plan, part, expert_cache, unstreamed.max_model_len, progress)
             streamed = self._choose_streaming(plan, model)
             if not any(self._from_every_rank(streamed)):
@@ -183,13 +183,13 @@ class _Startup:
             _log_caches(plan, options)
             max_pages = plan.pages if device.limits_step_pages else sys.maxsize
             runner = self._capture(plan, model, max_pages)
-        runner.features = pictures.features if pictures else {}
+        runner.features = images.features if images else {}
         for route in device.slow_routes():
             log.warning("slower route: %s", route)
         sizes = options.max_num_seqs, options.max_num_batched_tokens
         limits = StepLimits(*sizes, max_pages, self.config.pace, streamed)
         store = self._open_store(plan, runner, weights_key)
-        return Worker(self.config, self.host, threads, plan, runner, limits, self.ranks, store, pictures)
+        return Worker(self.config, self.host, threads, plan, runner, limits, self.ranks, store, images)
 
     def _from_every_rank(self, own: R) -> list[R]:
         return self.ranks.group.all_gather_objects(own) if self.ranks else [own]
@@ -254,12 +254,12 @@ class _Startup:
             drop_from_page_cache(file.path)  # what small reads have left there
         return model
 
-    def _load_tower(self, part: Checkpoint, threads: Threads) -> PictureEncoder | None:
-        if not part.tower:
+    def _load_vision(self, part: Checkpoint, threads: Threads) -> ImageEncoder | None:
+        if not part.vision:
             return None
         card = self.device if self.device.card and not self.config.options.tower_on_cpu else None
-        log.info("vision tower: on the %s", "card" if card else "CPU")
-        return PictureEncoder(part.tower, part.spec.hidden_size, card, threads.cpus)
+        log.info("vision encoder: on the %s", "card" if card else "CPU")
+        return ImageEncoder(part.vision, part.spec.hidden_size, card, threads.cpus)
 
     def _capture(self, plan: Plan, model: LoadedModel[Any], max_pages: int) -> Runner[Any]:
         graphs = min(self._graph_count(plan), max_pages)  # each row of a step counts at least one page
@@ -302,8 +302,8 @@ class _Startup:
         # All that decides a page's bytes, besides its text. A card rounds the experts otherwise than the CPU does.
         on_host = sorted(name for name, weight in plan.checkpoint.weights.items() if weight.on_host)
         offload = [plan.hot_experts > 0, options.streamed_prefill_tokens > 0] if self.device.card else []
-        tower = plan.checkpoint.tower and [repr(plan.checkpoint.tower.settings), options.tower_on_cpu]
-        key = [weights_key, self.device.cache_key(), on_host, tower, offload, parallel.tensor, parallel.pipeline]
+        vision = plan.checkpoint.vision and [repr(plan.checkpoint.vision.settings), options.tower_on_cpu]
+        key = [weights_key, self.device.cache_key(), on_host, vision, offload, parallel.tensor, parallel.pipeline]
         caps = int(1e9 * options.kv_cache_host_gb), int(1e9 * options.kv_cache_dir_gb)
         store = PrefixStore(runner, [*key, runner.runs_mtp], options.kv_cache_dir, *caps)
         log.info("prefix cache: up to %g GB in %s", options.kv_cache_dir_gb, store.files.folder)

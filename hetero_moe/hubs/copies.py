@@ -88,7 +88,7 @@ class QuantizedCopy:
     def _layout(self) -> list[tuple[str, tuple[int, ...]]]:
         """The config matters only through the weights that it asks for."""
         layout = [(name, weight.param.shape) for name, weight in self.source.weights.items()]
-        return [*layout, ("tower", ())] if self.source.tower else layout
+        return [*layout, ("tower", ())] if self.source.vision else layout
 
     @cached_property
     def _key(self) -> str:

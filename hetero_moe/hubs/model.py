@@ -35,7 +35,7 @@ class HubModel:
         name: HubName,
         options: HubOptions,
         wants_gguf: bool = False,
-        wants_tower: bool = False,
+        wants_vision: bool = False,
         wants_shards: bool = True,
     ) -> None:
         """Without `wants_shards`, a model of safetensors is its small files alone."""
@@ -57,7 +57,7 @@ class HubModel:
         self.files = choose(name, self._latest.files, wants_gguf)
         if not self.weights and all(file.path != "config.json" for file in self.files):
             raise InputError(f"{self.name} holds no model: no GGUF, no safetensors and no config.json")
-        if self.is_gguf and wants_tower:
+        if self.is_gguf and wants_vision:
             self.files += mmproj_for(self.files[0], self._latest.files)
         if not self.is_gguf and not wants_shards:
             self.files = [file for file in self.files if not is_weights(file.path)]
@@ -296,12 +296,12 @@ def locate(model: str, options: HubOptions = _NO_OPTIONS) -> Path:
 
 
 @contextmanager
-def described(model: str, options: HubOptions = _NO_OPTIONS, wants_tower: bool = False) -> Iterator[Path]:
+def described(model: str, options: HubOptions = _NO_OPTIONS, wants_vision: bool = False) -> Iterator[Path]:
     """A path as it is, and for a hub's model what `HubModel.describe` returns. Errors in the block name the model."""
     if not (name := hub_name(model)):
         yield Path(model).expanduser()
         return
-    remote = HubModel(name, options, wants_tower=wants_tower)
+    remote = HubModel(name, options, wants_vision=wants_vision)
     with remote.named_in_errors():
         yield remote.describe()
 

@@ -36,7 +36,7 @@ def obtain(
     steps = _Steps(options, _type_to_make(options), on_quantizing, check_text or (lambda _: None))
     if not (name := hub_name(model)):
         return steps.from_path(Path(model).expanduser())
-    remote = HubModel(name, options, wants_tower=options.looks_for_mmproj)
+    remote = HubModel(name, options, wants_vision=options.looks_for_mmproj)
     try:
         return steps.from_hub(remote)
     except InputError as error:

@@ -106,7 +106,7 @@ class Decoder(Generic[T]):
         """Returns the logits of `step.logit_rows`, perhaps padded beyond the vocabulary; and with an MTP layer, every
         token's state for it too. A stage before the last returns only its streams."""
         ops, batch = self._ops, Batch(step)
-        shares, *features = self._picture_parts(step) or [step.tokens]
+        shares, *features = self._image_parts(step) or [step.tokens]
         start = step.hidden
         if start is None:
             start = self._embed(step)
@@ -140,11 +140,11 @@ class Decoder(Generic[T]):
         self._mtp(self._embed(step), Batch(step, only_fills_caches=True))
         return []
 
-    def _picture_parts(self, step: Step[T]) -> list[T]:
-        if step.pictures is None:
+    def _image_parts(self, step: Step[T]) -> list[T]:
+        if step.images is None:
             return []
         hidden = self.spec.hidden_size
-        return self._ops.split(step.pictures, [2] + [hidden] * (self._ops.width(step.pictures) // hidden))
+        return self._ops.split(step.images, [2] + [hidden] * (self._ops.width(step.images) // hidden))
 
     def _embed(self, step: Step[T]) -> T:
         """Only a stage's first rank has the table. The others add zeros to its rows."""
@@ -157,5 +157,5 @@ def _repeated(ops: Ops[T], x: T, streams: int) -> T:
 
 
 def _with_features(ops: Ops[T], stream: Stream[T], features: list[T], layer: int) -> Stream[T]:
-    """Qwen3-VL adds features from the middle of its tower after each of its first layers."""
+    """Qwen3-VL adds features from the middle of its vision encoder after each of its first layers."""
     return Stream(ops.add(stream.value(ops), features[layer + 1])) if layer + 1 < len(features) else stream

@@ -111,7 +111,7 @@ class ModelSpec(ModelKeys, frozen=True):
 
     @property
     def has_position_axes(self) -> bool:
-        """Whether a picture's tokens have a time, a height and a width."""
+        """Whether an image's tokens have a time, a height and a width."""
         return any(block.rotary and block.rotary.rope.mrope_section for block in self.blocks())
 
     def params(self) -> Iterator[Param]:

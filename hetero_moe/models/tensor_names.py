@@ -18,7 +18,7 @@ def _compiled(pairs: dict[str, str]) -> Renamings:
 
 # They apply in order, and leave a usual name as it is.
 _OF_ANY_FAMILY = _compiled({
-    # A checkpoint with a vision tower nests its language model. Kimi's has this first, and Qwen's after "model.".
+    # A checkpoint with a vision encoder nests its language model. Kimi's has this first, and Qwen's after "model.".
     r"^language_model\.|(?<=^model\.)(language|text)_model\.": "",
     # gpt-oss has the tensors of a stack of experts side by side, and not inside a module.
     r"_proj_blocks$": "_proj.weight_packed", r"_proj_scales$": "_proj.weight_scale", r"_proj_bias$": "_proj.bias",

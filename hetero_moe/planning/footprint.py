@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint
-from hetero_moe.checkpoints.towers import FEATURE_CACHE_BYTES
+from hetero_moe.checkpoints.vision import FEATURE_CACHE_BYTES
 from hetero_moe.devices.card.traits import TRANSFER_BYTES, Card
 from hetero_moe.devices.step import MAX_DRAFTS, PAGE_SIZE, pages_for
 from hetero_moe.models.spec import ModelSpec
@@ -60,9 +60,9 @@ def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptio
     """The memory that a placed checkpoint needs, or a rank's share of one."""
     spec, tokens, on_host = checkpoint.spec, options.max_num_batched_tokens, host_weights(checkpoint, card)
     host_working = _host_working_bytes(checkpoint, tokens, runs_blocks=card is None)
-    tower, has_card_tower = checkpoint.tower, bool(card) and not options.tower_on_cpu
-    tower_bytes = tower.memory(has_card_tower) if tower else 0
-    host_working += FEATURE_CACHE_BYTES + (0 if has_card_tower else tower_bytes) if tower else 0
+    vision, has_vision_on_card = checkpoint.vision, bool(card) and not options.tower_on_cpu
+    vision_bytes = vision.memory(has_vision_on_card) if vision else 0
+    host_working += FEATURE_CACHE_BYTES + (0 if has_vision_on_card else vision_bytes) if vision else 0
     state_bytes = 4 * sum(layout.values for layout in spec.states())
     log_bytes = 4 * MAX_DRAFTS * sum(layout.draft_values for layout in spec.states())
     host_bytes = sum({weight.identity: weight.nbytes for weight in on_host}.values())
@@ -94,7 +94,7 @@ def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptio
         card_working=_CARD_WORKSPACE_BYTES
         + tokens * token_bytes
         + _CARD_EXTRA_STATES * state_bytes
-        + has_card_tower * tower_bytes,
+        + has_vision_on_card * vision_bytes,
         offload=_offload(card, on_host, token_bytes),
     )
 

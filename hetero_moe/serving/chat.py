@@ -81,7 +81,7 @@ class ChatMessage(Body):
     def message(self) -> Message:
         if self.role == "system" or self.role == "developer":
             return Message(
-                "system", content.without_billing(Message("system").saying(self.content).without_pictures().text)
+                "system", content.without_billing(Message("system").saying(self.content).without_images().text)
             )
         calls = [each.function.call(each.id) for each in self.tool_calls]
         if self.function_call:
@@ -94,7 +94,7 @@ class ChatMessage(Body):
             call_id=self.tool_call_id,
             name=self.name,
             left_out=self.content.left_out,
-            pictures=self.content.pictures,
+            images=self.content.images,
         )
 
 

@@ -24,7 +24,7 @@ from hetero_moe.engine.messages import (
     Loading,
     Logprobs,
     Output,
-    Picture,
+    PromptImage,
     Request,
     Sampling,
     Scores,
@@ -202,17 +202,17 @@ class EngineClient:
 
     @contextmanager
     def submit(
-        self, requests: Iterable[tuple[list[int], Sampling, Sequence[Picture]]], is_streamed: bool
+        self, requests: Iterable[tuple[list[int], Sampling, Sequence[PromptImage]]], is_streamed: bool
     ) -> Iterator[Batch]:
         """The requests must be within the limits. Leaving the block cancels those that have not ended."""
         if self.death:
             raise EngineError(self.death)
         batch = Batch(self._cancel)
         try:
-            for prompt, sampling, pictures in requests:
+            for prompt, sampling, images in requests:
                 batch.ids.append(id := next(self._ids))
                 self._batches[id] = batch
-                self._process.send(Request(id, prompt, sampling, is_streamed, pictures))
+                self._process.send(Request(id, prompt, sampling, is_streamed, images))
             yield batch
         finally:
             for id in batch.ids:

@@ -50,14 +50,14 @@ def _read_part(part: Any) -> Content:
     file = fields["file"] if isinstance(fields.get("file"), dict) else fields
     if type in ("file", "input_file") and (content := _text_file(file.get("file_data"))):
         return _titled(file, ("filename",), content)
-    if _MEDIA.get(type) == "An image" and (url := _picture_url(fields)):
-        return Content(pictures=(Shown(0, url),))
+    if _MEDIA.get(type) == "An image" and (url := _image_url(fields)):
+        return Content(images=(Shown(0, url),))
     if type in _MEDIA:
         return Content(note_in_place_of(_MEDIA[type]), left_out=type)
-    raise ValueError(f"this server takes only text and pictures, and this part is of type {type[:40]!r}")
+    raise ValueError(f"this server takes only text and images, and this part is of type {type[:40]!r}")
 
 
-def _picture_url(fields: Json) -> str | None:
+def _image_url(fields: Json) -> str | None:
     match fields:
         case {"image_url": {"url": str(url)} | str(url)} | {"source": {"url": str(url)}}:
             return url

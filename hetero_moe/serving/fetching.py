@@ -1,4 +1,4 @@
-"""From the URL of a picture to its bytes. No request can name a local file, or a host that the operator has not."""
+"""From the URL of an image to its bytes. No request can name a local file, or a host that the operator has not."""
 
 import base64
 import time

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hetero_moe.cancellation import stop_if_cancelled
 from hetero_moe.convert.estimate import bare_config
-from hetero_moe.engine.messages import Limits, Picture, Sampling, ThinkingBudget, Vocabulary
+from hetero_moe.engine.messages import Limits, PromptImage, Sampling, ThinkingBudget, Vocabulary
 from hetero_moe.errors import InputError, TooLongError, read_text
 from hetero_moe.hubs.model import tokenizer_source
 from hetero_moe.hubs.servable import Servable
@@ -42,7 +42,7 @@ class Job:
     sampling: Sampling
     stops: Sequence[str] = ()
     syntax: Syntax = field(default_factory=Syntax)
-    pictures: Sequence[Picture] = ()
+    images: Sequence[PromptImage] = ()
     echo: bool = False
     shows_controls: bool = False
     shows_stop: bool = False
@@ -86,11 +86,11 @@ class Frontend:
         self.tokenizer, self.limits = text.tokenizer, limits
         self._options, self._defaults = text.options, text.defaults
         self._huge_text = threading.Lock()
-        self._pictures = None
-        if limits.tower:
-            from hetero_moe.serving.pictures import PictureReader  # which imports torch
+        self._images = None
+        if limits.vision:
+            from hetero_moe.serving.images import ImageReader  # which imports torch
 
-            self._pictures = PictureReader(limits.tower, text.tokenizer, text.options.allowed_media_domains)
+            self._images = ImageReader(limits.vision, text.tokenizer, text.options.allowed_media_domains)
         self._seeds = None if text.options.seed is None else random.Random(text.options.seed)
 
     def vocabulary(self) -> Vocabulary:
@@ -109,25 +109,25 @@ class Frontend:
 
     def encode_chat(
         self, conversation: Conversation, must_fit: bool = False, salt: str = ""
-    ) -> tuple[list[int], Prompt, list[Picture]]:
+    ) -> tuple[list[int], Prompt, list[PromptImage]]:
         self._check_size(conversation.characters)
-        tokenizer, reader, conversation = self.tokenizer, self._pictures, self._with_defaults(conversation)
+        tokenizer, reader, conversation = self.tokenizer, self._images, self._with_defaults(conversation)
         prompt = build_prompt(
             tokenizer.template, tokenizer.escape, conversation, self._options.force_think, bool(reader)
         )
-        tokens, pictures = self.encode(prompt.text, with_lead=False, must_fit=must_fit), list[Picture]()
-        if reader and prompt.pictures:
+        tokens, images = self.encode(prompt.text, with_lead=False, must_fit=must_fit), list[PromptImage]()
+        if reader and prompt.images:
             most = self.limits.max_model_len * (1 if must_fit else 4)  # a client may ask how far it is over
-            tokens, pictures = reader.splice(tokens, prompt.pictures, salt, most)
-        return tokens, prompt, pictures
+            tokens, images = reader.splice(tokens, prompt.images, salt, most)
+        return tokens, prompt, images
 
     def chat(self, conversation: Conversation, settings: Settings, logprobs: int | None = None) -> list[Job]:
-        tokens, prompt, pictures = self.encode_chat(conversation, must_fit=True, salt=settings.cache_salt)
+        tokens, prompt, images = self.encode_chat(conversation, must_fit=True, salt=settings.cache_salt)
         space = b" " if self.tokenizer.lead.endswith(b" ") and not conversation.continues else b""
         jobs = self._choices(tokens, settings, logprobs, prompt.grammar)
         if budget := self._thinking_budget(prompt.syntax, settings):
             jobs = [replace(job, sampling=replace(job.sampling, thinking=budget)) for job in jobs]
-        return [replace(job, syntax=prompt.syntax, lead=space, pictures=pictures) for job in jobs]
+        return [replace(job, syntax=prompt.syntax, lead=space, images=images) for job in jobs]
 
     def _with_defaults(self, conversation: Conversation) -> Conversation:
         """A request's switch beats the server's, however either is spelled."""

@@ -85,7 +85,7 @@ class Local:
             try:
                 with _uninterrupted():
                     for id, reply in replies.items():
-                        engine.add(Request(id, reply.job.prompt, reply.job.sampling, pictures=reply.job.pictures))
+                        engine.add(Request(id, reply.job.prompt, reply.job.sampling, images=reply.job.images))
                 while not engine.is_idle:
                     with _uninterrupted():
                         pieces = self._step(replies)

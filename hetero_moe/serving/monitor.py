@@ -85,7 +85,7 @@ class Monitor:
                 window.append(_Sample(totals[phase], now))
                 self._raise_ceilings(totals[phase].since(window[0].work))
         progress = worker.device.context.tasks + int(sum(each.steps for each in totals.values()))
-        progress += worker.pictures.turns if worker.pictures else 0
+        progress += worker.images.turns if worker.images else 0
         if worker.ranks:
             progress += worker.ranks.watchdog.progress
         pool = engine.cache.paged.pool

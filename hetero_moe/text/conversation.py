@@ -26,7 +26,7 @@ class Call:
 
 
 class Shown(NamedTuple):
-    """A picture in a message."""
+    """An image in a message."""
 
     offset: int  # in the message's text
     url: str
@@ -36,21 +36,19 @@ class Shown(NamedTuple):
 class Content:
     text: str = ""
     left_out: str = ""  # the type of a part that the model cannot be given, and that has a note in its place
-    pictures: tuple[Shown, ...] = ()
+    images: tuple[Shown, ...] = ()
 
 
 def joined(parts: Sequence[Content], separator: str = "\n") -> Content:
     """The separator stands only between two texts."""
-    texts, pictures, length = list[str](), list[Shown](), 0
+    texts, images, length = list[str](), list[Shown](), 0
     for number, part in enumerate(parts):
-        touches_picture = (pictures and pictures[-1].offset == length) or (
-            part.pictures and not part.pictures[0].offset
-        )
-        gap = "" if not number or touches_picture else separator
-        pictures += [Shown(length + len(gap) + each.offset, each.url) for each in part.pictures]
+        touches_image = (images and images[-1].offset == length) or (part.images and not part.images[0].offset)
+        gap = "" if not number or touches_image else separator
+        images += [Shown(length + len(gap) + each.offset, each.url) for each in part.images]
         texts += gap, part.text
         length += len(gap) + len(part.text)
-    return Content("".join(texts), next((part.left_out for part in parts if part.left_out), ""), tuple(pictures))
+    return Content("".join(texts), next((part.left_out for part in parts if part.left_out), ""), tuple(images))
 
 
 def note_in_place_of(what: str) -> str:
@@ -66,22 +64,22 @@ class Message:
     call_id: str = ""  # the call that a tool's message answers
     name: str = ""
     left_out: str = ""  # these two are as in `Content`
-    pictures: tuple[Shown, ...] = ()
+    images: tuple[Shown, ...] = ()
 
     @property
     def content(self) -> Content:
-        return Content(self.text, self.left_out, self.pictures)
+        return Content(self.text, self.left_out, self.images)
 
     def saying(self, content: Content) -> "Message":
-        return replace(self, text=content.text, left_out=content.left_out, pictures=content.pictures)
+        return replace(self, text=content.text, left_out=content.left_out, images=content.images)
 
     def texts(self) -> list[str]:
-        """Before, between and after its pictures."""
-        edges = [0, *(each.offset for each in self.pictures), len(self.text)]
+        """Before, between and after its images."""
+        edges = [0, *(each.offset for each in self.images), len(self.text)]
         return [self.text[start:stop] for start, stop in pairwise(edges)]
 
-    def without_pictures(self) -> "Message":
-        if not self.pictures:
+    def without_images(self) -> "Message":
+        if not self.images:
             return self
         first, *rest = self.texts()
         pieces = [first, *(piece for text in rest for piece in (note_in_place_of("An image"), text))]

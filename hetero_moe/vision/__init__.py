@@ -1,1 +1,1 @@
-"""Pictures: decoding them, and running transformers' processors and towers on them."""
+"""Images: decoding them, and running transformers' processors and vision encoders on them."""

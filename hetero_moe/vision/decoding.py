@@ -1,4 +1,4 @@
-"""From a picture's file to upright RGB pixels, as a viewer would show it."""
+"""From an image's file to upright RGB pixels, as a viewer would show it."""
 
 import io
 import warnings

@@ -1,4 +1,4 @@
-"""For each design of tower: a picture's pixels as the tower takes them, and the tokens that stand for it."""
+"""For each design of vision encoder: an image's pixels as it takes them, and the tokens that stand for it."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ import numpy as np
 import transformers
 from PIL import Image
 
-from hetero_moe.checkpoints.towers import TowerSettings
+from hetero_moe.checkpoints.vision import VisionSettings
 from hetero_moe.errors import InputError
 from hetero_moe.vision.decoding import decoded
 
@@ -24,12 +24,12 @@ class Processor(ABC):
     placeholder: ClassVar[str]
 
     @abstractmethod
-    def __init__(self, settings: TowerSettings) -> None: ...
+    def __init__(self, settings: VisionSettings) -> None: ...
 
     def __call__(self, data: bytes) -> Processed:
         try:
             return self._process(decoded(data))
-        except ValueError as error:  # such as a picture 200 times as wide as it is high
+        except ValueError as error:  # such as an image 200 times as wide as it is high
             raise InputError(str(error)) from None
 
     @abstractmethod
@@ -43,7 +43,7 @@ def _arrays(processor: Any, images: Any, **options: Any) -> dict[str, Any]:
 class _Qwen(Processor):
     placeholder = "<|image_pad|>"
 
-    def __init__(self, settings: TowerSettings) -> None:
+    def __init__(self, settings: VisionSettings) -> None:
         self._processor = transformers.Qwen2VLImageProcessorPil.from_dict(dict(settings.processor))
 
     def _process(self, image: Image.Image) -> Processed:
@@ -53,11 +53,11 @@ class _Qwen(Processor):
 
 
 class _Idefics(Processor):
-    """A large picture is cut into tiles, which the whole then follows at a tile's size."""
+    """A large image is cut into tiles, which the whole then follows at a tile's size."""
 
     placeholder = "<image>"
 
-    def __init__(self, settings: TowerSettings) -> None:
+    def __init__(self, settings: VisionSettings) -> None:
         self._processor = transformers.Idefics3ImageProcessorPil.from_dict(dict(settings.processor))
         config = transformers.Idefics3Config.from_dict(dict(settings.config))
         self._tile_tokens = (
@@ -75,12 +75,12 @@ class _Idefics(Processor):
 
 
 class _Kimi(Processor):
-    """transformers has this one only on torchvision, whose builds seldom match a card's torch. A picture keeps its
+    """transformers has this one only on torchvision, whose builds seldom match a card's torch. An image keeps its
     size, as far as the limits allow, and is padded with black to whole tokens."""
 
     placeholder = "<|media_pad|>"
 
-    def __init__(self, settings: TowerSettings) -> None:
+    def __init__(self, settings: VisionSettings) -> None:
         stated = settings.processor.get("media_proc_cfg") or settings.processor  # the makers' file nests them
         self._patch = stated.get("patch_size", 14)
         self._merged = stated.get("merge_kernel_size") or stated.get("merge_size", 2)
@@ -102,6 +102,6 @@ class _Kimi(Processor):
         return Processed(inputs, self.placeholder * (len(by_patch) // self._merged**2))
 
 
-def processor_for(settings: TowerSettings) -> Processor:
+def processor_for(settings: VisionSettings) -> Processor:
     kinds: dict[str, type[Processor]] = {"qwen3_vl": _Qwen, "idefics3": _Idefics, "kimi_k25": _Kimi}
     return kinds[settings.design](settings)

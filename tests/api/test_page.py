@@ -1,4 +1,4 @@
-"""The status page in a real browser. Set SCREENSHOTS to a folder to keep pictures of it."""
+"""The status page in a real browser. Set SCREENSHOTS to a folder to keep images of it."""
 
 import itertools
 import json
@@ -35,7 +35,7 @@ def other_site(tmp_path):
         site.shutdown()
 
 
-def test_a_dropped_picture_is_sent_with_the_next_message(browser, float_folder):
+def test_a_dropped_image_is_sent_with_the_next_message(browser, float_folder):
     drop = """() => {
         const dataTransfer = new DataTransfer();
         dataTransfer.items.add(new File(["abc"], "a.png", {type: "image/png"}));
@@ -44,7 +44,7 @@ def test_a_dropped_picture_is_sent_with_the_next_message(browser, float_folder):
     with scripted_server(float_folder) as (url, _):
         (page := browser.new_page()).goto(url)
         page.evaluate(drop)
-        expect(page.locator("#pictures img")).to_have_count(1)
+        expect(page.locator("#images img")).to_have_count(1)
         with page.expect_request("**/chat/completions") as sent:
             page.click("#send")
         assert (

@@ -102,10 +102,10 @@ def test_w8a8_agrees_with_the_cpu_eager_and_captured(npu, small, family, form, d
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen4_exp", "kimi_k25"])
-def test_pictures(npu, seeing, family):
-    """The stand-in has no models of a tower's ops."""
-    got = npu(scenarios.pictured, seeing(family), dtype="float16", tower_on_cpu=True)
-    assert np.quantile(row_errors(got, scenarios.pictured(seeing(family), device="cpu")), 0.75) < 0.004
+def test_images(npu, seeing, family):
+    """The stand-in has no models of a vision encoder's ops."""
+    got = npu(scenarios.vision_models, seeing(family), dtype="float16", tower_on_cpu=True)
+    assert np.quantile(row_errors(got, scenarios.vision_models(seeing(family), device="cpu")), 0.75) < 0.004
 
 
 def test_without_the_task_queue(standin_env, npu, small):

@@ -38,10 +38,10 @@ def test_float_models(gpu, shallow, family):
     assert_near(gpu(scenarios.on_card, path, device="cuda", dtype="float16"), path, 0.004)
 
 
-def test_pictures(gpu, seeing):
-    """The tower runs in float16 too."""
-    got = gpu(scenarios.pictured, seeing("qwen3_vl"), dtype="float16", device="cuda", enforce_eager=True)
-    assert np.quantile(row_errors(got, scenarios.pictured(seeing("qwen3_vl"), device="cpu")), 0.75) < 0.004
+def test_images(gpu, seeing):
+    """The vision encoder runs in float16 too."""
+    got = gpu(scenarios.vision_models, seeing("qwen3_vl"), dtype="float16", device="cuda", enforce_eager=True)
+    assert np.quantile(row_errors(got, scenarios.vision_models(seeing("qwen3_vl"), device="cpu")), 0.75) < 0.004
 
 
 def test_heads_of_odd_sizes(gpu, tmp_path):

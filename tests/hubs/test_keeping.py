@@ -106,7 +106,7 @@ def test_removing_frees_what_it_says_and_spares_what_another_quant_uses(hub, pre
     four, eight = (f"{prefix}me/small:{quant}" for quant in ("Q4_K_M", "Q8_0"))
 
     def fetch(name):
-        return HubModel(hub_name(name), HubOptions(), wants_tower=True).fetch()
+        return HubModel(hub_name(name), HubOptions(), wants_vision=True).fetch()
 
     def megabytes_freed(word):
         before = sum(large_files(tmp_path).values())

@@ -45,7 +45,7 @@ def test_ignoring_the_ggufs_order_of_heads_would_be_noticed(small, tmp_path, mon
 
 @pytest.mark.parametrize("nesting", ["model.", "model.language_model."])
 def test_the_released_layout(small, tmp_path, nesting):
-    """A config around the text's, a vision tower, stacked experts, and an interval in place of the layers' types."""
+    """A config around the text's, a vision encoder, stacked experts, and an interval in place of the layers' types."""
     source = builders.save_model(tmp_path / "text", "qwen3_5_moe", layer_types=None, full_attention_interval=2)
 
     def as_released(tensors):

@@ -149,11 +149,11 @@ def on_card(path, **options):
     return steps_of(on_npu(path, **options))
 
 
-def pictured(path, **options):
-    from tests.pictured import TWO_PICTURES, job_for, logits_of_job
+def vision_models(path, **options):
+    from tests.vision_models import TWO_IMAGES, job_for, logits_of_job
 
     engine = on_npu(path, **options)
-    return logits_of_job(engine, job_for(engine, TWO_PICTURES))
+    return logits_of_job(engine, job_for(engine, TWO_IMAGES))
 
 
 def helped(path, hot, streams_from, piece_bytes=1 << 20, **options):

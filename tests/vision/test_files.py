@@ -1,4 +1,4 @@
-"""Pictures as people save them, bad ones, and where they may come from."""
+"""Images as people save them, bad ones, and where they may come from."""
 
 import struct
 import threading
@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from hetero_moe.checkpoints.towers import TowerSettings
+from hetero_moe.checkpoints.vision import VisionSettings
 from hetero_moe.errors import InputError
 from hetero_moe.serving import fetching
 from hetero_moe.serving.fetching import Fetcher
 from hetero_moe.vision.decoding import decoded, opened
 from hetero_moe.vision.processors import processor_for
-from tests.pictured import file_of, noise
+from tests.vision_models import file_of, noise
 
 GREY, WHITE = (100, 100, 100), (255, 255, 255)
 
@@ -50,7 +50,7 @@ SAVED = {
 
 
 @pytest.mark.parametrize("name", SAVED)
-def test_a_picture_reads_as_a_viewer_shows_it(name):
+def test_an_image_reads_as_a_viewer_shows_it(name):
     np.testing.assert_allclose(np.asarray(decoded(SAVED[name]()), int), np.asarray(halves(), int), atol=2)
 
 
@@ -72,14 +72,14 @@ def claiming(side):
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
-def test_a_bad_picture_is_refused(read, file, complaint):
+def test_a_bad_image_is_refused(read, file, complaint):
     with pytest.raises(InputError, match=complaint):
         read(file)
 
 
 def test_kimis_patches_are_in_reading_order_and_padded_with_black():
     image = noise(40, 20)
-    processed = processor_for(TowerSettings("kimi_k25", {}, {}))(file_of(image))
+    processed = processor_for(VisionSettings("kimi_k25", {}, {}))(file_of(image))
     patches = processed.inputs["pixel_values"]
     assert processed.inputs["image_grid_thw"].tolist() == [[1, 2, 4]] and processed.text.count("<|media_pad|>") == 2
     np.testing.assert_allclose(patches[1].transpose(1, 2, 0), np.asarray(image)[:14, 14:28] / 127.5 - 1, atol=1e-6)
@@ -90,8 +90,8 @@ class Host(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.asked.append(self.path)
         elsewhere = f"http://localhost:{self.server.server_port}/secret"
-        target = {"/moved": "/picture", "/loop": "/loop", "/away": elsewhere}.get(self.path)
-        self.send_response(302 if target else 200 if self.path == "/picture" else 404)
+        target = {"/moved": "/image", "/loop": "/loop", "/away": elsewhere}.get(self.path)
+        self.send_response(302 if target else 200 if self.path == "/image" else 404)
         self.send_header("Location", target or "")
         self.end_headers()
         self.wfile.write(b"pixels")
@@ -120,4 +120,4 @@ def test_only_listed_hosts_are_asked_and_within_bounds(host, monkeypatch, tmp_pa
     for limit, value, complaint in [("MAX_FETCHED_BYTES", 5, "MB at most"), ("FETCH_S", 0, "s on fetching")]:
         monkeypatch.setattr(fetching, limit, value)
         with pytest.raises(InputError, match=complaint):
-            Fetcher(["127.0.0.1"]).read(f"{base}/picture")
+            Fetcher(["127.0.0.1"]).read(f"{base}/image")

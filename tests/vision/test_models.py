@@ -1,4 +1,4 @@
-"""Small vision models against transformers, and what the engine keeps of a picture."""
+"""Small vision models against transformers, and what the engine keeps of an image."""
 
 import functools
 import re
@@ -12,17 +12,19 @@ import transformers
 from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.convert.quantize import quantize_merged
 from hetero_moe.convert.writer import Destination
-from hetero_moe.engine import pictures
+from hetero_moe.engine import images
 from hetero_moe.engine.messages import Failure, Request, Sampling
 from hetero_moe.errors import InputError
 from hetero_moe.host.threads import start_kernels
 from hetero_moe.vision.processors import processor_for
 from tests import builders, packers
 from tests.gguf_builder import all_f32, save_gguf
-from tests.pictured import (
+from tests.reference import NearTies, row_errors
+from tests.running import engine_for, without_ids
+from tests.vision_models import (
     FAMILIES,
     PLACEHOLDER,
-    TWO_PICTURES,
+    TWO_IMAGES,
     asking,
     job_for,
     logits_of_job,
@@ -30,8 +32,6 @@ from tests.pictured import (
     reply_to,
     save_mmproj,
 )
-from tests.reference import NearTies, row_errors
-from tests.running import engine_for, without_ids
 
 LONG_TEXT = "the lazy fox jumps. " * 30
 
@@ -40,8 +40,8 @@ LONG_TEXT = "the lazy fox jumps. " * 30
 def reference(folder):
     """transformers' logits for the tokens that we have made, and the rows that no near tie can have swayed."""
     engine = engine_for(folder)
-    job, processor = job_for(engine, TWO_PICTURES), processor_for(engine.limits.tower)
-    processed = [processor(each.file).inputs for each in job.pictures]
+    job, processor = job_for(engine, TWO_IMAGES), processor_for(engine.limits.vision)
+    processed = [processor(each.file).inputs for each in job.images]
     inputs = {name: torch.from_numpy(np.concatenate([each[name] for each in processed])) for name in processed[0]}
     ids = torch.tensor([job.prompt])
     inputs |= {} if "kimi" in folder.name else {"mm_token_type_ids": (ids == PLACEHOLDER).int()}
@@ -54,11 +54,11 @@ def reference(folder):
 def error_of(path, source, **options):
     engine, (want, rows) = engine_for(path, **options), reference(source)
     assert len(rows) > len(want) / 2
-    return row_errors(logits_of_job(engine, job_for(engine, TWO_PICTURES)), want)[rows].max()
+    return row_errors(logits_of_job(engine, job_for(engine, TWO_IMAGES)), want)[rows].max()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_two_pictures_agree_with_transformers(seeing, family):
+def test_two_images_agree_with_transformers(seeing, family):
     assert error_of(seeing(family), seeing(family)) < 1e-3
 
 
@@ -68,7 +68,7 @@ def test_other_sections_of_the_axes_would_be_noticed(seeing, tmp_path):
     assert error_of(path.parent, seeing("qwen3_vl")) > 3e-3
 
 
-def test_a_gguf_takes_only_its_own_tower_unless_one_is_named(seeing, tmp_path, caplog):
+def test_a_gguf_takes_only_its_own_encoder_unless_one_is_named(seeing, tmp_path, caplog):
     source = seeing("qwen3_vl")
 
     def only_text(tensors):
@@ -86,70 +86,70 @@ def test_a_gguf_takes_only_its_own_tower_unless_one_is_named(seeing, tmp_path, c
         writer.add_name("Qwen3-VL-2B")
 
     path = save_gguf(text, folder / "a.gguf", all_f32, edit=describe)
-    assert not engine_for(path).limits.tower
-    assert error_of(path, source, mmproj=save_mmproj(source, tmp_path / "tower.gguf")) < 1e-3
+    assert not engine_for(path).limits.vision
+    assert error_of(path, source, mmproj=save_mmproj(source, tmp_path / "vision.gguf")) < 1e-3
     save_mmproj(source, folder / "mmproj-F16.gguf", "Qwen3.5 2B")  # another model's, of the same sizes
-    assert not engine_for(path).limits.tower and "pass it to --mmproj" in caplog.text
+    assert not engine_for(path).limits.vision and "pass it to --mmproj" in caplog.text
     save_mmproj(source, folder.parent / "mmproj-F32.gguf", "Qwen3 Vl 2B")
-    assert engine_for(path).limits.tower and not engine_for(path, language_model_only=True).limits.tower
+    assert engine_for(path).limits.vision and not engine_for(path, language_model_only=True).limits.vision
 
 
-def test_quantize_keeps_the_tower_and_the_plan_counts_it(seeing, tmp_path):
+def test_quantize_keeps_the_encoder_and_the_plan_counts_it(seeing, tmp_path):
     quantize_merged(open_checkpoint(seeing("qwen3_5")), start_kernels(), Destination(tmp_path))
     kept, source = (engine_for(each) for each in (tmp_path, seeing("qwen3_5")))
     for engine in (kept, source):
-        logits_of_job(engine, job_for(engine, TWO_PICTURES))
+        logits_of_job(engine, job_for(engine, TWO_IMAGES))
     np.testing.assert_equal(dict(kept.runner.features), dict(source.runner.features))
     whole, text = (engine_for(tmp_path, language_model_only=each) for each in (False, True))
     assert whole.worker.plan.footprint.host_working - text.worker.plan.footprint.host_working > 1e9
     with pytest.raises(InputError, match="takes only text, and"):
-        job_for(text, TWO_PICTURES)
+        job_for(text, TWO_IMAGES)
 
 
 @pytest.mark.parametrize("dialect", [packers.static_w8a8, packers.fp8_with_weight_scale(1)])
-def test_a_quantized_tower_runs_on_the_floats_that_it_stands_for(seeing, tmp_path, dialect):
+def test_a_quantized_encoder_runs_on_the_floats_that_it_stands_for(seeing, tmp_path, dialect):
     def without_biases(tensors):  # a static layer has its bias inside, and the packer's is 0
         for name in [name for name in tensors if re.search(r"visual.*attn.*bias", name)]:
             tensors[name].zero_()
 
     source = builders.edited_copy(seeing("qwen3_5"), tmp_path / "source", without_biases)
     stored, meant = packers.convert(source, tmp_path, dialect, layers=r"visual.*attn.*weight")
-    got, want = (open_checkpoint(path).tower.tensors for path in (stored, meant))
+    got, want = (open_checkpoint(path).vision.tensors for path in (stored, meant))
     assert got.keys() == want.keys()
     for name in want:
         np.testing.assert_allclose(got[name].floats(), want[name].floats(), rtol=1e-3, atol=1e-4)
 
 
-def test_a_tower_that_lacks_a_tensor_is_refused(seeing, tmp_path):
+def test_a_encoder_that_lacks_a_tensor_is_refused(seeing, tmp_path):
     path = builders.edited_copy(seeing("qwen3_5"), tmp_path / "a", lambda all: all.pop("model.visual.merger.norm.bias"))
     with pytest.raises(InputError, match=r"merger\.norm\.bias"):
         engine_for(path)
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
-def test_only_the_same_picture_shares_pages_and_is_not_encoded_again(seeing, family):
+def test_only_the_same_image_shares_pages_and_is_not_encoded_again(seeing, family):
     engine, sampling = engine_for(seeing(family)), {"max_tokens": 6, "seed": 1, "ignore_eos": True}
     first, other = ([asking(noise(256, 256, seed), LONG_TEXT)] for seed in (0, 1))
     cold = reply_to(engine, job_for(engine, first, **sampling))
     assert reply_to(engine, job_for(engine, other, **sampling))[0].cached == 0
-    turns = engine.worker.pictures.turns
+    turns = engine.worker.images.turns
     warm = reply_to(engine, job_for(engine, first, **sampling))
     assert warm[0].cached >= 128 and without_ids(warm) == without_ids(cold)
     moved = reply_to(engine, job_for(engine, [asking("See", noise(256, 256))], **sampling))
-    assert moved[0].cached == 0 and engine.worker.pictures.turns == turns
+    assert moved[0].cached == 0 and engine.worker.images.turns == turns
     reply_to(engine, job_for(engine, first, cache_salt="another client", **sampling))
-    assert engine.worker.pictures.turns > turns
+    assert engine.worker.images.turns > turns
 
 
-def test_replies_go_on_while_a_picture_is_encoded_and_outlive_its_failure(seeing, monkeypatch):
-    monkeypatch.setattr(pictures, "_TURN_S", 0)
+def test_replies_go_on_while_an_image_is_encoded_and_outlive_its_failure(seeing, monkeypatch):
+    monkeypatch.setattr(images, "_TURN_S", 0)
     engine = engine_for(seeing("qwen3_5"))
     job = job_for(engine, [asking(noise(256, 256))], max_tokens=1)
-    (picture,) = job.pictures
-    broken = type(picture)(picture.place._replace(digest=b"other"), b"not a picture")
+    (image,) = job.images
+    broken = type(image)(image.place._replace(digest=b"other"), b"not an image")
     engine.add(Request(0, [5, 6, 7], Sampling(max_tokens=20)))
-    for id, each in enumerate([broken, picture], 1):
-        engine.add(Request(id, job.prompt, job.sampling, pictures=[each]))
+    for id, each in enumerate([broken, image], 1):
+        engine.add(Request(id, job.prompt, job.sampling, images=[each]))
     results = []
     while not engine.is_idle:
         results += engine.step()

@@ -1,4 +1,4 @@
-"""The real SmolVLM-256M (500 MB, downloaded once), with tiles of its pictures few enough for two cores."""
+"""The real SmolVLM-256M (500 MB, downloaded once), with tiles of its images few enough for two cores."""
 
 import shutil
 
@@ -12,9 +12,9 @@ from PIL import Image, ImageDraw
 
 from hetero_moe.hubs.model import locate
 from tests import builders
-from tests.pictured import asking, file_of, job_for, logits_of_job, url_of
 from tests.reference import row_errors
 from tests.running import engine_for, run_command, serving
+from tests.vision_models import asking, file_of, job_for, logits_of_job, url_of
 
 pytestmark = pytest.mark.real_model
 
@@ -47,7 +47,7 @@ def test_its_tokens_and_logits_are_transformers(tmp_path):
     assert np.quantile(row_errors(logits_of_job(engine, job), want.numpy()), 0.95) < 1e-3
 
 
-def test_it_describes_pictures_to_every_client(tmp_path):
+def test_it_describes_images_to_every_client(tmp_path):
     with serving(with_longest_edge(tmp_path / "a", 512), tmp_path / "log", "--max-model-len", 1024) as server:
         red, blue, options = circle("red"), circle("blue"), {"model": "x", "temperature": 0}
         chat = server.client.chat.completions.create(messages=[asking(red, QUESTION)], max_tokens=8, **options)
@@ -66,13 +66,13 @@ def test_it_describes_pictures_to_every_client(tmp_path):
         result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": parts}]}
         assert client.messages.count_tokens(model="x", messages=[result]).input_tokens > 64
 
-        (tmp_path / "a picture.png").write_bytes(file_of(blue))
-        typed = f"/image '{tmp_path}/a picture.png'\n{QUESTION}\n"
+        (tmp_path / "an image.png").write_bytes(file_of(blue))
+        typed = f"/image '{tmp_path}/an image.png'\n{QUESTION}\n"
         assert "blue" in run_command("chat", "--url", server.url, "--temperature", 0, input=typed).stdout.lower()
 
         for part, complaint in [
-            ({"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}, "picture 1: it is not a PNG"),
-            ({"type": "input_audio", "input_audio": {}}, "only text and pictures"),
+            ({"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}, "image 1: it is not a PNG"),
+            ({"type": "input_audio", "input_audio": {}}, "only text and images"),
         ]:
             with pytest.raises(openai.BadRequestError, match=complaint):
                 server.client.chat.completions.create(messages=[{"role": "user", "content": [part]}], **options)

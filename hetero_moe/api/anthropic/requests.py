@@ -60,7 +60,7 @@ class Turn(Body):
                 joined([each for each in parts if each != Content()])
             )
             if self.role == "system":
-                message = Message("system", content.without_billing(message.without_pictures().text))
+                message = Message("system", content.without_billing(message.without_images().text))
             yield message
 
 

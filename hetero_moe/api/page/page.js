@@ -93,17 +93,17 @@ function attach(event, files) {
   for (const file of [...files].filter((each) => each.type.startsWith("image/"))) {
     event.preventDefault();
     const reader = new FileReader();
-    reader.onload = () => $("pictures").append(Object.assign(new Image(), { src: reader.result, alt: file.name }));
+    reader.onload = () => $("images").append(Object.assign(new Image(), { src: reader.result, alt: file.name }));
     reader.readAsDataURL(file);
   }
 }
 
 async function send(text) {
   const history = messages;
-  const pictures = [...$("pictures").children];
-  const parts = pictures.map((each) => ({ type: "image_url", image_url: { url: each.src } }));
+  const images = [...$("images").children];
+  const parts = images.map((each) => ({ type: "image_url", image_url: { url: each.src } }));
   const question = { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };
-  add($("turns"), "turn user", text).prepend(...pictures);
+  add($("turns"), "turn user", text).prepend(...images);
   const turn = add($("turns"), "turn assistant");
   const [reasoning, answer] = [add(turn, "reasoning"), add(turn, "answer")];
   running = new AbortController();
@@ -125,7 +125,7 @@ async function send(text) {
 $("ask").onsubmit = (event) => {
   event.preventDefault();
   if (running) return running.abort();
-  if ($("words").value.trim() || $("pictures").children.length) send($("words").value);
+  if ($("words").value.trim() || $("images").children.length) send($("words").value);
   $("words").value = "";
 };
 $("words").onkeydown = (event) => {
@@ -136,11 +136,11 @@ $("words").onkeydown = (event) => {
 $("words").onpaste = (event) => attach(event, event.clipboardData.files);
 document.ondragover = (event) => event.preventDefault();
 document.ondrop = (event) => attach(event, event.dataTransfer.files);
-$("pictures").onclick = (event) => event.target.matches("img") && event.target.remove();
+$("images").onclick = (event) => event.target.matches("img") && event.target.remove();
 $("clear").onclick = () => {
   running?.abort();
   messages = [];
   $("turns").replaceChildren();
-  $("pictures").replaceChildren();
+  $("images").replaceChildren();
 };
 poll();

@@ -26,18 +26,18 @@ class Prompt:
     text: str
     syntax: Syntax
     grammar: str | None
-    pictures: Sequence[str] = ()  # their URLs, in the order of their placeholders
+    images: Sequence[str] = ()  # their URLs, in the order of their placeholders
 
 
 def build_prompt(
-    template: Template, escape: Escape, chat: Conversation, force_think: bool = False, sees_pictures: bool = False
+    template: Template, escape: Escape, chat: Conversation, force_think: bool = False, sees_images: bool = False
 ) -> Prompt:
     """`escape` disarms the control tokens in whatever the client sent."""
-    seen_roles = ("user", "tool") if sees_pictures else ()
+    seen_roles = ("user", "tool") if sees_images else ()
     chat = replace(
-        chat, messages=[each if each.role in seen_roles else each.without_pictures() for each in chat.messages]
+        chat, messages=[each if each.role in seen_roles else each.without_images() for each in chat.messages]
     )
-    _refuse_new_media(chat, sees_pictures)
+    _refuse_new_media(chat, sees_images)
     tools, callable_tools = _tools(template, chat)
     must_call = chat.choice.mode == "required"
     is_forced = must_call or chat.constraint is not None
@@ -69,7 +69,7 @@ def build_prompt(
         is_forced=is_forced,
     )
     grammar = grammar_for(syntax, chat.constraint, callable_tools, must_call) if syntax.has_grammar else None
-    return Prompt(text + escape(begun), syntax, grammar, [each.url for message in history for each in message.pictures])
+    return Prompt(text + escape(begun), syntax, grammar, [each.url for message in history for each in message.images])
 
 
 def _reply_opening(
@@ -94,13 +94,13 @@ def _reply_opening(
     return ""
 
 
-def _refuse_new_media(chat: Conversation, sees_pictures: bool) -> None:
+def _refuse_new_media(chat: Conversation, sees_images: bool) -> None:
     """The user must learn that what they have just sent is not seen. A part of an earlier turn or of a tool's result
     is sent again with every request, so refusing that would end the conversation."""
     latest = reversed(chat.messages[:-1] if chat.continues else chat.messages)
     last = next((message for message in latest if message.role in ("user", "assistant")), None)
     if last and last.role == "user" and last.left_out:
-        taken = "text and pictures" if sees_pictures else "text"
+        taken = "text and images" if sees_images else "text"
         raise InputError(f"this model takes only {taken}, and the last message has a part of type {last.left_out!r}")
 
 
@@ -198,7 +198,7 @@ def _for_template(
         text, reasoning, name = message.text, message.reasoning, message.name
         if message.role == "assistant" and thinking and text.lstrip().startswith(thinking.open):  # replayed inline
             reasoning, _, text = (each.strip() for each in text.split(thinking.open, 1)[1].partition(thinking.close))
-        entry: Json = {"role": message.role, "content": _parts(message) if message.pictures else text}
+        entry: Json = {"role": message.role, "content": _parts(message) if message.images else text}
         if reasoning:
             entry["reasoning_content"] = reasoning
         if message.role == "tool":

@@ -1,4 +1,4 @@
-"""Encoding pictures in turns with the engine's steps, and keeping their features for later turns."""
+"""Encoding images in turns with the engine's steps, and keeping their features for later turns."""
 
 import logging
 import os
@@ -11,40 +11,40 @@ from typing import Any
 
 import numpy as np
 
-from hetero_moe.checkpoints.towers import FEATURE_CACHE_BYTES, Tower
+from hetero_moe.checkpoints.vision import FEATURE_CACHE_BYTES, VisionWeights
 from hetero_moe.devices.device import Device
 from hetero_moe.errors import InputError, plain_message
 from hetero_moe.weights.tensor import Floats
 
 log = logging.getLogger(__name__)
 
-_TURN_S = 0.25  # that the tower runs before replies get a step
+_TURN_S = 0.25  # that the vision encoder runs before replies get a step
 
 
-class PictureEncoder:
-    """The tower has a thread of its own, only so that it can pause between its blocks. It never runs beside a step, so
-    the two never fight for cores or for the card."""
+class ImageEncoder:
+    """The encoder has a thread of its own, only so that it can pause between its blocks. It never runs beside a step,
+    so the two never fight for cores or for the card."""
 
-    def __init__(self, tower: Tower, hidden_size: int, card: Device[Any] | None, cpus: list[int]) -> None:
+    def __init__(self, vision: VisionWeights, hidden_size: int, card: Device[Any] | None, cpus: list[int]) -> None:
         self.features: OrderedDict[bytes, Floats] = OrderedDict()  # by digest, the longest unused first
         self.turns = 0
         self._card, self._cpus = card, cpus
-        self._to_tower: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()  # None: go on
+        self._to_encoder: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()  # None: go on
         self._to_engine: queue.SimpleQueue[Any] = queue.SimpleQueue()  # None: paused
         self._current: bytes | None = None
         self._turn_ends = 0.0
-        threading.Thread(target=self._serve, args=(self._to_tower, self._to_engine), daemon=True).start()
-        self._encode: Callable[[bytes], Floats] = self._take_turn(lambda: self._load(tower, hidden_size))
+        threading.Thread(target=self._serve, args=(self._to_encoder, self._to_engine), daemon=True).start()
+        self._encode: Callable[[bytes], Floats] = self._take_turn(lambda: self._load(vision, hidden_size))
 
     def work(self, wanted: Mapping[bytes, bytes]) -> tuple[bytes, str] | None:
-        """Takes one turn, on the first of these files unless another is under way. Returns a picture that has failed,
+        """Takes one turn, on the first of these files unless another is under way. Returns an image that has failed,
         and why."""
         digest = self._current or next(iter(wanted))
         start, self._current = None if self._current else lambda: self._encode(wanted[digest]), None
         try:
             features = self._take_turn(start)
         except Exception as error:
-            log.error("a picture could not be encoded", exc_info=None if isinstance(error, InputError) else error)
+            log.error("an image could not be encoded", exc_info=None if isinstance(error, InputError) else error)
             return digest, plain_message(error)
         if features is None:
             self._current = digest
@@ -65,11 +65,11 @@ class PictureEncoder:
             excess -= self.features.popitem(last=False)[1].nbytes
 
     def close(self) -> None:
-        self._to_tower.put(None)
+        self._to_encoder.put(None)
 
     def _take_turn(self, start: Callable[[], Any] | None) -> Any:
         self._turn_ends, self.turns = time.monotonic() + _TURN_S, self.turns + 1
-        self._to_tower.put(start)
+        self._to_encoder.put(start)
         if isinstance(result := self._to_engine.get(), Exception):
             raise result
         return result
@@ -82,20 +82,20 @@ class PictureEncoder:
             except Exception as error:
                 results.put(error)
 
-    def _load(self, tower: Tower, hidden_size: int) -> Callable[[bytes], Floats]:
-        import torch  # these take seconds, which a model without a tower is spared
+    def _load(self, vision: VisionWeights, hidden_size: int) -> Callable[[bytes], Floats]:
+        import torch  # these take seconds, which a model without a vision encoder is spared
 
-        from hetero_moe.vision.tower import Encoder
+        from hetero_moe.vision.encoder import Encoder
 
         device, dtype = self._card.enter_torch() if self._card else ("cpu", "float32")
         if not self._card:  # torch's threads inherit the cores of this one
             os.sched_setaffinity(0, self._cpus)
             torch.set_num_threads(len(self._cpus))
-        return Encoder(tower, hidden_size, device, dtype, self._pause_if_due)
+        return Encoder(vision, hidden_size, device, dtype, self._pause_if_due)
 
     def _pause_if_due(self) -> None:
         if self._card:
             self._card.synchronize()  # or the turn would count only the launches
         if time.monotonic() > self._turn_ends:
             self._to_engine.put(None)
-            self._to_tower.get()
+            self._to_encoder.get()

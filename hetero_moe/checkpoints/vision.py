@@ -1,4 +1,4 @@
-"""The vision tower that a checkpoint may have. It is kept under its makers' names, since transformers runs it."""
+"""The vision encoder that a checkpoint may have. It is kept under its makers' names, since transformers runs it."""
 
 import logging
 import re
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 Design = Literal["qwen3_vl", "kimi_k25", "idefics3"]
 
-TOWER_TENSOR = re.compile(
+VISION_TENSOR = re.compile(
     r"(model\.)?(vision_tower|mm_projector|visual|vision_model|connector|vision|aligner)\."
     r"|image_(start|pad|newline|end)$"  # DeepSeek-V4's, with the last two above
 )
@@ -23,21 +23,21 @@ _DESIGNS: dict[str, Design] = {
     "kimi_k25": "kimi_k25",
     "idefics3": "idefics3",
 }
-# A picture of 16,384 patches, a phone's photo or so, has about 18,000 floats for each at its peak.
+# An image of 16,384 patches, a phone's photo or so, has about 18,000 floats for each at its peak.
 _WORKING_VALUES = 300 << 20
-FEATURE_CACHE_BYTES = 512 << 20  # of pictures that no running request needs
+FEATURE_CACHE_BYTES = 512 << 20  # of images that no running request needs
 
 
 @dataclass(frozen=True)
-class TowerSettings:
+class VisionSettings:
     design: Design
     config: Mapping[str, Any]  # the whole of config.json
     processor: Mapping[str, Any]  # the image processor's settings
 
 
 @dataclass(frozen=True)
-class Tower:
-    settings: TowerSettings
+class VisionWeights:
+    settings: VisionSettings
     tensors: Mapping[str, Tensor]
 
     def memory(self, on_card: bool) -> int:
@@ -46,26 +46,26 @@ class Tower:
         return (2 if on_card else 4) * (values + _WORKING_VALUES)
 
 
-def part_tower(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Returns the language model's tensors, and the tower's."""
-    tower = {name: tensor for name, tensor in tensors.items() if TOWER_TENSOR.match(name)}
-    return {name: tensor for name, tensor in tensors.items() if name not in tower}, tower
+def split_vision(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Returns the language model's tensors, and the vision encoder's."""
+    vision = {name: tensor for name, tensor in tensors.items() if VISION_TENSOR.match(name)}
+    return {name: tensor for name, tensor in tensors.items() if name not in vision}, vision
 
 
-def tower_in(folder: Path, tensors: Mapping[str, Tensor]) -> Tower | None:
+def vision_in(folder: Path, tensors: Mapping[str, Tensor]) -> VisionWeights | None:
     """None, with a warning, if there are such tensors and they cannot run."""
     if not tensors:
         return None
     config = read_json_object(folder / "config.json")
     processor = _processor_settings(folder)
     if not (design := _DESIGNS.get(str(config.get("model_type")))):
-        obstacle = "this family's tower is not supported"
+        obstacle = "this family's vision encoder is not supported"
     elif any(tensor.type not in FLOAT_TYPES for tensor in tensors.values()):
         obstacle = "its vision encoder has fewer than 8 bits, or a packing that we do not read"
     elif processor is None:
         obstacle = "it has no preprocessor_config.json"
     else:
-        return Tower(TowerSettings(design, config, processor), tensors)
+        return VisionWeights(VisionSettings(design, config, processor), tensors)
     log.warning("%s will take only text, since %s", folder, obstacle)
     return None
 

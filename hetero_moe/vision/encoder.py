@@ -1,4 +1,4 @@
-"""transformers' own vision towers, loaded without their language models. No code from a model's folder runs."""
+"""transformers' own vision encoders, loaded without their language models. No code from a model's folder runs."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from hetero_moe.checkpoints.towers import TOWER_TENSOR, Tower, TowerSettings
+from hetero_moe.checkpoints.vision import VISION_TENSOR, VisionSettings, VisionWeights
 from hetero_moe.errors import InputError
 from hetero_moe.vision.processors import processor_for
 from hetero_moe.weights.tensor import Floats
@@ -15,8 +15,8 @@ from hetero_moe.weights.tensor import Floats
 _MODELS = {"qwen3_vl": "Qwen3VL", "kimi_k25": "Kimi_K25", "idefics3": "Idefics3"}
 
 
-def _config_without_text(settings: TowerSettings, hidden_size: int) -> Any:
-    """All Qwen families have Qwen3-VL's tower. Only that family's own feeds the first layers too."""
+def _config_without_text(settings: VisionSettings, hidden_size: int) -> Any:
+    """All Qwen families have Qwen3-VL's vision encoder. Only that family's own feeds the first layers too."""
     stated = {key: value for key, value in settings.config.items() if key not in ("quantization_config", "auto_map")}
     vision = {key: value for key, value in (stated.get("vision_config") or {}).items() if key != "model_type"}
     if settings.design == "qwen3_vl" and not stated["model_type"].startswith("qwen3_vl"):
@@ -27,36 +27,40 @@ def _config_without_text(settings: TowerSettings, hidden_size: int) -> Any:
     return transformers.CONFIG_MAPPING[settings.design].from_dict(stated | own | {"pad_token_id": 0})
 
 
-def _loaded(tower: Tower, hidden_size: int, dtype: torch.dtype) -> Any:
-    prefix = "" if tower.settings.design == "kimi_k25" else "model."  # as each release has it
+def _loaded(vision: VisionWeights, hidden_size: int, dtype: torch.dtype) -> Any:
+    prefix = "" if vision.settings.design == "kimi_k25" else "model."  # as each release has it
     tensors = {
         prefix + name.removeprefix("model."): torch.from_numpy(tensor.floats().copy()).to(dtype)
-        for name, tensor in tower.tensors.items()
+        for name, tensor in vision.tensors.items()
     }
-    kind = getattr(transformers, f"{_MODELS[tower.settings.design]}ForConditionalGeneration")
+    kind = getattr(transformers, f"{_MODELS[vision.settings.design]}ForConditionalGeneration")
     logger, level = logging.getLogger("transformers"), logging.getLogger("transformers").level
     logger.setLevel(logging.ERROR)  # it would list the language model's weights as missing
     transformers.utils.logging.disable_progress_bar()
     try:
-        config = _config_without_text(tower.settings, hidden_size)
+        config = _config_without_text(vision.settings, hidden_size)
         model, notes = kind.from_pretrained(
             None, config=config, state_dict=tensors, dtype=dtype, output_loading_info=True
         )
     except Exception as error:  # transformers has no error of its own
-        raise InputError(f"the vision tower cannot be loaded ({error}); --language-model-only leaves it out") from None
+        raise InputError(
+            f"the vision encoder cannot be loaded ({error}); --language-model-only leaves it out"
+        ) from None
     finally:
         logger.setLevel(level)
-    if odd := [*filter(TOWER_TENSOR.match, notes["missing_keys"]), *notes["unexpected_keys"]]:
-        raise InputError(f"the vision tower does not fit its config at {min(odd)}; --language-model-only leaves it out")
+    if odd := [*filter(VISION_TENSOR.match, notes["missing_keys"]), *notes["unexpected_keys"]]:
+        raise InputError(
+            f"the vision encoder does not fit its config at {min(odd)}; --language-model-only leaves it out"
+        )
     return model.model.requires_grad_(False)
 
 
 class Encoder:
     def __init__(
-        self, tower: Tower, hidden_size: int, device: str, dtype: str, between_blocks: Callable[[], None]
+        self, vision: VisionWeights, hidden_size: int, device: str, dtype: str, between_blocks: Callable[[], None]
     ) -> None:
-        self._processor, self._device = processor_for(tower.settings), device
-        self._model = _loaded(tower, hidden_size, getattr(torch, dtype)).to(device)
+        self._processor, self._device = processor_for(vision.settings), device
+        self._model = _loaded(vision, hidden_size, getattr(torch, dtype)).to(device)
         for blocks in (each for each in self._model.modules() if isinstance(each, torch.nn.ModuleList)):
             for block in blocks:
                 block.register_forward_hook(lambda *_: between_blocks())

@@ -1,4 +1,4 @@
-"""Small vision models and pictures, and what transformers makes of them."""
+"""Small vision models and images, and what transformers makes of them."""
 
 import base64
 import copy
@@ -23,32 +23,32 @@ from tests import builders
 from tests.architectures import SETTINGS
 from tests.running import placed
 
-_QWEN_TOWER = {"depth": 3, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 256}
-_QWEN_TOWER["num_position_embeddings"] = 64
-_DEEP_TOWER = {**_QWEN_TOWER, "deepstack_visual_indexes": [0, 1]}
-_OTHER_TOWER = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+_QWEN_ENCODER = {"depth": 3, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 256}
+_QWEN_ENCODER["num_position_embeddings"] = 64
+_DEEP_ENCODER = {**_QWEN_ENCODER, "deepstack_visual_indexes": [0, 1]}
+_OTHER_ENCODER = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
 _QWEN_PIXELS = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 _QWEN_PIXELS["size"] = {"shortest_edge": 256 * 256, "longest_edge": 4096 * 4096}
 _AXES = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [24, 20, 20]}}
-# Each family's language model, changes to that, its tower, and its processor's settings.
+# Each family's language model, changes to that, its vision encoder, and its processor's settings.
 FAMILIES = {
-    "qwen3_vl": ("qwen3", _AXES, _DEEP_TOWER, _QWEN_PIXELS),
-    "qwen3_vl_moe": ("qwen3_moe", _AXES, _DEEP_TOWER, _QWEN_PIXELS),
-    "qwen3_5": ("qwen3_5", {}, _QWEN_TOWER, _QWEN_PIXELS),
-    "qwen3_5_moe": ("qwen3_5_moe", {}, _QWEN_TOWER, _QWEN_PIXELS),
-    "qwen4_exp": ("qwen4_exp", {}, _QWEN_TOWER, _QWEN_PIXELS),
-    "kimi_k25": ("deepseek_v3", {}, _OTHER_TOWER, {"media_proc_cfg": {"in_patch_limit": 400}}),
+    "qwen3_vl": ("qwen3", _AXES, _DEEP_ENCODER, _QWEN_PIXELS),
+    "qwen3_vl_moe": ("qwen3_moe", _AXES, _DEEP_ENCODER, _QWEN_PIXELS),
+    "qwen3_5": ("qwen3_5", {}, _QWEN_ENCODER, _QWEN_PIXELS),
+    "qwen3_5_moe": ("qwen3_5_moe", {}, _QWEN_ENCODER, _QWEN_PIXELS),
+    "qwen4_exp": ("qwen4_exp", {}, _QWEN_ENCODER, _QWEN_PIXELS),
+    "kimi_k25": ("deepseek_v3", {}, _OTHER_ENCODER, {"media_proc_cfg": {"in_patch_limit": 400}}),
 }
 TEMPLATE = (
     "{% for m in messages %}<|role|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
-    "{% for part in m.content %}{{ part.text if part.type == 'text' else '(PICTURE)' }}{% endfor %}{% endif %}<|end|>"
+    "{% for part in m.content %}{{ part.text if part.type == 'text' else '(IMAGE)' }}{% endfor %}{% endif %}<|end|>"
     "{% endfor %}{% if add_generation_prompt %}<|role|>assistant\n{% endif %}"
 )
 PLACEHOLDER = 310
 
 
 def save_vision_model(folder, family):
-    language, changes, tower, pixels = FAMILIES[family]
+    language, changes, vision, pixels = FAMILIES[family]
     text = copy.deepcopy(SETTINGS[language] | changes)
     own = {"projection_hidden_size": 64, "video_token_id": 330} if family == "kimi_k25" else {}
     if family != "kimi_k25":
@@ -56,7 +56,7 @@ def save_vision_model(folder, family):
     config = transformers.AutoConfig.for_model(
         family,
         text_config=text,
-        vision_config=dict(tower),
+        vision_config=dict(vision),
         image_token_id=PLACEHOLDER,
         tie_word_embeddings=False,
         **own,
@@ -66,7 +66,7 @@ def save_vision_model(folder, family):
     builders.randomize(model, calm=True)
     for name, tensor in model.state_dict().items():
         if "merger.linear_fc2" in name:
-            tensor.mul_(4)  # a picture's rows are then as large as a token's, which keeps the model calm there too
+            tensor.mul_(4)  # an image's rows are then as large as a token's, which keeps the model calm there too
     model.bfloat16().save_pretrained(folder)
     builders.save_tokenizer(folder)
     tokenizer, placeholder = transformers.TokenizersBackend.from_pretrained(folder), "<|image_pad|>"
@@ -74,7 +74,7 @@ def save_vision_model(folder, family):
     tokenizer.add_special_tokens(
         {"extra_special_tokens": [f"<|{at}|>" for at in range(len(tokenizer), PLACEHOLDER)] + [placeholder]}
     )
-    tokenizer.chat_template = TEMPLATE.replace("PICTURE", placeholder)
+    tokenizer.chat_template = TEMPLATE.replace("IMAGE", placeholder)
     tokenizer.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(pixels))
     return folder
@@ -104,7 +104,7 @@ def asking(*parts):
     return {"role": "user", "content": content}
 
 
-TWO_PICTURES = [asking("the fox", noise(288, 256), "and", noise(160, 448, 1), "jump over the lazy dogs")]
+TWO_IMAGES = [asking("the fox", noise(288, 256), "and", noise(160, 448, 1), "jump over the lazy dogs")]
 
 
 def job_for(engine, messages, **settings):
@@ -114,21 +114,21 @@ def job_for(engine, messages, **settings):
 
 
 def logits_of_job(engine, job):
-    """In chunks that cut through pictures, with the last tokens one at a time."""
+    """In chunks that cut through images, with the last tokens one at a time."""
     while missing := {
-        each.place.digest: each.file for each in job.pictures if each.place.digest not in engine.runner.features
+        each.place.digest: each.file for each in job.images if each.place.digest not in engine.runner.features
     }:
-        assert not engine.worker.pictures.work(missing)
+        assert not engine.worker.images.work(missing)
     count = len(job.prompt)
     sequence = placed(0, job.prompt, list(range(count // 128 + 1)))
-    sequence.media = Request(0, job.prompt, Sampling(), pictures=job.pictures).media
+    sequence.media = Request(0, job.prompt, Sampling(), images=job.images).media
     stops = [20, 21, *range(50, count - 16, 77), *range(count - 16, count + 1)]
     spans = zip([0, *stops], stops, strict=False)
     return np.concatenate([engine.runner.run([Chunk(sequence, *span)]).logits.copy() for span in spans])
 
 
 def reply_to(engine, job):
-    engine.add(Request(0, job.prompt, job.sampling, pictures=job.pictures))
+    engine.add(Request(0, job.prompt, job.sampling, images=job.images))
     outputs = []
     while not engine.is_idle:
         outputs += engine.step()
