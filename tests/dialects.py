@@ -38,6 +38,7 @@ _DSML = "".join(
 _INVOKES = f'<@invoke name="save_note">\n{_DSML}</@invoke>\n<@invoke name="clock.now">\n\n</@invoke>'
 WRITTEN = {
     "DEEPSEEK_V3_2": f"<@function_calls>\n{_INVOKES}\n</@function_calls>".replace("@", "｜DSML｜"),
+    "DEEPSEEK_V4": f"<@tool_calls>\n{_INVOKES}\n</@tool_calls>".replace("@", "｜DSML｜"),
     "DEEPSEEK_V3": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>save_note\n```json\n{_JSON}\n```"
     "<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>clock.now\n```json\n{}\n```<｜tool▁call▁end｜>"
     "<｜tool▁calls▁end｜>",
@@ -78,5 +79,27 @@ LIKE_R1 = (
 LIKE_KIMI = (
     "{% set seen = [] %}{{ tools | tojson }}{% for m in messages %}{% for c in m.tool_calls %}"
     "{% set _ = seen.append(c.id) %}{{ c.id }}<|tool_call_argument_begin|>{% endfor %}"
-    "{% if m.role == 'tool' %}[{{ m.tool_call_id }}={{ m.content }}]{% endif %}{% endfor %}"
+    "{% if m.role == 'tool' %}[{{ m.tool_call_id }}={{ m.content }}]{% else %}{{ m.content }}{% endif %}{% endfor %}"
+)
+_STRICT_CHECKS = {
+    # Qwen3.5 wants a user's message, and no system message but the first.
+    "needs_user": "{% if not messages | selectattr('role', 'eq', 'user') | list %}{{ raise_exception('no user') }}"
+    "{% endif %}{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('late system') }}{% endfor %}",
+    # MiniMax wants each result straight after its call.
+    "needs_calls": "{% for m in messages %}{% set before = loop.previtem | default({}) %}"
+    "{% if m.role == 'tool' and before.role != 'tool' and not before.tool_calls %}{{ raise_exception('no call') }}"
+    "{% elif before.tool_calls and m.role != 'tool' %}{{ raise_exception('no result') }}{% endif %}{% endfor %}",
+}
+STRICT = {name: checks + LIKE_QWEN for name, checks in _STRICT_CHECKS.items()}
+# Gemma knows no calls, and only two roles, which alternate.
+STRICT["alternates"] = (
+    "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
+    "{{ raise_exception('roles must alternate') }}{% endif %}{{ m.content }}{% endfor %}"
+)
+# Has gpt-oss's system message, which is all that is taken from a model's own template, and shows one call a message.
+LIKE_GPT_OSS = (
+    "{# <|channel|>analysis<|message|> #}<|start|>system<|message|>Reasoning: "
+    "{{ reasoning_effort | default('medium') }}{{ ', with tools' if tools }}<|end|>"
+    "{% for m in messages %}[{{ m.role }} {{ m.thinking }} {{ m.content }} "
+    "{{ m.tool_calls[0].function.name if m.tool_calls }}]{% endfor %}<|start|>assistant"
 )

@@ -157,7 +157,7 @@ def reply(rng, family):
     if isinstance(schema := mutated(rng, TOOLS[0].parameters), dict):
         syntax = replace(syntax, tools={TOOLS[0].name: replace(TOOLS[0], parameters=schema)})
     junk = [*sorted(syntax.markers), *'{}[]":,<\\ \n`', '"name"', '"arguments"', "null", "</parameter>", "word", "'"]
-    junk += ["\\ud800", "1e999", "[" * 300]
+    junk += ["\\ud800", "1e999", "[" * 300, "True", "(", '{"input": ', "\\x4"]
     text = rng.choice(["", " <think>a \n b</think> ", "c</think>"]) + rng.choice(["", "d "]) + WRITTEN[family] + " e"
     for _ in range(rng.randint(0, 5)):
         at = rng.randint(0, len(text))
@@ -165,7 +165,9 @@ def reply(rng, family):
     text, end = (text, "stop") if rng.random() < 0.6 else (text[: rng.randint(0, len(text))], "length")
     cuts = sorted(rng.randint(0, len(text)) for _ in range(rng.randint(1, 40)))
     pieces = [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-    assert parse(syntax, [text], end) == parse(syntax, pieces, end) == parse(syntax, text, end), text
+    whole = parse(syntax, [text], end)
+    assert whole == parse(syntax, pieces, end) == parse(syntax, text, end), text
+    assert all(isinstance(json.loads(arguments), dict) for _, arguments, is_whole in whole[2] if is_whole), text
 
 
 def run(fuzzer, subject, seeds):

@@ -3,7 +3,8 @@
     python tools/vendor_templates.py llama.cpp/models/templates
 
 For each template: the right format is chosen; a round of tool calls renders; the calls as the template writes them read
-back as they were given; the grammar allows them; and the thinking switch shows in the prompt.
+back as they were given; the grammar allows them; and the thinking switch shows in the prompt. Then an agent's history
+is cut, thinned and reordered 300 times, and each API must render all that is left of it.
 """
 
 import json
@@ -19,13 +20,19 @@ from hetero_moe.text.conversation import Call, Conversation, Message, ToolChoice
 from hetero_moe.text.parsing.parser import Parser
 from hetero_moe.text.prompts.prompt import Prompt, build_prompt
 from hetero_moe.text.prompts.template import Template
+from tests import fuzzing
 from tests.dialects import CALLS, FORMATS, TOOLS, WRITTEN
+from tests.histories import any_history_renders
 
 FAMILIES = {
     "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": "DEEPSEEK_V3",
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": "DEEPSEEK_V3",
     "llama-cpp-deepseek-r1": "DEEPSEEK_V3",
     "deepseek-ai-DeepSeek-V3.1": "DEEPSEEK_V3_1",
+    "deepseek-ai-DeepSeek-V3.2": "DEEPSEEK_V3_2",
+    "deepseek-ai-DeepSeek-V4": "DEEPSEEK_V4",
+    "deepseek-ai-DeepSeek-V4-Flash-0731": "DEEPSEEK_V4",
+    "openai-gpt-oss-120b": "HARMONY",
     "moonshotai-Kimi-K2": "KIMI",
     "Kimi-K2-Instruct": "KIMI",
     "Kimi-K2-Thinking": "KIMI",
@@ -41,6 +48,8 @@ FAMILIES = {
     "ibm-granite-granite-4.0": "QWEN",
     "ibm-granite-granite-4.1": "QWEN",
 }
+# harmony_prompts.py and deepseek_encoders.py check these prompts.
+AGAINST_THEIR_MAKERS_CODE = ("HARMONY", "DEEPSEEK_V3_2", "DEEPSEEK_V4")
 START = [Message("system", "Be brief."), Message("user", "Note the time.")]
 GIVEN = [Call(f"id{at}", name, json.dumps(each, ensure_ascii=False)) for at, (name, each) in enumerate(CALLS)]
 RESULTS = [Message("tool", f"result{at}", call_id=call.id) for at, call in enumerate(GIVEN)]
@@ -79,4 +88,7 @@ def check(template: Template, family: str) -> None:
 if __name__ == "__main__":
     for name, family in FAMILIES.items():
         print(f"{name}: {family}")
-        check(Template((Path(sys.argv[1]) / f"{name}.jinja").read_text(), {"bos_token": "", "eos_token": ""}), family)
+        template = Template((Path(sys.argv[1]) / f"{name}.jinja").read_text(), {"bos_token": "", "eos_token": ""})
+        if family not in AGAINST_THEIR_MAKERS_CODE:
+            check(template, family)
+        fuzzing.run(any_history_renders, template, range(300))

@@ -17,9 +17,7 @@ class Function(Body):
     description: str = ""
     parameters: Json = NO_PARAMETERS
     strict: bool = False
-
-    def tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters, self.strict)
+    defer_loading: bool = False
 
 
 class Custom(Body):
@@ -32,6 +30,7 @@ class ChatTool(Body):
     type: Literal["function", "custom"] = "function"
     function: Function | None = None
     custom: Custom | None = None
+    defer_loading: bool = False
 
     @model_validator(mode="after")
     def _described(self) -> "ChatTool":
@@ -41,9 +40,12 @@ class ChatTool(Body):
 
     def tool(self) -> Tool:
         if self.type == "custom" and self.custom:
-            return content.custom_tool(self.custom.name, self.custom.description, self.custom.format)
+            return content.custom_tool(
+                self.custom.name, self.custom.description, self.custom.format, self.defer_loading
+            )
         assert self.function
-        return self.function.tool()
+        function, is_deferred = self.function, self.defer_loading or self.function.defer_loading
+        return Tool(function.name, function.description, function.parameters, function.strict, is_deferred)
 
 
 class CalledFunction(Body):
@@ -95,6 +97,7 @@ class ChatMessage(Body):
             name=self.name,
             left_out=self.content.left_out,
             images=self.content.images,
+            references=self.content.references,
         )
 
 
@@ -136,9 +139,7 @@ class Switch(Body):
     effort: str | None = None
 
     def is_on(self) -> bool | None:
-        if self.type is not None:
-            return self.type != "disabled"
-        return content.wants_thought(self.effort) if self.enabled is None else self.enabled
+        return self.enabled if self.type is None else self.type != "disabled"
 
 
 class ChatPrompt(ToolOptions):
@@ -155,9 +156,10 @@ class ChatPrompt(ToolOptions):
     continue_final_message: bool = False
 
     def conversation(self, constraint: Constraint | None = None) -> Conversation:
-        given = self.enable_thinking, self.thinking, self.reasoning, content.wants_thought(self.reasoning_effort)
+        given = self.enable_thinking, self.thinking, self.reasoning
         switches = (each.is_on() if isinstance(each, Switch) else each for each in given)
-        variables = content.hints(reasoning_effort=self.reasoning_effort, verbosity=self.verbosity)
+        efforts = [self.reasoning_effort, *(each.effort for each in given if isinstance(each, Switch))]
+        variables = content.hints(reasoning_effort=next(filter(None, efforts), None), verbosity=self.verbosity)
         variables |= {"documents": self.documents} if self.documents else {}
         last = self.messages[-1]
         if self.continue_final_message and last.role != "assistant":

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, PlainValidator
@@ -38,7 +38,9 @@ def _read_part(part: Any) -> Content:
         return Content(part)
     fields = part if isinstance(part, dict) else {}
     type = str(fields.get("type"))
-    for name in ("text", "refusal", "tool_name"):
+    if isinstance(name := fields.get("tool_name", fields.get("name")), str) and type == "tool_reference":
+        return Content(name, references=(name,))
+    for name in ("text", "refusal"):
         if isinstance(text := fields.get(name), str):
             return Content(text)
     if type in ("text", "input_text", "output_text") and fields.get("text") is None:
@@ -52,9 +54,9 @@ def _read_part(part: Any) -> Content:
         return _titled(file, ("filename",), content)
     if _MEDIA.get(type) == "An image" and (url := _image_url(fields)):
         return Content(images=(Shown(0, url),))
-    if type in _MEDIA:
-        return Content(note_in_place_of(_MEDIA[type]), left_out=type)
-    raise ValueError(f"this server takes only text and images, and this part is of type {type[:40]!r}")
+    if not isinstance(fields.get("type"), str):
+        raise ValueError("a part is a text, or an object with a type")
+    return Content(note_in_place_of(_MEDIA.get(type, "A part of another kind")), left_out=type[:40])
 
 
 def _image_url(fields: Json) -> str | None:
@@ -102,11 +104,11 @@ def _tool_name(name: str) -> str:
     return name
 
 
-def custom_tool(name: str, description: str, format: Json) -> Tool:
+def custom_tool(name: str, description: str, format: Json, is_deferred: bool) -> Tool:
     """Models call only functions, so a custom tool's free text becomes the one argument of such."""
     grammar = format["grammar"] if isinstance(format.get("grammar"), dict) else format  # Chat nests it
     syntax = f"\nThe input follows this grammar:\n{grammar['definition']}" if "definition" in grammar else ""
-    return Tool(name, description + syntax, _FREE_TEXT)
+    return Tool(name, description + syntax, _FREE_TEXT, is_deferred=is_deferred)
 
 
 def custom_input(arguments: str) -> str:
@@ -122,11 +124,21 @@ def without_hosted(tools: Any) -> Any:
         kinds = ("function", "custom", "namespace", "local_shell", "shell", "apply_patch", "computer")
         return not str(tool.get("type")).startswith(kinds) and tool.get("execution") != "client"
 
-    return [each for each in tools if not isinstance(each, dict) or not is_hosted(each)]
+    return without(tools, is_hosted)
 
 
-def wants_thought(effort: str | None) -> bool | None:
-    return None if effort is None else effort not in ("none", "minimal")
+def without(tools: list[Any], is_hosted: Callable[[Json], bool]) -> list[Any]:
+    """The tools that the client runs. If one of the others is the search for deferred tools, none is deferred."""
+    kept = [tool for tool in tools if not isinstance(tool, dict) or not is_hosted(tool)]
+    hosted = [str(tool.get("type")) for tool in tools if isinstance(tool, dict) and is_hosted(tool)]
+    return [_undeferred(tool) for tool in kept] if any(kind.startswith("tool_search") for kind in hosted) else kept
+
+
+def _undeferred(tool: Any) -> Any:
+    if not isinstance(tool, dict):
+        return tool
+    members = {"tools": [_undeferred(each) for each in tool["tools"]]} if isinstance(tool.get("tools"), list) else {}
+    return tool | members | {"defer_loading": False}
 
 
 def hints(**values: str | None) -> Json:

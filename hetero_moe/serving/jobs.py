@@ -21,6 +21,7 @@ from hetero_moe.text.conversation import Constraint, Conversation
 from hetero_moe.text.dialects import MARKERS, Parsers
 from hetero_moe.text.grammar import grammar_for
 from hetero_moe.text.parsing.parser import Syntax
+from hetero_moe.text.prompts.efforts import switch_in
 from hetero_moe.text.prompts.prompt import Prompt, build_prompt
 from hetero_moe.text.tokenizers.made_up import made_up_tokenizer
 from hetero_moe.text.tokenizers.tokenizer import load_tokenizer
@@ -131,15 +132,11 @@ class Frontend:
 
     def _with_defaults(self, conversation: Conversation) -> Conversation:
         """A request's switch beats the server's, however either is spelled."""
-        variables = dict(self._options.default_chat_template_kwargs)
+        defaults = self._options.default_chat_template_kwargs
         flag = {"on": True, "off": False}.get(self._options.thinking)
-        switches = [
-            conversation.thinking,
-            flag,
-            variables.pop("enable_thinking", None),
-            variables.pop("thinking", None),
-        ]
-        thinking = next((bool(each) for each in switches if each is not None), None)
+        switches = [switch_in(conversation.variables, conversation.thinking), flag, switch_in(defaults)]
+        thinking = next((switch for switch in switches if switch is not None), None)
+        variables = {name: value for name, value in defaults.items() if name not in ("enable_thinking", "thinking")}
         return replace(conversation, thinking=thinking, variables=variables | dict(conversation.variables))
 
     def _thinking_budget(self, syntax: Syntax, settings: Settings) -> ThinkingBudget | None:

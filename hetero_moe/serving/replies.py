@@ -103,12 +103,13 @@ class Reply:
         self.reasoning_tokens += was_reasoning or self._parser.is_reasoning or any(p.kind == "reasoning" for p in parts)
         self._add(piece, parts, is_last=output.finish is not None)
         if self._parser.is_reasoning or was_reasoning:
-            self._unplaced = []  # the thought's tags, which are no part of the text
+            self._unplaced = []  # the reasoning's tags, which are no part of the text
 
         if self.stop_string or self._parser.is_done or output.finish:
             was_cut = output.finish == "length" and not self.stop_string and not self._parser.is_done
-            was_cut |= not all(call.is_whole_call for call in self.calls)  # a client must not run half of a call
-            self.finish = "length" if was_cut else "tool_calls" if self.calls else "stop"
+            # A client must not run half of a call, so a reply with one does not end in "tool_calls".
+            can_run = self.calls and all(call.is_whole_call for call in self.calls)
+            self.finish = "length" if was_cut else "tool_calls" if can_run else "stop"
             piece.changes += [Change("stop", block) for block in self.blocks[-1:]]
         return piece
 

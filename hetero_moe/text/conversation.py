@@ -1,11 +1,12 @@
 """A chat, as every protocol hands it to the template."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 Json = dict[str, Any]
+Escape = Callable[[Any], Any]  # disarms the control tokens in a JSON value that a client has sent
 
 TOOL_NAME = r"[\w.:/-]{1,256}"
 
@@ -16,6 +17,7 @@ class Tool:
     description: str
     parameters: Json  # a JSON schema
     strict: bool = False
+    is_deferred: bool = False  # the model is shown it only once the conversation has referred to it
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Content:
     text: str = ""
     left_out: str = ""  # the type of a part that the model cannot be given, and that has a note in its place
     images: tuple[Shown, ...] = ()
+    references: tuple[str, ...] = ()  # the names of the deferred tools that a search has found
 
 
 def joined(parts: Sequence[Content], separator: str = "\n") -> Content:
@@ -48,7 +51,9 @@ def joined(parts: Sequence[Content], separator: str = "\n") -> Content:
         images += [Shown(length + len(gap) + each.offset, each.url) for each in part.images]
         texts += gap, part.text
         length += len(gap) + len(part.text)
-    return Content("".join(texts), next((part.left_out for part in parts if part.left_out), ""), tuple(images))
+    left_out = next((part.left_out for part in parts if part.left_out), "")
+    references = tuple(name for part in parts for name in part.references)
+    return Content("".join(texts), left_out, tuple(images), references)
 
 
 def note_in_place_of(what: str) -> str:
@@ -63,15 +68,16 @@ class Message:
     calls: list[Call] = field(default_factory=list)
     call_id: str = ""  # the call that a tool's message answers
     name: str = ""
-    left_out: str = ""  # these two are as in `Content`
+    left_out: str = ""  # these three are as in `Content`
     images: tuple[Shown, ...] = ()
+    references: tuple[str, ...] = ()
 
     @property
     def content(self) -> Content:
-        return Content(self.text, self.left_out, self.images)
+        return Content(self.text, self.left_out, self.images, self.references)
 
     def saying(self, content: Content) -> "Message":
-        return replace(self, text=content.text, left_out=content.left_out, images=content.images)
+        return replace(self, **vars(content))
 
     def texts(self) -> list[str]:
         """Before, between and after its images."""
@@ -83,7 +89,7 @@ class Message:
             return self
         first, *rest = self.texts()
         pieces = [first, *(piece for text in rest for piece in (note_in_place_of("An image"), text))]
-        return self.saying(Content("\n".join(filter(None, pieces)), "image"))
+        return self.saying(Content("\n".join(filter(None, pieces)), "image", (), self.references))
 
 
 @dataclass(frozen=True)
@@ -112,6 +118,14 @@ class Conversation:
     continues: bool = False  # the last message is the start of the reply
     wants_reply: bool = True  # False leaves out the opening of the assistant's turn
     variables: Mapping[str, Any] = field(default_factory=dict)  # more for the template
+
+    @property
+    def latest(self) -> Message | None:
+        """The message that the user has just written, if no reply has followed it. Only that one can be refused, since
+        the client sends all the others again with every request."""
+        messages = reversed(self.messages[:-1] if self.continues else self.messages)
+        last = next((message for message in messages if message.role in ("user", "assistant")), None)
+        return last if last and last.role == "user" else None
 
     @property
     def characters(self) -> int:

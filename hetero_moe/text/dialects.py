@@ -28,9 +28,9 @@ class Thinking:
 THINK = Thinking("<think>", "</think>")
 _GRANITE_3_2 = Thinking("Here is my thought process:", "Here is my response:")
 _GRANITE_3_3 = replace(THINK, around_answer=("<response>", "</response>"))
-CHANNELS = Thinking(channels.THOUGHT, channels.NEXT_MESSAGE, around_answer=channels.ChannelCalls().markers)
+CHANNELS = Thinking(channels.ANALYSIS, channels.NEXT_MESSAGE, around_answer=channels.ChannelCalls().markers)
 _THINKING = {
-    channels.THOUGHT: CHANNELS,
+    channels.ANALYSIS: CHANNELS,
     "<response></response>": _GRANITE_3_3,
     _GRANITE_3_2.open: _GRANITE_3_2,
     "think>": THINK,
@@ -120,7 +120,7 @@ DEEPSEEK_V4 = replace(DEEPSEEK_V3_2, before=f"<{DSML}tool_calls>\n", after=f"\n<
 HARMONY = channels.ChannelCalls()
 # A template gets the first format whose words are all in it.
 _CALLS: list[tuple[tuple[str, ...], CallFormat]] = [
-    ((channels.THOUGHT,), HARMONY),
+    ((channels.ANALYSIS,), HARMONY),
     ((DSML, "function_calls"), DEEPSEEK_V3_2),
     ((DSML,), DEEPSEEK_V4),
     (("<｜tool▁sep｜>", "```json"), DEEPSEEK_V3),

@@ -4,10 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic_core import from_json
-
 from hetero_moe.cancellation import stop_if_cancelled
 from hetero_moe.text.conversation import Json
+from hetero_moe.text.parsing.values import strict_value
 
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
@@ -20,8 +19,7 @@ def dumps(value: Any) -> str:
 def whole_object(text: str) -> Json:
     """The object that the text is, or nothing. A part of one could pass for arguments that the model never gave."""
     try:
-        value = from_json(text, allow_inf_nan=False)
-        json.dumps(value, allow_nan=False)  # 1e999 is valid JSON, and cannot be written back
+        value = strict_value(text)
     except ValueError:
         return {}
     return value if isinstance(value, dict) else {}

@@ -148,14 +148,14 @@ def test_a_reply_that_is_cut_off_says_so(gpt, claude, post, engine, tokens):
     assert responses_both_ways(gpt, post, max_output_tokens=tokens).incomplete_details.reason == "max_output_tokens"
 
 
-@pytest.mark.parametrize("end", [" <c>", '"007", ', '"b"]'])
-def test_a_call_that_the_model_breaks_off_is_not_finished(gpt, claude, post, engine, end):
-    engine.say(REPLY[: REPLY.index(end) + len(end)])
-    assert chat_both_ways(gpt)[0][-1] == "length"
-    reply = messages_both_ways(claude)
-    assert (reply.stop_reason, reply.content[-1].input) == ("max_tokens", {})
+@pytest.mark.parametrize("end", [" <c>", '"007", ', '"b"'])
+def test_a_call_that_the_model_breaks_off_is_not_finished_and_blames_no_limit(gpt, claude, post, engine, end):
+    engine.say(REPLY[: REPLY.rindex(end, 0, REPLY.index('"b"]') + 3) + len(end)])
+    assert chat_both_ways(gpt)[0][-1] == "stop"
+    reply = claude.messages.create(**MESSAGES)
+    assert (reply.stop_reason, reply.content[-1].input) == ("end_turn", {})
     reply = responses_both_ways(gpt, post)
-    assert reply.status == reply.output[-1].status == "incomplete"
+    assert (reply.status, reply.output[-1].status) == ("completed", "incomplete")
 
 
 def test_a_stream_starts_with_the_count_of_cached_tokens(claude, engine):

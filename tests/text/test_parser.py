@@ -13,6 +13,7 @@ from hetero_moe.engine.sampling.grammar import GrammarCompiler
 from hetero_moe.errors import InputError
 from hetero_moe.text import dialects
 from hetero_moe.text.conversation import Constraint
+from hetero_moe.text.formats.tagged import TaggedCalls
 from hetero_moe.text.grammar import grammar_for
 from hetero_moe.text.parsing.parser import Parser, Syntax
 from hetero_moe.text.tokenizers import bpe
@@ -139,6 +140,104 @@ def test_any_tag_may_be_part_of_a_value(family, wording):
         calls = [("save_note", {"text": wording.format(tag), "count": 1})] * 2
         _, words, got = parse(syntax_of(family), format.write(calls))
         assert (words, loaded(got)) == ("", calls), tag
+
+
+def calls_in(family, text, end="stop"):
+    """The text and the calls, which must be the same for a stream."""
+    whole = parse(syntax_of(family), [text], end)
+    assert parse(syntax_of(family), text, end) == whole
+    return whole[1], whole[2]
+
+
+@each_family
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ("['a', 'b']", ["a", "b"]),
+        ("('a', \"it's\",)", ["a", "it's"]),
+        (r"['say \'hi\' \"x\"', '\x41\n']", ["say 'hi' \"x\"", "A\n"]),
+        ("[{'on': True, off: False, 'True': 'None'}, None]", [{"on": True, "off": False, "True": "None"}, None]),
+        ('["two\nlines", "C:\\ports"]', ["two\nlines", "C:\\ports"]),
+    ],
+)  # fmt: skip
+def test_one_lenient_reader_serves_every_format_and_leaves_strings_alone(family, written, value):
+    text = FORMATS[family].write([("save_note", {"text": written, "tags": ["@"]})]).replace('["@"]', written)
+    words, calls = calls_in(family, text)
+    assert (words, loaded(calls)) == ("", [("save_note", {"text": written, "tags": value})])
+
+
+@each_family
+@pytest.mark.parametrize("wrapper", ["arguments", "input"])
+@pytest.mark.parametrize("is_quoted", [False, True])
+def test_a_wrapper_that_the_tool_lacks_is_taken_off(family, wrapper, is_quoted):
+    given = {"text": "a", "count": 1}
+    wrapped = {wrapper: json.dumps(given) if is_quoted else given}
+    text = FORMATS[family].write([("save_note", wrapped)])
+    assert loaded(calls_in(family, text)[1]) == [("save_note", given)]
+    kind = {"type": "string" if is_quoted else "object"}
+    tool = replace(TOOLS[0], parameters={"properties": {wrapper: kind, "text": {}}})
+    assert loaded(parse(syntax_of(family, tools={tool.name: tool}), text)[2]) == [("save_note", wrapped)]
+
+
+TAGGED = [name for name, format in FORMATS.items() if isinstance(format, TaggedCalls)]
+ONE = ("save_note", {"count": 1})
+
+
+def with_bodies(family, *bodies):
+    """Calls to save_note, with these texts in place of their arguments."""
+    format = FORMATS[family]
+    calls = [format.open + "save_note".join(format.name) + body + format.end + format.close for body in bodies]
+    return format.before + format.between.join(calls) + format.after
+
+
+@pytest.mark.parametrize("family", TAGGED)
+def test_slips_in_a_tagged_calls_body_lose_no_call_and_leak_no_markup(family):
+    format = FORMATS[family]
+    proper = format.body(*ONE).removeprefix("save_note".join(format.name)).removesuffix(format.end)
+    stray = format.value[1]
+    lead = "" if format.name[1].strip() else stray  # nothing else ends a name in GLM's format
+    slips = ['{"count": 1}', lead + "```json\n{'count': 1\n```", stray + proper, f"{lead}Here:\n{proper}"]
+    for bodies in [*([slip] for slip in slips), [lead + "one", proper], [proper, lead + "one"]]:
+        words, calls = calls_in(family, with_bodies(family, *bodies))
+        assert (words, loaded(calls)) == ("", [ONE]), bodies
+
+
+def test_a_lone_call_that_cannot_be_read_is_shown_as_a_broken_one():
+    assert calls_in("QWEN_CODER", with_bodies("QWEN_CODER", "one\n")) == ("", [["save_note", "one", False]])
+
+
+@each_family
+def test_a_model_may_fall_back_on_json(family):
+    format = FORMATS[family]
+    opener = (format.section_openers or format.triggers)[0]
+    words, calls = calls_in(
+        family, f'{opener}\n{{"name": "save_note", "arguments": {{"count": 1}}}}\n{format.closing_tags[-1]}'
+    )
+    assert (words, loaded(calls)) == ("", [ONE])
+
+
+@pytest.mark.parametrize("family", [name for name in FORMATS if name != "GRANITE_3"])  # whose calls have no tags
+def test_a_sibling_without_a_name_or_a_doubled_tag_leaks_nothing(family):
+    format = FORMATS[family]
+    doubled = format.write([ONE]).replace(format.open, format.open * 2) if family in (*TAGGED, "QWEN") else None
+    for text in (format.write([("?", {}), ONE]), format.write([ONE, ("?", {})]), doubled or format.write([ONE])):
+        words, calls = calls_in(family, text)
+        assert (words, loaded(calls)) == ("", [ONE]), text
+
+
+@pytest.mark.parametrize("family", [name for name in FORMATS if name not in TAGGED])
+def test_only_the_end_token_may_stand_for_the_last_brace(family):
+    text = FORMATS[family].write([("save_note", {"text": "a", "tags": ["b"]})])
+    cut, earlier = text[: text.index('"b"]') + 4], text[: text.index('"b"]') + 3]
+    assert loaded(calls_in(family, cut)[1]) == [("save_note", {"text": "a", "tags": ["b"]})]
+    for words, end in ((cut, "length"), (earlier, "stop")):
+        assert [is_whole for _, _, is_whole in calls_in(family, words, end)[1]] == [False]
+
+
+@pytest.mark.parametrize("arguments", ['{"a": oops}', "[1]", '{"a": 1 "b": 2}', '{"a": NaN}'])
+def test_a_finished_call_is_always_a_json_object(arguments):
+    words, calls = calls_in("QWEN", f'<tool_call>{{"name": "f", "arguments": {arguments}}} x</tool_call>')
+    assert (words, calls) == ("", [["f", arguments, False]])
 
 
 @pytest.mark.parametrize(

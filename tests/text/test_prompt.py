@@ -11,6 +11,7 @@ from hetero_moe.errors import InputError
 from hetero_moe.text import dialects
 from hetero_moe.text.conversation import Call, Conversation, Message, Tool, ToolChoice
 from hetero_moe.text.dialects import Parsers
+from hetero_moe.text.prompts.efforts import SCALE
 from hetero_moe.text.prompts.prompt import build_prompt
 from hetero_moe.text.prompts.template import Template
 from hetero_moe.text.tokenizers.tokenizer import load_tokenizer
@@ -84,6 +85,50 @@ def test_the_thinking_switch(source, options, ending, state):
     assert prompt.text.endswith(ending) and prompt.syntax.reasoning == state
 
 
+# Each knows its levels in the manner of one family: by refusing the others, or by falling back on a default.
+EFFORTS = {
+    "Qwen3.8": "{% set level = reasoning_effort | default('xhigh') %}{{ level }}."
+    "{% if level not in ['low', 'medium', 'xhigh'] %}{{ raise_exception('no such level') }}{% endif %}",
+    "GLM-5.2": "{{ 'High' if reasoning_effort == 'high' else 'Max' }}.",
+    "GLM-5.3": "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}.",
+    "DeepSeek-V4": "{{ 'hardest' if reasoning_effort == 'max' else 'plain' }}.",
+    "DeepSeek-V4-0731": "{{ {'high': 'hard', 'max': 'hardest'}.get(reasoning_effort, 'plain') }}.",
+    "Kimi": "{{ thinking_effort if thinking_effort in ['low', 'high'] else 'max' }}.",
+    "repeats any": "{{ reasoning_effort }}.",
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "levels"),
+    [
+        ("Qwen3.8", "low low medium xhigh xhigh xhigh"),
+        ("GLM-5.2", "High High High High Max Max"),
+        ("GLM-5.3", "low low high high max max"),
+        ("DeepSeek-V4", "plain plain plain plain hardest hardest"),
+        ("DeepSeek-V4-0731", "plain plain plain hard hardest hardest"),
+        ("Kimi", "low low high high max max"),
+        ("repeats any", "minimal low medium high xhigh max"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_level_that_the_template_has(family, levels):
+    source = EFFORTS[family] + LIKE_QWEN
+    prompts = [prompt_of(source, thinking=True, variables={"reasoning_effort": each.title()}) for each in SCALE]
+    assert [prompt.text.partition(".")[0] for prompt in prompts] == levels.split()
+
+
+@pytest.mark.parametrize("options", [{"thinking": False}, {"variables": {"enable_thinking": False}}])
+@pytest.mark.parametrize("closing", ["</think>", "\n</think>\n\n"])
+def test_thinking_is_switched_off_under_a_template_that_forbids_it(options, closing):
+    """The reasoning is closed as in the template's earlier turns, and the prompt no longer asks for much of it."""
+    source = (
+        "{% if enable_thinking is false %}{{ raise_exception('it always thinks') }}{% endif %}"
+        + EFFORTS["Qwen3.8"]
+        + "{% for m in messages %}{{ '<think>' + closing if m.role == 'assistant' }}{{ m.content }}{% endfor %}<think>"
+    )
+    prompt = prompt_of(f"{{% set closing = {closing!r} %}}{source}", **options)
+    assert (prompt.text, prompt.syntax.reasoning) == (f"low.hi<think>{closing}", "over")
+
+
 def test_a_reply_that_has_begun_goes_on():
     prompt = prompt_of(LIKE_R1, [*HELLO, Message("assistant", "Dear")], continues=True)
     assert prompt.text.endswith("</think>\n\nDear") and prompt.syntax.thinking is None
@@ -126,7 +171,7 @@ def test_kimi_is_shown_its_tools_as_it_was_in_training():
         "z": {"type": "integer", "description": "How many"},
     }})  # fmt: skip
     assert '[{"function": {"description": "Does it.", "name": "f"' in prompt_of(LIKE_KIMI, tools=[tool]).text
-    assert prompt_of(LIKE_KIMI.replace("tools | tojson", "tools_ts_str"), tools=[tool]).text == (
+    assert prompt_of(LIKE_KIMI.replace("tools | tojson", "tools_ts_str or tools"), tools=[tool]).text == (
         "# Tools\n\n## functions\nnamespace functions {\n"
         "// Does it.\n"
         "type f = (_: {\n"
@@ -135,13 +180,13 @@ def test_kimi_is_shown_its_tools_as_it_was_in_training():
         "  // maxItems: 2\n"
         '  a?: Array<"x" | 1>\n'
         "}) => any;\n"
-        "}\n"
+        "}\nhi"
     )
 
 
 def test_a_result_has_the_name_of_its_tool():
-    source = "{% for m in messages if m.role == 'tool' %}{{ m.name }}={{ m.content }};{% endfor %}"
-    assert prompt_of(source, ROUND).text == "save_note=saved;clock.now=noon;"
+    source = "{# tool_calls #}{% for m in messages %}{{ m.name }}={{ m.content }};{% endfor %}"
+    assert prompt_of(source, ROUND).text.endswith(";save_note=saved;clock.now=noon;")
 
 
 def test_r1_thinks_even_where_its_template_has_gained_a_switch():

@@ -69,6 +69,10 @@ class ClientTool(Body):
     description: str = ""
     input_schema: Json
     strict: bool = False
+    defer_loading: bool = False
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.input_schema, self.strict, self.defer_loading)
 
 
 class Choice(Body):
@@ -110,18 +114,19 @@ class MessagesRequest(Streamable):
                 raise ValueError(
                     f"only Anthropic's models know the tool {str(each['type'])[:40]}; give it an input_schema"
                 )
-        return [each for each in tools if not isinstance(each, dict) or each.get("type") in (None, "custom")]
+        return content.without(tools, lambda tool: tool.get("type") not in (None, "custom"))
 
     def conversation(self) -> Conversation:
         system = content.without_billing(self.system.text)
         messages = [Message("system", system)] if system else []
         messages += [message for turn in self.messages for message in turn.messages()]
+        hints = content.hints(reasoning_effort=self.output_config.effort or self.thinking.effort)
         return Conversation(
             messages=messages,
-            tools=[Tool(each.name, each.description, each.input_schema, each.strict) for each in self.tools],
+            tools=[each.tool() for each in self.tools],
             choice=self.tool_choice.choice(),
             constraint=self.constraint(self.output_config.format, self.output_format),
             thinking=bool(self.thinking.is_on()),  # in this API, no thinking unless it is asked for
             continues=messages[-1].role == "assistant" and not messages[-1].calls,
-            variables=content.hints(reasoning_effort=self.output_config.effort) | self.chat_template_kwargs,
+            variables=hints | self.chat_template_kwargs,
         )

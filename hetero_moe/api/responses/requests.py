@@ -33,6 +33,7 @@ class Declared(Body):
     parameters: Json = NO_PARAMETERS
     strict: bool = False
     format: Json = {}
+    defer_loading: bool = False
     tools: Few["Declared"] = []
 
     _without_hosted = field_validator("tools", mode="before")(without_hosted)
@@ -45,8 +46,17 @@ class Declared(Body):
 
     def tool(self, name: str) -> Tool:
         if self.type == "custom":
-            return content.custom_tool(name, self.description, self.format)
-        return Tool(name, self.description, self.parameters, self.strict)
+            return content.custom_tool(name, self.description, self.format, self.defer_loading)
+        return Tool(name, self.description, self.parameters, self.strict, self.defer_loading)
+
+
+def _by_name(declared: list[Declared]) -> dict[str, tuple[str, Declared]]:
+    tools = {}
+    for outer in declared:
+        namespace = outer.name if outer.type == "namespace" else ""
+        for each in outer.tools if namespace else [outer]:
+            tools[_qualified(namespace, each.name)] = namespace, each
+    return tools
 
 
 class Item(Body):
@@ -119,6 +129,7 @@ class ResponsesRequest(Streamable, ToolOptions):
     tools: Few[Declared] = []
     text: TextOptions = TextOptions()
     reasoning: Switch = Switch()
+    reasoning_effort: str | None = None  # as Chat has it
     max_tokens: NonNegativeInt | None = Field(
         default=None, validation_alias=AliasChoices("max_output_tokens", "max_tokens")
     )
@@ -148,11 +159,9 @@ class ResponsesRequest(Streamable, ToolOptions):
 
     def callable_tools(self) -> dict[str, tuple[str, Declared]]:
         """Each tool with its namespace, by the name that the model sees. Items can add tools, or declare them anew."""
-        tools = {}
-        for outer in [*self.tools, *(each for item in self.input for each in item.tools)]:
-            namespace = outer.name if outer.type == "namespace" else ""
-            for each in outer.tools if namespace else [outer]:
-                tools[_qualified(namespace, each.name)] = namespace, each
+        tools = _by_name(self.tools)
+        for name, (namespace, tool) in _by_name([each for item in self.input for each in item.tools]).items():
+            tools[name] = namespace, tool.model_copy(update={"defer_loading": False})  # a search has found it
         return tools
 
     def conversation(self) -> Conversation:
@@ -163,7 +172,9 @@ class ResponsesRequest(Streamable, ToolOptions):
             messages += [_assistants_turn(run)] if is_assistants else [item.message() for item in run]
         tools, choice = self.callable_tools(), self.choice()
         names = {each.name: name for name, (_, each) in tools.items()} | {name: name for name in tools}
-        hints = content.hints(reasoning_effort=self.reasoning.effort, verbosity=self.text.verbosity)
+        hints = content.hints(
+            reasoning_effort=self.reasoning.effort or self.reasoning_effort, verbosity=self.text.verbosity
+        )
         return Conversation(
             messages=messages,
             tools=[each.tool(name) for name, (_, each) in tools.items()],

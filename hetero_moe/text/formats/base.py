@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from hetero_moe.text.conversation import Json, Tool
-from hetero_moe.text.parsing.reader import Emit, Reader, Reading
+from hetero_moe.text.parsing.reader import Emit, Reader, Reading, ignore
+from hetero_moe.text.parsing.values import read_value
 from hetero_moe.text.schemas import json_rule
 
 
@@ -20,6 +21,9 @@ class Sink(Protocol):
 
     def cut_short(self) -> None:
         """The call has broken off, and must not be run."""
+
+    def unreadable(self, name: str, body: str) -> None:
+        """In place of `call`: the model has named a tool, and written something else than its arguments."""
 
 
 @dataclass(frozen=True)
@@ -56,11 +60,16 @@ class CallFormat(ABC):
     @property
     def section_openers(self) -> tuple[str, ...]:
         """The tag that stands before all of the calls, if there is one."""
-        return _tags(self.before)
+        return as_tags(self.before)
 
     @property
     def closing_tags(self) -> tuple[str, ...]:
-        return (*_tags(self.close, self.after), *self.closers)
+        return (*as_tags(self.close, self.after), *self.closers)
+
+    @property
+    def stray_tags(self) -> tuple[str, ...]:
+        """The tags that close a part of a call. Anywhere else they close nothing."""
+        return ()
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -90,15 +99,25 @@ class CallFormat(ABC):
         return None
 
     def read_json_arguments(self, reader: Reader, emit: Emit) -> Reading[bool]:
-        """Returns whether they are whole. A model that ends the call itself has only miscounted its brackets."""
-        end = yield from reader.json(emit)
-        if end.missing and (yield from reader.peek("```", *self.closing_tags, *self.triggers)):
-            emit(end.missing)
-            return True
-        return end.is_whole
+        """Returns whether they are whole. A model that closes the call itself has only miscounted its brackets. One
+        that ends its turn instead may have left out the last brace, but no more."""
+        end = yield from read_value(reader, emit)
+        if not end.missing:
+            return end.is_whole
+        is_closed = yield from reader.peek("```", *self.closing_tags, *self.triggers)
+        if not is_closed and not (end.missing == "}" and (yield from reader.is_at_end())):
+            return False
+        emit(end.missing)
+        return True
+
+    def skip_to_end(self, reader: Reader) -> Reading[str | None]:
+        """Skips what is left of a broken call. Returns the tag that ends it or starts another, which is not taken."""
+        marker = yield from reader.until([*self.closing_tags, *self.triggers], ignore)
+        reader.unread(marker or "")
+        return marker
 
 
-def _tags(*texts: str) -> tuple[str, ...]:
+def as_tags(*texts: str) -> tuple[str, ...]:
     return tuple(tag for tag in map(str.strip, texts) if tag.startswith("<") and tag.endswith(">"))
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pydantic_core import from_json
@@ -9,6 +10,7 @@ from pydantic_core import from_json
 from hetero_moe.text.conversation import TOOL_NAME, Json, Tool
 from hetero_moe.text.formats.base import CallFormat, CallReading, Sink, arguments_rule
 from hetero_moe.text.parsing.reader import Emit, Reader, Reading, ignore
+from hetero_moe.text.parsing.values import QUOTES, read_value, value_of
 from hetero_moe.text.schemas import dumps, literal
 
 
@@ -38,11 +40,11 @@ class ObjectCalls(CallFormat):
                     return False
                 sink.call(name)
                 sink.arguments("".join(early))
-            elif key in ("arguments", "parameters") and not has_arguments:
+            elif key in ("arguments", "parameters", "input", "args") and not has_arguments:
                 has_arguments = True
                 are_whole = yield from self._arguments(reader, sink.arguments if name else early.append)
             else:
-                yield from reader.json(ignore)
+                yield from read_value(reader, ignore)
             separator = yield from reader.take(",")
         is_closed = bool((yield from reader.peek("}", *self.closing_tags)))
         while (yield from reader.take("}")):  # small models miscount these
@@ -54,11 +56,13 @@ class ObjectCalls(CallFormat):
     def _arguments(self, reader: Reader, emit: Emit) -> Reading[bool]:
         if (yield from reader.peek("{", "[")):
             return (yield from self.read_json_arguments(reader, emit))
-        if (yield from reader.peek('"')):  # some models quote their arguments, as the API does
+        if (yield from reader.peek(*QUOTES)):  # some models quote their arguments, as the API does
             text = yield from _string(reader)
+            with suppress(ValueError):
+                text = dumps(value_of(text or ""))
             emit(text or "")
             return text is not None
-        return bool((yield from reader.take("null")))
+        return bool((yield from reader.take("null", "None")))
 
     def rules(self, rule: str, tool: Tool) -> Iterator[str]:
         yield f'{rule}: {literal(_heading(tool.name))} {rule}_arguments "}}"'
@@ -74,8 +78,8 @@ def _heading(name: str) -> str:
 
 def _string(reader: Reader) -> Reading[str | None]:
     pieces: list[str] = []
-    if (yield from reader.peek('"')):
-        yield from reader.json(pieces.append)
+    if (yield from reader.peek(*QUOTES)):
+        yield from read_value(reader, pieces.append)
     try:
         return str(from_json("".join(pieces)))
     except ValueError:

@@ -5,21 +5,17 @@ nothing is escaped, a tag may be part of a value, and models also leave tags out
 what follows is the rest of a call, and not simply at the first closing tag.
 """
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic_core import from_json
-
 from hetero_moe.text import schemas
 from hetero_moe.text.conversation import TOOL_NAME, Json, Tool
-from hetero_moe.text.formats.base import CallFormat, CallReading
-from hetero_moe.text.parsing.reader import Emit, Reading
+from hetero_moe.text.formats.base import CallFormat, CallReading, as_tags
+from hetero_moe.text.parsing.reader import Emit, Reader, Reading
+from hetero_moe.text.parsing.values import PYTHON_WORDS, strict_value, value_of
 from hetero_moe.text.schemas import dumps, json_rule, literal
-
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen3-Coder's template writes these
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,21 +32,45 @@ class TaggedCalls(CallFormat):
     def closing_tags(self) -> tuple[str, ...]:
         return (*([self.end] if self.end else []), *super().closing_tags)
 
+    @property
+    def stray_tags(self) -> tuple[str, ...]:
+        return as_tags(self.key[1], self.value[1])
+
     def read(self, reading: CallReading, trigger: str) -> Reading[bool]:
-        reader = reading.reader
+        reader, sink = reading.reader, reading.sink
+        if not (name := (yield from self._read_name(reader, trigger))):
+            return False
+        while (yield from reader.take(*self.stray_tags)):
+            pass
+        if (yield from reader.take("```")):
+            yield from reader.take("json")
+        if (yield from reader.peek("{")):
+            sink.call(name)
+            is_whole = yield from self.read_json_arguments(reader, sink.arguments)
+            yield from reader.take("```")
+        else:
+            words, marker = yield from reader.collect(self.key[0], *self.closing_tags, self.open)
+            reader.unread(marker or "")
+            if words.strip() and name not in reading.tools:
+                return False
+            if words.strip() and marker != self.key[0]:
+                sink.unreadable(name, words.strip())
+                return True
+            sink.call(name)
+            is_whole = yield from _Arguments(self, reading, name).read()
+        if not is_whole:
+            sink.cut_short()
+        return True
+
+    def _read_name(self, reader: Reader, trigger: str) -> Reading[str | None]:
         name_open, name_close = (each.strip() for each in self.name)
         if name_open and trigger != name_open and not (yield from reader.take(name_open)):
-            return False
-        after_name = [name_close] if name_close else [self.key[0], self.close]
+            return None
+        after_name = [name_close] if name_close else [self.key[0], self.close, "{", *self.stray_tags]
         name, marker = yield from reader.collect(*after_name, self.open, *self.shortcuts)
-        if marker not in after_name or not re.fullmatch(TOOL_NAME, name := name.strip()):
-            return False
         if not name_close:
             reader.unread(marker or "")
-        reading.sink.call(name)
-        if not (yield from _Arguments(self, reading, name).read()):
-            reading.sink.cut_short()
-        return True
+        return name.strip() if marker in after_name and re.fullmatch(TOOL_NAME, name.strip()) else None
 
     def body(self, name: str, arguments: Json) -> str:
         pairs = "".join(key.join(self.key) + self._written(value) for key, value in arguments.items())
@@ -132,6 +152,8 @@ class _Arguments:
             elif kind == as_json and types != {"string"}:
                 types = types - {"string"}
         if self._value_open:
+            while (yield from self._reader.take(self._key_close)):  # doubled
+                pass
             yield from self._reader.take(self._value_open)
         if self._line_break:
             yield from self._reader.take(self._line_break, after_space=False)
@@ -173,7 +195,7 @@ class _Arguments:
         is_closed = bool((yield from reader.take(self._value_close)))
         if is_closed and not is_on_own_line and (yield from reader.peek(f"\n{self._value_close}", after_space=False)):
             return False  # the value's last words, before the real tag
-        while is_closed and (yield from reader.take(self._value_close)):  # doubled
+        while is_closed and (yield from reader.take(*self._format.stray_tags)):
             pass
         with reader.bookmark() as after_closers:
             if (yield from reader.take(self._key_open)):
@@ -205,9 +227,11 @@ class _Arguments:
 
 
 def _typed(text: str, types: set[str]) -> str:
+    """A value as JSON. Where a string would do, the text is one unless it is exactly a value of another type."""
     try:
-        value: Any = from_json(_PYTHON_WORDS.get(text.strip(), text))
-        is_meant = schemas.type_of(value) in types - {"string"} or "string" not in types
-        return json.dumps(value if is_meant else text, ensure_ascii=False, allow_nan=False)
+        if types and "string" not in types:
+            return dumps(value_of(text))
+        value = strict_value(PYTHON_WORDS.get(text.strip(), text))  # Qwen3-Coder's template writes these words
     except ValueError:
         return dumps(text)
+    return dumps(value if schemas.type_of(value) in types - {"string"} or not types else text)

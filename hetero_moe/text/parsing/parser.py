@@ -9,6 +9,8 @@ from hetero_moe.text.conversation import Tool
 from hetero_moe.text.dialects import CHANNELS, Thinking
 from hetero_moe.text.formats import channels
 from hetero_moe.text.formats.base import CallFormat, CallReading, Sink
+from hetero_moe.text.formats.json_object import ObjectCalls
+from hetero_moe.text.parsing.arguments import Arguments
 from hetero_moe.text.parsing.quoting import Quoting
 from hetero_moe.text.parsing.reader import Reader, Reading, ignore
 
@@ -57,6 +59,8 @@ class _NoSink:
 
     def cut_short(self) -> None: ...
 
+    def unreadable(self, name: str, body: str) -> None: ...
+
 
 class Parser:
     def __init__(self, syntax: Syntax) -> None:
@@ -64,8 +68,11 @@ class Parser:
         self._parts: list[Part] = []
         self._space: list[str] = []  # held back: it is dropped if a call or the end of the reasoning follows
         self._trims = syntax.thinking is not None  # the white space before the next word
-        self._has_text = self._lacks_arguments = self._is_in_call = False
-        self._doubtful_from: int | None = None  # where a call inside a thought begins, until we know that it is one
+        self._has_text = False
+        self._arguments: Arguments | None = None  # of the call in hand
+        self._is_broken = False  # the latest call is
+        self._unreadable: tuple[str, str] | None = None  # the name and the body of a call that could not be read
+        self._doubtful_from: int | None = None  # where a call inside the reasoning begins, until we know that it is one
         self.calls = 0
         self.is_reasoning = False
         self.is_done = False  # it has had the one call that was allowed
@@ -78,6 +85,12 @@ class Parser:
         if end and self._doubtful_from is not None:
             self._reader.rewind(self._doubtful_from)
             self._words("reasoning", self._reader.rest())
+        if end and self._unreadable and not self.calls:  # a client that is shown it can tell the model what is wrong
+            name, body = self._unreadable
+            self.call(name)
+            self.arguments(body)
+        if end:
+            self.cut_short()
         if end and not self.calls and not self.is_reasoning:
             self._release_space()
         parts, self._parts = self._parts, []
@@ -104,20 +117,24 @@ class Parser:
         syntax, reader = self._syntax, self._reader
         while True:
             heading = ""
+            marker: str | None = channels.MESSAGE
             if (yield from reader.peek(channels.CHANNEL, channels.START, "to=")):
-                heading, marker = yield from reader.collect(channels.MESSAGE)
-                if not marker:
-                    return
-            if syntax.calls and (yield from syntax.calls.read(CallReading(reader, self, syntax.tools), heading)):
+                heading, marker = yield from channels.read_heading(reader)
+            reading = CallReading(reader, self, syntax.tools, syntax.has_grammar)
+            if marker == channels.MESSAGE and syntax.calls and (yield from syntax.calls.read(reading, heading)):
                 self._end_call()
                 self.is_done = True
                 return
-            # Nobody can run a tool that the request has not declared, so a message to one is only a thought.
-            self.is_reasoning = "analysis" in heading or channels.recipient(heading) is not None
+            # Nobody can run a tool that the request has not declared, so a message to one is only reasoning.
+            channel, recipient, rest = channels.Heading.of(heading)
+            self.is_reasoning = self._trims = channel == "analysis" or bool(recipient)
             emit = partial(self._words, "reasoning") if self.is_reasoning else self._text
-            self._trims = self.is_reasoning
-            endings = [] if syntax.is_forced and not self.is_reasoning else [channels.END, channels.CHANNEL]
-            if not (marker := (yield from reader.until(endings, emit))):
+            if marker == channels.MESSAGE:
+                endings = [] if syntax.is_forced and not self.is_reasoning else [channels.END, channels.CHANNEL]
+                marker = yield from reader.until(endings, emit)
+            elif channel in ("analysis", "final") and not recipient:
+                emit(rest.lstrip())
+            if not marker:
                 return
             reader.unread(marker if marker == channels.CHANNEL else "")
             self.is_reasoning, self._space = False, []
@@ -128,27 +145,27 @@ class Parser:
         def emit(text: str) -> None:
             self._words("reasoning", text)
 
-        while marker := (yield from reader.until([thinking.close, *self._openers_in_thought()], emit)):
+        while marker := (yield from reader.until([thinking.close, *self._openers_in_reasoning()], emit)):
             if marker == thinking.close:
                 if self._syntax.is_forced or not (yield from self._quoting.encloses_tag(reader)):
                     break
-            elif (yield from self._ends_thought(marker, thinking)):
+            elif (yield from self._ends_reasoning(marker, thinking)):
                 break
             else:
                 continue
             emit(marker)
         self.is_reasoning, self._space, self._trims, self._quoting = False, [], True, Quoting()
 
-    def _openers_in_thought(self) -> tuple[str, ...]:
-        """A grammar holds the model to the format only after the thought, or after a tag that is never mere words."""
+    def _openers_in_reasoning(self) -> tuple[str, ...]:
+        """A grammar holds the model to the format only after the reasoning, or after a tag that is never mere words."""
         syntax = self._syntax
         if syntax.has_grammar:
             return syntax.calls.section_openers if syntax.calls and syntax.calls.ends_reasoning else ()
         return syntax.call_openers
 
-    def _ends_thought(self, opener: str, thinking: Thinking) -> Reading[bool]:
-        """After a call's opener in a thought. A model may call without closing its thought, but it may also draft a
-        call there and then answer, so the rest of the thought is held back until that is settled.
+    def _ends_reasoning(self, opener: str, thinking: Thinking) -> Reading[bool]:
+        """After a call's opener in the reasoning. A model may call without closing that, but it may also draft a
+        call there and then answer, so the rest of the reasoning is held back until that is settled.
 
         If it returns True, the opener is left to be read. If not, what has been read has been given as reasoning."""
         reader, calls = self._reader, self._syntax.calls
@@ -170,7 +187,7 @@ class Parser:
         return stop is None
 
     def _end_of_drafts(self, thinking: Thinking) -> Reading[int | None]:
-        """The position of the tag that closes the thought, if one does and an answer follows."""
+        """The position of the tag that closes the reasoning, if one does and an answer follows."""
         reader = self._reader
         while marker := (yield from reader.until([thinking.close, *self._syntax.call_openers], ignore)):
             if marker == thinking.close:
@@ -180,21 +197,50 @@ class Parser:
 
     def _answer(self) -> Reading[None]:
         syntax, reader = self._syntax, self._reader
-        around = syntax.thinking.around_answer if syntax.thinking else ()
-        while marker := (yield from reader.until([*around, *syntax.call_openers], self._text)):
-            if marker in around:
+        dropped = syntax.thinking.around_answer if syntax.thinking else ()
+        while marker := (yield from reader.until([*dropped, *syntax.call_openers], self._text)):
+            if marker in dropped:
                 self._text(marker if (yield from self._quoting.encloses_tag(reader)) else "")
-            elif self._is_opener_quoted() or not (yield from self._read_call(marker, self)):
+            elif self._is_opener_quoted() or not (yield from self._read_or_skip_call(marker)):
                 self._text(marker)
+            elif self.calls and not syntax.parallel:
+                self.is_done = True
+                return
             else:
-                self._end_call()
-                if not syntax.parallel:
-                    self.is_done = True
-                    return
+                yield from self._skip_after_call()
                 assert syntax.calls
-                late_close = [syntax.thinking.close] if syntax.thinking else []
-                while (yield from reader.take(*syntax.calls.closing_tags, *late_close)):
-                    pass
+                dropped = tuple(dict.fromkeys([*dropped, *syntax.calls.closing_tags, *syntax.calls.stray_tags]))
+
+    def _read_or_skip_call(self, opener: str) -> Reading[bool]:
+        """As `_read_call`. What is no call is still markup if it stands between a call's tags, beside another call."""
+        reader, calls = self._reader, self._syntax.calls
+        assert calls
+        self._is_broken = False
+        if (yield from self._read_call(opener, self)):
+            self._end_call()
+            return True
+        if self._has_text and not self.calls and "\n" not in "".join(self._space):  # in the middle of a sentence
+            return False
+        with reader.bookmark() as start:
+            if opener in calls.section_openers:
+                yield from reader.take(*calls.triggers)
+            if (yield from reader.peek(*self._syntax.call_openers)):  # doubled
+                return True
+            if (yield from calls.skip_to_end(reader)) in calls.closing_tags:
+                yield from self._skip_after_call()
+                if self.calls or (yield from reader.peek(*calls.triggers)):
+                    return True
+            reader.rewind(start)
+        return False
+
+    def _skip_after_call(self) -> Reading[None]:
+        syntax, reader = self._syntax, self._reader
+        assert syntax.calls
+        if self._is_broken:
+            yield from syntax.calls.skip_to_end(reader)
+        late_close = [syntax.thinking.close] if syntax.thinking else []
+        while (yield from reader.take(*syntax.calls.closing_tags, *late_close)):
+            pass
 
     def _is_opener_quoted(self) -> bool:
         return not self._syntax.has_grammar and self._quoting.opening is not None
@@ -207,6 +253,10 @@ class Parser:
             trigger = (yield from reader.take(*calls.triggers)) if opener in calls.section_openers else opener
             reading = CallReading(reader, sink, syntax.tools, syntax.has_grammar)
             if trigger and (yield from calls.read(reading, trigger)):
+                return True
+            reader.rewind(start)
+            # Whatever its own format, a model may fall back on the JSON that most models write.
+            if (yield from ObjectCalls(open=opener, closers=calls.closing_tags).read(reading, opener)):
                 return True
             reader.rewind(start)
         return False
@@ -234,21 +284,28 @@ class Parser:
         if not self._has_text:
             self._space, self._trims = [], True
         self.calls += 1
-        self._is_in_call = self._lacks_arguments = True
+        self._arguments = Arguments(None if self._syntax.has_grammar else self._syntax.tools.get(name))
         self._emit("call", name)
 
     def arguments(self, text: str) -> None:
-        self._lacks_arguments &= not text
-        self._emit("arguments", text)
+        assert self._arguments
+        self._emit("arguments", self._arguments.push(text))
 
     def cut_short(self) -> None:
-        self._is_in_call = False
+        if self._arguments:
+            self._emit("arguments", self._arguments.break_off())
+        self._arguments, self._is_broken = None, True
+
+    def unreadable(self, name: str, body: str) -> None:
+        self._unreadable = name, body
 
     def _end_call(self) -> None:
-        if self._is_in_call:
-            self.arguments("{}" if self._lacks_arguments else "")
-            self._emit("end of call", "")
-            self._is_in_call = False
+        if self._arguments:
+            rest, is_whole = self._arguments.finish()
+            self._emit("arguments", rest)
+            if is_whole:
+                self._emit("end of call", "")
+            self._arguments, self._is_broken = None, not is_whole
 
     def _emit(self, kind: Kind, text: str) -> None:
         if (text or kind == "end of call") and (self._syntax.parallel or self.calls < 2):

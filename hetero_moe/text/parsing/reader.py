@@ -5,12 +5,11 @@ next move. It never sees where the text was cut, which is why streamed and whole
 is dropped, so a token costs the same however long the reply is.
 """
 
-import json
 import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from hetero_moe.text.parsing.stream import undecided_from
 
@@ -19,16 +18,6 @@ Reading = Generator[None, None, T]
 Emit = Callable[[str], None]
 
 _NOT_SPACE = re.compile(r"\S")
-_ESCAPE, _HALF_ESCAPE = re.compile(r'["\\/bfnrt]|u[0-9a-fA-F]{4}'), re.compile("(u[0-9a-fA-F]{0,3})?")
-_RAW = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
-_CLOSERS = {"{": "}", "[": "]"}
-
-
-class JsonEnd(NamedTuple):
-    """How a JSON value ended."""
-
-    is_whole: bool
-    missing: str = ""  # the brackets that would close it, unless it broke off inside a string
 
 
 def ignore(text: str) -> None:
@@ -132,6 +121,14 @@ class Reader:
         self.unread(option or "")
         return option
 
+    def match(self, pattern: re.Pattern[str], undecided: re.Pattern[str]) -> Reading[str]:
+        """Takes what the pattern matches here, if anything. It waits while the text so far is all `undecided`."""
+        while not self._ended and undecided.fullmatch(self._text, self._at):
+            yield
+        found = pattern.match(self._text, self._at)
+        self._at = found.end() if found else self._at
+        return found[0] if found else ""
+
     def is_at_end(self) -> Reading[bool]:
         """Whether only white space is left of the reply. It takes nothing."""
         with self.bookmark() as start:
@@ -147,33 +144,3 @@ class Reader:
                 return
             yield
         self._at = found.start()
-
-    def json(self, emit: Emit) -> Reading[JsonEnd]:
-        """Emits the value that starts here. A marker inside one of its strings is mere text; outside, its `<` cannot be
-        JSON, and ends a value that the model has left open."""
-        closers: list[str] = []
-        while True:
-            marker = yield from self.until([*'"{}[]<`,'], emit)
-            if marker is None or marker in "<`" or (marker in ",}]" and not closers):
-                self.unread(marker or "")
-                return JsonEnd(not closers, "".join(reversed(closers)))
-            emit(marker)
-            if marker == '"' and not (yield from self._string(emit)):
-                return JsonEnd(is_whole=False)
-            if marker in _CLOSERS:
-                closers.append(_CLOSERS[marker])
-            elif marker in "}]":
-                closers.pop()
-            if not closers:
-                return JsonEnd(is_whole=True)
-
-    def _string(self, emit: Emit) -> Reading[bool]:
-        """The rest of one, mended where models slip: a raw newline, or a backslash that is meant as itself."""
-        while (marker := (yield from self.until(['"', "\\"], lambda text: emit(text.translate(_RAW))))) == "\\":
-            while not self._ended and _HALF_ESCAPE.fullmatch(self._text, self._at):
-                yield
-            escape = _ESCAPE.match(self._text, self._at)
-            self._at = escape.end() if escape else self._at
-            emit("\\" + (escape[0] if escape else "\\"))
-        emit(marker or "")
-        return marker is not None

@@ -1,24 +1,24 @@
 """From a conversation to the prompt's text, with what the reply may hold and the grammar that holds it to that."""
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic_core import from_json
 
 from hetero_moe.errors import InputError
-from hetero_moe.text.conversation import Call, Conversation, Json, Message, Tool, joined
-from hetero_moe.text.dialects import CHANNELS, THINK, Thinking
+from hetero_moe.text.conversation import Call, Conversation, Escape, Json, Message, Tool
+from hetero_moe.text.dialects import CHANNELS, QWEN, THINK, Thinking
 from hetero_moe.text.formats.base import CallFormat
-from hetero_moe.text.formats.channels import ANSWER
+from hetero_moe.text.formats.channels import ANSWER, END, START
 from hetero_moe.text.grammar import grammar_for
 from hetero_moe.text.parsing.parser import Syntax
-from hetero_moe.text.prompts.template import Template
+from hetero_moe.text.prompts import efforts, harmony
+from hetero_moe.text.prompts.history import acceptable
+from hetero_moe.text.prompts.template import PROBE_TOOLS, Template
 from hetero_moe.text.prompts.typescript import declare_tools
 from hetero_moe.text.schemas import dumps, sorted_keys
-
-Escape = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,6 @@ class Prompt:
 def build_prompt(
     template: Template, escape: Escape, chat: Conversation, force_think: bool = False, sees_images: bool = False
 ) -> Prompt:
-    """`escape` disarms the control tokens in whatever the client sent."""
     seen_roles = ("user", "tool") if sees_images else ()
     chat = replace(
         chat, messages=[each if each.role in seen_roles else each.without_images() for each in chat.messages]
@@ -45,16 +44,17 @@ def build_prompt(
         raise InputError("a reply that has already begun cannot be held to a schema or to a tool call")
     thinking = template.thinking or (THINK if force_think else None)
     begun = chat.messages[-1].text if chat.continues else ""
-    wants_thought = _wants_thought(chat, thinking, force_think)
+    wants_reasoning = _wants_reasoning(chat, thinking, force_think)
 
-    history = _arranged(chat.messages[:-1] if chat.continues else chat.messages, template.keeps_late_system)
-    text = _render(template, escape, chat, history, tools, thinking, wants_thought)
+    earlier = [_with_reasoning_apart(each, thinking) for each in chat.messages[: -1 if chat.continues else None]]
+    history = acceptable(earlier, template.orders, chat.wants_reply)
+    text = _render(template, escape, history, tools, _variables(template, escape, chat, wants_reasoning))
     if thinking and (chat.wants_reply or chat.continues):
-        text += _reply_opening(template, chat, thinking, _reasoning_state(text, thinking), wants_thought, force_think)
-    reasoning = _reasoning_state(text, thinking) if thinking and wants_thought is not False else "over"
-    if thinking is CHANNELS:  # its prompt ends as a thought does, and every message has a heading
-        reasoning = "over" if wants_thought is False else "optional"
-    elif chat.continues and thinking and wants_thought:
+        text += _reply_opening(template, chat, thinking, _reasoning_state(text, thinking), wants_reasoning, force_think)
+    reasoning = _reasoning_state(text, thinking) if thinking and wants_reasoning is not False else "over"
+    if thinking is CHANNELS:  # its prompt ends as reasoning does, and every message has a heading
+        reasoning = "over" if wants_reasoning is False else "optional"
+    elif chat.continues and thinking and wants_reasoning:
         begun = begun.removeprefix(thinking.open).lstrip()
     elif chat.continues or (reasoning == "over" and chat.constraint and chat.constraint.kind != "schema"):
         thinking = None  # so that the reply's leading white space is its own
@@ -63,7 +63,7 @@ def build_prompt(
         thinking=thinking,
         reasoning=reasoning,
         calls=template.calls if tools else None,
-        tools={tool.name: tool for tool in tools},
+        tools={tool.name: tool for tool in chat.tools if tools},
         parallel=chat.choice.parallel,
         has_grammar=is_forced or len(callable_tools) < len(tools) or any(tool.strict for tool in tools),
         is_forced=is_forced,
@@ -77,59 +77,67 @@ def _reply_opening(
     chat: Conversation,
     thinking: Thinking,
     state: str,
-    wants_thought: bool | None,
+    wants_reasoning: bool | None,
     force_think: bool,
 ) -> str:
     """What we add to the template's prompt, so that the model thinks or does not."""
     if thinking is CHANNELS:
         if chat.continues:
             return ANSWER
-        return thinking.open + thinking.close if wants_thought is False else ""
-    if wants_thought is False and state == "open":
-        return f"\n{thinking.close}\n\n"
-    if wants_thought is False and state == "optional" and template.always_thinks and not template.has_switch:
+        return thinking.open + thinking.close if wants_reasoning is False else ""
+    if wants_reasoning is False and state == "open":
+        return template.after_no_reasoning or f"\n{thinking.close}\n\n"
+    if wants_reasoning is False and state == "optional" and template.always_thinks and not template.has_switch:
         return f"{thinking.open}\n\n{thinking.close}\n\n"
-    if wants_thought and (force_think or chat.continues) and state == "optional":
+    if wants_reasoning and (force_think or chat.continues) and state == "optional":
         return f"{thinking.open}\n"
     return ""
 
 
 def _refuse_new_media(chat: Conversation, sees_images: bool) -> None:
-    """The user must learn that what they have just sent is not seen. A part of an earlier turn or of a tool's result
-    is sent again with every request, so refusing that would end the conversation."""
-    latest = reversed(chat.messages[:-1] if chat.continues else chat.messages)
-    last = next((message for message in latest if message.role in ("user", "assistant")), None)
-    if last and last.role == "user" and last.left_out:
+    """The user must learn that what they have just sent is not seen."""
+    if (last := chat.latest) and last.left_out:
         taken = "text and images" if sees_images else "text"
         raise InputError(f"this model takes only {taken}, and the last message has a part of type {last.left_out!r}")
 
 
-def _wants_thought(chat: Conversation, thinking: Thinking | None, force_think: bool) -> bool | None:
+def _wants_reasoning(chat: Conversation, thinking: Thinking | None, force_think: bool) -> bool | None:
     """Whether the model should think. None leaves that to the template."""
     if chat.continues:
         begun = chat.messages[-1].text
         return bool(thinking and begun.startswith(thinking.open) and thinking.close not in begun)
-    switch = chat.variables.get("enable_thinking", chat.variables.get("thinking", chat.thinking))
-    return (force_think or None) if switch is None else bool(switch)
+    switch = efforts.switch_in(chat.variables, chat.thinking)
+    return (force_think or None) if switch is None else switch
+
+
+def _variables(template: Template, escape: Escape, chat: Conversation, wants_reasoning: bool | None) -> Json:
+    """The client's variables, with the switch and the effort as this template takes them."""
+    if chat.variables.get("documents") and not template.mentions("documents"):
+        raise InputError("documents: this model's chat template has no place for them")
+    ours = ("enable_thinking", "thinking", "reasoning_effort")
+    variables = {name: value for name, value in chat.variables.items() if name not in ours}
+    variables["add_generation_prompt"] = chat.wants_reply or chat.continues
+    if wants_reasoning or (wants_reasoning is False and not template.refuses_off):
+        variables |= {"enable_thinking": wants_reasoning, "thinking": wants_reasoning}
+    effort = efforts.stated_effort(chat.variables)
+    if wants_reasoning is False and template.efforts and not template.has_switch:
+        effort = "none"  # or the prompt would ask for long reasoning, and then close it
+    if effort is not None:
+        variables.setdefault(template.effort_variable, efforts.nearest(effort, template.efforts))
+    if template.is_harmony and variables.get("reasoning_effort", "low") not in harmony.LEVELS:
+        raise InputError(f"reasoning_effort: {str(effort)[:40]!r} is none of {', '.join(efforts.SCALE)}")
+    escaped: Json = escape(variables)
+    return escaped
 
 
 def _render(
-    template: Template,
-    escape: Escape,
-    chat: Conversation,
-    history: Sequence[Message],
-    tools: Sequence[Tool],
-    thinking: Thinking | None,
-    wants_thought: bool | None,
+    template: Template, escape: Escape, history: Sequence[Message], tools: Sequence[Tool], variables: Json
 ) -> str:
-    if chat.variables.get("documents") and not template.mentions("documents"):
-        raise InputError("documents: this model's chat template has no place for them")
-    variables = {**escape(dict(chat.variables)), "add_generation_prompt": chat.wants_reply or chat.continues}
-    if wants_thought is not None:
-        variables |= {"enable_thinking": wants_thought, "thinking": wants_thought}
-    if thinking is CHANNELS and wants_thought is False:
-        variables["reasoning_effort"] = "low"  # the least that the model knows
-    messages = _for_template(history, template, thinking, escape)
+    if template.is_harmony:
+        opening = template.render([{"role": "user", "content": ""}], PROBE_TOOLS if tools else (), variables)
+        reply = f"{START}assistant" if variables["add_generation_prompt"] else ""
+        return "".join([opening.partition(END)[0], END, *harmony.after_system_message(history, tools, escape), reply])
+    messages = _for_template(history, template, escape)
     if tools and template.calls and (usage := _tool_instructions(template, template.calls, tools, messages, escape)):
         system = messages.pop(0)["content"] + "\n\n" if messages and messages[0]["role"] == "system" else ""
         messages.insert(0, {"role": "system", "content": system + usage})
@@ -150,7 +158,18 @@ def _tools(template: Template, chat: Conversation) -> tuple[Sequence[Tool], Sequ
         raise InputError("tool_choice asks for a call, but there are no tools")
     if tools and not template.calls:
         raise InputError("this model's chat template has no tool calls in a format that this server knows")
+    tools = _loaded(tools, chat)
     return tools, [tool for tool in tools if not among or tool.name in among]
+
+
+def _loaded(tools: Sequence[Tool], chat: Conversation) -> Sequence[Tool]:
+    """A deferred tool joins the end of the list when it is first referred to. If all of them are deferred, there is
+    none that could search for the others, and so all are shown."""
+    deferred = {tool.name: tool for tool in tools if tool.is_deferred}
+    if not (at_once := [tool for tool in tools if not tool.is_deferred]):
+        return tools
+    names = [name for each in chat.messages for name in (*each.references, *(call.name for call in each.calls))]
+    return at_once + [deferred[name] for name in dict.fromkeys([*names, *chat.choice.among]) if name in deferred]
 
 
 def _declaration(tool: Tool) -> Json:
@@ -162,65 +181,45 @@ def _reasoning_state(prompt: str, thinking: Thinking) -> Literal["open", "option
     return "open" if end.endswith(thinking.open) else "over" if end.endswith(thinking.close) else "optional"
 
 
-def _arranged(messages: Sequence[Message], keeps_late_system: bool) -> list[Message]:
-    """One system message at the top. A later one stays in its place, as a user's if the template would hoist it and so
-    change the cached prefix. Tools' results follow the order of their calls, since few templates show the ids."""
-    leading = list(itertools.takewhile(lambda message: message.role == "system", messages))
-    arranged = [_joined("system", leading)] if leading else []
-    order: dict[str, int] = {}  # of the latest calls, by their ids
-
-    def shown_as(message: Message) -> str:
-        return "user" if message.role == "system" and not keeps_late_system else message.role
-
-    for role, group in itertools.groupby(messages[len(leading) :], shown_as):
-        run = list(group)
-        if role == "tool":
-            run.sort(key=lambda result: order.get(result.call_id, len(order)))
-        elif role == "user" and any(message.role == "system" for message in run):
-            run = [_joined("user", run)]
-        for message in run:
-            order = {call.id: number for number, call in enumerate(message.calls)} or order
-        arranged += run
-    return arranged
+def _with_reasoning_apart(message: Message, thinking: Thinking | None) -> Message:
+    """Some clients send the reasoning back at the start of the text."""
+    if not (message.role == "assistant" and thinking and message.text.lstrip().startswith(thinking.open)):
+        return message
+    reasoning, _, text = message.text.split(thinking.open, 1)[1].partition(thinking.close)
+    return replace(message, text=text.strip(), reasoning=reasoning.strip())
 
 
-def _joined(role: Literal["system", "user"], messages: Sequence[Message]) -> Message:
-    return replace(messages[0], role=role).saying(joined([message.content for message in messages], "\n\n"))
-
-
-def _for_template(
-    messages: Sequence[Message], template: Template, thinking: Thinking | None, escape: Escape
-) -> list[Json]:
-    format = template.calls
+def _for_template(messages: Sequence[Message], template: Template, escape: Escape) -> list[Json]:
+    format = template.calls or QWEN  # under a template that knows no calls, earlier ones are text in this form
     entries, number = [], 0
-    answered: dict[str, Call] = {}  # by the client's id, under the id that the model is shown
+    waiting: deque[Call] = deque()  # for their results, under the ids that the model is shown
     for message in messages:
-        text, reasoning, name = message.text, message.reasoning, message.name
-        if message.role == "assistant" and thinking and text.lstrip().startswith(thinking.open):  # replayed inline
-            reasoning, _, text = (each.strip() for each in text.split(thinking.open, 1)[1].partition(thinking.close))
-        entry: Json = {"role": message.role, "content": _parts(message) if message.images else text}
-        if reasoning:
-            entry["reasoning_content"] = reasoning
+        name = message.name
+        entry: Json = {"role": message.role, "content": _parts(message) if message.images else message.text}
+        if message.reasoning:
+            entry["reasoning_content"] = message.reasoning
         if message.role == "tool":
-            answers = answered.get(message.call_id, Call(message.call_id, "", ""))
+            answers = waiting.popleft() if waiting else Call(message.call_id, "", "")
             entry["tool_call_id"] = answers.id
             name = name or answers.name
+        else:
+            waiting.clear()
         if name:
             entry["name"] = name
         calls = []
         for call in message.calls:
-            answered[call.id] = replace(call, id=(format and format.history_id(call.name, number)) or call.id)
+            waiting.append(replace(call, id=format.history_id(call.name, number) or call.id))
             function = {"name": call.name, "arguments": _arguments(call)}
-            calls.append({"id": answered[call.id].id, "type": "function", "function": function})
+            calls.append({"id": waiting[-1].id, "type": "function", "function": function})
             number += 1
         entry, calls = escape(entry), escape(calls)
-        if calls and format and not template.writes_calls:
+        if calls and not template.writes_calls:
             functions = (each["function"] for each in calls)
             entry["content"] += format.write([(each["name"], each["arguments"]) for each in functions])
         elif calls:
             entry["tool_calls"] = calls
         entries.append(entry)
-    return format.arrange(entries) if format else entries
+    return format.arrange(entries)
 
 
 def _parts(message: Message) -> list[Json]:

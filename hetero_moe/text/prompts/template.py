@@ -14,6 +14,8 @@ from hetero_moe.cancellation import stop_if_cancelled
 from hetero_moe.errors import InputError
 from hetero_moe.text import dialects
 from hetero_moe.text.conversation import Json
+from hetero_moe.text.prompts import efforts, harmony
+from hetero_moe.text.prompts.history import Orders
 
 # DeepSeek ships these models with a Python encoder and no template. By model_type, and by GGUF architecture.
 _OURS = dict.fromkeys(("deepseek_v32", "deepseek32"), "deepseek_v32.jinja")
@@ -61,32 +63,57 @@ def _compile(source: str) -> jinja2.Template:
         raise InputError(f"the chat template is not valid Jinja: line {error.lineno}: {error.message}") from None
 
 
+_PROBE_TOOL = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
+PROBE_TOOLS = [{"type": "function", "function": _PROBE_TOOL}]
+_PROBE_CALL = {"id": "probecall", "type": "function", "function": {"name": "probe_tool", "arguments": {}}}
+_EFFORT_VARIABLES = ("reasoning_effort", "thinking_effort")  # the second is Kimi's
+
+
 def _turns(*roles: str) -> list[Json]:
-    return [{"role": role, "content": f"probe{number}"} for number, role in enumerate(roles)]
+    """Messages whose texts are numbered. The role "call" stands for an assistant's message with a call."""
+    turns: list[Json] = [{"role": role, "content": f"probe{number}"} for number, role in enumerate(roles)]
+    for turn in turns:
+        if turn["role"] == "call":
+            turn |= {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}
+        elif turn["role"] == "tool":
+            turn |= {"tool_call_id": _PROBE_CALL["id"], "name": _PROBE_TOOL["name"]}
+    return turns
 
 
 class Template:
-    def __init__(self, source: str, special_tokens: Mapping[str, str], parsers: dialects.Parsers | None = None) -> None:
+    def __init__(
+        self,
+        source: str,
+        special_tokens: Mapping[str, str],
+        parsers: dialects.Parsers | None = None,
+        is_operators: bool = False,
+    ) -> None:
+        """`is_operators` says that it came with --chat-template, and not with the model."""
         source, parsers = source.removeprefix("\ufeff"), parsers or dialects.Parsers()
         self._source, self._template, self._special_tokens = source, _compile(source), special_tokens
         self.thinking, self.calls = parsers.thinking(source), parsers.calls(source)
-        self.has_switch = self.mentions("thinking") or self.mentions("enable_thinking")
-        # Many templates name the tags only to strip them from earlier turns, whether or not their model thinks. Those
-        # of R1 and Kimi-K2-Thinking look the same, and are known by their family.
+        has_channels = dialects.calls_in(source) is dialects.HARMONY
+        self.is_harmony = has_channels and not is_operators  # then it gives only the system message
         family = dialects.calls_in(source) if dialects.thinking_in(source) else None
-        self.always_thinks = family in (dialects.DEEPSEEK_V3, dialects.KIMI)
         # llama.cpp's copies of R1's template have gained a switch, which that program turns on by default.
         self._defaults = {"documents": None, **({"enable_thinking": True} if family is dialects.DEEPSEEK_V3 else {})}
 
-        with_late_system = self._try(_turns("system", "user", "assistant", "system", "user")) or ""
-        self.keeps_late_system = re.findall(r"probe(\d)", with_late_system) == list("01234")
-        function = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
-        tools = [{"type": "function", "function": function}]
-        with_tools = self._try(_turns("system", "user"), tools) or ""
+        on, off = (self._try(_turns("user"), enable_thinking=switch, thinking=switch) for switch in (True, False))
+        self.has_switch = off not in (None, on)
+        self.refuses_off = off is None and on is not None
+        # Many templates name the tags only to strip them from earlier turns, whether or not their model thinks. Those
+        # of R1 and Kimi-K2-Thinking look the same, and are known by their family.
+        self.always_thinks = self.refuses_off or family in (dialects.DEEPSEEK_V3, dialects.KIMI)
+        self.after_no_reasoning = self._after_no_reasoning(on)
+        self.effort_variable = next(filter(self.mentions, _EFFORT_VARIABLES), _EFFORT_VARIABLES[0])
+        self.efforts = harmony.LEVELS if has_channels else efforts.probed_levels(self._prompt_at)
+
+        with_tools = self._try(_turns("system", "user"), PROBE_TOOLS) or ""
         self.lists_tools = "probe_tool" in with_tools
         # Granite 3 explains calls only in the system message that it writes when there is none.
         self.explains_calls = bool(self.calls and self.calls.triggers[0] in with_tools)
         self.writes_calls = self.mentions("tool_calls") and not (self.calls and self.calls.is_ours_to_write)
+        self.orders = Orders(result_after_text=False) if self.is_harmony else self._orders()
         tried = [self._try(_turns("user")), self._try(_turns("system", "user", "assistant", "tool"))]
         prompts = [each for each in tried if each is not None]
         self.ignores_messages = bool(prompts) and not any(re.search(r"probe\d", each, re.I) for each in prompts)
@@ -101,8 +128,37 @@ class Template:
         except Exception as error:  # a template is a program, and can fail in any way
             raise InputError(f"the model's chat template refused these messages: {error}") from None
 
-    def _try(self, messages: Sequence[Json], tools: Sequence[Json] = ()) -> str | None:
+    def _try(self, messages: Sequence[Json], tools: Sequence[Json] = (), **variables: Any) -> str | None:
         try:
-            return self.render(messages, tools, {"add_generation_prompt": True})
+            return self.render(messages, tools, {"add_generation_prompt": True, **variables})
         except InputError:
             return None
+
+    def _prompt_at(self, effort: str) -> str | None:
+        return self._try(_turns("user"), (), enable_thinking=True, thinking=True, **{self.effort_variable: effort})
+
+    def _after_no_reasoning(self, prompt: str | None) -> str:
+        """What closes reasoning that the prompt has opened. An earlier turn that had none shows the model's own way."""
+        if not self.thinking:
+            return ""
+        history = self._try(_turns("user", "assistant"), enable_thinking=True, thinking=True) or ""
+        closing = history.removeprefix(prompt or "").partition("probe1")[0]
+        return closing if closing.strip() == self.thinking.close else f"\n{self.thinking.close}\n\n"
+
+    def _orders(self) -> Orders:
+        def takes(*roles: str) -> bool:
+            turns = _turns(*(role if role != "call" or self.writes_calls else "assistant" for role in roles))
+            prompt = self._try(turns) or self._try(turns, PROBE_TOOLS)  # some templates serve only requests with tools
+            shown = re.findall(r"probe(\d)", prompt or "", re.IGNORECASE)
+            wanted = [str(number) for number, role in enumerate(roles) if role != "call"]
+            return [number for number in dict.fromkeys(shown) if number in wanted] == wanted
+
+        return Orders(
+            system=takes("system", "user"),
+            late_system=takes("system", "user", "assistant", "system", "user"),
+            results=takes("user", "call", "tool"),
+            result_after_text=takes("user", "assistant", "tool"),
+            unanswered_call=takes("user", "call", "user"),
+            no_user=takes("system") and takes("system", "assistant"),
+            any_turns=takes("assistant", "assistant", "user", "user"),
+        )

@@ -68,6 +68,7 @@ class Tokenizer:
         source = backend.chat_template if template is None else template
         source = source.get("tool_use") or source.get("default") if isinstance(source, dict) else source
         self._source, self._parsers, self.special_tokens = source, parsers, backend.special_tokens_map
+        self._is_operators = template is not None
         # DeepSeek's roles are not marked as special. GLM's /nothink is, but users are meant to type it.
         added = {token.content: token.special for token in self._added.values()}
         controls = [
@@ -82,7 +83,7 @@ class Tokenizer:
     def template(self) -> Template:
         if self._source is None:
             raise InputError("this model has no chat template; use /v1/completions, or pass --chat-template")
-        template = Template(self._source, self.special_tokens, self._parsers)
+        template = Template(self._source, self.special_tokens, self._parsers, self._is_operators)
         if template.ignores_messages:
             raise InputError(
                 "the chat template ignores the messages; --chat-template takes a file of Jinja, not a name"

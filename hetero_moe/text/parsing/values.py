@@ -1,0 +1,97 @@
+"""The one reader of a call's values, for every format. It turns what a model meant as JSON into JSON, as it arrives.
+
+It mends only the slips that have one meaning: Python's literals, keys without quotes, a comma before a bracket, a raw
+newline, and a backslash that starts no escape. Anything else passes as it is, and so fails as JSON. The libraries that
+repair JSON guess at more than that, and cannot stream.
+"""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
+
+from hetero_moe.text.parsing.reader import Emit, Reader, Reading
+
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+QUOTES = ('"', "'")
+_BRACKETS = {"{": "{", "}": "}", "[": "[", "]": "]", "(": "[", ")": "]"}  # a tuple becomes a list
+_CLOSER_OF = {"{": "}", "[": "]"}
+_NOT_JSON = ("<", "`")  # outside a string, a tag or a code fence ends a value that the model has left open
+_PUNCTUATION = (*QUOTES, *_BRACKETS, ",", ":", *_NOT_JSON)
+_MUST_ESCAPE = {code: json.dumps(chr(code))[1:-1] for code in [*range(32), ord('"')]}
+_JSON_ESCAPE = r'["\\/bfnrt]|u[0-9a-fA-F]{4}'
+_ESCAPES = {'"': re.compile(_JSON_ESCAPE), "'": re.compile(_JSON_ESCAPE + r"|'|x[0-9a-fA-F]{2}")}
+_HALF_ESCAPE = re.compile("(u[0-9a-fA-F]{0,3}|x[0-9a-fA-F]?)?")
+
+
+class ValueEnd(NamedTuple):
+    is_whole: bool
+    missing: str = ""  # the brackets that would close it, if it broke off straight after one of its items
+
+
+def read_value(reader: Reader, emit: Emit) -> Reading[ValueEnd]:
+    """Emits the value that starts here. A tag inside one of its strings is mere text."""
+    closers: list[str] = []
+    is_after_item = False
+    while True:
+        spaced_word, mark = yield from reader.collect(*_PUNCTUATION)
+        word = spaced_word.strip()
+        emit(spaced_word.replace(word, _word_as_json(word, is_key=mark == ":")))
+        is_after_item |= bool(word)
+        if mark is None or mark in _NOT_JSON or (mark in ",}])" and not closers):
+            reader.unread(mark or "")
+            return ValueEnd(not closers, "".join(reversed(closers)) if is_after_item else "")
+        if mark in QUOTES and not word:  # after a word it is an apostrophe
+            if not (yield from _read_string(reader, mark, emit)):
+                return ValueEnd(is_whole=False)
+        elif bracket := _BRACKETS.get(mark):
+            emit(bracket)
+            if bracket in _CLOSER_OF:
+                closers.append(_CLOSER_OF[bracket])
+            else:
+                closers.pop()
+        elif mark != "," or not (yield from reader.peek("}", "]", ")")):
+            emit(mark)
+        is_after_item = mark not in "{[(,:"
+        if not closers:
+            return ValueEnd(is_whole=True)
+
+
+def _word_as_json(word: str, is_key: bool) -> str:
+    return f'"{word}"' if is_key and word.isidentifier() else PYTHON_WORDS.get(word, word)
+
+
+def _read_string(reader: Reader, quote: str, emit: Emit) -> Reading[bool]:
+    """Emits a string whose opening quote has been taken. Returns whether it was closed."""
+    emit('"')
+    while (mark := (yield from reader.until([quote, "\\"], lambda text: emit(text.translate(_MUST_ESCAPE))))) == "\\":
+        escape = yield from reader.match(_ESCAPES[quote], undecided=_HALF_ESCAPE)
+        if escape == "'":
+            emit("'")
+        else:
+            emit("\\" + (escape.replace("x", "u00") or "\\"))
+    emit('"' if mark else "")
+    return mark is not None
+
+
+def value_of(text: str) -> Any:
+    """The value that a whole text stands for. Raises ValueError if there is none."""
+    with suppress(ValueError):
+        return strict_value(text)
+    reader, pieces = Reader(), list[str]()
+    reader.feed(text, is_last=True)
+
+    def read() -> Reading[None]:
+        end = yield from read_value(reader, pieces.append)
+        pieces.append(end.missing + reader.rest())
+
+    next(read(), None)  # it has all of the text, so it never waits
+    return strict_value("".join(pieces))
+
+
+def strict_value(text: str) -> Any:
+    value = from_json(text, allow_inf_nan=False)
+    json.dumps(value, allow_nan=False)  # 1e999 is valid JSON, and cannot be written back
+    return value
