@@ -11,6 +11,7 @@ _Bytes = NDArray[np.uint8]
 
 PAGE_SIZE: int
 MAX_HEAD_DIM: int
+MAX_IMAGE_HEAD_DIM: int
 MAX_DRAFTS: int
 MAX_TAPS: int
 LAYOUT_VERSION: int
@@ -90,6 +91,10 @@ class Matrix:
         offsets: NDArray[np.uint16],
     ) -> None: ...
     def set_scales(self, scales: _Floats, biases: _Ints, input_scale: float, input_offset: float) -> None: ...
+
+class ImageAttention:
+    def __init__(self, context: Context, keys: _Floats, values: _Floats, heads: int) -> None: ...
+    def attend(self, context: Context, queries: _Floats, scale: float, out: _Floats) -> None: ...
 
 class Swiglu:
     limit: float

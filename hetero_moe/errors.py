@@ -33,6 +33,10 @@ class TooLongError(InputError):
     """A prompt does not fit the context. Agents answer this one by shortening their history."""
 
 
+class BusyError(Exception):
+    """The server has no room for a request now, and its client should try again."""
+
+
 class DeviceError(Exception):
     """A device has failed, and no later result of it can be trusted."""
 

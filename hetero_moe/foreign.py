@@ -69,6 +69,10 @@ def _card_layers(count: str) -> Ours:
     return {"device": "cpu"} if count == "0" else {}
 
 
+def _reply_limit(count: str) -> Ours:
+    return {} if count.startswith("-") else {"max-new-tokens": count}
+
+
 def _image_limit(text: str) -> Ours:
     return {"language-model-only": "True"} if _object(text).get("image") == 0 else {}
 
@@ -142,6 +146,7 @@ KTRANSFORMERS = {
     "pp-size": _same_as("pipeline-parallel-size"),
     "dp-size": Flag(_REPLICAS, ("1",)),
     "tokenizer-path": _same_as("tokenizer"),
+    "preferred-sampling-params": _same_as("override-generation-config"),
     "random-seed": _same_as("seed"),
     "json-model-override-args": _same_as("hf-overrides"),
     "disable-radix-cache": _sets("enable-prefix-caching", "False"),
@@ -169,6 +174,9 @@ LLAMA_CPP = {
     **_all("b batch-size", Flag("--max-num-batched-tokens bounds a step")),
     **_all("a alias", _same_as("served-model-name")),
     "temp": _same_as("temperature"),
+    "repeat-penalty": _same_as("repetition-penalty"),
+    "repeat-last-n": Flag("penalties count all tokens", ("-1",)),
+    **_all("n predict n-predict", Flag("`--max-new-tokens`", becomes=_reply_limit)),
     "chat-template-file": _same_as("chat-template"),
     "chat-template-kwargs": _same_as("default-chat-template-kwargs"),
     "reasoning": _same_as("thinking"),

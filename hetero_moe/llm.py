@@ -109,6 +109,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> list[RequestOutput]:
@@ -119,6 +120,7 @@ class LLM:
             "tools": tools,
             "tool_choice": tool_choice,
             "chat_template_kwargs": chat_template_kwargs,
+            "mm_processor_kwargs": mm_processor_kwargs,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
         }
@@ -169,7 +171,7 @@ class LLM:
             )
             outputs.append(output)
         prompt, scores = first.job.prompt, first.prompt_logprobs
-        prompt_logprobs = None if scores is None else logprobs.for_prompt(tokenizer, prompt, scores)
+        prompt_logprobs = None if scores is None else list(logprobs.for_prompt(tokenizer, prompt, scores))
         return RequestOutput(text, prompt, prompt_logprobs, first.cached, outputs)
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, NonNegativeInt
+from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, NonNegativeInt, PositiveInt
 
 from hetero_moe.errors import InputError
 from hetero_moe.placement.parallel import Launcher, Parallel, under_launcher
@@ -19,6 +19,7 @@ from hetero_moe.placement.ranges import parse_ranges
 from hetero_moe.placement.rules import Rules, read_rules
 
 DEFAULT_PORT = 10002
+IMAGE_TOKENS = 4096
 PREFETCH_BYTES = 256 << 20  # of pages on their way from --kv-cache-dir; and as much of snapshots
 # The groups of vendor ops that --plain-ops can replace with unfused torch ops.
 FUSED_OPS = ("matmul", "norm", "norm-quant", "rotary", "swiglu", "routing", "attention", "latent-cache", "indexer")
@@ -175,6 +176,22 @@ class DeviceOptions(ThreadOptions, frozen=True):
         return max(self.watchdog_timeout or 30, 2)
 
 
+class _PixelRange(BaseModel, frozen=True, extra="forbid"):
+    shortest_edge: PositiveInt | None = None  # despite their names, Qwen's processors take these as areas
+    longest_edge: PositiveInt | None = None
+
+
+class ImageSizes(BaseModel, frozen=True, extra="forbid"):
+    """vLLM's `mm_processor_kwargs`, as a flag or in a request."""
+
+    min_pixels: PositiveInt | None = None
+    max_pixels: PositiveInt | None = None
+    size: _PixelRange | None = None
+    # These are for videos, and clients send them with any request.
+    fps: float | None = None
+    do_sample_frames: bool | None = None
+
+
 class _WeightOptions(HubOptions, frozen=True):
     quantization: Quantization = Field(
         default="auto",
@@ -192,6 +209,17 @@ class _WeightOptions(HubOptions, frozen=True):
     language_model_only: bool = Field(default=False, description="Leave the vision encoder out, and take only text.")
     mmproj: Path | None = Field(default=None, description="A GGUF's vision encoder. Default: its mmproj, if beside it.")
     tower_on_cpu: bool = Field(default=False, description="Run the vision encoder on the CPU, even beside a card.")
+    image_max_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        description=f"The most tokens of an image, which is scaled down to that. Default: {IMAGE_TOKENS}.",
+    )
+    image_min_tokens: int | None = Field(
+        default=None, ge=1, description="The fewest, for Qwen's encoders. Default: the model's own."
+    )
+    mm_processor_kwargs: Annotated[ImageSizes, BeforeValidator(_json), Cli(typed_as=str, metavar="JSON")] = Field(
+        default=ImageSizes(), description="The same two in pixels, as max_pixels and min_pixels."
+    )
 
     @property
     def looks_for_mmproj(self) -> bool:
@@ -343,6 +371,14 @@ class TextOptions(Options, frozen=True):
     temperature: float | None = Field(default=None, ge=0, le=100, description=_SAMPLING_HELP)
     top_p: float | None = Field(default=None, ge=0, le=1, description=_SAMPLING_HELP)
     top_k: int | None = Field(default=None, ge=-1, description=_SAMPLING_HELP)
+    min_p: float | None = Field(default=None, ge=0, le=1, description=_SAMPLING_HELP)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2, description=_SAMPLING_HELP)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2, description=_SAMPLING_HELP)
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100, description=_SAMPLING_HELP)
+    override_generation_config: _JsonObject = Field(
+        default={},
+        description="Defaults for any sampling fields. They beat the model's, and the flags above beat them.",
+    )
     seed: int | None = Field(default=None, description="Seeds the requests that have none, in order of arrival.")
 
 

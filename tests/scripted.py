@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import uvicorn
 
 from hetero_moe.api.access import Access
-from hetero_moe.api.listener import bind
+from hetero_moe.api.listener import bind, http_config
 from hetero_moe.api.server import create_app
 from hetero_moe.api.service import Service
 from hetero_moe.engine.messages import Failure, Limits, Output
@@ -43,12 +43,14 @@ class ScriptedEngine:
 
 
 @contextmanager
-def scripted_server(model, template=None, **access):
-    """Yields its URL and its engine."""
-    frontend = Frontend(TextSetup(Servable(model), TextOptions(chat_template=template)), Limits(331, 5000))
+def scripted_server(model, template=None, vision=None, options=None, **access):
+    """Yields its URL and its engine. `options` are those of prompts and replies."""
+    frontend = Frontend(
+        TextSetup(Servable(model), TextOptions(chat_template=template, **options or {})), Limits(331, 5000, vision)
+    )
     engine, listener = ScriptedEngine(frontend.tokenizer), bind("127.0.0.1", 0)
     app = create_app(Service("small", frontend, engine, 9), Access(**access))
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None))
+    server = uvicorn.Server(http_config(app, grace_s=1))
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()
     try:

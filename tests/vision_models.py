@@ -107,18 +107,18 @@ def asking(*parts):
 TWO_IMAGES = [asking("the fox", noise(288, 256), "and", noise(160, 448, 1), "jump over the lazy dogs")]
 
 
-def job_for(engine, messages, **settings):
+def job_for(engine, messages, sizes=None, **settings):
     frontend = Frontend(TextSetup(engine.worker.config.model, TextOptions()), engine.limits)
-    (job,) = frontend.chat(ChatPrompt.model_validate({"messages": messages}).conversation(), Settings(**settings))
+    chat = ChatPrompt.model_validate({"messages": messages, "mm_processor_kwargs": sizes}).conversation()
+    (job,) = frontend.chat(chat, Settings(**settings))
     return job
 
 
 def logits_of_job(engine, job):
     """In chunks that cut through images, with the last tokens one at a time."""
-    while missing := {
-        each.place.digest: each.file for each in job.images if each.place.digest not in engine.runner.features
-    }:
-        assert not engine.worker.images.work(missing)
+    encoder = engine.worker.images
+    while missing := encoder.keep([job.images]):
+        assert not encoder.work(missing)
     count = len(job.prompt)
     sequence = placed(0, job.prompt, list(range(count // 128 + 1)))
     sequence.media = Request(0, job.prompt, Sampling(), images=job.images).media

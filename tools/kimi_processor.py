@@ -3,11 +3,13 @@
 python -m tools.kimi_processor
 """
 
+import sys
+
 import numpy as np
 import transformers
 from PIL import Image
 
-from hetero_moe.checkpoints.vision import VisionSettings
+from hetero_moe.checkpoints.vision import TokenRange, VisionSettings
 from hetero_moe.vision.processors import processor_for
 from tests.vision_models import file_of, noise
 
@@ -20,7 +22,7 @@ def main() -> None:
     theirs = transformers.Kimi_K25ImageProcessor()
     for width, height in SIZES:
         image = noise(64, 64).resize((width, height), Image.Resampling.BICUBIC)
-        got = ours(file_of(image)).inputs
+        got = ours.inputs(file_of(image), ours.layout(image.size, TokenRange(most=sys.maxsize)).size)
         wanted = theirs([image], return_tensors="np")
         if got["image_grid_thw"].tolist() != wanted["image_grid_thw"].tolist():
             raise SystemExit(f"{width} x {height}: the grid is {got['image_grid_thw']}, not {wanted['image_grid_thw']}")

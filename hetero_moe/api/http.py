@@ -1,11 +1,11 @@
 """What the protocols share at the level of HTTP: reading a body, and replies that end when their client does."""
 
 import asyncio
+import itertools
 import json
 import re
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from hetero_moe.cancellation import cancellable
 from hetero_moe.errors import InputError, first_problem
+from hetero_moe.serving.lanes import Lane
 from hetero_moe.text.conversation import Json
 
 MAX_BODY_BYTES = 32 << 20
@@ -26,9 +27,10 @@ CLIENT_LEFT = 499  # as nginx has it
 _MAX_BYTES_IN_HAND = 256 << 20  # of all large bodies that are being read or wait to be
 _MOST_MENDED_BYTES = 2 << 20
 _LARGE_BYTES = 64 << 10
+_PIECES_A_WRITE = 64
 # JavaScript leaves half a surrogate pair where it cuts a string. The group is what must stay as it is.
 _SURROGATES = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)
-_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=list)
 _LINE_ENDS = re.compile("[\x85\u2028\u2029\ud800-\udfff]")  # to some clients; and surrogates, which UTF-8 cannot hold
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -40,7 +42,7 @@ class Intake:
     that one of them delays no other, and however many there are, they delay no small request by much."""
 
     def __init__(self) -> None:
-        self._light, self._heavy = ThreadPoolExecutor(8), ThreadPoolExecutor(4)
+        self._light, self._heavy = Lane(8), Lane(4)
         self._in_hand = 0
 
     async def heavily(self, work: Callable[[], T]) -> T:
@@ -73,10 +75,10 @@ async def _disconnect(receive: Receive) -> None:
         pass
 
 
-async def _while_connected(request: Request, lane: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+async def _while_connected(request: Request, lane: Lane, work: Callable[[], T]) -> T:
     """Stops the work if the client leaves, or if the server gives up on the request."""
     cancelled = threading.Event()
-    result = asyncio.wrap_future(lane.submit(cancellable, work, cancelled))
+    result = asyncio.wrap_future(lane.submit(lambda: cancellable(work, cancelled)))
     left = asyncio.create_task(_disconnect(request.receive))
     try:
         either: list[asyncio.Future[Any]] = [result, left]
@@ -118,10 +120,35 @@ def describe_bodies(description: Json) -> None:
             shared |= {f"{schema['title']}.{name}": each for name, each in schema.pop("$defs", {}).items()}
 
 
-def to_json(data: object, is_large: bool = False) -> str:
-    """Readable in any language. For a large one, the slow encoder lets other threads have the GIL."""
-    text = "".join(_ENCODER.iterencode(data)) if is_large else _ENCODER.encode(data)
-    return _LINE_ENDS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+def to_json(data: object) -> str:
+    """Readable in any language. An iterator is written as a list."""
+    return _LINE_ENDS.sub(lambda found: f"\\u{ord(found[0]):04x}", _ENCODER.encode(data))
+
+
+def json_pieces(data: object) -> Iterator[str]:
+    """As `to_json`, but an iterator's items are made and written one at a time. Log-probabilities come so: laid out all
+    at once, they take a hundred times the memory in which they are kept."""
+    if isinstance(data, dict):
+        for number, (key, value) in enumerate(data.items()):
+            yield f"{',' if number else '{'}{to_json(str(key))}:"
+            yield from json_pieces(value)
+        yield "}" if data else "{}"
+    elif isinstance(data, list | Iterator):
+        yield "["
+        for number, item in enumerate(data):
+            yield "," if number else ""
+            yield from json_pieces(item) if isinstance(data, list) else [to_json(item)]
+        yield "]"
+    else:
+        yield to_json(data)
+
+
+async def json_body(data: object) -> AsyncGenerator[str]:
+    """A large reply's body, in pieces between which the event loop serves others."""
+    pieces = json_pieces(data)
+    while batch := list(itertools.islice(pieces, _PIECES_A_WRITE)):
+        yield "".join(batch)
+        await asyncio.sleep(0)
 
 
 class WhileConnected(Response):
@@ -146,7 +173,8 @@ class WhileConnected(Response):
 
 
 def event(data: object, is_large: bool = False) -> str:
-    return f"data: {to_json(data, is_large)}\n\n"
+    """In pieces, a large one lets other threads have the GIL."""
+    return f"data: {''.join(json_pieces(data)) if is_large else to_json(data)}\n\n"
 
 
 def named_event(type: str, **fields: object) -> str:

@@ -1,5 +1,6 @@
 """The server's socket, and what answers on it until the model is ready. None of the slow imports belongs here."""
 
+import asyncio
 import ipaddress
 import resource
 import socket
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from hetero_moe.api.access import Access
 from hetero_moe.api.errors import error_response
@@ -17,6 +19,7 @@ from hetero_moe.api.page import PAGE
 from hetero_moe.errors import InputError
 
 _BACKLOG = 2048
+IDLE_S = 20
 UNREAD_MS = 60_000
 
 
@@ -45,9 +48,31 @@ def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
+class _ClosingIdle(H11Protocol):
+    """uvicorn times out a connection only between a response and the next request's first byte. This one also closes if
+    no request's headers have been completed for a whole spell."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._watch = self.loop.call_later(IDLE_S, self._close_if_idle, self.cycle)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watch.cancel()
+        super().connection_lost(exc)
+
+    def _close_if_idle(self, finished: object) -> None:
+        """`finished` is the latest request, if that had been answered when the spell began."""
+        if self.cycle is finished:
+            self.transport.close()
+        else:
+            finished = self.cycle if self.cycle.response_complete else None
+            self._watch = self.loop.call_later(IDLE_S, self._close_if_idle, finished)
+
+
 def http_config(app: ASGIApp, grace_s: int) -> uvicorn.Config:
     return uvicorn.Config(
         app,
+        http=_ClosingIdle,
         lifespan="off",
         ws="none",
         log_config=None,

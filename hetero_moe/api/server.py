@@ -23,7 +23,7 @@ from hetero_moe.api.openai import routes as openai
 from hetero_moe.api.request_log import journaled
 from hetero_moe.api.responses import routes as responses
 from hetero_moe.api.service import Service
-from hetero_moe.errors import InputError, TooLongError
+from hetero_moe.errors import BusyError, InputError, TooLongError
 from hetero_moe.serving.client import EngineError
 
 log = logging.getLogger(__name__)
@@ -31,13 +31,18 @@ log = logging.getLogger(__name__)
 
 async def _on_error(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
-    if isinstance(error, HTTPException | InputError) and (entry := getattr(request.state, "entry", None)):
+    if isinstance(error, HTTPException | InputError | BusyError) and (entry := getattr(request.state, "entry", None)):
         entry.reason = error.detail if isinstance(error, HTTPException) else str(error)
     if isinstance(error, HTTPException):
         return error_response(path, error.status_code, error.detail, error.headers)
     if isinstance(error, InputError):
         code = "context_length_exceeded" if isinstance(error, TooLongError) else None
         return error_response(path, 400, str(error), code=code)
+    if isinstance(error, BusyError):
+        return error_response(path, 429, str(error))
+    if isinstance(error, MemoryError):
+        log.error("a request has failed for lack of memory")
+        return error_response(path, 503, "the server is short of memory")
     if isinstance(error, EngineError):
         return error_response(path, error.status, str(error))
     return error_response(path, 500, "internal error; see the server's log")
@@ -47,7 +52,7 @@ def create_app(service: Service, access: Access) -> ASGIApp:
     app = FastAPI(title="hetero-moe", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
     for module in (openai, responses, anthropic, tokens, status):
         app.include_router(module.routes(service))
-    for kind in (HTTPException, InputError, EngineError, Exception):
+    for kind in (HTTPException, InputError, BusyError, MemoryError, EngineError, Exception):
         app.add_exception_handler(kind, _on_error)
     describe_bodies(description := app.openapi())
     return journaled(access.around(app), service.metrics, set(description["paths"]))

@@ -34,6 +34,7 @@ def routes(service: Service) -> APIRouter:
                 "running": report.running,
                 "waiting": report.waiting,
                 "prompts": [{"done": done, "tokens": tokens} for done, tokens in report.prompts],
+                "images": [{"share_done": share, "tokens": tokens} for share, tokens in report.images],
                 "decode": report.diagnosis and {**asdict(report.diagnosis), "summary": str(report.diagnosis)},
                 "prefill": report.prefill and report.prefill._asdict(),
                 "read_bytes_per_s": report.ceilings.read_bytes_per_s,

@@ -16,6 +16,7 @@ from hetero_moe.options import EngineOptions
 from hetero_moe.weights.files import SideFiles
 from hetero_moe.weights.formats import safetensors_file
 from hetero_moe.weights.header_file import pin_weights
+from hetero_moe.weights.tensor import FLOAT_TYPES
 
 
 def names_gguf(path: Path) -> bool:
@@ -43,7 +44,13 @@ def open_checkpoint(path: Path, to_merge: bool = False, overrides: Overrides = N
 
 
 def with_wanted_vision(checkpoint: Checkpoint, options: EngineOptions) -> Checkpoint:
-    return replace(checkpoint, vision=None) if options.language_model_only else with_mmproj(checkpoint, options.mmproj)
+    if options.language_model_only:
+        return replace(checkpoint, vision=None)
+    checkpoint = with_mmproj(checkpoint, options.mmproj)
+    is_quantized = any(
+        weight.main.type not in FLOAT_TYPES for weight in checkpoint.weights.values() if not weight.param.role.is_vector
+    )
+    return replace(checkpoint, vision=checkpoint.vision and checkpoint.vision.as_served(options, is_quantized))
 
 
 def _open_safetensors(folder: Path, to_merge: bool, overrides: Overrides) -> Checkpoint:

@@ -3,11 +3,12 @@
 import logging
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from hetero_moe.errors import read_json_object
+from hetero_moe.errors import InputError, read_json_object
+from hetero_moe.options import IMAGE_TOKENS, EngineOptions, ImageSizes
 from hetero_moe.weights.tensor import FLOAT_TYPES, Tensor
 
 log = logging.getLogger(__name__)
@@ -23,9 +24,19 @@ _DESIGNS: dict[str, Design] = {
     "kimi_k25": "kimi_k25",
     "idefics3": "idefics3",
 }
-# An image of 16,384 patches, a phone's photo or so, has about 18,000 floats for each at its peak.
-_WORKING_VALUES = 300 << 20
-FEATURE_CACHE_BYTES = 512 << 20  # of images that no running request needs
+MAX_PIXELS = 120_000_000  # a phone's 108-megapixel mode fits
+FEATURE_CACHE_BYTES = 512 << 20
+MAX_FILE_BYTES_IN_HAND = 128 << 20  # of all requests' images
+NESTED_SHARE = 1 / 4  # of an image's tokens: the most that another may have, and interrupt its encoding
+_DECODING_BYTES = 6 * MAX_PIXELS
+_WORKING_VALUES = 14  # for each patch, in widths of the encoder: its state, its attention's inputs, and their copies
+
+
+class TokenRange(NamedTuple):
+    """How many tokens an image may take."""
+
+    least: int = 0  # 0: as the model's processor says
+    most: int = IMAGE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,52 @@ class VisionSettings:
     design: Design
     config: Mapping[str, Any]  # the whole of config.json
     processor: Mapping[str, Any]  # the image processor's settings
+    tokens: TokenRange = field(default_factory=TokenRange)
+    is_exact: bool = True  # on the CPU it runs in float32, and not in integers
+
+    @property
+    def _encoder(self) -> Mapping[str, Any]:
+        return self.config.get("vision_config") or {}
+
+    @property
+    def patch_side(self) -> int:
+        return int(self._encoder.get("patch_size", 14 if self.design == "kimi_k25" else 16))
+
+    @property
+    def patches_a_token(self) -> int:
+        return int(self._encoder.get("spatial_merge_size") or self.config.get("scale_factor", 2)) ** 2
+
+    @property
+    def pixels_a_token(self) -> int:
+        return self.patch_side**2 * self.patches_a_token
+
+    @property
+    def working_values(self) -> int:
+        """The floats that the largest image takes while it is encoded, with those that may interrupt it."""
+        width = int(self._encoder.get("hidden_size") or self._encoder.get("vt_hidden_size", 1152))
+        patches = self.patches_a_token * self.tokens.most
+        if self.design == "idefics3":  # whose processor stops well short of the usual limit
+            edge = self.processor.get("size", {}).get("longest_edge", 2048)
+            patches = min(patches, 2 * (edge // self.patch_side) ** 2)
+        return int(_WORKING_VALUES * width * patches / (1 - NESTED_SHARE))
+
+    def row_bytes(self, hidden_size: int) -> int:
+        """Of one token's features. Qwen3-VL's own family also has some for its first layers."""
+        is_deep = str(self.config.get("model_type")).startswith("qwen3_vl")
+        return 4 * hidden_size * (1 + is_deep * len(self._encoder.get("deepstack_visual_indexes", range(3))))
+
+    def stated_range(self, sizes: ImageSizes) -> TokenRange:
+        """What `mm_processor_kwargs` asks for. 0 where it does not say."""
+        if sizes.size and self.design != "qwen3_vl":
+            raise InputError("mm_processor_kwargs: size is for Qwen's models; give max_pixels")
+        least = sizes.min_pixels or (sizes.size and sizes.size.shortest_edge) or 0
+        most = sizes.max_pixels or (sizes.size and sizes.size.longest_edge) or 0
+        return TokenRange(-(-least // self.pixels_a_token), most and max(1, most // self.pixels_a_token))
+
+    def token_range(self, sizes: ImageSizes) -> TokenRange:
+        """For a request. The memory is planned for the server's limit, so a request can only lower that."""
+        least, most = self.stated_range(sizes)
+        return TokenRange(least or self.tokens.least, min(most or self.tokens.most, self.tokens.most))
 
 
 @dataclass(frozen=True)
@@ -40,10 +97,25 @@ class VisionWeights:
     settings: VisionSettings
     tensors: Mapping[str, Tensor]
 
+    def as_served(self, options: EngineOptions, is_model_quantized: bool) -> "VisionWeights":
+        """A model that runs as floats keeps its encoder exact too."""
+        least, most = self.settings.stated_range(options.mm_processor_kwargs)
+        tokens = TokenRange(options.image_min_tokens or least, options.image_max_tokens or most or IMAGE_TOKENS)
+        is_exact = options.quantization == "none" or not is_model_quantized
+        return replace(self, settings=replace(self.settings, tokens=tokens, is_exact=is_exact))
+
     def memory(self, on_card: bool) -> int:
-        """Its weights and its working memory, in 16 bits on a card and in 32 on the CPU."""
-        values = sum(tensor.rows * tensor.cols for tensor in self.tensors.values())
-        return (2 if on_card else 4) * (values + _WORKING_VALUES)
+        """Its weights and its working memory. A card has both in 16 bits."""
+        weights = sum(tensor.rows * tensor.cols for tensor in self.tensors.values())
+        if on_card:
+            return 2 * (weights + 2 * self.settings.working_values)  # its MLPs are not cut into pieces there
+        return int((4 if self.settings.is_exact else 1.1) * weights) + 4 * self.settings.working_values
+
+    def host_bytes_for_images(self, hidden_size: int, step_tokens: int) -> int:
+        """Their files in both processes, the decoding of one in each, and their features. One request's next step may
+        need more of those than the cache holds."""
+        features = self.settings.row_bytes(hidden_size) * (step_tokens + 2 * self.settings.tokens.most)
+        return 2 * (MAX_FILE_BYTES_IN_HAND + _DECODING_BYTES) + max(FEATURE_CACHE_BYTES, features)
 
 
 def split_vision(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

@@ -133,7 +133,8 @@ def _memory_rows(plan: Plan) -> Iterator[Row]:
     if vision := plan.checkpoint.vision:
         yield (
             "vision encoder",
-            f"{vision.memory(True) / 1e9:.1f} GB on a card, or twice that on the CPU, as room to work in",
+            f"{vision.memory(True) / 1e9:.1f} GB on a card, or {vision.memory(False) / 1e9:.1f} GB on the CPU, "
+            f"for images of up to {vision.settings.tokens.most:,} tokens",
         )
     if table_bytes := sum(each.nbytes - each.resident_bytes for each in plan.checkpoint.weights.values()):
         yield "table", f"{table_bytes / 1e9:.1f} GB, which stays on disk"

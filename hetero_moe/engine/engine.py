@@ -80,8 +80,9 @@ class Engine:
     def cancel(self, id: int) -> None:
         """Does nothing if the request has already ended."""
         if generation := self._generations.pop(id, None):
-            self._images.pop(id, None)
             self.scheduler.remove(generation.sequence)
+            if self._images.pop(id, None):
+                self._next_images()  # which stops the encoder, unless another request wants its image too
             self.speculator.remove(generation.sequence)
             self.cache.save()
             if self.is_idle:
@@ -91,10 +92,10 @@ class Engine:
         """Each request's results are in order, one a token. Call it only while the engine is not idle."""
         self.scheduler.admit()
         held_back = self.cache.restore(self.scheduler.running) | self._awaiting_grammars()
-        unencoded = self._unencoded(held_back)
-        if failures := self._encode(unencoded):
+        failures, unencoded = self._encode(held_back) if self._images else ([], set())
+        if failures:
             results: list[Output | Failure] = [*failures]
-        elif chunks := self.scheduler.schedule(held_back | unencoded.keys()):
+        elif chunks := self.scheduler.schedule(held_back | unencoded):
             results = self._run(chunks, arrivals)
         else:
             time.sleep(_WAIT_S)
@@ -106,35 +107,37 @@ class Engine:
                 self.cancel(result.id)
         return results
 
-    def _unencoded(self, held_back: set[Sequence]) -> dict[Sequence, dict[bytes, bytes]]:
-        """The running sequences that wait for images, with those files by their digests. An image that lies within a
-        prefix from the cache is not needed."""
-        if not (self._images and (encoder := self.worker.images)):
-            return {}
-        needed = {
-            each: {
-                own.place.digest: own.file for own in self._images.get(each.id, ()) if own.place.stop > each.computed
-            }
-            for each in self.scheduler.running
+    def _next_images(self) -> tuple[dict[Sequence, list[PromptImage]], list[PromptImage]]:
+        """The images that each running sequence's next step may reach, and those of them to encode. An image is not
+        needed sooner, so that a prompt's features need not all be in memory, nor at all within a cached prefix."""
+        assert self.worker.images
+        limits = self.scheduler.limits
+        reach = max(limits.max_tokens, limits.streamed_tokens.stop)
+        needs = {
+            sequence: [
+                image
+                for image in self._images.get(sequence.id, ())
+                if sequence.computed < image.place.stop and image.place.start < sequence.computed + reach
+            ]
+            for sequence in self.scheduler.running
         }
-        encoder.keep(digest for files in needed.values() for digest in files)
-        missing = {
-            each: {digest: file for digest, file in files.items() if digest not in encoder.features}
-            for each, files in needed.items()
-        }
-        return {each: files for each, files in missing.items() if files and each not in held_back}
+        return needs, self.worker.images.keep(needs.values())
 
-    def _encode(self, unencoded: dict[Sequence, dict[bytes, bytes]]) -> list[Failure]:
-        """Gives the vision encoder one turn. An image that fails takes only its own requests with it."""
-        if (
-            not unencoded
-            or not (encoder := self.worker.images)
-            or not (failed := encoder.work(next(iter(unencoded.values()))))
-        ):
-            return []
+    def _encode(self, held_back: set[Sequence]) -> tuple[list[Failure], set[Sequence]]:
+        """Gives the vision encoder one turn. An image that fails takes only its own requests with it. Returns those
+        failures, and the sequences that still wait for an image."""
+        encoder, (needs, missing) = self.worker.images, self._next_images()
+        assert encoder
+        digests = {sequence: {image.place.digest for image in images} for sequence, images in needs.items()}
+        waiting = {sequence for sequence, own in digests.items() if not own <= encoder.features.keys()}
+        # A sequence that is held back may yet get its image's pages from the disk.
+        asked = {digest for sequence in waiting - held_back for digest in digests[sequence]}
+        wanted = [image for image in missing if image.place.digest in asked]
+        if not wanted or not (failed := encoder.work(wanted, do_others_wait=len(waiting) < len(needs))):
+            return [], waiting
         digest, reason = failed
         message = f"an image could not be encoded: {reason}"
-        return [Failure(each.id, message) for each, files in unencoded.items() if digest in files]
+        return [Failure(sequence.id, message) for sequence in waiting if digest in digests[sequence]], waiting
 
     def _awaiting_grammars(self) -> set[Sequence]:
         grammars = {each: self._generations[each.id].sampler.grammar for each in self.scheduler.running}

@@ -1,5 +1,6 @@
 """What goes into the engine and what comes out. These also cross the pipe between the two processes."""
 
+import struct
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,6 +12,8 @@ from hetero_moe.errors import InputError, TooLongError
 from hetero_moe.hubs.servable import Servable
 from hetero_moe.options import EngineOptions
 from hetero_moe.placement.parallel import ALONE, Parallel
+
+_ID_AND_LOGPROB = struct.Struct("if")
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,11 @@ class Vocabulary:
 class PromptImage:
     place: Media
     file: bytes  # it is decoded again only if the engine lacks its features
+    size: tuple[int, int]  # the width and height to which it is scaled
+
+    @property
+    def tokens(self) -> int:
+        return self.place.stop - self.place.start
 
 
 @dataclass(frozen=True)
@@ -88,13 +96,22 @@ class Cancel:
     id: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Logprobs:
     """Of the model's own distribution, before bias, temperature and truncation."""
 
     chosen: float
     rank: int  # of the chosen token, from 1
-    top: list[tuple[int, float]]  # likeliest first
+    packed_top: bytes  # a server may hold millions of these pairs, and as objects they take 16 times the memory
+
+    @classmethod
+    def of(cls, chosen: float, rank: int, top: list[tuple[int, float]]) -> "Logprobs":
+        return cls(chosen, rank, b"".join(_ID_AND_LOGPROB.pack(*pair) for pair in top))
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        """The likeliest tokens, in order."""
+        return list(_ID_AND_LOGPROB.iter_unpack(self.packed_top))
 
 
 Finish = Literal["stop", "length"]

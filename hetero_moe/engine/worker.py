@@ -257,9 +257,9 @@ class _Startup:
     def _load_vision(self, part: Checkpoint, threads: Threads) -> ImageEncoder | None:
         if not part.vision:
             return None
-        card = self.device if self.device.card and not self.config.options.tower_on_cpu else None
-        log.info("vision encoder: on the %s", "card" if card else "CPU")
-        return ImageEncoder(part.vision, part.spec.hidden_size, card, threads.cpus)
+        is_on_card = bool(self.device.card) and not self.config.options.tower_on_cpu
+        log.info("vision encoder: on the %s", "card" if is_on_card else "CPU")
+        return ImageEncoder(part.vision, part.spec.hidden_size, self.device, is_on_card, threads.cpus)
 
     def _capture(self, plan: Plan, model: LoadedModel[Any], max_pages: int) -> Runner[Any]:
         graphs = min(self._graph_count(plan), max_pages)  # each row of a step counts at least one page

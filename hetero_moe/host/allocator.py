@@ -13,3 +13,8 @@ def return_large_blocks() -> None:
     request, each thread's heap would then keep up to 64 MB for good. A threshold that has been set stays where it is.
     """
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
+
+
+def return_free_memory() -> None:
+    """Gives the system the free pages in the middle of the heaps too, after work that has used many small blocks."""
+    ctypes.CDLL(None).malloc_trim(0)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint
-from hetero_moe.checkpoints.vision import FEATURE_CACHE_BYTES
 from hetero_moe.devices.card.traits import TRANSFER_BYTES, Card
 from hetero_moe.devices.step import MAX_DRAFTS, PAGE_SIZE, pages_for
 from hetero_moe.models.spec import ModelSpec
@@ -62,7 +61,10 @@ def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptio
     host_working = _host_working_bytes(checkpoint, tokens, runs_blocks=card is None)
     vision, has_vision_on_card = checkpoint.vision, bool(card) and not options.tower_on_cpu
     vision_bytes = vision.memory(has_vision_on_card) if vision else 0
-    host_working += FEATURE_CACHE_BYTES + (0 if has_vision_on_card else vision_bytes) if vision else 0
+    if vision:
+        step_tokens = max(tokens, options.streamed_prefill_tokens if card else 0)
+        host_working += vision.host_bytes_for_images(spec.hidden_size, step_tokens)
+        host_working += 0 if has_vision_on_card else vision_bytes
     state_bytes = 4 * sum(layout.values for layout in spec.states())
     log_bytes = 4 * MAX_DRAFTS * sum(layout.draft_values for layout in spec.states())
     host_bytes = sum({weight.identity: weight.nbytes for weight in on_host}.values())

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import field_validator, model_validator
 
 from hetero_moe.errors import InputError
+from hetero_moe.options import ImageSizes
 from hetero_moe.serving import content
 from hetero_moe.serving.content import NO_PARAMETERS, Parts, ToolName
 from hetero_moe.serving.settings import Body, Few
@@ -146,6 +147,7 @@ class ChatPrompt(ToolOptions):
     messages: Annotated[list[ChatMessage], content.Messages]
     tools: Few[ChatTool] = []
     chat_template_kwargs: Json = {}
+    mm_processor_kwargs: ImageSizes = ImageSizes()
     enable_thinking: bool | None = None
     thinking: bool | Switch | None = None
     reasoning: bool | Switch | None = None
@@ -173,4 +175,5 @@ class ChatPrompt(ToolOptions):
             continues=last.role == "assistant" and (self.continue_final_message or last.prefix),
             wants_reply=self.add_generation_prompt,
             variables=variables | self.chat_template_kwargs,
+            image_sizes=self.mm_processor_kwargs,
         )

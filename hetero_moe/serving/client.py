@@ -35,6 +35,8 @@ from hetero_moe.progress import Progress
 from hetero_moe.serving.monitor import Report
 
 _EXIT_TIMEOUT_S = 5
+# NumPy would start a second pool of threads, and torch's would spin on the kernels' cores within a vision encoder.
+_ONE_POOL = {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 
 
 class EngineError(Exception):
@@ -81,7 +83,7 @@ class EngineProcess:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C goes to the server, which then ends the engine
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # NumPy would start a second pool
+                env={**os.environ, **_ONE_POOL},
             )
         self.death: str | None = None  # why it can do no more
         # Sent from a thread: a frozen engine would fill the pipe, and so freeze /health too.
@@ -209,10 +211,12 @@ class EngineClient:
             raise EngineError(self.death)
         batch = Batch(self._cancel)
         try:
+            message = []
             for prompt, sampling, images in requests:
                 batch.ids.append(id := next(self._ids))
                 self._batches[id] = batch
-                self._process.send(Request(id, prompt, sampling, is_streamed, images))
+                message.append(Request(id, prompt, sampling, is_streamed, images))
+            self._process.send(message)  # pickled together, the choices share one copy of each image's file
             yield batch
         finally:
             for id in batch.ids:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, PlainValidator
 
-from hetero_moe.text.conversation import TOOL_NAME, Content, Json, Shown, Tool, joined, note_in_place_of
+from hetero_moe.text.conversation import TOOL_NAME, Content, ImageUrl, Json, Shown, Tool, joined, note_in_place_of
 from hetero_moe.text.schemas import whole_object
 
 MAX_MESSAGES = 16384
@@ -53,7 +53,8 @@ def _read_part(part: Any) -> Content:
     if type in ("file", "input_file") and (content := _text_file(file.get("file_data"))):
         return _titled(file, ("filename",), content)
     if _MEDIA.get(type) == "An image" and (url := _image_url(fields)):
-        return Content(images=(Shown(0, url),))
+        nested = fields["image_url"] if isinstance(fields.get("image_url"), dict) else fields
+        return Content(images=(Shown(0, ImageUrl(url, is_low_detail=nested.get("detail") == "low")),))
     if not isinstance(fields.get("type"), str):
         raise ValueError("a part is a text, or an object with a type")
     return Content(note_in_place_of(_MEDIA.get(type, "A part of another kind")), left_out=type[:40])

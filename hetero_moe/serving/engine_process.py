@@ -36,7 +36,9 @@ class _Link:
         """Runs on a thread of its own, so that the server's death ends us even in mid-load."""
         try:
             while True:
-                self.inbox.put(self._pipe.recv())
+                message = self._pipe.recv()
+                for each in message if isinstance(message, list) else [message]:
+                    self.inbox.put(each)
         except (EOFError, OSError):
             os._exit(0)
 

@@ -1,79 +1,122 @@
 """Checking a request's images, and giving each its tokens in the prompt."""
 
 import hashlib
+import logging
+import math
 import threading
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from hetero_moe.cache.sequence import Media
 from hetero_moe.cancellation import stop_if_cancelled
-from hetero_moe.checkpoints.vision import VisionSettings
+from hetero_moe.checkpoints.vision import TokenRange, VisionSettings
 from hetero_moe.engine.messages import PromptImage
 from hetero_moe.errors import InputError, TooLongError
 from hetero_moe.serving.fetching import Fetcher
+from hetero_moe.serving.lanes import standing_aside
+from hetero_moe.text.conversation import SEEING_ROLES, Conversation, ImageUrl
 from hetero_moe.text.tokenizers.tokenizer import Tokenizer
-from hetero_moe.vision.decoding import opened
-from hetero_moe.vision.processors import processor_for
+from hetero_moe.vision.decoding import MANY_PIXELS, check_pixels, upright_size
+from hetero_moe.vision.processors import Layout, processor_for
+
+log = logging.getLogger(__name__)
 
 MAX_IMAGES = 256
+LOW_DETAIL_TOKENS = 256  # 512 x 512 pixels for Qwen, which is what OpenAI's `detail: low` means
 _REMEMBERED = 4096
+# It does not give the reason, which may differ from one request to the next and would then change the prefix.
+_NOTE = "[An image was here, and was left out: it could not be read.]"
 
-Layout = tuple[str, tuple[int, int] | None]  # a `Processed`'s text and grid
 
-
-@contextmanager
-def _naming(number: int) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"image {number}: {error}") from None
+class ReadImage(NamedTuple):
+    file: bytes
+    digest: bytes  # of the file
+    pixels: int
+    layout: Layout
+    tokens: list[int]
 
 
 class ImageReader:
     def __init__(self, settings: VisionSettings, tokenizer: Tokenizer, allowed_hosts: Collection[str]) -> None:
-        self._processor, self._tokenizer, self._allowed_hosts = processor_for(settings), tokenizer, allowed_hosts
+        self._settings, self._tokenizer = settings, tokenizer
+        self._processor, self._fetcher = processor_for(settings), Fetcher(allowed_hosts)
         self._placeholder, *rest = tokenizer.encode(self._processor.placeholder, with_lead=False)
         if rest:
             raise InputError(f"the tokenizer lacks {self._processor.placeholder}; pass --language-model-only")
-        self._layouts: dict[bytes, Layout] = {}  # so that an image in an earlier turn is not decoded again
-        self._decoding = threading.Semaphore(2)  # which bounds the memory
+        self._damage: dict[bytes, str] = {}  # by digest, so that an image in an earlier turn is not decoded again
+        # One huge image and one of the others are decoded at a time, which bounds the memory.
+        self._decoding = {is_huge: threading.Lock() for is_huge in (False, True)}
 
-    def splice(
-        self, tokens: list[int], urls: Sequence[str], salt: str, most_tokens: int
-    ) -> tuple[list[int], list[PromptImage]]:
-        """`tokens` has one placeholder for each URL. Every header is checked before any image is decoded."""
-        if len(urls) > MAX_IMAGES:
-            raise InputError(f"a request may have {MAX_IMAGES} images at most, and this one has {len(urls)}")
+    def read(self, chat: Conversation, salt: str, most_tokens: int) -> tuple[Conversation, dict[ImageUrl, ReadImage]]:
+        """Returns the conversation with a note in place of each image that cannot be read, and the other images. Their
+        tokens are counted from their headers before any of them is decoded."""
+        sent = [image.source for each in chat.messages if each.role in SEEING_ROLES for image in each.images]
+        if len(sent) > MAX_IMAGES:
+            raise InputError(f"a request may have {MAX_IMAGES} images at most, and this one has {len(sent)}")
+        latest = {image.source for image in chat.latest.images} if chat.latest else set()
+        tokens, images = self._settings.token_range(chat.image_sizes), dict[ImageUrl, ReadImage]()
+
+        def leave_out(source: ImageUrl, error: InputError) -> None:
+            if source in latest:
+                raise InputError(f"image {sent.index(source) + 1}: {error}")
+            log.warning("a note stands for image %d of a request's history: %s", sent.index(source) + 1, error)
+            images.pop(source, None)
+
+        with self._fetcher.files([source.url for source in reversed(sent)]) as files:
+            for source in dict.fromkeys(sent):
+                try:
+                    images[source] = self._from_header(files[source.url], tokens, source.is_low_detail, salt)
+                except InputError as error:
+                    leave_out(source, error)
+            if (count := sum(len(images[source].tokens) for source in sent if source in images)) > most_tokens:
+                raise TooLongError(f"the prompt is too long: its images take {count} tokens, of {most_tokens} at most")
+            for source, image in list(images.items()):
+                if damage := self._damage_in(image):
+                    leave_out(source, InputError(damage))
+        messages = [
+            each.with_notes(_NOTE, kept=images) if each.role in SEEING_ROLES else each for each in chat.messages
+        ]
+        return replace(chat, messages=messages), images
+
+    def splice(self, tokens: list[int], images: Sequence[ReadImage]) -> tuple[list[int], list[PromptImage]]:
+        """`tokens` has one placeholder for each image."""
         places = [at for at, token in enumerate(tokens) if token == self._placeholder]
-        if len(places) != len(urls):
-            raise InputError(f"the model's chat template shows {len(places)} of these {len(urls)} images")
-        fetcher, files = Fetcher(self._allowed_hosts), []
-        for number, url in enumerate(urls, 1):
-            with _naming(number):
-                files.append(fetcher.read(url))
-                opened(files[-1])
-        spliced, images = tokens[: places[0]], []
-        for number, (file, place, following) in enumerate(zip(files, places, [*places[1:], None], strict=True), 1):
-            # The salt is in it, so that a quick answer tells nobody that another client has sent the image.
-            digest = hashlib.sha256(hashlib.sha256(file).digest() + salt.encode(errors="surrogatepass")).digest()
-            with _naming(number):
-                text, grid = self._layout(digest, file)
-            own = self._tokenizer.encode(text, with_lead=False)
-            images.append(
-                PromptImage(Media(digest, len(spliced), len(spliced) + len(own), self._placeholder, grid), file)
-            )
-            spliced += own + tokens[place + 1 : following]
-            if len(spliced) > most_tokens:
-                raise TooLongError(f"the prompt is too long: with image {number} it passes {most_tokens} tokens")
-        return spliced, images
+        if len(places) != len(images):
+            raise InputError(f"the model's chat template shows {len(places)} of these {len(images)} images")
+        spliced, placed = tokens[: places[0]], []
+        for image, place, following in zip(images, places, [*places[1:], None], strict=True):
+            size, _, grid = image.layout
+            digest = hashlib.sha256(image.digest + repr(size).encode()).digest()
+            media = Media(digest, len(spliced), len(spliced) + len(image.tokens), self._placeholder, grid)
+            placed.append(PromptImage(media, image.file, size))
+            spliced += image.tokens + tokens[place + 1 : following]
+        return spliced, placed
 
-    def _layout(self, digest: bytes, file: bytes) -> Layout:
-        if layout := self._layouts.get(digest):
-            return layout
-        with self._decoding:
-            stop_if_cancelled()
-            _, text, grid = self._processor(file)
-        if len(self._layouts) >= _REMEMBERED:
-            self._layouts.clear()
-        self._layouts[digest] = text, grid
-        return text, grid
+    def _from_header(self, file: bytes | InputError, tokens: TokenRange, is_low_detail: bool, salt: str) -> ReadImage:
+        stop_if_cancelled()
+        if isinstance(file, InputError):
+            raise file
+        if is_low_detail:
+            tokens = tokens._replace(most=min(tokens.most, LOW_DETAIL_TOKENS))
+        size = upright_size(file)
+        layout = self._processor.layout(size, tokens)
+        # The salt is in it, so that a quick answer tells nobody that another client has sent the image.
+        digest = hashlib.sha256(hashlib.sha256(file).digest() + salt.encode(errors="surrogatepass")).digest()
+        return ReadImage(file, digest, math.prod(size), layout, self._tokenizer.encode(layout.text, with_lead=False))
+
+    def _damage_in(self, image: ReadImage) -> str:
+        """Why its pixels cannot be decoded, if they cannot. The engine would find that out too late for a note."""
+        if (damage := self._damage.get(image.digest)) is not None:
+            return damage
+        try:
+            with standing_aside(), self._decoding[image.pixels > MANY_PIXELS]:
+                stop_if_cancelled()
+                check_pixels(image.file)
+            damage = ""
+        except InputError as error:
+            damage = str(error)
+        if len(self._damage) >= _REMEMBERED:
+            self._damage.clear()
+        self._damage[image.digest] = damage
+        return damage

@@ -4,10 +4,11 @@ import logging
 import os
 import random
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hetero_moe.cancellation import stop_if_cancelled
 from hetero_moe.convert.estimate import bare_config
@@ -16,8 +17,8 @@ from hetero_moe.errors import InputError, TooLongError, read_text
 from hetero_moe.hubs.model import tokenizer_source
 from hetero_moe.hubs.servable import Servable
 from hetero_moe.options import HubOptions, TextOptions
-from hetero_moe.serving.settings import Settings, model_defaults
-from hetero_moe.text.conversation import Constraint, Conversation
+from hetero_moe.serving.settings import Settings, server_defaults
+from hetero_moe.text.conversation import Constraint, Conversation, ImageUrl
 from hetero_moe.text.dialects import MARKERS, Parsers
 from hetero_moe.text.grammar import grammar_for
 from hetero_moe.text.parsing.parser import Syntax
@@ -26,6 +27,9 @@ from hetero_moe.text.prompts.prompt import Prompt, build_prompt
 from hetero_moe.text.tokenizers.made_up import made_up_tokenizer
 from hetero_moe.text.tokenizers.tokenizer import load_tokenizer
 from hetero_moe.weights.files import TOKENIZERS
+
+if TYPE_CHECKING:
+    from hetero_moe.serving.images import ReadImage
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +59,10 @@ def _beside_config(path: Path) -> Path:
     return path.parent if path.name == "config.json" or (path.is_file() and bare_config(path)) else path
 
 
+def _shown(name: str, value: object) -> str:
+    return f"{name} {value:g}" if isinstance(value, float) else f"{name} {str(value)[:80]}"
+
+
 class TextSetup:
     """A model's tokenizer, template and sampling defaults. They can be loaded while the engine loads the weights."""
 
@@ -74,10 +82,9 @@ class TextSetup:
             self.tokenizer = load_tokenizer(source, template, parsers)
         if template is not None or parsers != Parsers():
             _ = self.tokenizer.template  # a fault in the operator's own choices is for now, not for the first request
-        chosen = Settings(temperature=options.temperature, top_p=options.top_p, top_k=options.top_k)
-        self.defaults = chosen.with_defaults(model_defaults(model))
+        self.defaults = server_defaults(options, model)
         if stated := self.defaults.stated():
-            log.info("sampling defaults: %s", ", ".join(f"{name} {value:g}" for name, value in stated.items()))
+            log.info("sampling defaults: %s", ", ".join(_shown(*each) for each in stated.items()))
 
 
 class Frontend:
@@ -93,6 +100,8 @@ class Frontend:
 
             self._images = ImageReader(limits.vision, text.tokenizer, text.options.allowed_media_domains)
         self._seeds = None if text.options.seed is None else random.Random(text.options.seed)
+        if text.defaults.stated():  # a default that no request could use is for the operator to hear of, and now
+            self._choices([0], text.defaults, None, None)
 
     def vocabulary(self) -> Vocabulary:
         tokenizer, ids = self.tokenizer, range(min(self.tokenizer.size, self.limits.vocab_size))
@@ -113,22 +122,32 @@ class Frontend:
     ) -> tuple[list[int], Prompt, list[PromptImage]]:
         self._check_size(conversation.characters)
         tokenizer, reader, conversation = self.tokenizer, self._images, self._with_defaults(conversation)
+        images: Mapping[ImageUrl, ReadImage] = {}
+        if reader:
+            most = self.limits.max_model_len * (1 if must_fit else 4)  # a client may ask how far it is over
+            conversation, images = reader.read(conversation, salt, most)
         prompt = build_prompt(
             tokenizer.template, tokenizer.escape, conversation, self._options.force_think, bool(reader)
         )
-        tokens, images = self.encode(prompt.text, with_lead=False, must_fit=must_fit), list[PromptImage]()
-        if reader and prompt.images:
-            most = self.limits.max_model_len * (1 if must_fit else 4)  # a client may ask how far it is over
-            tokens, images = reader.splice(tokens, prompt.images, salt, most)
-        return tokens, prompt, images
+        tokens = self.encode(prompt.text, with_lead=False, must_fit=must_fit)
+        if not (reader and prompt.images):
+            return tokens, prompt, []
+        tokens, placed = reader.splice(tokens, [images[source] for source in prompt.images])
+        return tokens, prompt, placed
 
     def chat(self, conversation: Conversation, settings: Settings, logprobs: int | None = None) -> list[Job]:
+        settings = self._complete(settings)
         tokens, prompt, images = self.encode_chat(conversation, must_fit=True, salt=settings.cache_salt)
         space = b" " if self.tokenizer.lead.endswith(b" ") and not conversation.continues else b""
         jobs = self._choices(tokens, settings, logprobs, prompt.grammar)
         if budget := self._thinking_budget(prompt.syntax, settings):
             jobs = [replace(job, sampling=replace(job.sampling, thinking=budget)) for job in jobs]
         return [replace(job, syntax=prompt.syntax, lead=space, images=images) for job in jobs]
+
+    def _complete(self, settings: Settings) -> Settings:
+        if settings.seed is None and self._seeds:
+            settings = settings.model_copy(update={"seed": self._seeds.getrandbits(63)})
+        return settings.with_defaults(self._defaults)
 
     def _with_defaults(self, conversation: Conversation) -> Conversation:
         """A request's switch beats the server's, however either is spelled."""
@@ -140,8 +159,8 @@ class Frontend:
         return replace(conversation, thinking=thinking, variables=variables | dict(conversation.variables))
 
     def _thinking_budget(self, syntax: Syntax, settings: Settings) -> ThinkingBudget | None:
-        tokens = self._options.thinking_budget if settings.thinking_budget is None else settings.thinking_budget
-        if tokens < 0 or not syntax.thinking or syntax.reasoning == "over":
+        tokens = settings.thinking_budget
+        if tokens is None or tokens < 0 or not syntax.thinking or syntax.reasoning == "over":
             return None
         calls = syntax.call_openers if syntax.calls and syntax.calls.ends_reasoning else ()
         return ThinkingBudget(
@@ -161,19 +180,21 @@ class Frontend:
         echo: bool = False,
         with_lead: bool = True,
     ) -> list[Job]:
+        settings = self._complete(settings)
         tokens = self.encode(prompt, with_lead, must_fit=True) if isinstance(prompt, str) else prompt
         lead = self.tokenizer.lead if echo and with_lead and isinstance(prompt, str) else b""
         grammar = grammar_for(Syntax(), constraint, (), must_call=False) if constraint else None
         return [replace(job, echo=echo, lead=lead) for job in self._choices(tokens, settings, logprobs, grammar)]
 
     def _choices(self, prompt: list[int], settings: Settings, logprobs: int | None, grammar: str | None) -> list[Job]:
-        stated, endings = settings.with_defaults(self._defaults).stated(), self.tokenizer.stop_tokens
-        stated["top_k"] = max(stated.get("top_k", 0), 0)
+        endings = self.tokenizer.stop_tokens
+        stated = settings.model_dump(include={"temperature", "top_p", "min_p", "repetition_penalty"}, exclude_none=True)
         if grammar and not endings:
             raise InputError("this model has no end token, so it cannot be held to a schema")
         caps = [cap for cap in (settings.max_tokens, self._options.max_new_tokens) if cap is not None]
         sampling = Sampling(
             **stated,
+            top_k=max(settings.top_k or 0, 0),
             max_tokens=min(caps, default=None),
             min_tokens=settings.min_tokens,
             presence_penalty=settings.presence_penalty,
@@ -191,7 +212,7 @@ class Frontend:
             cache_salt=settings.cache_salt,
         )
         self.limits.check(prompt, sampling)
-        seed = self._seeds.getrandbits(63) if settings.seed is None and self._seeds else settings.seed
+        seed = settings.seed
         samplings = (replace(sampling, seed=None if seed is None else seed + each) for each in range(settings.n))
         job = Job(
             prompt,

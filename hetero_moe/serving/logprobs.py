@@ -1,6 +1,9 @@
-"""The three layouts of log-probabilities: OpenAI's for completions and for chat, and vLLM's."""
+"""The three layouts of log-probabilities: OpenAI's for completions and for chat, and vLLM's.
 
-from collections.abc import Sequence
+What is laid out for each token comes as an iterator, so that a long reply's need not all be in memory.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hetero_moe.engine.messages import Logprobs
@@ -31,8 +34,9 @@ def by_id(tokenizer: Tokenizer, token: int, scores: Logprobs) -> dict[int, Logpr
     return {id: Logprob(value, rank, token_text(tokenizer, id)) for id, value, rank in entries}
 
 
-def for_prompt(tokenizer: Tokenizer, prompt: list[int], scores: list[Logprobs]) -> list[dict[int, Logprob] | None]:
-    return [None, *(by_id(tokenizer, *each) for each in zip(prompt[1:], scores, strict=True))]
+def for_prompt(tokenizer: Tokenizer, prompt: list[int], scores: list[Logprobs]) -> Iterator[dict[int, Logprob] | None]:
+    yield None
+    yield from (by_id(tokenizer, *each) for each in zip(prompt[1:], scores, strict=True))
 
 
 def for_completion(tokenizer: Tokenizer, tokens: list[ScoredToken]) -> Json:
@@ -41,10 +45,10 @@ def for_completion(tokenizer: Tokenizer, tokens: list[ScoredToken]) -> Json:
         return None if entries is None else {each.decoded_token: each.logprob for each in entries}
 
     return {
-        "tokens": [token_text(tokenizer, token.id) for token in tokens],
-        "token_logprobs": [token.logprobs and token.logprobs.chosen for token in tokens],
-        "top_logprobs": [top(token) for token in tokens],
-        "text_offset": [token.offset for token in tokens],
+        "tokens": (token_text(tokenizer, token.id) for token in tokens),
+        "token_logprobs": (token.logprobs and token.logprobs.chosen for token in tokens),
+        "top_logprobs": map(top, tokens),
+        "text_offset": (token.offset for token in tokens),
     }
 
 
@@ -53,9 +57,9 @@ def for_chat(tokenizer: Tokenizer, tokens: Sequence[ScoredToken]) -> Json:
         return {"token": token_text(tokenizer, id), "logprob": logprob, "bytes": list(tokenizer.bytes_of(id))}
 
     return {
-        "content": [
+        "content": (
             {**entry(token.id, scores.chosen), "top_logprobs": [entry(*each) for each in scores.top]}
             for token in tokens
             if (scores := token.logprobs)
-        ]
+        )
     }

@@ -33,6 +33,7 @@ class Report:
     running: int
     waiting: int
     prompts: list[tuple[int, int]]  # of those that are being read: the tokens done, and all
+    images: list[tuple[float, int]]  # of those that are being encoded: the share that is done, and the tokens
     pages: dict[str, int]  # held, cached and free
     preemptions: int
     hits: dict[str, int]  # prompt tokens that were not computed, by the tier that had them
@@ -98,6 +99,7 @@ class Monitor:
             prompts=[
                 (each.computed, len(each.tokens)) for each in list(engine.scheduler.running) if each.remaining > 1
             ],
+            images=worker.images.progress if worker.images else [],
             pages={"held": pool.size - available, "cached": cached, "free": available - cached},
             preemptions=engine.scheduler.preemptions,
             hits=dict(engine.cache.paged.hits),
@@ -114,17 +116,19 @@ class Monitor:
         )
 
     def log(self, report: Report) -> None:
-        self._log_prompts(report.prompts)
+        self._log_prompts(report.prompts, report.images)
         self._log_verdict(report.diagnosis)
 
-    def _log_prompts(self, prompts: list[tuple[int, int]]) -> None:
+    def _log_prompts(self, prompts: list[tuple[int, int]], images: list[tuple[float, int]]) -> None:
         """A long prompt's client hears nothing for minutes, so its operator should."""
         now = time.monotonic()
         if not prompts:
             self._quiet_since = now
         elif now - self._quiet_since >= _PROMPT_S:
             self._quiet_since = now
-            log.info("reading prompts: %s", "; ".join(f"{done:,} of {total:,} tokens" for done, total in prompts))
+            stages = [f"{done:,} of {total:,} tokens" for done, total in prompts]
+            stages += [f"{share:.0%} of an image of {tokens:,} tokens" for share, tokens in images]
+            log.info("reading prompts: %s", "; ".join(stages))
 
     def _log_verdict(self, diagnosis: Diagnosis | None) -> None:
         """Logs the first verdict. Later ones are logged seldom: only if they have changed, or are still low."""

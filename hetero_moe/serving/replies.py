@@ -39,7 +39,7 @@ class Change:
     scored: Sequence["ScoredToken"] = ()  # the tokens that the text came from
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class ScoredToken:
     id: int
     offset: int  # in characters, from the start of the reply's text

@@ -15,14 +15,18 @@ from pydantic import (
 
 from hetero_moe.cancellation import stop_if_cancelled
 from hetero_moe.errors import InputError, first_problem, read_json_object
+from hetero_moe.options import TextOptions
 from hetero_moe.weights.formats.gguf_file import read_gguf
 
 MAX_CHOICES = 128  # `n`, times the prompts of a request
 _MAX_BIASES = 32768
-# The names in generation_config.json, and in a GGUF's general.sampling.
-_DEFAULTS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"} | {
-    name: name for name in ("top_p", "top_k", "min_p")
-}
+# These shape the response, or say who asks, so only a request can set them.
+_WITHOUT_DEFAULT = {"n", "prompt_logprobs", "cache_salt"}
+# transformers' names in generation_config.json, where they are not ours.
+_THEIR_NAMES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "stop_strings": "stop"}
+# In a GGUF's general.sampling
+_GGUF_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+_GGUF_NAMES |= {name: name for name in ("top_p", "top_k", "min_p")}
 
 T = TypeVar("T")
 # Without fail_fast, a million bad items would be a million errors, made while holding the GIL.
@@ -50,7 +54,7 @@ class Body(BaseModel, allow_inf_nan=False):
 
 
 class Settings(Body):
-    """Where a field is None, the server's or the model's default applies."""
+    """Where a field is not given, the server's or the model's default applies."""
 
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     max_tokens: NonNegativeInt | None = None
@@ -84,12 +88,28 @@ class Settings(Body):
         return biases
 
     def with_defaults(self, defaults: "Settings") -> "Settings":
-        unset = [name for name in _DEFAULTS if getattr(self, name) is None]
-        return self.model_copy(update={name: getattr(defaults, name) for name in unset})
+        return self.model_copy(update=defaults.stated() | self.stated())
 
     def stated(self) -> dict[str, Any]:
-        """Returns the fields that a server or a model can give defaults for, as far as they are set."""
-        return {name: value for name in _DEFAULTS if (value := getattr(self, name)) is not None}
+        """Returns the fields that a server or a model can give defaults for, as far as they are given."""
+        return {name: getattr(self, name) for name in _WITH_DEFAULT if name in self.model_fields_set}
+
+
+_WITH_DEFAULT = [name for name in Settings.model_fields if name not in _WITHOUT_DEFAULT]
+
+
+def server_defaults(options: TextOptions, model: Path) -> Settings:
+    """From the flags, then from --override-generation-config, and then from the model's files."""
+    flags = options.model_dump(include=set(_WITH_DEFAULT) - {"seed", "thinking_budget"})  # --seed seeds the seeds
+    flags |= {"max_tokens": options.max_new_tokens}
+    flags |= {"thinking_budget": options.thinking_budget} if options.thinking_budget >= 0 else {}
+    overrides = dict(options.override_generation_config)
+    if overrides.pop("do_sample", True) is False:
+        overrides["temperature"] = 0
+    if unknown := overrides.keys() - {*_WITH_DEFAULT, *_THEIR_NAMES}:
+        raise InputError(f"--override-generation-config: {min(unknown)} is none of {', '.join(_WITH_DEFAULT)}")
+    overridden = _defaults_in(overrides, "--override-generation-config").with_defaults(model_defaults(model))
+    return Settings.model_validate(flags).with_defaults(overridden)
 
 
 def model_defaults(path: Path) -> Settings:
@@ -99,8 +119,13 @@ def model_defaults(path: Path) -> Settings:
         found = read_json_object(path) if path.exists() else {}
     else:
         metadata = read_gguf(path).metadata
-        found = {name: metadata.get(f"general.sampling.{key}") for name, key in _DEFAULTS.items()}
+        found = {name: metadata.get(f"general.sampling.{key}") for key, name in _GGUF_NAMES.items()}
+    return _defaults_in(found, path)
+
+
+def _defaults_in(config: dict[str, Any], source: object) -> Settings:
+    renamed = {ours: config[theirs] for theirs, ours in _THEIR_NAMES.items() if theirs in config} | config
     try:
-        return Settings.model_validate({name: found.get(name) for name in _DEFAULTS})
+        return Settings.model_validate({name: renamed.get(name) for name in _WITH_DEFAULT})
     except ValidationError as error:
-        raise InputError(f"{path}: {first_problem(error)}") from None
+        raise InputError(f"{source}: {first_problem(error)}") from None

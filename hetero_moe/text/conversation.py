@@ -1,14 +1,17 @@
 """A chat, as every protocol hands it to the template."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
+
+from hetero_moe.options import ImageSizes
 
 Json = dict[str, Any]
 Escape = Callable[[Any], Any]  # disarms the control tokens in a JSON value that a client has sent
 
 TOOL_NAME = r"[\w.:/-]{1,256}"
+SEEING_ROLES = ("user", "tool")  # those whose messages may have images
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,16 @@ class Call:
     arguments: str  # JSON text, though a model may have broken it
 
 
+class ImageUrl(NamedTuple):
+    url: str
+    is_low_detail: bool = False
+
+
 class Shown(NamedTuple):
     """An image in a message."""
 
     offset: int  # in the message's text
-    url: str
+    source: ImageUrl
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,7 @@ def joined(parts: Sequence[Content], separator: str = "\n") -> Content:
     for number, part in enumerate(parts):
         touches_image = (images and images[-1].offset == length) or (part.images and not part.images[0].offset)
         gap = "" if not number or touches_image else separator
-        images += [Shown(length + len(gap) + each.offset, each.url) for each in part.images]
+        images += [Shown(length + len(gap) + each.offset, each.source) for each in part.images]
         texts += gap, part.text
         length += len(gap) + len(part.text)
     left_out = next((part.left_out for part in parts if part.left_out), "")
@@ -87,9 +95,21 @@ class Message:
     def without_images(self) -> "Message":
         if not self.images:
             return self
+        return replace(self.with_notes(note_in_place_of("An image")), left_out="image")
+
+    def with_notes(self, note: str, kept: Container[ImageUrl] = ()) -> "Message":
+        """With the note in place of each image that is not kept."""
+        if all(image.source in kept for image in self.images):
+            return self
         first, *rest = self.texts()
-        pieces = [first, *(piece for text in rest for piece in (note_in_place_of("An image"), text))]
-        return self.saying(Content("\n".join(filter(None, pieces)), "image", (), self.references))
+        pieces = [Content(first)]
+        for image, text in zip(self.images, rest, strict=True):
+            pieces += (
+                Content(images=(Shown(0, image.source),)) if image.source in kept else Content(note),
+                Content(text),
+            )
+        content = joined([piece for piece in pieces if piece != Content()])
+        return replace(self, text=content.text, images=content.images)
 
 
 @dataclass(frozen=True)
@@ -118,6 +138,7 @@ class Conversation:
     continues: bool = False  # the last message is the start of the reply
     wants_reply: bool = True  # False leaves out the opening of the assistant's turn
     variables: Mapping[str, Any] = field(default_factory=dict)  # more for the template
+    image_sizes: ImageSizes = field(default_factory=ImageSizes)
 
     @property
     def latest(self) -> Message | None:

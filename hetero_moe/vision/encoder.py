@@ -1,15 +1,19 @@
 """transformers' own vision encoders, loaded without their language models. No code from a model's folder runs."""
 
+import itertools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import transformers
 
+from hetero_moe import _kernels
 from hetero_moe.checkpoints.vision import VISION_TENSOR, VisionSettings, VisionWeights
 from hetero_moe.errors import InputError
-from hetero_moe.vision.processors import processor_for
+from hetero_moe.vision.on_cpu import OnKernels
+from hetero_moe.vision.processors import Inputs, processor_for
 from hetero_moe.weights.tensor import Floats
 
 _MODELS = {"qwen3_vl": "Qwen3VL", "kimi_k25": "Kimi_K25", "idefics3": "Idefics3"}
@@ -56,22 +60,29 @@ def _loaded(vision: VisionWeights, hidden_size: int, dtype: torch.dtype) -> Any:
 
 
 class Encoder:
-    def __init__(
-        self, vision: VisionWeights, hidden_size: int, device: str, dtype: str, between_blocks: Callable[[], None]
-    ) -> None:
-        self._processor, self._device = processor_for(vision.settings), device
-        self._model = _loaded(vision, hidden_size, getattr(torch, dtype)).to(device)
-        for blocks in (each for each in self._model.modules() if isinstance(each, torch.nn.ModuleList)):
-            for block in blocks:
-                block.register_forward_hook(lambda *_: between_blocks())
+    """Move it to a card or to the kernels before its first image."""
 
-    def __call__(self, data: bytes) -> Floats:
+    def __init__(self, vision: VisionWeights, hidden_size: int, dtype: str, after_block: Callable[[], None]) -> None:
+        self.processor, self._is_exact = processor_for(vision.settings), vision.settings.is_exact
+        self._model = _loaded(vision, hidden_size, getattr(torch, dtype))
+        self._device = "cpu"
+        self._mode: AbstractContextManager[Any] = nullcontext()
+        lists = [module for module in self._model.modules() if isinstance(module, torch.nn.ModuleList)]
+        self.blocks = sum(map(len, lists))
+        for block in itertools.chain(*lists):
+            block.register_forward_hook(lambda *_: after_block())
+
+    def move_to_card(self, device: str) -> None:
+        self._model, self._device = self._model.to(device), device
+
+    def move_to_kernels(self, context: _kernels.Context, may_pause: Callable[[], None]) -> None:
+        self._mode = OnKernels(self._model, context, self._is_exact, may_pause)
+
+    def __call__(self, inputs: Inputs) -> Floats:
         """A row for each placeholder: its embedding, and what it adds after each of the first layers."""
-        inputs: Mapping[str, Any] = self._processor(data).inputs
-        with torch.no_grad():
-            found = self._model.get_image_features(
-                **{name: torch.from_numpy(array).to(self._device) for name, array in inputs.items()}, return_dict=True
-            )
+        tensors = {name: torch.from_numpy(array).to(self._device) for name, array in inputs.items()}
+        with torch.no_grad(), self._mode:
+            found = self._model.get_image_features(**tensors, return_dict=True)
         parts = [found.pooler_output, *(found.get("deepstack_features") or ())]
         features: Floats = torch.cat([torch.cat(list(part)) for part in parts], 1).float().cpu().numpy()
         return features

@@ -1,21 +1,23 @@
-"""For each design of vision encoder: an image's pixels as it takes them, and the tokens that stand for it."""
+"""For each design of vision encoder: the tokens that stand for an image, and its pixels as the encoder takes them."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import transformers
 from PIL import Image
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-from hetero_moe.checkpoints.vision import VisionSettings
+from hetero_moe.checkpoints.vision import TokenRange, VisionSettings
 from hetero_moe.errors import InputError
-from hetero_moe.vision.decoding import decoded
+from hetero_moe.vision.decoding import Size, decoded
+
+Inputs = dict[str, Any]  # the arrays that transformers' `get_image_features` takes
 
 
-class Processed(NamedTuple):
-    inputs: Mapping[str, Any]  # the arrays that transformers' `get_image_features` takes
+class Layout(NamedTuple):
+    size: Size  # to which the image is scaled
     text: str  # in place of the template's one placeholder. Each placeholder here gets a row of features.
     grid: tuple[int, int] | None = None  # those rows' height and width, where positions follow them
 
@@ -26,17 +28,19 @@ class Processor(ABC):
     @abstractmethod
     def __init__(self, settings: VisionSettings) -> None: ...
 
-    def __call__(self, data: bytes) -> Processed:
-        try:
-            return self._process(decoded(data))
-        except ValueError as error:  # such as an image 200 times as wide as it is high
-            raise InputError(str(error)) from None
+    @abstractmethod
+    def layout(self, size: Size, tokens: TokenRange) -> Layout:
+        """For an image of that size. It needs no pixels."""
+
+    def inputs(self, file: bytes, size: Size) -> Inputs:
+        """`size` is that of the file's layout."""
+        return self._inputs(decoded(file, size), size)
 
     @abstractmethod
-    def _process(self, image: Image.Image) -> Processed: ...
+    def _inputs(self, image: Image.Image, size: Size) -> Inputs: ...
 
 
-def _arrays(processor: Any, images: Any, **options: Any) -> dict[str, Any]:
+def _arrays(processor: Any, images: Any, **options: Any) -> Inputs:
     return dict(processor(images, return_tensors="np", **options))
 
 
@@ -45,33 +49,60 @@ class _Qwen(Processor):
 
     def __init__(self, settings: VisionSettings) -> None:
         self._processor = transformers.Qwen2VLImageProcessorPil.from_dict(dict(settings.processor))
+        self._side = self._processor.patch_size * self._processor.merge_size  # of a token, in pixels
 
-    def _process(self, image: Image.Image) -> Processed:
-        inputs = _arrays(self._processor, [image])
-        _, height, width = (inputs["image_grid_thw"][0] // self._processor.merge_size).tolist()
-        return Processed(inputs, self.placeholder * (height * width), (height, width))
+    def layout(self, size: Size, tokens: TokenRange) -> Layout:
+        side, stated = self._side, self._processor.size
+        most = min(tokens.most * side**2, stated["longest_edge"])
+        least = min(most, tokens.least * side**2 or stated["shortest_edge"])
+        try:
+            height, width = smart_resize(size[1], size[0], side, least, most)
+        except ValueError as error:  # it is over 200 times as wide as it is high
+            raise InputError(str(error)) from None
+        rows, columns = height // side, width // side
+        # Rounding a side up can pass the limit.
+        if rows > columns:
+            rows = min(rows, tokens.most // columns)
+        else:
+            columns = min(columns, tokens.most // rows)
+        return Layout((columns * side, rows * side), self.placeholder * (rows * columns), (rows, columns))
+
+    def _inputs(self, image: Image.Image, size: Size) -> Inputs:
+        return _arrays(self._processor, [image.resize(size, self._processor.resample)], do_resize=False)
 
 
 class _Idefics(Processor):
     """A large image is cut into tiles, which the whole then follows at a tile's size."""
 
     placeholder = "<image>"
+    _MARKERS = 3  # the most tokens that stand between two tiles
 
     def __init__(self, settings: VisionSettings) -> None:
         self._processor = transformers.Idefics3ImageProcessorPil.from_dict(dict(settings.processor))
-        config = transformers.Idefics3Config.from_dict(dict(settings.config))
-        self._tile_tokens = (
-            config.vision_config.image_size // config.vision_config.patch_size // config.scale_factor
-        ) ** 2
+        self._tile_side = self._processor.max_image_size["longest_edge"]
+        self._tile_tokens = self._tile_side**2 // settings.pixels_a_token
 
-    def _process(self, image: Image.Image) -> Processed:
-        inputs = _arrays(self._processor, [[image]], return_row_col_info=True)
-        rows, columns = (int(inputs.pop(name)[0][0]) for name in ("rows", "cols"))
-        edge, tile = "<fake_token_around_image>", self.placeholder * self._tile_tokens
+    def layout(self, size: Size, tokens: TokenRange) -> Layout:
+        width, height = size
+        for edge in range(self._processor.size["longest_edge"], 0, -self._tile_side):
+            options = {"size": {"longest_edge": edge}}
+            tiles, rows, columns = self._processor.get_number_of_image_patches(height, width, options)
+            if tiles * (self._tile_tokens + self._MARKERS) <= tokens.most:
+                break
+        marker, tile = "<fake_token_around_image>", self.placeholder * self._tile_tokens
         lines = [
-            "".join(f"{edge}<row_{row + 1}_col_{at + 1}>{tile}" for at in range(columns)) + "\n" for row in range(rows)
+            "".join(f"{marker}<row_{row + 1}_col_{at + 1}>{tile}" for at in range(columns)) + "\n"
+            for row in range(rows)
         ]
-        return Processed(inputs, "".join(lines) + "\n" * bool(lines) + f"{edge}<global-img>{tile}{edge}")
+        text = "".join(lines) + "\n" * bool(lines) + f"{marker}<global-img>{tile}{marker}"
+        return Layout((max(columns * self._tile_side, edge * (not tiles)), rows * self._tile_side or edge), text)
+
+    def _inputs(self, image: Image.Image, size: Size) -> Inputs:
+        options = {"size": {"longest_edge": max(size)}}
+        _, rows, columns = self._processor.get_number_of_image_patches(image.height, image.width, options)
+        if rows and (columns * self._tile_side, rows * self._tile_side) != size:  # decoding has shrunk and rounded it
+            image = image.resize(size, self._processor.resample)
+        return _arrays(self._processor, [[image]], **options)
 
 
 class _Kimi(Processor):
@@ -82,24 +113,29 @@ class _Kimi(Processor):
 
     def __init__(self, settings: VisionSettings) -> None:
         stated = settings.processor.get("media_proc_cfg") or settings.processor  # the makers' file nests them
-        self._patch = stated.get("patch_size", 14)
-        self._merged = stated.get("merge_kernel_size") or stated.get("merge_size", 2)
+        self._patch, self._side = settings.patch_side, math.isqrt(settings.pixels_a_token)
         self._most_patches = stated.get("in_patch_limit") or stated.get("max_patches", 16384)
         self._most_a_side = stated.get("patch_limit_on_one_side") or stated.get("size", {}).get("max_height", 512)
         self._mean, self._deviation = (np.float32(stated.get(name, 0.5)) for name in ("image_mean", "image_std"))
 
-    def _process(self, image: Image.Image) -> Processed:
-        patch, token = self._patch, self._patch * self._merged
-        patches = math.prod(max(1, side // patch) for side in image.size)
-        scale = min(1, math.sqrt(self._most_patches / patches), self._most_a_side * patch / max(image.size))
-        width, height = (max(1, int(side * scale)) for side in image.size)
-        canvas = Image.new("RGB", (width + -width % token, height + -height % token))
-        canvas.paste(image.resize((width, height), Image.Resampling.BICUBIC))
+    def layout(self, size: Size, tokens: TokenRange) -> Layout:
+        patches = math.prod(max(1, side // self._patch) for side in size)
+        scale = min(1, math.sqrt(self._most_patches / patches), self._most_a_side * self._patch / max(size))
+        while True:
+            width, height = (max(1, int(side * scale)) for side in size)
+            count = math.ceil(width / self._side) * math.ceil(height / self._side)
+            if count <= tokens.most:
+                return Layout((width, height), self.placeholder * count)
+            scale *= min(0.995, math.sqrt(tokens.most / count))
+
+    def _inputs(self, image: Image.Image, size: Size) -> Inputs:
+        patch, (width, height) = self._patch, size
+        canvas = Image.new("RGB", (width + -width % self._side, height + -height % self._side))
+        canvas.paste(image.resize(size, Image.Resampling.BICUBIC))
         pixels = (np.asarray(canvas, np.float32) / 255 - self._mean) / self._deviation
         rows, columns = canvas.height // patch, canvas.width // patch
         by_patch = pixels.reshape(rows, patch, columns, patch, 3).transpose(0, 2, 4, 1, 3).reshape(-1, 3, patch, patch)
-        inputs = {"pixel_values": by_patch, "image_grid_thw": np.array([[1, rows, columns]])}
-        return Processed(inputs, self.placeholder * (len(by_patch) // self._merged**2))
+        return {"pixel_values": by_patch, "image_grid_thw": np.array([[1, rows, columns]])}
 
 
 def processor_for(settings: VisionSettings) -> Processor:

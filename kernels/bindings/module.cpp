@@ -9,6 +9,7 @@
 #include "ops/ceilings.h"
 #include "ops/experts.h"
 #include "ops/export.h"
+#include "ops/image_attention.h"
 #include "ops/recurrent.h"
 #include "ops/route.h"
 #include "ops/shared_file.h"
@@ -30,6 +31,7 @@ NB_MODULE(_kernels, module) {
     nb::set_leak_warnings(false);  // a traceback that outlives the interpreter's modules is not a leak
     module.attr("PAGE_SIZE") = kPageSize;
     module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+    module.attr("MAX_IMAGE_HEAD_DIM") = kMaxImageHeadDim;
     module.attr("MAX_DRAFTS") = kMaxDrafts;
     module.attr("MAX_TAPS") = kMaxTaps;
     module.attr("THREAD_SCRATCH_BYTES") = kThreadScratchBytes;
@@ -177,6 +179,20 @@ NB_MODULE(_kernels, module) {
                 self.set_scales(exactly(scales, count), exactly(biases, count), {scale, offset});
             },
             array("scales"), array("biases"), nb::arg("input_scale"), nb::arg("input_offset"));
+
+    nb::class_<ImageAttention>(module, "ImageAttention")
+        .def(
+            "__init__",
+            [](ImageAttention* self, Context& context, Array2<const float> keys, Array2<const float> values,
+               int heads) {
+                leased(context, [&] { new (self) ImageAttention(context, rows(keys), rows(values), heads); });
+            },
+            nb::arg("context"), array("keys"), array("values"), nb::arg("heads"))
+        .def(
+            "attend",
+            [](const ImageAttention& self, Context& context, Array2<const float> queries, float scale,
+               Array2<float> out) { leased(context, [&] { self.attend(context, rows(queries), scale, rows(out)); }); },
+            nb::arg("context"), array("queries"), nb::arg("scale"), array("out"));
 
     nb::class_<Swiglu>(module, "Swiglu")
         .def(nb::init<float, float, float>(), nb::arg("limit"), nb::arg("sharpness"), nb::arg("up_offset"))

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <random>
 #include <stdexcept>
 #include <string>
@@ -134,6 +135,28 @@ void check_recurrent(const Isa& isa, std::mt19937& random) {
     });
 }
 
+// The scores are whole multiples of ln(3), so that no weight is near a tie, which twins could round either way.
+void check_image_attention(const Isa& isa, std::mt19937& random) {
+    constexpr int kDim = 3 * kImageDimUnit;
+    const auto integers = [&](size_t count, int largest) {
+        std::vector<int16_t> values(count);
+        for (int16_t& value : values) value = static_cast<int>(random() % (2 * largest + 1)) - largest;
+        return values;
+    };
+    const auto queries = integers(kDim * kImageQueries, 1), keys = integers(kPageSize * kDim, 1);
+    const auto values = integers(kDim * kPageSize, kImageLargest);
+    const Floats query_scales(kImageQueries, std::log(3.f)), key_scales(kPageSize, 1);
+    const int in_first_page = 1 + random() % kPageSize;
+    compare(isa, "attend_to_image_page", [&](const Isa& each) {
+        Floats tops(kImageQueries, -1e30f), totals(kImageQueries), sums(kDim * kImageQueries);
+        for (int count : {in_first_page, kPageSize})
+            each.attend_to_image_page({queries.data(), query_scales.data(), tops.data(), totals.data(), sums.data()},
+                                      {keys.data(), key_scales.data(), values.data(), count}, kDim);
+        for (size_t at = 0; at < sums.size(); ++at) sums[at] /= totals[at % kImageQueries];
+        return sums;
+    });
+}
+
 }  // namespace
 
 void check_extremes(const Isa& isa, int tokens, uint8_t weights, float activations) {
@@ -192,6 +215,7 @@ void check_against_scalar(const Isa& isa, int cols, int tokens, unsigned seed) {
         return out;
     });
     check_recurrent(isa, random);
+    check_image_attention(isa, random);
 }
 
 }  // namespace hm

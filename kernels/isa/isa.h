@@ -48,6 +48,28 @@ struct ScoreStats {
     float max, sum;
 };
 
+// A vision encoder's attention is in integers of up to kImageLargest, with weights of up to kImageWeightOne. A sum of
+// 128 of their products just fits 32 bits.
+constexpr int kImageLargest = 4095, kImageWeightOne = 4096, kMaxImageHeadDim = 128;
+constexpr int kImageDimUnit = 8;   // a head is padded to a multiple of this
+constexpr int kImageQueries = 48;  // in one call, which is whole blocks of vectors in every instruction set
+
+struct ImagePage {
+    const int16_t* keys;      // [kPageSize, dim]
+    const float* key_scales;  // [kPageSize]
+    const int16_t* values;    // [dim, kPageSize]
+    int count;                // of the keys that are not padding
+};
+
+// Some queries of one head, and their softmax over the pages so far.
+struct ImageQueries {
+    const int16_t* values;  // [dim / 2, kImageQueries, 2]
+    const float* scales;    // [kImageQueries], like the next two
+    float* tops;            // the largest score
+    float* totals;          // the sum of the weights, in which that score has kImageWeightOne
+    float* sums;            // [dim, kImageQueries]: of the values times those weights
+};
+
 struct Isa {
     const char* name;
     Matmul matmuls[kTypeCount];  // in the order of Type
@@ -61,6 +83,9 @@ struct Isa {
     // For the KV cache. A value that does not fit becomes NaN, which fails its request; clipping would be a silent
     // error, and an infinite key could give a score that softmax ignores.
     void (*to_halves)(const float* x, int count, Half* out);
+
+    // Adds a page to the queries' softmax.
+    void (*attend_to_image_page)(const ImageQueries& queries, const ImagePage& page, int dim);
 
     // out = sigmoid(gate) * x
     void (*sigmoid_gate)(const float* gate, const float* x, float* out, int count);

@@ -142,6 +142,34 @@ void update_state(const float* from, int rows, const float* decays, int decay_st
                 from[row * kStateColumns + c] * decays[row * decay_stride] + key[row] * update[c];
 }
 
+void attend_to_image_page(const ImageQueries& queries, const ImagePage& page, int dim) {
+    for (int lane = 0; lane < kImageQueries; ++lane) {
+        float scores[kPageSize];
+        for (int key = 0; key < page.count; ++key) {
+            int dot = 0;
+            for (int i = 0; i < dim; ++i)
+                dot += queries.values[2 * (i / 2 * kImageQueries + lane) + i % 2] * page.keys[key * dim + i];
+            scores[key] = dot * page.key_scales[key] * queries.scales[lane];
+        }
+        const float page_top = *std::max_element(scores, scores + page.count);
+        const float top = std::max(page_top, queries.tops[lane]);
+        const float keep = std::exp(queries.tops[lane] - top), share = std::exp(page_top - top);
+        int weights[kPageSize], total = 0;
+        for (int key = 0; key < page.count; ++key) {
+            weights[key] = std::lrint(std::fmin(std::exp(scores[key] - page_top), 1.f) * kImageWeightOne);
+            total += weights[key];
+        }
+        queries.tops[lane] = top;
+        queries.totals[lane] = queries.totals[lane] * keep + total * share;
+        for (int i = 0; i < dim; ++i) {
+            int dot = 0;
+            for (int key = 0; key < page.count; ++key) dot += weights[key] * page.values[i * kPageSize + key];
+            float& sum = queries.sums[i * kImageQueries + lane];
+            sum = sum * keep + dot * share;
+        }
+    }
+}
+
 uint64_t read_streams(const uint8_t* data, size_t bytes, int streams) {
     const auto* words = reinterpret_cast<const uint64_t*>(data);
     const size_t run = bytes / 8 / streams;
@@ -206,6 +234,7 @@ const Isa kScalar{
     exp_scores,
     blend,
     to_halves,
+    attend_to_image_page,
     sigmoid_gate,
     gated_norm,
     convolve,

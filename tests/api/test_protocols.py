@@ -3,6 +3,8 @@
 import base64
 import json
 import re
+import shutil
+import socket
 from types import SimpleNamespace
 
 import anthropic
@@ -12,8 +14,9 @@ import pydantic
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
-from hetero_moe.api import service
+from hetero_moe.api import http, listener, service
 from hetero_moe.engine.messages import Output, Sampling
+from hetero_moe.errors import InputError
 from hetero_moe.serving.jobs import Job
 from hetero_moe.serving.replies import Reply
 from tests.dialects import CALLS, LIKE_QWEN, TOOLS, WRITTEN
@@ -422,3 +425,53 @@ def test_the_key_guards_every_protocol(running, claude, gpt):
     with pytest.raises(openai.AuthenticationError):
         gpt.with_options(api_key="wrong").responses.create(**RESPONSES)
     assert httpx.post(f"{running[0]}/tokenize", json={"prompt": "a"}).status_code == 401
+
+
+def test_log_probabilities_are_bounded_across_choices(post, engine, monkeypatch):
+    monkeypatch.setattr(service, "MAX_SCORED_TOKENS", 100)
+    route = "chat/completions"
+    assert "times max_tokens may be 100" in post(route, n=4, logprobs=True, max_tokens=26).text
+    assert post(route, n=4, max_tokens=26).is_success and post(route, logprobs=True, max_tokens=101).is_success
+    assert post(route, n=4, logprobs=True).is_success and engine.sampling.max_tokens == 25
+
+
+def test_json_in_pieces_is_the_same_json():
+    def data():
+        return {"a": [{}, [], {1: "\u2028\u4f60", "b": iter([{"c": [1.5]}, None])}], "d": iter(())}
+
+    assert "".join(http.json_pieces(data())) == http.to_json(data())
+
+
+def test_each_sampling_field_has_its_default_from_a_flag_then_an_override_then_the_model(float_folder, tmp_path):
+    folder = shutil.copytree(float_folder, tmp_path / "model")
+    penalties = ("presence_penalty", "frequency_penalty", "repetition_penalty", "min_p")
+    (folder / "generation_config.json").write_text(json.dumps(dict.fromkeys(penalties, 0.1) | {"max_new_tokens": 7}))
+    overrides = dict.fromkeys(penalties[:3], 0.2) | {"logit_bias": {"5": -100}, "min_new_tokens": 2, "seed": 3}
+    options = dict.fromkeys(penalties[:2], 0.3) | {"override_generation_config": json.dumps(overrides)}
+    with scripted_server(folder, options=options) as (url, engine):
+        for route, body in BODIES.items():
+            body = {name: body[name] for name in ("messages", "input") if name in body}
+            httpx.post(f"{url}/v1/{route}", json=body | {"presence_penalty": 0, "min_p": None}).raise_for_status()
+            given = engine.sampling
+            assert [getattr(given, name) for name in penalties] == [0, 0.3, 0.2, 0.1]
+            assert (given.max_tokens, given.min_tokens, given.seed, given.logit_bias) == (7, 2, 3, {5: -100})
+
+
+@pytest.mark.parametrize(
+    ("overrides", "complaint"),
+    [({"temprature": 1}, "temprature is none of"), ({"top_p": 2}, "top_p"), ({"stop_token_ids": [999]}, "999")],
+)
+def test_a_bad_default_stops_the_start(float_folder, overrides, complaint):
+    with pytest.raises(InputError, match=complaint):
+        scripted_server(float_folder, options={"override_generation_config": overrides}).__enter__()
+
+
+def test_an_idle_connection_is_closed_and_one_that_waits_for_its_reply_is_not(running, engine, monkeypatch):
+    monkeypatch.setattr(listener, "IDLE_S", 0.2)
+    request = b"GET /v1/models HTTP/1.1\r\nHost: localhost\r\n"
+    for sent in (b"", request, request + b"\r\n" + request):
+        with socket.create_connection(("127.0.0.1", httpx.URL(running[0]).port), timeout=60) as client:
+            client.sendall(sent)
+            assert client.makefile("rb").read().count(b"HTTP/1.1") == sent.count(b"\r\n\r\n")
+    engine.say("late", delay=0.7)
+    assert "late" in httpx.post(f"{running[0]}/v1/messages", json=MESSAGES, headers={"x-api-key": "sesame"}).text

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 
 from hetero_moe.hubs.model import locate
 from tests import builders
-from tests.reference import row_errors
+from tests.reference import HalfCache, row_errors
 from tests.running import engine_for, run_command, serving
 from tests.vision_models import asking, file_of, job_for, logits_of_job, url_of
 
@@ -43,7 +43,8 @@ def test_its_tokens_and_logits_are_transformers(tmp_path):
     inputs = processor(text=text, images=[image], return_tensors="pt")
     assert job.prompt == inputs["input_ids"][0].tolist()
     with torch.no_grad():
-        want = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)(**inputs).logits[0]
+        model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+        want = model(**inputs, cache=HalfCache()).logits[0]
     assert np.quantile(row_errors(logits_of_job(engine, job), want.numpy()), 0.95) < 1e-3
 
 

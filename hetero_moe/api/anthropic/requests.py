@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from hetero_moe.api.generation import Format, Streamable
+from hetero_moe.options import ImageSizes
 from hetero_moe.serving import content
 from hetero_moe.serving.chat import Switch
 from hetero_moe.serving.content import Parts, ToolName
@@ -101,6 +102,7 @@ class MessagesRequest(Streamable):
     output_format: Format = Format()  # its older place
     stop: Stops = Field(default=[], validation_alias="stop_sequences")
     chat_template_kwargs: Json = {}
+    mm_processor_kwargs: ImageSizes = ImageSizes()
     n: Literal[1] = 1
 
     @field_validator("tools", mode="before")
@@ -129,4 +131,5 @@ class MessagesRequest(Streamable):
             thinking=bool(self.thinking.is_on()),  # in this API, no thinking unless it is asked for
             continues=messages[-1].role == "assistant" and not messages[-1].calls,
             variables=hints | self.chat_template_kwargs,
+            image_sizes=self.mm_processor_kwargs,
         )

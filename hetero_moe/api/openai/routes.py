@@ -105,7 +105,7 @@ class _Choices(Writer):
         choice = {"index": reply.index, **content, "logprobs": scores, "finish_reason": reply.finish}
         if prompt is not None and self._body.prompt_logprobs is not None:
             entries = logprobs.for_prompt(self._tokenizer, reply.job.prompt, prompt)
-            choice["prompt_logprobs"] = [each and {id: vars(one) for id, one in each.items()} for each in entries]
+            choice["prompt_logprobs"] = (each and {id: vars(one) for id, one in each.items()} for each in entries)
         return choice
 
     def _usage(self) -> Json:

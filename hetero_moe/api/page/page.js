@@ -48,7 +48,8 @@ function show(status) {
   const resident = `${gigabytes(memory.resident_bytes)} resident for ${gigabytes(memory.weights_bytes)} of weights`;
   say("memory", `${resident}${swapped}.`, Boolean(swapped));
   const prompts = status.prompts.map((each) => ` Reading a prompt: ${each.done} of ${each.tokens} tokens.`);
-  say("queue", `${status.running} running, ${status.waiting} waiting.${prompts.join("")}`);
+  const images = status.images.map((each) => ` Encoding an image: ${Math.round(100 * each.share_done)}%.`);
+  say("queue", `${status.running} running, ${status.waiting} waiting.${[...prompts, ...images].join("")}`);
   drawHeat(status.expert_uses);
 }
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field, NonNegativeInt, field_validator, model_validator
 
 from hetero_moe.api.generation import Format, Streamable
+from hetero_moe.options import ImageSizes
 from hetero_moe.serving import content
 from hetero_moe.serving.chat import Switch, ToolOptions
 from hetero_moe.serving.content import NO_PARAMETERS, Parts, ToolName, without_hosted
@@ -136,6 +137,7 @@ class ResponsesRequest(Streamable, ToolOptions):
     top_logprobs: Alternatives = 0
     include: Few[str] = []
     chat_template_kwargs: Json = {}
+    mm_processor_kwargs: ImageSizes = ImageSizes()
     n: Literal[1] = 1
 
     _without_hosted = field_validator("tools", mode="before")(without_hosted)
@@ -182,4 +184,5 @@ class ResponsesRequest(Streamable, ToolOptions):
             constraint=self.constraint(self.text.format),
             thinking=self.reasoning.is_on(),
             variables=hints | self.chat_template_kwargs,
+            image_sizes=self.mm_processor_kwargs,
         )

@@ -27,7 +27,7 @@ class NotFiniteError(Exception):
 
 def logprobs_of(context: _kernels.Context, questions: list[tuple[Floats, int, int]]) -> list[Logprobs]:
     """Each question is a row of logits, a token, and how many alternatives to report."""
-    return [Logprobs(*answer) for answer in _kernels.logprobs(context, questions)]
+    return [Logprobs.of(*answer) for answer in _kernels.logprobs(context, questions)]
 
 
 class Sampler:

@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from hetero_moe.text.conversation import Call, Content, Message, joined
+from hetero_moe.text.conversation import Call, Content, Message, Shown, joined
 
 _NO_RESULT = "[This call's result is not available.]"
+_IMAGE_FOLLOWS = "[An image, which follows.]"
 _NO_USER = "[The conversation continues.]"
 
 CallPlace = tuple[int, int]  # the index of an assistant's message, and of a call within it
@@ -25,6 +26,7 @@ class Orders:
     system: bool = True  # at the top
     late_system: bool = True
     results: bool = True  # after their calls
+    image_in_result: bool = True
     result_after_text: bool = True  # where the client has written the call into the assistant's text
     unanswered_call: bool = True
     no_user: bool = True
@@ -130,6 +132,9 @@ def _under_known_roles(messages: Sequence[Message], orders: Orders) -> Iterator[
             yield _as_one("user", run)
         elif role == "assistant" and not orders.any_turns:
             yield _as_one("assistant", run)
+        elif role == "tool" and not orders.image_in_result and any(result.images for result in run):
+            yield from (result.with_notes(_IMAGE_FOLLOWS) for result in run)
+            yield Message("user", images=tuple(Shown(0, image.source) for result in run for image in result.images))
         else:
             yield from run
 

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic_core import from_json
 
 from hetero_moe.errors import InputError
-from hetero_moe.text.conversation import Call, Conversation, Escape, Json, Message, Tool
+from hetero_moe.text.conversation import SEEING_ROLES, Call, Conversation, Escape, ImageUrl, Json, Message, Tool
 from hetero_moe.text.dialects import CHANNELS, QWEN, THINK, Thinking
 from hetero_moe.text.formats.base import CallFormat
 from hetero_moe.text.formats.channels import ANSWER, END, START
@@ -26,13 +26,13 @@ class Prompt:
     text: str
     syntax: Syntax
     grammar: str | None
-    images: Sequence[str] = ()  # their URLs, in the order of their placeholders
+    images: Sequence[ImageUrl] = ()  # in the order of their placeholders
 
 
 def build_prompt(
     template: Template, escape: Escape, chat: Conversation, force_think: bool = False, sees_images: bool = False
 ) -> Prompt:
-    seen_roles = ("user", "tool") if sees_images else ()
+    seen_roles = SEEING_ROLES if sees_images else ()
     chat = replace(
         chat, messages=[each if each.role in seen_roles else each.without_images() for each in chat.messages]
     )
@@ -69,7 +69,9 @@ def build_prompt(
         is_forced=is_forced,
     )
     grammar = grammar_for(syntax, chat.constraint, callable_tools, must_call) if syntax.has_grammar else None
-    return Prompt(text + escape(begun), syntax, grammar, [each.url for message in history for each in message.images])
+    return Prompt(
+        text + escape(begun), syntax, grammar, [each.source for message in history for each in message.images]
+    )
 
 
 def _reply_opening(

@@ -153,7 +153,18 @@ class Template:
             wanted = [str(number) for number, role in enumerate(roles) if role != "call"]
             return [number for number in dict.fromkeys(shown) if number in wanted] == wanted
 
+        def with_result(*kinds: str) -> str | None:
+            *earlier, result = _turns("user", "call", "tool")
+            parts = [{"type": "text", "text": "probe"}, *({"type": kind} for kind in kinds)]
+            return self._try([*earlier, result | {"content": parts}])
+
+        if not takes("user", "assistant", "user"):  # it drops messages on purpose, so nothing is made up for it
+            return Orders(late_system=False)
+        with_image = with_result("image")
         return Orders(
+            # A template that expects a text either fails on a list of parts, or prints it, or skips the image.
+            image_in_result=with_image not in (None, with_result())
+            and not re.search("type.: .image", with_image or ""),
             system=takes("system", "user"),
             late_system=takes("system", "user", "assistant", "system", "user"),
             results=takes("user", "call", "tool"),

@@ -5,6 +5,7 @@
 #include "isa/simd/blocks_32.h"
 #include "isa/simd/encode.h"
 #include "isa/simd/floats.h"
+#include "isa/simd/image_attention.h"
 #include "isa/simd/recurrent.h"
 #include "isa/simd/rowwise.h"
 
@@ -54,6 +55,7 @@ constexpr Isa vector_isa(const char* name) {
         exp_scores,
         blend,
         to_halves,
+        attend_to_image_page,
         sigmoid_gate,
         gated_norm,
         convolve,
