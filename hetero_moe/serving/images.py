@@ -103,7 +103,15 @@ class ImageReader:
         layout = self._processor.layout(size, tokens)
         # The salt is in it, so that a quick answer tells nobody that another client has sent the image.
         digest = hashlib.sha256(hashlib.sha256(file).digest() + salt.encode(errors="surrogatepass")).digest()
-        return ReadImage(file, digest, math.prod(size), layout, self._tokenizer.encode(layout.text, with_lead=False))
+        return ReadImage(file, digest, math.prod(size), layout, self._tokens_of(layout))
+
+    def _tokens_of(self, layout: Layout) -> list[int]:
+        """Nearly all of them are placeholders, which need no tokenizer."""
+        tokens = []
+        for text in layout.text.split(self._processor.placeholder):
+            tokens += self._tokenizer.encode(text, with_lead=False) if text else []
+            tokens.append(self._placeholder)
+        return tokens[:-1]
 
     def _damage_in(self, image: ReadImage) -> str:
         """Why its pixels cannot be decoded, if they cannot. The engine would find that out too late for a note."""
