@@ -42,7 +42,8 @@ class Intake:
     that one of them delays no other, and however many there are, they delay no small request by much."""
 
     def __init__(self) -> None:
-        self._light, self._heavy = Lane(8), Lane(4)
+        self._light = Lane(8)
+        self._heavy = Lane(4)
         self._in_hand = 0
 
     async def heavily(self, work: Callable[[], T]) -> T:

@@ -178,7 +178,8 @@ def _within_scored_tokens(jobs: list[Job], context: int) -> list[Job]:
     """Replies that have log-probabilities and no maximum share the limit. A lone reply is bounded by the context."""
     if jobs[0].sampling.logprobs is None or len(jobs) == 1:
         return jobs
-    share, asked = MAX_SCORED_TOKENS // len(jobs), jobs[0].sampling.max_tokens
+    share = MAX_SCORED_TOKENS // len(jobs)
+    asked = jobs[0].sampling.max_tokens
     if asked is None:
         return [replace(job, sampling=replace(job.sampling, max_tokens=share)) for job in jobs]
     if min(asked, context) > share:

@@ -82,7 +82,8 @@ class PageFiles:
 
     def _evict(self, needed: int) -> None:
         """Makes room for a new file. The longest unused go first, whichever model they are for."""
-        files, now = [], time.time_ns()
+        files = []
+        now = time.time_ns()
         for path in private_folder(self.folder.parent, "kv", "--kv-cache-dir").glob("*.kv"):  # it may have been removed
             with suppress(FileNotFoundError):
                 status = path.stat()

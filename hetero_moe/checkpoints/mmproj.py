@@ -69,7 +69,8 @@ def _with(checkpoint: Checkpoint, path: Path, gguf: Gguf) -> Checkpoint:
         vision = _encoder(gguf)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path}: {error} is missing or wrong") from None
-    spec, width = checkpoint.spec, vision.settings.config["vision_config"]["out_hidden_size"]
+    spec = checkpoint.spec
+    width = vision.settings.config["vision_config"]["out_hidden_size"]
     if width != spec.hidden_size or not spec.has_position_axes:
         raise InputError(f"{path} is another model's vision encoder than that of {checkpoint.path}")
     return replace(checkpoint, vision=vision, files=[*checkpoint.files, *gguf.files])

@@ -144,6 +144,9 @@ def vision_in(folder: Path, tensors: Mapping[str, Tensor]) -> VisionWeights | No
 
 def _processor_settings(folder: Path) -> dict[str, Any] | None:
     """transformers 5 nests them in the file of the whole processor."""
-    nesting, own = folder / "processor_config.json", folder / "preprocessor_config.json"
+    nesting = folder / "processor_config.json"
+    own = folder / "preprocessor_config.json"
     nested = read_json_object(nesting).get("image_processor") if nesting.is_file() else None
-    return nested if isinstance(nested, dict) else read_json_object(own) if own.is_file() else None
+    if isinstance(nested, dict):
+        return nested
+    return read_json_object(own) if own.is_file() else None

@@ -76,7 +76,9 @@ def _image_part(name: str) -> Json:
 def _converse(ask: Ask, system: str | None, options: Json) -> None:
     console, is_terminal = Console(soft_wrap=True), sys.stdin.isatty()
     opening: list[Json] = [{"role": "system", "content": system}] if system else []
-    messages, images, read = list(opening), list[Json](), partial(input)
+    messages = list(opening)
+    images = list[Json]()
+    read = partial(input)
     if is_terminal:
         from prompt_toolkit import PromptSession  # it takes a paste as one turn, whatever its lines
 
@@ -91,11 +93,13 @@ def _converse(ask: Ask, system: str | None, options: Json) -> None:
             if line == "/help":
                 console.out(_HELP, style="dim", highlight=False)
             elif line == "/clear":
-                messages, images = list(opening), []
+                messages = list(opening)
+                images = []
             elif line.startswith("/image "):
                 images.append(_image_part(line.removeprefix("/image ").strip()))
             elif line:
-                content, images = [*images, {"type": "text", "text": line}] if images else line, []
+                content = [*images, {"type": "text", "text": line}] if images else line
+                images = []
                 asked = [*messages, {"role": "user", "content": content}]
                 if answer := _show_reply(console, ask({"messages": asked, **options})):
                     messages = [*asked, {"role": "assistant", "content": answer}]

@@ -46,7 +46,8 @@ def _cosine(ours: Floats, theirs: Floats, axis: int) -> float:
 
 def _rotation(dense: Checkpoint) -> Floats | None:
     """The rotation R, such that the checkpoint's hidden state is the original one times R."""
-    path, hidden = dense.path / ROTATION, dense.spec.hidden_size
+    path = dense.path / ROTATION
+    hidden = dense.spec.hidden_size
     if not path.exists():
         description = read_description(dense.path)
         if description.get("is_rot_used") or "quarot" in str(description.get("optional")):

@@ -126,7 +126,8 @@ class Engine:
     def _encode(self, held_back: set[Sequence]) -> tuple[list[Failure], set[Sequence]]:
         """Gives the vision encoder one turn. An image that fails takes only its own requests with it. Returns those
         failures, and the sequences that still wait for an image."""
-        encoder, (needs, missing) = self.worker.images, self._next_images()
+        encoder = self.worker.images
+        (needs, missing) = self._next_images()
         assert encoder
         digests = {sequence: {image.place.digest for image in images} for sequence, images in needs.items()}
         waiting = {sequence for sequence, own in digests.items() if not own <= encoder.features.keys()}

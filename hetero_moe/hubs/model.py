@@ -207,7 +207,8 @@ class HubModel:
 
     def _find_offline(self) -> tuple[Snapshot | None, list[HubFile]]:
         """What can be served comes before what can only be described, and our own records before the client's."""
-        working, seen = self._remembered("working"), self._remembered("seen")
+        working = self._remembered("working")
+        seen = self._remembered("seen")
         for snapshot in working:
             if _can_serve(snapshot):
                 return snapshot, snapshot.commit.files

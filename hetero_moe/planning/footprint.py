@@ -59,7 +59,8 @@ def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptio
     """The memory that a placed checkpoint needs, or a rank's share of one."""
     spec, tokens, on_host = checkpoint.spec, options.max_num_batched_tokens, host_weights(checkpoint, card)
     host_working = _host_working_bytes(checkpoint, tokens, runs_blocks=card is None)
-    vision, has_vision_on_card = checkpoint.vision, bool(card) and not options.tower_on_cpu
+    vision = checkpoint.vision
+    has_vision_on_card = bool(card) and not options.tower_on_cpu
     vision_bytes = vision.memory(has_vision_on_card) if vision else 0
     if vision:
         step_tokens = max(tokens, options.streamed_prefill_tokens if card else 0)

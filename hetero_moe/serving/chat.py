@@ -45,7 +45,8 @@ class ChatTool(Body):
                 self.custom.name, self.custom.description, self.custom.format, self.defer_loading
             )
         assert self.function
-        function, is_deferred = self.function, self.defer_loading or self.function.defer_loading
+        function = self.function
+        is_deferred = self.defer_loading or self.function.defer_loading
         return Tool(function.name, function.description, function.parameters, function.strict, is_deferred)
 
 

@@ -40,7 +40,8 @@ class ReadImage(NamedTuple):
 class ImageReader:
     def __init__(self, settings: VisionSettings, tokenizer: Tokenizer, allowed_hosts: Collection[str]) -> None:
         self._settings, self._tokenizer = settings, tokenizer
-        self._processor, self._fetcher = processor_for(settings), Fetcher(allowed_hosts)
+        self._processor = processor_for(settings)
+        self._fetcher = Fetcher(allowed_hosts)
         self._placeholder, *rest = tokenizer.encode(self._processor.placeholder, with_lead=False)
         if rest:
             raise InputError(f"the tokenizer lacks {self._processor.placeholder}; pass --language-model-only")
@@ -55,7 +56,8 @@ class ImageReader:
         if len(sent) > MAX_IMAGES:
             raise InputError(f"a request may have {MAX_IMAGES} images at most, and this one has {len(sent)}")
         latest = {image.source for image in chat.latest.images} if chat.latest else set()
-        tokens, images = self._settings.token_range(chat.image_sizes), dict[ImageUrl, ReadImage]()
+        tokens = self._settings.token_range(chat.image_sizes)
+        images = dict[ImageUrl, ReadImage]()
 
         def leave_out(source: ImageUrl, error: InputError) -> None:
             if source in latest:
@@ -84,7 +86,8 @@ class ImageReader:
         places = [at for at, token in enumerate(tokens) if token == self._placeholder]
         if len(places) != len(images):
             raise InputError(f"the model's chat template shows {len(places)} of these {len(images)} images")
-        spliced, placed = tokens[: places[0]], []
+        spliced = tokens[: places[0]]
+        placed = []
         for image, place, following in zip(images, places, [*places[1:], None], strict=True):
             size, _, grid = image.layout
             digest = hashlib.sha256(image.digest + repr(size).encode()).digest()

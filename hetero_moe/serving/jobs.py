@@ -121,7 +121,9 @@ class Frontend:
         self, conversation: Conversation, must_fit: bool = False, salt: str = ""
     ) -> tuple[list[int], Prompt, list[PromptImage]]:
         self._check_size(conversation.characters)
-        tokenizer, reader, conversation = self.tokenizer, self._images, self._with_defaults(conversation)
+        tokenizer = self.tokenizer
+        reader = self._images
+        conversation = self._with_defaults(conversation)
         images: Mapping[ImageUrl, ReadImage] = {}
         if reader:
             most = self.limits.max_model_len * (1 if must_fit else 4)  # a client may ask how far it is over

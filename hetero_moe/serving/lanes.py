@@ -19,7 +19,8 @@ _current: ContextVar["Lane | None"] = ContextVar("lane", default=None)
 class Lane:
     def __init__(self, width: int) -> None:
         self._threads = ThreadPoolExecutor(width + _MOST_ASIDE)
-        self._computing, self._aside = threading.Semaphore(width), threading.Semaphore(_MOST_ASIDE)
+        self._computing = threading.Semaphore(width)
+        self._aside = threading.Semaphore(_MOST_ASIDE)
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         def run() -> T:

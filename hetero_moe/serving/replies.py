@@ -109,7 +109,10 @@ class Reply:
             was_cut = output.finish == "length" and not self.stop_string and not self._parser.is_done
             # A client must not run half of a call, so a reply with one does not end in "tool_calls".
             can_run = self.calls and all(call.is_whole_call for call in self.calls)
-            self.finish = "length" if was_cut else "tool_calls" if can_run else "stop"
+            if was_cut:
+                self.finish = "length"
+            else:
+                self.finish = "tool_calls" if can_run else "stop"
             piece.changes += [Change("stop", block) for block in self.blocks[-1:]]
         return piece
 

@@ -52,7 +52,9 @@ class Content:
 
 def joined(parts: Sequence[Content], separator: str = "\n") -> Content:
     """The separator stands only between two texts."""
-    texts, images, length = list[str](), list[Shown](), 0
+    texts = list[str]()
+    images = list[Shown]()
+    length = 0
     for number, part in enumerate(parts):
         touches_image = (images and images[-1].offset == length) or (part.images and not part.images[0].offset)
         gap = "" if not number or touches_image else separator

@@ -100,6 +100,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
         image = Image.fromarray(np.where(values == image.info.get("transparency"), 255, values >> 8).astype(np.uint8))
     if not image.has_transparency_data:
         return image.convert("RGB")
-    canvas, with_alpha = Image.new("RGB", image.size, "white"), image.convert("RGBA")
+    canvas = Image.new("RGB", image.size, "white")
+    with_alpha = image.convert("RGBA")
     canvas.paste(with_alpha, mask=with_alpha)
     return canvas

@@ -38,7 +38,8 @@ def _loaded(vision: VisionWeights, hidden_size: int, dtype: torch.dtype) -> Any:
         for name, tensor in vision.tensors.items()
     }
     kind = getattr(transformers, f"{_MODELS[vision.settings.design]}ForConditionalGeneration")
-    logger, level = logging.getLogger("transformers"), logging.getLogger("transformers").level
+    logger = logging.getLogger("transformers")
+    level = logging.getLogger("transformers").level
     logger.setLevel(logging.ERROR)  # it would list the language model's weights as missing
     transformers.utils.logging.disable_progress_bar()
     try:
@@ -63,7 +64,8 @@ class Encoder:
     """Move it to a card or to the kernels before its first image."""
 
     def __init__(self, vision: VisionWeights, hidden_size: int, dtype: str, after_block: Callable[[], None]) -> None:
-        self.processor, self._is_exact = processor_for(vision.settings), vision.settings.is_exact
+        self.processor = processor_for(vision.settings)
+        self._is_exact = vision.settings.is_exact
         self._model = _loaded(vision, hidden_size, getattr(torch, dtype))
         self._device = "cpu"
         self._mode: AbstractContextManager[Any] = nullcontext()
@@ -73,7 +75,8 @@ class Encoder:
             block.register_forward_hook(lambda *_: after_block())
 
     def move_to_card(self, device: str) -> None:
-        self._model, self._device = self._model.to(device), device
+        self._model = self._model.to(device)
+        self._device = device
 
     def move_to_kernels(self, context: _kernels.Context, may_pause: Callable[[], None]) -> None:
         self._mode = OnKernels(self._model, context, self._is_exact, may_pause)

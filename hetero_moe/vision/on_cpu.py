@@ -80,7 +80,8 @@ class OnKernels(TorchFunctionMode):
         return torch.cat([forward(piece) for piece in pieces]).view(*x.shape[:-1], -1)
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        matrix, rows = self._matrices[id(weight)], x.flatten(0, -2)
+        matrix = self._matrices[id(weight)]
+        rows = x.flatten(0, -2)
         inputs = _floats(functional.pad(rows, (0, matrix.cols - x.shape[-1])) if matrix.cols > x.shape[-1] else rows)
         out = np.empty((len(inputs), matrix.rows), np.float32)
         for piece in self._pieces(len(inputs), matrix.rows * matrix.cols):
@@ -121,7 +122,8 @@ class OnKernels(TorchFunctionMode):
         out = torch.empty_like(queries)
         for image in range(len(queries)):
             one = slice(image, image + 1)
-            k, v = keys[one].contiguous(), values[one].contiguous()
+            k = keys[one].contiguous()
+            v = values[one].contiguous()
             for piece in self._pieces(queries.shape[2], 2 * k.numel()):
                 seen = None if mask is None else mask.expand(-1, -1, queries.shape[2], -1)[one, :, piece]
                 q = queries[one, :, piece]

@@ -59,7 +59,8 @@ class _Qwen(Processor):
             height, width = smart_resize(size[1], size[0], side, least, most)
         except ValueError as error:  # it is over 200 times as wide as it is high
             raise InputError(str(error)) from None
-        rows, columns = height // side, width // side
+        rows = height // side
+        columns = width // side
         # Rounding a side up can pass the limit.
         if rows > columns:
             rows = min(rows, tokens.most // columns)
@@ -89,7 +90,8 @@ class _Idefics(Processor):
             tiles, rows, columns = self._processor.get_number_of_image_patches(height, width, options)
             if tiles * (self._tile_tokens + self._MARKERS) <= tokens.most:
                 break
-        marker, tile = "<fake_token_around_image>", self.placeholder * self._tile_tokens
+        marker = "<fake_token_around_image>"
+        tile = self.placeholder * self._tile_tokens
         lines = [
             "".join(f"{marker}<row_{row + 1}_col_{at + 1}>{tile}" for at in range(columns)) + "\n"
             for row in range(rows)
@@ -113,7 +115,8 @@ class _Kimi(Processor):
 
     def __init__(self, settings: VisionSettings) -> None:
         stated = settings.processor.get("media_proc_cfg") or settings.processor  # the makers' file nests them
-        self._patch, self._side = settings.patch_side, math.isqrt(settings.pixels_a_token)
+        self._patch = settings.patch_side
+        self._side = math.isqrt(settings.pixels_a_token)
         self._most_patches = stated.get("in_patch_limit") or stated.get("max_patches", 16384)
         self._most_a_side = stated.get("patch_limit_on_one_side") or stated.get("size", {}).get("max_height", 512)
         self._mean, self._deviation = (np.float32(stated.get(name, 0.5)) for name in ("image_mean", "image_std"))

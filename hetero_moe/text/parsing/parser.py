@@ -305,7 +305,8 @@ class Parser:
             self._emit("arguments", rest)
             if is_whole:
                 self._emit("end of call", "")
-            self._arguments, self._is_broken = None, not is_whole
+            self._arguments = None
+            self._is_broken = not is_whole
 
     def _emit(self, kind: Kind, text: str) -> None:
         if (text or kind == "end of call") and (self._syntax.parallel or self.calls < 2):

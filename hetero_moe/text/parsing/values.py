@@ -80,7 +80,8 @@ def value_of(text: str) -> Any:
     """The value that a whole text stands for. Raises ValueError if there is none."""
     with suppress(ValueError):
         return strict_value(text)
-    reader, pieces = Reader(), list[str]()
+    reader = Reader()
+    pieces = list[str]()
     reader.feed(text, is_last=True)
 
     def read() -> Reading[None]:

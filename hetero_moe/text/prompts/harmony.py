@@ -106,8 +106,10 @@ def _nullable_type(schema: Any, indent: str) -> str:
 
 def _field(name: str, schema: Any, indent: str) -> str:
     """One property of an object, below its comments. `name` ends in `?` if it is optional."""
-    description, variants = _keyword(schema, "description", str), _keyword(schema, "oneOf", list)
-    title, default = _keyword(schema, "title", str), _default(schema)
+    description = _keyword(schema, "description", str)
+    variants = _keyword(schema, "oneOf", list)
+    title = _keyword(schema, "title", str)
+    default = _default(schema)
     text = "" if title is None else f"{_comment(title, indent)}{indent}//\n"
     if variants is None:
         text += _comment(description, indent) + _examples(schema, indent)
@@ -131,7 +133,8 @@ def _variant(schema: Any, indent: str, description: str | None, quotes_enums: bo
 def _default(schema: Json, quotes_enums: bool = False) -> str | None:
     if not isinstance(schema, dict) or "default" not in schema:
         return None
-    value, is_enum = schema["default"], bool(_keyword(schema, "enum", list))
+    value = schema["default"]
+    is_enum = bool(_keyword(schema, "enum", list))
     if not isinstance(value, str) or (is_enum and quotes_enums):
         return f"default: {to_json(value).decode()}"
     return f"default: {value}" if is_enum else f'default: "{value}"'

@@ -57,7 +57,9 @@ def _results_by_call(messages: Sequence[Message]) -> dict[CallPlace, int]:
             has_user_spoken = True
         elif message.role == "assistant":
             if has_user_spoken:
-                by_id, latest, has_user_spoken = defaultdict(deque), deque(), False
+                by_id = defaultdict(deque)
+                latest = deque()
+                has_user_spoken = False
             if message.calls:
                 latest = deque((index, number) for number in range(len(message.calls)))
             for call in message.calls:  # some clients use the same ids in every round
@@ -82,7 +84,8 @@ def _in_rounds(messages: Sequence[Message], orders: Orders, wants_reply: bool) -
     paired = set(results.values())
     start = 0
     while start < len(messages):
-        speakers, others = list[Message](), list[Message]()
+        speakers = list[Message]()
+        others = list[Message]()
         answers: list[tuple[Call, int | None]] = []
         index = last = start
         while index <= last:
