@@ -255,6 +255,11 @@ class _SchedulingOptions(Options, frozen=True):
         le=65536,
         description="Recurrent states or windows that the prefix cache keeps. Default: from free memory.",
     )
+    expert_memory_gb: float | None = Field(
+        default=None,
+        gt=0,
+        description="The experts' share of host memory. The rest are read from disk. Default: what fits.",
+    )
     expert_cache: Path | None = Field(
         default=None, description="A folder on tmpfs or hugetlbfs where the experts stay between runs."
     )
@@ -279,7 +284,10 @@ class _CardOptions(Options, frozen=True):
         default="auto", description="Move N layers' experts to the card. auto: as few as the host's memory requires."
     )
     streamed_prefill_tokens: int = Field(
-        default=8192, ge=0, le=65536, description="The longest step whose CPU experts are sent to the card. 0: never."
+        default=8192,
+        ge=0,
+        le=65536,
+        description="The longest step whose experts are sent to the card, or read from disk. 0: none.",
     )
     tensor_parallel_size: Annotated[int, Cli(("--tp", "-tp"))] = Field(
         default=1, ge=1, le=1024, description="Ranks that share each layer."
@@ -335,6 +343,8 @@ class EngineOptions(_CardOptions, _SchedulingOptions, DeviceOptions, _WeightOpti
             raise InputError("--max-num-batched-tokens must be at least --max-num-seqs")
         if self.expert_type and self.quantization == "none":
             raise InputError("--expert-type quantizes the experts, which --quantization none forbids")
+        if self.expert_memory_gb and self.expert_cache:
+            raise InputError("--expert-cache holds all of the experts, so --expert-memory-gb cannot limit them")
         if self.kv_cache_dir and not self.enable_prefix_caching:
             raise InputError("--kv-cache-dir is a part of the prefix cache, which has been switched off")
 

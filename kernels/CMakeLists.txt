@@ -19,7 +19,7 @@ endif()
 find_package(Threads REQUIRED)
 
 # A library of its own, because nanobind builds its targets for size.
-file(GLOB sources CONFIGURE_DEPENDS runtime/*.cpp formats/*.cpp ops/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS runtime/*.cpp formats/*.cpp ops/*.cpp store/*.cpp)
 list(APPEND sources isa/check.cpp isa/scalar.cpp isa/select.cpp)
 # Only an instruction set's own file is compiled for it.
 macro(add_isa name)

@@ -16,7 +16,7 @@ from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.devices.cpu.device import CpuDevice
 from hetero_moe.engine.loading import load_model
 from hetero_moe.engine.runner import Runner
-from hetero_moe.experts.select import experts_for
+from hetero_moe.experts.store import ExpertStore
 from hetero_moe.host.threads import start_kernels
 from hetero_moe.options import EngineOptions
 from hetero_moe.placement.parallel import ALONE
@@ -135,7 +135,9 @@ def unrounded_steps(path):
     device = CpuDevice(start_kernels())
     checkpoint = place(open_checkpoint(path), EngineOptions(), ALONE, None, device.context)
     checkpoint = replace(checkpoint, weights={name: widened(each) for name, each in checkpoint.weights.items()})
-    runner = Runner(load_model(experts_for(device), checkpoint, CacheSizes(6, 3, window_pages=6), 256), graphs=0)
+    runner = Runner(
+        load_model(ExpertStore(device, checkpoint.experts), checkpoint, CacheSizes(6, 3, window_pages=6), 256), graphs=0
+    )
     return [runner.run(chunks).logits.copy() for chunks in scenarios.mixed_steps()]
 
 

@@ -162,3 +162,8 @@ def serving(model, log, *flags, env=None, command=(COMMAND,)):
     finally:
         process.terminate()
         process.wait(60)
+
+
+def holding(share, path):
+    """The option with which memory holds that share of the model's experts."""
+    return {"expert_memory_gb": share * sum(weight.main.nbytes for weight in open_checkpoint(path).experts) / 1e9}

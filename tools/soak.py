@@ -1,10 +1,11 @@
 """Many clients, disconnects and bad requests against one real server, for a long time.
 
-    python -m tools.soak [--minutes 20] [--clients 64] [--family deepseek_v3 | MODEL]
+    python -m tools.soak [--minutes 20] [--clients 64] [--expert-share 0.1] [--family deepseek_v3 | MODEL]
 
 Without a model it builds a small random one, which gets through the most requests. The pool is small, so that eviction
 and preemption never stop. It passes if every finished reply equals its solo run, every page is free at the end, memory
-is flat, and /health always answered within half a second.
+is flat, and /health always answered within half a second. With --expert-share, memory holds only that share of the
+experts, while the solo runs have all of them.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from hetero_moe.checkpoints.sources import open_checkpoint
 from tests import builders, fuzzing
 from tests.dialects import LIKE_QWEN, NOTE
 from tests.gguf_builder import save_gguf
@@ -117,6 +119,7 @@ def main(folder: Path) -> bool:
     parser.add_argument("--family", default="deepseek_v3")
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--expert-share", type=float)
     options, flags = parser.parse_args(), ["--max-model-len", 4096, "--kv-cache-tokens", 5120]
     flags += ["--state-snapshots", 24]
     if not options.model:
@@ -130,6 +133,9 @@ def main(folder: Path) -> bool:
             gist(httpx.post(server.url + route, json=body, timeout=600).raise_for_status().text)
             for route, body in cases
         ]
+    if options.expert_share:
+        expert_bytes = sum(weight.nbytes for weight in open_checkpoint(Path(options.model)).experts)
+        flags += ["--expert-memory-gb", options.expert_share * expert_bytes / 1e9]
     with serving(options.model, folder / "log", *flags) as server, multiprocessing.Pool(1) as pool:
         watched = pool.apply_async(watch, (server.url, [server.process.pid, server.engine_process.pid], seconds))
         end = time.monotonic() + seconds
@@ -158,7 +164,7 @@ def main(folder: Path) -> bool:
     return all(checks.values())
 
 
-_SHOWN = tuple(f"hetero_moe_{name}_total" for name in ("preemptions", "cached_tokens", "output_tokens"))
+_SHOWN = tuple(f"hetero_moe_{name}" for name in ("preemptions_t", "cached_tokens_t", "output_tokens_t", "experts_held"))
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:

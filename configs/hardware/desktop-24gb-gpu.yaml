@@ -4,6 +4,7 @@ version: 1
 threads: 16
 memory_gb: 128       # of its 137, leaving some for the desktop
 read_gb_s: 83        # in theory, from 2 channels of DDR5-5200
+disk_read_gb_s: 7    # a PCIe 4 NVMe drive, for a model that does not fit
 int8_gmac_s: 4500    # about 280 for each core, with AVX-512 VNNI at a desktop's clock
 card: cuda
 card_memory_gb: 24.5 # of its 25.7, less the driver's and the display's

@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from hetero_moe.devices.step import PAGE_SIZE
-from hetero_moe.serving.monitor import Report
+from hetero_moe.serving.monitor import Paging, Report
 
 _PREFIX = "hetero_moe_"
 _FIRST_TOKEN_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -37,11 +37,12 @@ class Metrics(Collector):
         report = self._report()
         usage, totals, diagnosis = report.usage, report.totals, report.diagnosis
 
-        def family(name: str, help: str, label: str, values: Mapping[str, float]) -> Metric:
+        def family(name: str, help: str, label: str, values: Mapping[str, float | None]) -> Metric:
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             metric = kind(_PREFIX + name, help, labels=[label] if label else [])
             for key, value in values.items():
-                metric.add_metric([key] if label else [], value)
+                if value is not None:
+                    metric.add_metric([key] if label else [], value)
             return metric
 
         yield family("queue", "Requests.", "state", {"running": report.running, "waiting": report.waiting})
@@ -55,6 +56,7 @@ class Metrics(Collector):
             ("step_seconds_total", "seconds", "Time in steps."),
             ("expert_bytes_total", "expert_bytes", "Bytes of CPU experts read; estimated without --show-expert-use."),
             ("expert_seconds_total", "expert_seconds", "Time in CPU experts."),
+            ("disk_wait_seconds_total", "disk_seconds", "Time in which steps waited for experts from the disk."),
         ]:
             yield family(name, help, "phase", {phase: getattr(work, field) for phase, work in totals.items()})
         bandwidths = {"ceiling": report.ceilings.read_bytes_per_s}
@@ -64,6 +66,11 @@ class Metrics(Collector):
             rates |= {"ceiling": diagnosis.ceiling_tokens_per_s} if diagnosis.ceiling_tokens_per_s else {}
         yield family("expert_bytes_per_second", "In the latest decode steps.", "kind", bandwidths)
         yield family("decode_tokens_per_second", "In the latest decode steps.", "kind", rates)
+        paging = report.paging or Paging(1, None, None, None)
+        disk_rates = {"reached": paging.read_bytes_per_s, "ceiling": paging.ceiling_bytes_per_s}
+        yield family("experts_held_ratio", "The share of the CPU's experts in memory.", "", {"": paging.held_share})
+        yield family("expert_hit_ratio", "In the latest decode steps.", "", {"": paging.hit_rate})
+        yield family("disk_bytes_per_second", "In the latest decode steps.", "kind", disk_rates)
         faults: dict[str, float] = {"major": usage.major_faults, "minor": usage.minor_faults}
         yield family("page_faults_total", "Of the engine's process.", "kind", faults)
         memory: dict[str, float] = {"resident": usage.resident_bytes, "swapped": usage.swapped_bytes}

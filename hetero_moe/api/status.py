@@ -38,6 +38,7 @@ def routes(service: Service) -> APIRouter:
                 "decode": report.diagnosis and {**asdict(report.diagnosis), "summary": str(report.diagnosis)},
                 "prefill": report.prefill and report.prefill._asdict(),
                 "read_bytes_per_s": report.ceilings.read_bytes_per_s,
+                "paging": report.paging and report.paging._asdict(),
                 "kv_tokens": {state: PAGE_SIZE * pages for state, pages in report.pages.items()},
                 "memory": {
                     "resident_bytes": usage.resident_bytes,

@@ -1,9 +1,8 @@
 """Prefill and decode rates of a loaded engine, beside what this machine's memory and int8 units allow."""
 
-import statistics
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,6 +41,7 @@ class Result:
     seconds: float
     read_bytes: float
     macs: float
+    disk_bytes: float
 
 
 def add_requests(engine: Engine, rng: np.random.Generator, requests: int, depth: int, prompt: int, output: int) -> None:
@@ -56,42 +56,49 @@ def add_requests(engine: Engine, rng: np.random.Generator, requests: int, depth:
             engine.cache.commit(sequence, depth)
 
 
+class _Stretch(NamedTuple):
+    seconds: float
+    disk_bytes: float
+
+
 def _timed_steps(
     engine: Engine, rng: np.random.Generator, requests: int, depth: int, prompt: int, output: int
-) -> list[float]:
-    """The time of the whole prefill, then that of each decode step."""
+) -> list[_Stretch]:
+    """The whole prefill, then each decode step."""
     add_requests(engine, rng, requests, depth, prompt, output)
-    times, start = [], time.perf_counter()
+    stretches, start = [], engine.meter.clocks()
     while not engine.is_idle:
         if results := engine.step():
-            times.append(time.perf_counter() - start)
-            start = time.perf_counter()
+            work = engine.meter.clocks().since(start)
+            stretches.append(_Stretch(work.seconds, work.disk_bytes))
+            start = engine.meter.clocks()
         for result in results:
             if isinstance(result, Failure):
                 raise InputError(f"{engine.worker.plan.checkpoint.path}: {result.message}")
-    return times
+    return stretches
 
 
 def run_cases(engine: Engine, meter: CeilingMeter, cases: Cases) -> Iterator[Result]:
     """The ceilings are measured again before each round."""
     rng = np.random.default_rng(0)
 
-    def median_seconds(requests: int, prompt: int, output: int) -> float:
-        times = []
+    def median_step(requests: int, prompt: int, output: int) -> _Stretch:
+        rounds = []
         for _ in range(cases.rounds):
             meter.measure()
             prefill, *decode = _timed_steps(engine, rng, requests, cases.depth, prompt, output + 1)
-            times.append(statistics.mean(decode) if output else prefill)
-        return statistics.median(times)
+            rounds.append(np.mean(decode, axis=0) if output else np.array(prefill))
+        return _Stretch(*np.median(rounds, axis=0).tolist())
 
-    def result(case: str, seconds: float, tokens: int, logit_rows: int, context: float) -> Result:
+    def result(case: str, step: _Stretch, tokens: int, logit_rows: int, context: float) -> Result:
         read, macs = engine.cost.of(tokens, logit_rows, cases.depth + context)
-        meter.note(read / seconds, macs / seconds)
-        return Result(case, tokens, seconds, read, macs)
+        meter.note(read / step.seconds, macs / step.seconds, step.disk_bytes / step.seconds)
+        return Result(case, tokens, step.seconds, read, macs, step.disk_bytes)
 
+    engine.runner.model.experts.wait_until_filled()
     _timed_steps(engine, rng, 1, 0, _DECODE_PROMPT_TOKENS, 1)  # a device's first step may be slow
     for prompt in cases.prompts:
-        yield result(f"prefill-{prompt}", median_seconds(1, prompt, 0), prompt, 1, prompt / 2)
+        yield result(f"prefill-{prompt}", median_step(1, prompt, 0), prompt, 1, prompt / 2)
     for size in cases.batches:
-        seconds = median_seconds(size, _DECODE_PROMPT_TOKENS, cases.output)
-        yield result(f"decode-{size}", seconds, size, size, _DECODE_PROMPT_TOKENS + cases.output / 2)
+        step = median_step(size, _DECODE_PROMPT_TOKENS, cases.output)
+        yield result(f"decode-{size}", step, size, size, _DECODE_PROMPT_TOKENS + cases.output / 2)

@@ -6,6 +6,7 @@ device or a new sample in models/samples.py is covered with no change here.
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +23,7 @@ from hetero_moe.devices.ops import Routing, Swiglu
 from hetero_moe.devices.step import PAGE_SIZE, HostStep, Step
 from hetero_moe.engine.loading import load_model, new_loader
 from hetero_moe.engine.steps import Run, WindowPages, build_step
-from hetero_moe.experts.select import experts_for
+from hetero_moe.experts.store import Capacities, ExpertStore
 from hetero_moe.models.decoder import Decoder, build_block
 from hetero_moe.models.hf_config import parse_config
 from hetero_moe.models.layers.block import Block
@@ -145,17 +146,20 @@ class _Parts:
     def experts(
         self, on_host: bool = True, hot: int = 0, streams: bool = False, calls: int = 1, is_plain: bool = True
     ) -> Op:
-        router, policy = self.router(_SOFTMAX, 16), experts_for(self.device, hot_experts=hot)
+        router = self.router(_SOFTMAX, 16)
         gate, up, down = (self._stack(on_host, has_bias=not is_plain) for _ in range(3))
-        experts = policy.load(gate, up, down, Swiglu() if is_plain else _CLAMPED)
-        policy.finish_loading()
-        if streams:
-            policy.stream_from(2)
+        store = ExpertStore(self.device, [gate, up, down], Capacities(card_slots=hot, streams_to_card=streams))
+        experts = store.load(gate, up, down, Swiglu() if is_plain else _CLAMPED)
+        store.ranking.set_scores(
+            [1.0] * len(store.ranking.scores())
+        )  # so that the card's slots are filled at the start
+        store.start()
 
         def run(x: Any, _: Step[Any]) -> Any:
             ids, weights = router(x)
-            for _call in range(calls):
-                total = experts.submit(x, ids, weights)()
+            with store.step(1, is_streamed=True) if streams else nullcontext():
+                for _call in range(calls):
+                    total = experts.submit(x, ids, weights)()
             return total
 
         return run
@@ -168,7 +172,7 @@ class _Parts:
     def block(self, block: Block) -> Op:
         """Its weights are floats, so that int8 rounding does not blunt the check."""
         weights = {param.name: self._random.weight(param) for param in block.params()}
-        load = new_loader(experts_for(self.device), CacheMemory(self.device, _SIZES), weights, _PAGES * PAGE_SIZE)
+        load = new_loader(ExpertStore(self.device), CacheMemory(self.device, _SIZES), weights, _PAGES * PAGE_SIZE)
         forward = build_block(block, load)
         return lambda x, step: forward(x, x, Batch(step))
 
@@ -177,7 +181,7 @@ class _Parts:
         checkpoint = small_model(sample, self.device.context)
         on_host = {each.param.name: replace(each, on_host=True) for each in checkpoint.experts if each.param.layer}
         checkpoint = replace(checkpoint, weights={**checkpoint.weights, **on_host})
-        return load_model(experts_for(self.device), checkpoint, _SIZES, _PAGES * PAGE_SIZE).decoder
+        return load_model(ExpertStore(self.device, checkpoint.experts), checkpoint, _SIZES, _PAGES * PAGE_SIZE).decoder
 
 
 @dataclass(frozen=True)

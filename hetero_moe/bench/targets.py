@@ -22,8 +22,7 @@ from hetero_moe.devices.step import PAGE_SIZE, T, pages_for
 from hetero_moe.engine.loading import LoadedModel, load_model
 from hetero_moe.engine.runner import Runner
 from hetero_moe.engine.scheduler import Chunk
-from hetero_moe.experts.host import HostExperts
-from hetero_moe.experts.select import experts_for
+from hetero_moe.experts.store import Capacities, ExpertStore
 from hetero_moe.options import EngineOptions
 from hetero_moe.placement.parallel import ALONE
 from hetero_moe.planning.placement import place
@@ -47,7 +46,7 @@ class _Echo(Experts[T]):
         return lambda: x
 
 
-class _NoExperts(HostExperts[T]):
+class _NoExperts(ExpertStore[T]):
     """Its experts answer with their input, so a step takes only the card's own time."""
 
     def load(self, gate: Weight, up: Weight, down: Weight, activation: Swiglu) -> Experts[T]:
@@ -95,43 +94,46 @@ def _overlap(captured: Runner[Any], without_experts: Runner[Any], text: Sequence
     return step <= 1.1 * (alone + experts), f"{report} (target: within 10% of their sum)"
 
 
-def _streaming(runner: Runner[Any], text: Sequence) -> Iterator[Verdict]:
-    length, experts = len(text.tokens), runner.model.experts
+def _streaming(runner: Runner[Any], text: Sequence, begins_at: int | None) -> Iterator[Verdict]:
+    length = len(text.tokens)
 
-    def prefill(step_tokens: int, streams_from: int | None) -> tuple[float, Floats]:
+    def prefill(step_tokens: int, is_streamed: bool) -> tuple[float, Floats]:
         """Its time, and the logits of the last page."""
-        experts.stream_from(streams_from)
-        chunks = [Chunk(text, at, min(length, at + step_tokens)) for at in range(0, length, step_tokens)]
+        starts = range(0, length, step_tokens)
+        chunks = [Chunk(text, at, min(length, at + step_tokens), is_streamed=is_streamed) for at in starts]
         seconds = _seconds(lambda: [runner.run([chunk]) for chunk in chunks], 1)
         scored = Sequence(0, text.tokens, True, pages=text.pages)
-        return seconds, runner.run([Chunk(scored, max(0, length - PAGE_SIZE), length)]).logits.copy()
+        last_page = Chunk(scored, max(0, length - PAGE_SIZE), length, is_streamed=is_streamed)
+        return seconds, runner.run([last_page]).logits.copy()
 
-    (on_cpu, want), (streamed, got) = prefill(512, None), prefill(length, 2)
+    (on_cpu, want), (streamed, got) = prefill(512, False), prefill(length, True)
     error = float(np.median(_errors(got, want)))
     yield error < TOLERANCE, f"streamed prefill differs from the CPU experts' by {error:.2%}"
     report = f"{length} tokens: {streamed:.2f} s streamed, {on_cpu:.2f} s on the CPU, {on_cpu / streamed:.1f}x"
-    yield on_cpu >= 5 * streamed, f"{report} (target: 5x); it would begin at {experts.choose_streaming(512, length)}"
+    yield on_cpu >= 5 * streamed, f"{report} (target: 5x); it would begin at {begins_at}"
 
 
 def check_targets(device: Device[Any], scale: Scale) -> Iterator[Verdict]:
+    from hetero_moe.experts.crossover import measure_crossover  # which imports torch
+
     context, pages, cycle = device.context, pages_for(scale.prompt), min(500, scale.steps)
     checkpoint = small_model("DeepSeek", context, **scale.sizes)
     tokens = np.random.default_rng(0).integers(checkpoint.spec.vocab_size, size=scale.prompt).tolist()
     text, scored = (Sequence(0, tokens, is_scored, pages=list(range(pages))) for is_scored in (False, True))
 
-    def loaded(experts: HostExperts[Any], weights: Checkpoint) -> LoadedModel[Any]:
+    def loaded(experts: ExpertStore[Any], weights: Checkpoint) -> LoadedModel[Any]:
         return load_model(experts, weights, CacheSizes(pages), scale.prompt)
 
-    reference = Runner(loaded(experts_for(CpuDevice(context)), checkpoint), graphs=0)
+    reference = Runner(loaded(ExpertStore(CpuDevice(context), checkpoint.experts), checkpoint), graphs=0)
     want = reference.run([Chunk(scored, 0, cycle)]).logits.copy()
     del reference
     gc.collect()
 
     placed = place(checkpoint, EngineOptions(), ALONE, device.card, context)
-    model = loaded(experts_for(device), placed)
+    model = loaded(ExpertStore(device, placed.experts, Capacities(streams_to_card=True)), placed)
     captured, eager = Runner(model, graphs=1), Runner(model, graphs=0)
     yield _agreement(captured, eager, scored, want, scale.steps)
     yield _overlap(captured, Runner(loaded(_NoExperts(device), placed), graphs=1), scored, cycle - 1)
-    yield from _streaming(eager, text)
+    yield from _streaming(eager, text, measure_crossover(device, placed, 512, scale.prompt))
     trip = handoff_seconds(device)
     yield trip < 30e-6, f"a hand-off's round trip costs {1e6 * trip:.0f} µs (target: 30)"

@@ -33,12 +33,6 @@ class CacheMemory:
         self._states.append(self._device.new_state_cache(layout, self._sizes.state_slots, self._sizes.draft_logs))
         return self._states[-1]
 
-    def grow_to(self, pages: int) -> None:
-        """Call it before any step has been run or captured."""
-        if pages != self._sizes.pages:
-            self._sizes = self._sizes._replace(pages=pages)
-            self._device.grow_kv_caches(self._paged["page"], pages)
-
     def read(self, unit: Unit, number: int) -> Bytes:
         """A copy of that page or slot of every layer's cache. Call it between steps."""
         if caches := self._paged.get(unit):

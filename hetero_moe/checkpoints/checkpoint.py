@@ -9,6 +9,7 @@ from hetero_moe.checkpoints.vision import VisionWeights
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.release import build_id
 from hetero_moe.weights.files import SideFiles, SourceFile
+from hetero_moe.weights.header_file import HeaderFile
 from hetero_moe.weights.model_files import ROTATION
 from hetero_moe.weights.params import Role
 from hetero_moe.weights.tensor import FLOAT_TYPES, Tensor
@@ -79,6 +80,12 @@ class Checkpoint:
         tensors = {**self.head.tensors, "weight": main or self.head.main}
         head = replace(self.head, param=self.spec.head_param(), tensors=tensors)
         return replace(self, spec=self.spec.untied(), weights={**self.weights, head.param.name: head})
+
+    @property
+    def largest_file_here(self) -> Path | None:
+        """Of those that are whole on this machine."""
+        whole = [file for file in self.files if not isinstance(file, HeaderFile)]
+        return max(whole, key=lambda file: file.stamp.size).path if whole else None
 
     @property
     def all_files(self) -> list[SourceFile]:

@@ -14,7 +14,7 @@ from hetero_moe.checkpoints.vision import split_vision, vision_in
 from hetero_moe.errors import InputError
 from hetero_moe.models.hf_config import NO_OVERRIDES, Overrides, read_config
 from hetero_moe.progress import Progress, byte_counter
-from hetero_moe.weights.checksums import known_checksum, read_checksum
+from hetero_moe.weights.checksums import is_checksum_known, known_checksum, read_checksum
 from hetero_moe.weights.files import SourceFile, drop_from_page_cache
 from hetero_moe.weights.formats import safetensors_file
 from hetero_moe.weights.header_file import HeaderFile, pin_weights
@@ -76,6 +76,13 @@ class _Shard(SourceFile):
 
     def done_with(self, file: BufferedIOBase, offset: int, size: int) -> None:
         """The checker has yet to read it, and then drops it from the page cache."""
+
+    @property
+    def is_checked(self) -> bool:
+        return is_checksum_known(self, since_boot=True)
+
+    def will_be_read(self) -> None:
+        self.checker.note_read(self)
 
     def confirm(self) -> None:
         super().confirm()

@@ -7,29 +7,35 @@ from typing import Annotated
 from typer import Option
 
 from hetero_moe import _kernels
-from hetero_moe.bench.engine_rates import Cases, run_cases
+from hetero_moe.bench.engine_rates import Cases, Result, run_cases
 from hetero_moe.bench.expert_rates import layer_rates
+from hetero_moe.checkpoints.mtp import for_speculation
 from hetero_moe.cli.bench_server import bench_server
 from hetero_moe.cli.flags import ModelChoice, with_flags
 from hetero_moe.cli.remote import Remote
-from hetero_moe.convert.estimate import bare_config
+from hetero_moe.convert.estimate import bare_config, open_or_estimate
 from hetero_moe.devices.select import check_device
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import EngineConfig
 from hetero_moe.engine.worker import start_worker
 from hetero_moe.errors import InputError
+from hetero_moe.host.disk import read_rate
 from hetero_moe.host.threads import start_kernels
 from hetero_moe.hubs.names import hub_name
 from hetero_moe.hubs.obtain import obtain
 from hetero_moe.hubs.servable import RANDOM_WEIGHTS
+from hetero_moe.logs import quietly
 from hetero_moe.options import DeviceOptions, EngineOptions, ServeOptions
 from hetero_moe.planning.ceilings import CeilingMeter, Ceilings
+from hetero_moe.planning.remedies import Planner
+from hetero_moe.planning.speeds import describe_paging, likely_hit_rate, seconds_with_disk
 from hetero_moe.serving.monitor import Monitor
 
 
 def _print_ceilings(ceilings: Ceilings) -> None:
     read, macs = ceilings.read_bytes_per_s / 1e9, ceilings.int8_macs_per_s / 1e9
-    print(f"Machine: reads {read:.1f} GB/s, {macs:.0f} int8 GMAC/s, at its best during this run")
+    disk = f", its disk {ceilings.disk_bytes_per_s / 1e9:.1f} GB/s" if math.isfinite(ceilings.disk_bytes_per_s) else ""
+    print(f"Machine: reads {read:.1f} GB/s{disk}, {macs:.0f} int8 GMAC/s, at its best during this run")
 
 
 def _expert_layer(context: _kernels.Context, rounds: int) -> None:
@@ -95,21 +101,43 @@ def _whole_model(name: str, options: EngineOptions, cases: Cases) -> None:
         changes["load_format"] = "dummy"
     options = options.model_copy(update=changes)
     served = obtain(name, options)
-    engine = Engine(start_worker(EngineConfig(served, options, options.first_rank())))
+    worker = start_worker(EngineConfig(served, options, options.first_rank()))
+    engine = Engine(worker)
     read, macs = engine.cost.of(1, 1, 0)
     print(f"A decoded token: {read / 1e6:,.0f} MB of weights, {macs / 1e6:,.0f} M multiply-adds", flush=True)
-    meter = CeilingMeter(engine.worker.device.context, engine.worker.host.available_bytes() // 2)
+    meter = CeilingMeter(worker.device.context, worker.host.available_bytes() // 2, worker.disk_bytes_per_s)
     meter.measure()
     monitor = Monitor(engine, meter.best)
     results = list(run_cases(engine, meter, cases))
     _print_ceilings(meter.best)
     print(f"\n{'case':14} {'tokens/s':>9} {'ceiling':>9} {'reached':>8}  bound by")
     for each in results:
-        least, bound = meter.best.least(each.read_bytes, each.macs)
+        least, bound = meter.best.least(each.read_bytes, each.macs, each.disk_bytes)
         rate, ceiling = each.tokens / each.seconds, each.tokens / least if least else math.inf
         print(f"{each.case:14} {rate:9.2f} {ceiling:9.2f} {rate / ceiling:8.0%}  {bound}")
     if served.rehearsal:
         print(f"\nThis was a rehearsal, in which {RANDOM_WEIGHTS}.", end="")
     print("\nCeilings are for the CPU's part, and for a batch whose tokens choose experts independently.")
     monitor.ceilings = meter.best
-    print(f"Over all cases, {monitor.report().diagnosis}.")
+    report = monitor.report()
+    print(f"Over all cases, {report.diagnosis}.")
+    if (paging := report.paging) and paging.hit_rate is not None:
+        print(f"Memory holds {paging.held_share:.0%} of the experts, and the hit rate was {paging.hit_rate:.0%}.")
+    if served.rehearsal:
+        _print_real_paging(worker.planner, served.path, options, results)
+
+
+def _print_real_paging(planner: Planner, path: Path, options: EngineOptions, results: list[Result]) -> None:
+    """A rehearsal's layers share their weights, so it fits where the real model would read experts from the disk."""
+    with quietly():
+        real = for_speculation(open_or_estimate(path, options).checkpoint, options.speculation)
+        plan = planner.plan(planner.placed(real, options), options)
+    if plan.refusal:
+        print(f"The real model would not fit: {plan.refusal}.")
+    elif plan.is_paged:
+        rate = read_rate(real.largest_file_here)
+        print(f"\nWith the real weights, {describe_paging(plan, rate)}.")
+        print(f"At a likely hit rate of {likely_hit_rate(plan):.0%}, these rates would be about:")
+        for each in results:
+            seconds = seconds_with_disk(plan, each.seconds, rate, each.tokens)
+            print(f"{each.case:14} {each.tokens / seconds:9.2f}")

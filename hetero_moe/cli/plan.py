@@ -22,7 +22,8 @@ from hetero_moe.devices.cuda.traits import CUDA
 from hetero_moe.devices.select import CARDS, check_device, open_device
 from hetero_moe.devices.step import PAGE_SIZE
 from hetero_moe.errors import InputError, printable
-from hetero_moe.experts.cache import ExpertCache
+from hetero_moe.experts.shared_memory import SharedTiles
+from hetero_moe.host.disk import read_rate
 from hetero_moe.host.threads import plan_threads, start_kernels
 from hetero_moe.host.topology import Host
 from hetero_moe.hubs.model import described
@@ -35,7 +36,7 @@ from hetero_moe.planning.placement import place
 from hetero_moe.planning.plan import Plan
 from hetero_moe.planning.remedies import Planner, Remedy
 from hetero_moe.planning.spare_room import spare_room
-from hetero_moe.planning.speeds import speed_of
+from hetero_moe.planning.speeds import describe_paging, disk_bytes, likely_hit_rate, speed_of
 from hetero_moe.weights.params import Role
 from hetero_moe.weights.weight import sizes_by_type
 
@@ -62,15 +63,20 @@ def plan(
     checkpoint = for_speculation(estimate.checkpoint, options.speculation)
     planner, ceilings = _other_machine(machine, options) if machine else _this_machine(checkpoint, options)
     result = planner.plan(planner.placed(checkpoint, options), options)
+    if result.is_paged and not machine:
+        ceilings = replace(ceilings, disk_bytes_per_s=read_rate(checkpoint.largest_file_here))
     card_gb_s = machine.card_read_gb_s if machine else USUAL_CARD_GB_S
+    is_short_of_memory = result.is_paged and not result.refusal and not options.expert_memory_gb
 
     rows = [
         *_model_rows(checkpoint, options, hardware),
         *_disk_rows(estimate),
         *_memory_rows(result),
+        *(_paging_rows(result, ceilings) if result.is_paged and not result.refusal else ()),
         *_speed_rows(result, ceilings, card_gb_s, options.max_num_batched_tokens),
         *(_spare_room_rows(result, planner.card, options) if planner.card else ()),
         *(_remedy_rows(planner.remedies(checkpoint, options)) if result.refusal else ()),
+        *(_diskless_rows(planner.remedies(checkpoint, options)) if is_short_of_memory else ()),
     ]
     for label, text in rows:
         print(f"{label + ':' if label else '':16}{text}")
@@ -85,7 +91,8 @@ def _other_machine(hardware: Hardware, options: EngineOptions) -> tuple[Planner,
         raise InputError(f"--device {options.device}: that hardware has no card_memory_gb")
     card = CARDS.get(kind) if machine.card else None
     planner = Planner(options.first_rank(), card, machine if card else replace(machine, card=None), start_kernels(1))
-    return planner, Ceilings(1e9 * hardware.read_gb_s, 1e9 * (hardware.int8_gmac_s or math.inf))
+    int8_gmac_s = hardware.int8_gmac_s or math.inf
+    return planner, Ceilings(1e9 * hardware.read_gb_s, 1e9 * int8_gmac_s, 1e9 * hardware.disk_read_gb_s)
 
 
 def _this_machine(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Planner, Ceilings]:
@@ -95,7 +102,7 @@ def _this_machine(checkpoint: Checkpoint, options: EngineOptions) -> tuple[Plann
         own = host_weights(
             shard(place(checkpoint, options, parallel, device.card, device.context), parallel), device.card
         )
-        cached_bytes = ExpertCache(options.expert_cache, device.context, checkpoint.cache_key(), own).provided_bytes
+        cached_bytes = SharedTiles(options.expert_cache, device.context, checkpoint.cache_key(), own).provided_bytes
     threads = plan_threads(host, options.threads, options.numa_nodes, device.card is not None, parallel)
     machine = this_machine(host, threads, device.card_memory(), cached_bytes)
     ceilings = measure_ceilings(device.context, host.available_bytes() // 4)
@@ -158,6 +165,12 @@ def _memory_rows(plan: Plan) -> Iterator[Row]:
         yield "card's help", f"{plan.hot_experts} hot experts a layer; streamed prefill: {streaming}"
 
 
+def _paging_rows(plan: Plan, ceilings: Ceilings) -> Iterator[Row]:
+    yield "paging", describe_paging(plan, ceilings.disk_bytes_per_s)
+    missed = f"{disk_bytes(plan, 1) / 1e9:.2f} GB read from the disk for each token"
+    yield "hit rate", f"likely {likely_hit_rate(plan):.0%}, and so {missed}"
+
+
 def _speed_rows(plan: Plan, ceilings: Ceilings, card_gb_s: float, step_tokens: int) -> Iterator[Row]:
     read_bytes, macs = StepCost(plan.critical_path, plan.hot_experts).of(1, 1, 0)
     yield "a token", f"{read_bytes / 1e9:.2f} GB read from host memory, {macs / 1e9:.2f} G multiply-adds on the CPU"
@@ -168,6 +181,7 @@ def _speed_rows(plan: Plan, ceilings: Ceilings, card_gb_s: float, step_tokens: i
         yield "card's limit", f"{card_gb_s:,.0f} GB/s, as assumed"
     cases = {"decode": (1, 1, 0), "decode, 4": (4, 4, 0)}  # tokens, sequences and context
     if knows_int8 and macs:
+        step_tokens = max(step_tokens, plan.streamed_tokens) if plan.is_paged else step_tokens
         cases["prefill"] = (step_tokens, 1, step_tokens // 2)
     for case, (tokens, sequences, context) in cases.items():
         speed = speed_of(plan, ceilings, 1e9 * card_gb_s, tokens, sequences, context)
@@ -189,13 +203,23 @@ def _spare_room_rows(plan: Plan, card: Card, options: EngineOptions) -> Iterator
 
 
 def _remedy_rows(remedies: list[Remedy]) -> Iterator[Row]:
+    if not remedies:
+        yield "no way out", "a shorter context, layers on a card and fewer bits are not enough"
+    for remedy in remedies:
+        yield "it would fit", f"with {remedy.what}:"
+        yield "", _command_with(remedy)
+
+
+def _diskless_rows(remedies: list[Remedy]) -> Iterator[Row]:
+    for remedy in remedies:
+        yield "all in memory", f"with {remedy.what}:"
+        yield "", _command_with(remedy)
+
+
+def _command_with(remedy: Remedy) -> str:
     """Of two equal flags the later counts, so a remedy's are added to the command as it was typed."""
     words = zip(sys.argv[1:], sys.argv, strict=False)
     typed = [
         word for word, before in words if not re.match(r"--api.key", word) and not re.fullmatch(r"--api.key", before)
     ]
-    if not remedies:
-        yield "no way out", "a shorter context, layers on a card and fewer bits are not enough"
-    for remedy in remedies:
-        yield "it would fit", f"with {remedy.what}:"
-        yield "", printable(shlex.join(["hetero-moe", *typed, *remedy.flags]))
+    return printable(shlex.join(["hetero-moe", *typed, *remedy.flags]))

@@ -7,16 +7,13 @@ from typing import Any, Generic, NamedTuple, Protocol
 from hetero_moe import _kernels
 from hetero_moe.devices.caches import KvCache, KvLayout, StateCache, StateLayout
 from hetero_moe.devices.card.traits import Card
-from hetero_moe.devices.ops import Collectives, Experts, Ops
+from hetero_moe.devices.ops import Collectives, Experts, Ops, Swiglu
 from hetero_moe.devices.step import HostStep, Step, T
 from hetero_moe.weights.tensor import Bytes, Floats
+from hetero_moe.weights.weight import Weight
 
 Forward = Callable[[Step[T]], list[T]]
 Replay = Callable[[HostStep], list[Floats]]
-
-
-class AbandonedStepError(Exception):
-    """A step has stopped between two layers, as it was asked to. The caches have only some of its writes."""
 
 
 class TensorGroup(Protocol):
@@ -87,10 +84,6 @@ class Device(ABC, Generic[T]):
     @abstractmethod
     def new_kv_cache(self, layout: KvLayout, pages: int) -> KvCache: ...
 
-    def grow_kv_caches(self, caches: Sequence[KvCache], pages: int) -> None:
-        """Gives unused caches more pages. Only a card is asked, once it is known what memory streaming needs."""
-        raise NotImplementedError
-
     @abstractmethod
     def read_page(self, caches: Sequence[KvCache], page: int) -> Bytes:
         """A copy of one page of each cache, one after another. Call it between steps."""
@@ -114,6 +107,10 @@ class Device(ABC, Generic[T]):
     @abstractmethod
     def host_experts(self, layer: _kernels.ExpertLayer) -> Experts[T]:
         """Lets a step call experts that are in host memory."""
+
+    def load_experts(self, gate: Weight, up: Weight, down: Weight, activation: Swiglu) -> Experts[T]:
+        """Puts them on the card for good. Only a card is asked."""
+        raise NotImplementedError
 
     @abstractmethod
     def expert_totals(self) -> ExpertTotals: ...

@@ -44,6 +44,9 @@ class Segment(NamedTuple):
     replays: int  # how many logged drafts to apply first
 
 
+_NOT_ARRAYS = ("source", "is_windowed", "greedy_among", "is_streamed")
+
+
 @dataclass(frozen=True)
 class Step(Generic[T]):
     """A flat batch of tokens from several sequences. Arrays of numbers and places are int32, and others float32.
@@ -79,9 +82,12 @@ class Step(Generic[T]):
     source: "HostStep | None" = None  # on a card: the step on the host that it is a copy of
     is_windowed: bool = False  # it is another step's `windowed`
     greedy_among: int = 0  # if set, a card returns no logits, but each row's best token of the first so many, or NaN
+    is_streamed: bool = (
+        False  # the scheduler has made it long, so that each expert crosses the bus or is read only once
+    )
 
     def arrays(self) -> dict[str, T]:
-        names = [each.name for each in fields(self) if each.name not in ("source", "is_windowed", "greedy_among")]
+        names = [each.name for each in fields(self) if each.name not in _NOT_ARRAYS]
         return {name: array for name in names if (array := getattr(self, name)) is not None}
 
     @cached_property

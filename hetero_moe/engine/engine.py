@@ -6,9 +6,8 @@ import weakref
 from collections.abc import Callable
 
 from hetero_moe.cache.sequence import Priority, Sequence
-from hetero_moe.devices.device import AbandonedStepError
 from hetero_moe.engine.generation import Generation, Turn, sample_step
-from hetero_moe.engine.giving_way import giving_way
+from hetero_moe.engine.giving_way import run_or_give_way
 from hetero_moe.engine.messages import Failure, Output, PromptImage, Request
 from hetero_moe.engine.meter import Meter
 from hetero_moe.engine.runner import Results
@@ -34,7 +33,7 @@ class Engine:
         options, plan = worker.config.options, worker.plan
         self.worker, self.runner, self.limits = worker, worker.runner, worker.limits
         self._grammars = grammars
-        for resource in (worker.ranks, worker.store, worker.images):
+        for resource in (worker.ranks, worker.store, worker.images, worker.runner.model.experts):
             if resource:
                 weakref.finalize(self, resource.close)
         self.cache = worker.new_cache_manager()
@@ -42,7 +41,7 @@ class Engine:
         self.speculator = Speculator(options.speculation, self.runner, worker.step_limits.max_pages)
         log.info("speculation: %s", " and ".join(self.speculator.sources) or "off")
         self.cost = StepCost(plan.critical_path, plan.hot_experts)
-        self.meter = Meter(worker.device, self.cost, options.profiled_phases, options.show_expert_use)
+        self.meter = Meter(self.runner.model.experts, self.cost, options.profiled_phases, options.show_expert_use)
         self._generations: dict[int, Generation] = {}
         self._images: dict[int, list[PromptImage]] = {}  # of the requests that have any
 
@@ -149,9 +148,8 @@ class Engine:
         chunks = self.speculator.add_drafts(chunks)
         for chunk in chunks:
             self.cache.prepare(chunk.sequence, chunk.stop)
-        try:
-            logits, states = self._compute(chunks, arrivals)
-        except AbandonedStepError:
+        logits, states, gave_way = self._compute(chunks, arrivals)
+        if gave_way:
             for chunk in chunks:
                 self.cache.abandon_step(chunk.sequence)
             self.scheduler.record_abandoned(time.perf_counter() - start)
@@ -160,18 +158,18 @@ class Engine:
         self.speculator.note_states(chunks, states)
 
         seconds = time.perf_counter() - start
-        self.meter.record(chunks, clocks)
-        self.speculator.record_time(chunks, seconds)
+        work = self.meter.record(chunks, clocks)
+        self.speculator.record_time(chunks, seconds, work.disk_seconds)
         self.scheduler.record_time(chunks, seconds)
         return results
 
     def _compute(self, chunks: list[Chunk], arrivals: Arrivals) -> Results:
         is_greedy = not any(self._generations[chunk.sequence.id].needs_logits for chunk in chunks)
-        is_streamed = sum(chunk.size for chunk in chunks) in self.scheduler.limits.streamed_tokens
-        if not is_streamed or self.worker.ranks:  # other ranks could not stop at the same layer
-            return self.runner.run(chunks, is_greedy)
-        with giving_way(self.runner, chunks, lambda: any(map(self._would_be_quick, arrivals()))):
-            return self.runner.run(chunks, is_greedy)
+        # Other ranks could not stop at the same layer, and the CPU's own steps run natively from end to end.
+        can_give_way = self.runner.model.experts.capacities.streams_to_card and not self.worker.ranks
+        if chunks[0].is_streamed and can_give_way:
+            return run_or_give_way(self.runner, chunks, is_greedy, lambda: any(map(self._would_be_quick, arrivals())))
+        return self.runner.run(chunks, is_greedy)
 
     def _would_be_quick(self, request: Request) -> bool:
         return self.scheduler.would_be_quick(
@@ -185,11 +183,16 @@ class Engine:
             turns.append(Turn(self._generations[chunk.sequence.id], chunk, logits[: chunk.logit_rows]))
             logits = logits[chunk.logit_rows :]
         sample_step(self.worker.device.context, turns, self.speculator.observe)
+        fault = self.runner.take_fault() if any(turn.failure for turn in turns) else ""
+        if fault:
+            log.error("experts could not be read: %s", fault)
         results: list[Output | Failure] = []
         for turn in turns:
             results += turn.outputs
             if turn.failure:
-                results.append(turn.failure)
+                results.append(
+                    Failure(turn.failure.id, f"experts could not be read: {fault}") if fault else turn.failure
+                )
                 self.runner.clear_pages(turn.chunk)
             else:
                 accepted_drafts = max(0, len(turn.outputs) - 1)

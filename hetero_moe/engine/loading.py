@@ -9,7 +9,7 @@ from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.devices.device import Device, TensorGroup
 from hetero_moe.devices.ops import SingleRank
 from hetero_moe.devices.step import PAGE_SIZE, T, pages_for
-from hetero_moe.experts.host import HostExperts
+from hetero_moe.experts.store import ExpertStore
 from hetero_moe.models.decoder import Decoder
 from hetero_moe.models.loader import Loader
 from hetero_moe.progress import Progress
@@ -21,12 +21,12 @@ class LoadedModel(Generic[T]):
     device: Device[T]
     decoder: Decoder[T]
     memory: CacheMemory
-    experts: HostExperts[T]
+    experts: ExpertStore[T]
     max_model_len: int
 
 
 def new_loader(
-    experts: HostExperts[T],
+    experts: ExpertStore[T],
     memory: CacheMemory,
     weights: Mapping[str, Weight],
     max_model_len: int,
@@ -41,7 +41,7 @@ def new_loader(
 
 
 def load_model(
-    experts: HostExperts[T],
+    experts: ExpertStore[T],
     checkpoint: Checkpoint,
     sizes: CacheSizes,
     max_model_len: int,
@@ -52,5 +52,5 @@ def load_model(
     memory = CacheMemory(experts.device, sizes)
     loader = new_loader(experts, memory, checkpoint.weights, max_model_len, group)
     decoder = Decoder(checkpoint.spec, loader, progress)
-    experts.finish_loading()
+    experts.start()
     return LoadedModel(experts.device, decoder, memory, experts, max_model_len)

@@ -5,8 +5,8 @@ import operator
 import time
 from typing import Any, NamedTuple
 
-from hetero_moe.devices.device import Device
 from hetero_moe.engine.scheduler import Chunk
+from hetero_moe.experts.store import ExpertStore
 from hetero_moe.planning.cost import StepCost
 
 log = logging.getLogger(__name__)
@@ -23,6 +23,10 @@ class Work(NamedTuple):
     expert_seconds: float = 0
     waiting_seconds: float = 0  # that the device spent waiting for the experts
     expert_bytes: float = 0
+    disk_seconds: float = 0  # that the experts spent waiting for their reads
+    disk_bytes: float = 0
+    wanted_experts: float = 0  # these two are counted only where experts may be on the disk
+    missed_experts: float = 0
 
     def plus(self, more: "Work") -> "Work":
         return Work(*map(operator.add, self, more))
@@ -32,25 +36,30 @@ class Work(NamedTuple):
 
 
 class Meter:
-    def __init__(self, device: Device[Any], cost: StepCost, profiled: list[str], show_expert_use: bool) -> None:
+    def __init__(self, store: ExpertStore[Any], cost: StepCost, profiled: list[str], show_expert_use: bool) -> None:
         """The bytes of experts that a step really reads tell prompts apart. So unless `show_expert_use`, they are
         estimated from its number of tokens."""
-        self._device, self._cost, self._show_expert_use = device, cost, show_expert_use
+        self._store, self._cost, self._show_expert_use = store, cost, show_expert_use
         self.totals = {"prefill": Work(), "decode": Work()}  # a step with any prompt tokens is prefill
         self._reported = {phase: Work() for phase in profiled}
 
     def clocks(self) -> Work:
         """The running totals that are measured. Read them before a step, and give them to `record`."""
-        experts = self._device.expert_totals()
+        experts = self._store.device.expert_totals()
+        disk = self._store.disk_totals()
         return Work(
             seconds=time.perf_counter(),
             expert_seconds=experts.working_seconds,
             waiting_seconds=experts.waiting_seconds,
             expert_bytes=experts.read_bytes,
+            disk_seconds=disk.waiting_seconds,
+            disk_bytes=disk.read_bytes,
+            wanted_experts=disk.wanted,
+            missed_experts=disk.missed,
         )
 
-    def record(self, chunks: list[Chunk], before: Work) -> None:
-        """Call it after the step has been committed."""
+    def record(self, chunks: list[Chunk], before: Work) -> Work:
+        """Call it after the step has been committed. Returns that step's work."""
         rows = sum(chunk.size for chunk in chunks)
         logit_rows = sum(1 + len(chunk.drafts) for chunk in chunks)
         kept = sum(max(chunk.stop, chunk.sequence.computed) - chunk.start for chunk in chunks)
@@ -63,6 +72,7 @@ class Meter:
         self.totals[phase] = self.totals[phase].plus(step)
         if phase in self._reported and self.totals[phase].steps - self._reported[phase].steps == _STEPS_A_REPORT:
             self.report()
+        return step
 
     def report(self) -> None:
         """Logs the steps since the last report."""
@@ -78,6 +88,7 @@ def _log_profile(phase: str, work: Work) -> None:
         "device": work.seconds - work.waiting_seconds,
         "experts": work.expert_seconds,
         "waiting for them": work.waiting_seconds,
+        **({"their waiting for the disk": work.disk_seconds} if work.disk_bytes else {}),
     }
     shares = (f"{name} {1e3 * each / work.steps:.2f} ms ({each / work.seconds:.0%})" for name, each in seconds.items())
     tokens, milliseconds = work.tokens / work.steps, 1e3 * work.seconds / work.steps

@@ -30,6 +30,7 @@ class Results(NamedTuple):
 
     logits: Floats  # for each chunk's `logit_rows`, in order. If a card has chosen, a row is only its best token.
     states: Floats | None = None  # every token's final hidden state, if there is an MTP layer to read them
+    gave_way: bool = False  # a streamed step has skipped its later experts, so its results and writes mean nothing
 
 
 class _Graphs:
@@ -82,14 +83,24 @@ class Runner(Generic[T]):
     def runs_mtp(self) -> bool:
         return self._mtp is not None
 
-    def run(self, chunks: list[Chunk], is_greedy: bool = False) -> Results:
-        """`is_greedy` says that only each row's best token is wanted."""
+    def run(
+        self, chunks: list[Chunk], is_greedy: bool = False, should_give_way: Callable[[float], bool] | None = None
+    ) -> Results:
+        """`is_greedy` says that only each row's best token is wanted. `should_give_way` is as in the store's steps, and
+        is only for a single rank."""
         step = build_step(
             [Run.of(chunk, self.has_states, self._spec.freed_window, self._spec.lookback) for chunk in chunks]
         )
-        step = with_images(step, chunks, self.features)
-        logits, *states = self._on_every_rank(self._run, self._greedily(step) if is_greedy else step)
-        return Results(logits[:, : self._spec.vocab_size], *states)
+        step = replace(with_images(step, chunks, self.features), is_streamed=chunks[0].is_streamed)
+        step = self._greedily(step) if is_greedy else step
+        (logits, *states), gave_way = (
+            self._run(step, should_give_way) if should_give_way else self._on_every_rank(self._run, step)
+        )
+        return Results(logits[:, : self._spec.vocab_size], states[0] if states else None, gave_way)
+
+    def take_fault(self) -> str:
+        """Why some rank could not read its experts, if one could not. Ask whenever a step has given NaN."""
+        return self._on_every_rank(self._take_fault, None)
 
     def predict(self, runs: list[Run], states: Floats) -> tuple[list[int], Floats]:
         """The MTP layer's likeliest token for each logit row, and the state that goes with it."""
@@ -145,16 +156,21 @@ class Runner(Generic[T]):
             self._ranks.group.broadcast((method.__name__, argument))
             return method(argument)
 
-    def _run(self, step: HostStep) -> list[Floats]:
-        """Hidden states pass between a pipeline's stages through the host, outside the graphs."""
-        self.model.experts.between_steps()
+    def _run(self, step: HostStep, should_give_way: Callable[[float], bool] | None = None) -> tuple[list[Floats], bool]:
+        """Also returns whether it gave way. Hidden states pass between a pipeline's stages through the host, outside
+        the graphs."""
         step = self.model.decoder.with_lookups(step)
         if self._ranks and self._parallel.stage > 0:
             step = replace(step, hidden=self._ranks.group.receive_hidden(len(step.tokens), self._spec.residual.width))
-        results = self._main(step if self._parallel.is_last_stage else replace(step, greedy_among=0))
+        with self.model.experts.step(len(step.tokens), step.is_streamed, should_give_way) as state:
+            results = self._main(step if self._parallel.is_last_stage else replace(step, greedy_among=0))
         if self._ranks and not self._parallel.is_last_stage:
             self._ranks.group.send_hidden(results[0])
-        return results
+        return results, state.gave_way
+
+    def _take_fault(self, _: None) -> str:
+        own = self.model.experts.take_fault()
+        return max(self._ranks.group.all_gather_objects(own)) if self._ranks else own
 
     def _predict(self, step: HostStep) -> list[Floats]:
         return self._mtp(step) if self._mtp else []  # only the last stage has the layer

@@ -24,6 +24,7 @@ class Chunk:
     start: int
     stop: int
     drafts: tuple[int, ...] = ()
+    is_streamed: bool = False  # as all chunks of its step are. Only the scheduler decides that.
 
     @property
     def size(self) -> int:
@@ -46,7 +47,9 @@ class StepLimits:
     max_tokens: int
     max_pages: int = sys.maxsize  # with a shared page counted once for each of its holders
     pace: Pace | None = None  # without one, every step is as full as can be
-    streamed_tokens: range = range(0)  # the lengths at which a step's experts are streamed to the card
+    streamed_tokens: range = range(
+        0
+    )  # the lengths at which a step's experts are streamed, to the card or from the disk
 
 
 class Scheduler:
@@ -89,13 +92,19 @@ class Scheduler:
         ready = self._within_page_limit(ready)
         decoding = [each for each in ready if each.remaining == 1]
         prompts = [each for each in ready if each.remaining > 1]
-        counts = dict.fromkeys(decoding, 1) | _share_out(self._prompt_budget(decoding, prompts), prompts)
-        return [Chunk(each, each.computed, each.computed + count) for each, count in counts.items() if count]
+        streamed_tokens = 0 if decoding else self._streamed_tokens(prompts)
+        budget = self._budget_beside_replies(len(decoding), prompts) if decoding else self.limits.max_tokens
+        counts = dict.fromkeys(decoding, 1) | _share_out(streamed_tokens or budget, prompts)
+        return [
+            Chunk(each, each.computed, each.computed + count, is_streamed=streamed_tokens > 0)
+            for each, count in counts.items()
+            if count
+        ]
 
     def record_time(self, chunks: list[Chunk], seconds: float) -> None:
         self._unstreamed_seconds -= seconds
         spans = [range(chunk.start, chunk.stop) for chunk in chunks]
-        if self._pacer and sum(map(len, spans)) not in self.limits.streamed_tokens:
+        if self._pacer and not any(chunk.is_streamed for chunk in chunks):
             prompts, replies = [each for each in spans if len(each) > 1], [each for each in spans if len(each) == 1]
             self._pacer.record(prompts, replies, seconds)
 
@@ -154,17 +163,15 @@ class Scheduler:
         totals = itertools.accumulate(len(each.pages) for each in sequences)
         return [each for each, total in zip(sequences, totals, strict=True) if total <= self.limits.max_pages]
 
-    def _prompt_budget(self, decoding: list[Sequence], prompts: list[Sequence]) -> int:
-        if decoding:
-            return self._budget_beside_replies(len(decoding), prompts)
-        # A streamed step takes seconds whatever its length. So it is as long as can be, and neither beside a reply nor
-        # before short prompts that would be done sooner without it.
+    def _streamed_tokens(self, prompts: list[Sequence]) -> int:
+        """The length of a streamed step, or 0 for a usual one. A streamed step takes seconds whatever its length. So it
+        is as long as can be, and neither beside a reply nor before short prompts that would end sooner without it."""
         streamed = self.limits.streamed_tokens
         short = sum(each.remaining for each in prompts if each.remaining < streamed.start)
         if self._unstreamed_seconds > 0 or 0 < short < streamed.start:
-            return self.limits.max_tokens
+            return 0
         longest = min(sum(each.remaining for each in prompts if not each.wants_all_logits), streamed.stop - 1)
-        return max(self.limits.max_tokens, longest if longest in streamed else 0)
+        return longest if longest in streamed else 0
 
     def _budget_beside_replies(self, replies: int, prompts: list[Sequence]) -> int:
         """While the replies have steps of their own, only a prompt that one step can finish cuts those short."""

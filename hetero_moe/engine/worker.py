@@ -1,6 +1,7 @@
 """Starting one rank: open the device, plan with the other ranks, load its share of the model, and capture."""
 
 import logging
+import math
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -28,19 +29,23 @@ from hetero_moe.engine.runner import Runner
 from hetero_moe.engine.scheduler import StepLimits
 from hetero_moe.engine.speculation.speculator import VERIFIED_ROWS
 from hetero_moe.errors import DeviceError, InputError, plain_message
-from hetero_moe.experts.cache import ExpertCache
-from hetero_moe.experts.select import experts_for
+from hetero_moe.experts.ranking import ranking_file
+from hetero_moe.experts.shared_memory import SharedTiles
+from hetero_moe.experts.store import Capacities, ExpertStore
+from hetero_moe.host.disk import read_rate
 from hetero_moe.host.folders import private_folder
 from hetero_moe.host.process import lock_memory
 from hetero_moe.host.threads import Threads, plan_threads
 from hetero_moe.host.topology import Host
 from hetero_moe.options import EngineOptions
 from hetero_moe.planning.card_layers import count_card_layers, with_card_layers
+from hetero_moe.planning.ceilings import measure_ceilings
 from hetero_moe.planning.footprint import host_weights
-from hetero_moe.planning.machine import this_machine
+from hetero_moe.planning.machine import USUAL_CARD_GB_S, this_machine
 from hetero_moe.planning.plan import Plan, make_plan
 from hetero_moe.planning.remedies import Planner
 from hetero_moe.planning.sizing import count_window_pages
+from hetero_moe.planning.speeds import describe_paging, speed_of
 from hetero_moe.progress import Progress
 from hetero_moe.weights.files import drop_from_page_cache
 from hetero_moe.weights.weight import sizes_by_type
@@ -60,12 +65,14 @@ class Worker:
     config: EngineConfig
     host: Host
     threads: Threads
+    planner: Planner  # for this machine as it was before the loading
     plan: Plan
     runner: Runner[Any]
     step_limits: StepLimits
     ranks: "Ranks | None"
     store: PrefixStore | None  # on rank 0 only
     images: ImageEncoder | None  # likewise
+    disk_bytes_per_s: float  # infinite unless experts are read from the disk
 
     @property
     def device(self) -> Device[Any]:
@@ -89,7 +96,7 @@ class Worker:
         if spec.has_states:
             states = StateGroup(options.max_num_seqs, plan.snapshots, store_of("state"))
         if window := spec.freed_window:
-            pages = count_window_pages(options, window, plan.snapshots, plan.card is not None)
+            pages = count_window_pages(options, window, plan.snapshots, plan.may_stream)
             windows = WindowGroup(window, pages, options.enable_prefix_caching, store_of("window page"))
         return CacheManager(paged, states, windows)
 
@@ -166,20 +173,19 @@ class _Startup:
             planner = Planner(parallel, device.card, machine, device.context)
             checkpoint = self._agree_on_placement(planner, opened)
             part = shard(checkpoint, parallel)
-            expert_cache, provided_bytes = self._attach_expert_cache(part, weights_key)
-            if expert_cache:
-                planner = replace(planner, machine=this_machine(self.host, threads, machine.card, provided_bytes))
-            plan = unstreamed = self._agree_on_plan(planner, opened, checkpoint, options)
-            if plan.streamed_tokens:
-                without = {"streamed_prefill_tokens": 0, "device_experts": plan.hot_experts}
-                unstreamed = self._agree_on_plan(planner, opened, checkpoint, options.model_copy(update=without))
+            shared, provided_bytes = self._attach_shared_tiles(part, weights_key)
+            streams_from = self._measure_streaming(part)
+            planner = replace(planner, machine=this_machine(self.host, threads, device.card_memory(), provided_bytes))
+            plan = self._agree_on_plan(planner, opened, checkpoint, any(self._from_every_rank(streams_from)))
             _log_weights(plan)
+            disk_bytes_per_s = self._measure_disk(plan, part)
+            streamed = _streamed_lengths(plan, options, streams_from)
+            streams_to_card = bool(streams_from and streamed and streamed.start == streams_from)
+            capacities = Capacities(plan.expert_share, plan.hot_experts, streams_to_card)
             images = self._load_vision(part, threads)
-            model = self._load(plan, part, expert_cache, unstreamed.max_model_len, progress)
-            streamed = self._choose_streaming(plan, model)
-            if not any(self._from_every_rank(streamed)):
-                plan = unstreamed
-            model.memory.grow_to(plan.pages)
+            model = self._load(
+                plan, part, ExpertStore(device, part.experts, capacities, shared, ranking_file(part)), progress
+            )
             _log_caches(plan, options)
             max_pages = plan.pages if device.limits_step_pages else sys.maxsize
             runner = self._capture(plan, model, max_pages)
@@ -189,7 +195,9 @@ class _Startup:
         sizes = options.max_num_seqs, options.max_num_batched_tokens
         limits = StepLimits(*sizes, max_pages, self.config.pace, streamed)
         store = self._open_store(plan, runner, weights_key)
-        return Worker(self.config, self.host, threads, plan, runner, limits, self.ranks, store, images)
+        return Worker(
+            self.config, self.host, threads, planner, plan, runner, limits, self.ranks, store, images, disk_bytes_per_s
+        )
 
     def _from_every_rank(self, own: R) -> list[R]:
         return self.ranks.group.all_gather_objects(own) if self.ranks else [own]
@@ -197,11 +205,11 @@ class _Startup:
     def _barrier(self) -> None:
         self._from_every_rank(None)
 
-    def _attach_expert_cache(self, part: Checkpoint, weights_key: object) -> tuple[ExpertCache | None, int]:
+    def _attach_shared_tiles(self, part: Checkpoint, weights_key: object) -> tuple[SharedTiles | None, int]:
         """Also returns the bytes of this host's weights that take none of its available memory."""
         if not (folder := self.config.options.expert_cache):
             return None, 0
-        cache = ExpertCache(folder, self.device.context, weights_key, host_weights(part, self.device.card))
+        cache = SharedTiles(folder, self.device.context, weights_key, host_weights(part, self.device.card))
         log.info("expert cache: %s", cache.describe())
         # This is a barrier too, so no rank sweeps away what another has yet to attach.
         sizes = self._from_every_rank((cache.provided_bytes, cache.missing_bytes))
@@ -219,36 +227,67 @@ class _Startup:
             log.warning("the host alone is too small, so the experts of %d layers go on the card", layers)
         return with_card_layers(placed, parallel, layers)
 
-    def _agree_on_plan(self, planner: Planner, opened: Checkpoint, placed: Checkpoint, options: EngineOptions) -> Plan:
+    def _agree_on_plan(self, planner: Planner, opened: Checkpoint, placed: Checkpoint, streams_to_card: bool) -> Plan:
         """Each rank plans for its own memory, and all take the smallest sizes. None loads before all have measured."""
-        plan = make_plan(placed, options, planner.parallel, planner.card, planner.machine)
+        options = self.config.options
+        plan = make_plan(placed, options, planner.parallel, planner.card, planner.machine, streams_to_card)
         if plan.refusal:
             ways = (f"{each.what} ({' '.join(each.flags)})" for each in planner.remedies(opened, options))
             plan = replace(plan, refusal="; it would fit with ".join([plan.refusal, *ways]))
-        own = plan.refusal, plan.pages, plan.max_model_len, plan.streamed_tokens, plan.snapshots, plan.hot_experts
-        refusals, *sizes = zip(*self._from_every_rank(own), strict=True)
+        agreed = ("pages", "max_model_len", "streamed_tokens", "snapshots", "hot_experts", "expert_share")
+        refusals, *sizes = zip(
+            *self._from_every_rank([plan.refusal, *(getattr(plan, name) for name in agreed)]), strict=True
+        )
         if refusal := next(filter(None, refusals), None):
             raise InputError(f"{placed.path}: {refusal}")
-        pages, length, streamed, snapshots, hot_experts = map(min, sizes)
-        plan = replace(plan, pages=pages, max_model_len=length, streamed_tokens=streamed)
-        return replace(plan, snapshots=snapshots, hot_experts=hot_experts)
+        return replace(plan, **dict(zip(agreed, map(min, sizes), strict=True)))
+
+    def _measure_streaming(self, part: Checkpoint) -> int | None:
+        """From how many tokens a step gains by sending this rank's experts to its card. None if none does."""
+        options = self.config.options
+        has_cpu_experts = any(weight.on_host for weight in part.experts)
+        if not (self.device.card and has_cpu_experts and (most := options.streamed_prefill_tokens)):
+            return None
+        from hetero_moe.experts.crossover import measure_crossover  # which imports torch
+
+        try:
+            least = measure_crossover(self.device, part, options.max_num_batched_tokens, most)
+        except DeviceError as error:
+            log.warning("streamed prefill: off, since %s. Please send us `hetero-moe report`", error)
+            return None
+        if not least:
+            log.info("streamed prefill: off, since the CPU is faster at up to %d tokens", most)
+        return least
+
+    def _measure_disk(self, plan: Plan, part: Checkpoint) -> float:
+        """If the experts do not all fit, it says so, with the speed to expect."""
+        if not plan.is_paged or self.config.parallel.rank:
+            return math.inf
+        rate = read_rate(part.largest_file_here)
+        ceilings = replace(
+            measure_ceilings(self.device.context, plan.footprint.host_weights // 4), disk_bytes_per_s=rate
+        )
+        speed = speed_of(plan, ceilings, 1e9 * USUAL_CARD_GB_S, 1, 1, 0)
+        log.warning("%s: expect about %.1f tokens/s", describe_paging(plan, rate), speed.likely)
+        return rate
 
     def _load(
-        self, plan: Plan, part: Checkpoint, expert_cache: ExpertCache | None, longest: int, progress: Progress | None
+        self, plan: Plan, part: Checkpoint, experts: ExpertStore[Any], progress: Progress | None
     ) -> LoadedModel[Any]:
-        """If the card may stream, the KV pool has one page until it is known whether streaming keeps its memory."""
         warn_of_widening(plan.checkpoint, part)
-        experts = experts_for(self.device, expert_cache, plan.hot_experts)
         group = self.ranks.group if self.ranks else None
         options = self.config.options
-        pages = 1 if plan.streamed_tokens else plan.pages
-        window_pages = count_window_pages(options, part.spec.freed_window, plan.snapshots, plan.card is not None)
-        sizes = CacheSizes(pages, options.max_num_seqs + plan.snapshots, options.draft_logs, window_pages)
+        window_pages = count_window_pages(options, part.spec.freed_window, plan.snapshots, plan.may_stream)
+        sizes = CacheSizes(plan.pages, options.max_num_seqs + plan.snapshots, options.draft_logs, window_pages)
         try:
-            model = load_model(experts, part, sizes, max(longest, plan.max_model_len), group, progress)
+            model = load_model(experts, part, sizes, plan.max_model_len, group, progress)
+            for file in part.files if experts.memory.disk else ():
+                file.will_be_read()
         finally:  # a damaged shard is also the likeliest cause of any other complaint about the weights
             part.confirm()
         self.config.model.confirm()
+        if not experts.memory.sources.are_all_direct:
+            log.warning("the experts are read the slower way: they need converting, or their disk has no direct reads")
         self._barrier()  # the others may be reading still, and a card's first collective would time out
         for file in part.files:
             drop_from_page_cache(file.path)  # what small reads have left there
@@ -263,7 +302,7 @@ class _Startup:
 
     def _capture(self, plan: Plan, model: LoadedModel[Any], max_pages: int) -> Runner[Any]:
         graphs = min(self._graph_count(plan), max_pages)  # each row of a step counts at least one page
-        runner = Runner(replace(model, max_model_len=plan.max_model_len), graphs, self.ranks)
+        runner = Runner(model, graphs, self.ranks)
         log.info("graphs: %s", f"decode captured for batches of up to {graphs}" if graphs else "none; decode is eager")
         return runner
 
@@ -274,26 +313,6 @@ class _Startup:
         rows = options.max_num_seqs if options.speculation == "off" else max(options.max_num_seqs, VERIFIED_ROWS)
         graphs_a_size = 2 if plan.checkpoint.spec.runs_mtp else 1
         return min(rows, self.device.max_graphs // graphs_a_size)
-
-    def _choose_streaming(self, plan: Plan, model: LoadedModel[Any]) -> range:
-        """Returns the lengths of the steps whose experts will be streamed to the card."""
-        options, most = self.config.options, plan.streamed_tokens
-        if not plan.footprint.offload:
-            return range(0)
-        if options.device_experts:
-            log.info("hot experts: %d for each layer are on the card too", plan.hot_experts)
-        try:
-            least = model.experts.choose_streaming(options.max_num_batched_tokens, most) if most else None
-        except DeviceError as error:
-            log.warning("streamed prefill: off, since %s. Please send us `hetero-moe report`", error)
-            return range(0)
-        if least:
-            log.info("streamed prefill: for steps of %d to %d tokens", least, most)
-            return range(least, most + 1)
-        if options.streamed_prefill_tokens:
-            reason = f"the CPU is faster at up to {most} tokens" if most else "the card has no room"
-            log.info("streamed prefill: off, since %s", reason)
-        return range(0)
 
     def _open_store(self, plan: Plan, runner: Runner[Any], weights_key: object) -> PrefixStore | None:
         options, parallel = self.config.options, self.config.parallel
@@ -310,11 +329,24 @@ class _Startup:
         return store
 
 
+def _streamed_lengths(plan: Plan, options: EngineOptions, streams_from: int | None) -> range:
+    """The lengths of the steps whose experts are streamed: to the card if that gains, or else only from the disk."""
+    most = plan.streamed_tokens
+    if streams_from and streams_from <= most:
+        log.info("streamed prefill: for steps of %d to %d tokens", streams_from, most)
+        return range(streams_from, most + 1)
+    if streams_from:
+        log.info("streamed prefill: off, since the card has no room")
+    return range(options.max_num_batched_tokens + 1, most + 1) if plan.is_paged else range(0)
+
+
 def _log_weights(plan: Plan) -> None:
     checkpoint, footprint = plan.checkpoint, plan.footprint
     if footprint.card_weights:
         sizes = footprint.card_weights / 1e9, footprint.host_weights / 1e9
         log.info("placement: %.2f GB of weights on the card, %.2f GB on the host", *sizes)
+    if plan.hot_experts:
+        log.info("hot experts: %d for each layer are on the card too", plan.hot_experts)
     listing = sizes_by_type(checkpoint.weights.values())
     log.info("weights: %s from %s (%s)", checkpoint.spec.model_type, checkpoint.kind, listing)
 

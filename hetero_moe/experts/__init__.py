@@ -1,1 +1,1 @@
-"""The offload policy: where routed experts are held, and where each step computes them."""
+"""The store of routed experts, over a card's memory, the host's and the disk."""

@@ -2,14 +2,13 @@
 
 import itertools
 import math
-import time
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from hetero_moe import _kernels
@@ -17,10 +16,6 @@ from hetero_moe.devices.card.bank import Bank, expert_bytes, kind_of
 from hetero_moe.devices.card.device import CardDevice
 from hetero_moe.devices.card.runtime import runtime, upload, zeros
 from hetero_moe.devices.card.traits import MOST_BANK_SLOTS, TRANSFER_BYTES
-from hetero_moe.experts.trial import Trial
-
-_LEAST_TOKENS = 128  # more than a captured step has
-_TIMED_TOKENS = 256, 2048
 
 
 @dataclass
@@ -34,89 +29,65 @@ class Streamer:
 
     def __init__(self, device: CardDevice) -> None:
         self.device = device
-        self.least_tokens: int | None = None  # in a step that is streamed; None for never
         self._landings: dict[Hashable, list[_Landing]] = {}
         self._copy_stream = runtime().api.Stream()
 
-    def takes(self, tokens: int) -> bool:
-        return self.least_tokens is not None and tokens >= self.least_tokens
-
-    def run(self, layer: _kernels.ExpertLayer, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """The host reads the routing, so that each bankful runs only on its own tokens, and no unused expert is
-        sent."""
-        landings, chosen = self._landings_for(layer), ids.cpu().numpy().ravel()
+    def run(
+        self,
+        layer: _kernels.ExpertLayer,
+        x: Tensor,
+        chosen: NDArray[Any],
+        weights: Tensor,
+        hot_bank: Bank | None = None,
+        hot_slots: Mapping[int, int] | None = None,
+    ) -> Tensor:
+        """`chosen` is the routing, which the host has read. So each bankful runs only on its own tokens, and no expert
+        is sent that is unused or that `hot_slots` has in `hot_bank`. The sum is NaN if an expert cannot be read."""
+        landings, held = self._landings_for(layer), hot_slots or {}
         bankful = landings[0].bank.slots
-        counts = np.bincount(chosen)
-        layer.add_uses(counts.tolist())
-        used = np.flatnonzero(counts)
-        # The (token, choice) pairs in order of their experts: each one's number, its token, and its expert's slot.
-        pairs = chosen.argsort(kind="stable")
-        slots = np.repeat(np.arange(len(used)) % bankful, counts[used])
-        table = upload(np.stack([pairs, pairs // ids.shape[1], slots]).astype(np.int32))
-
+        counts = np.bincount(chosen.ravel(), minlength=layer.count)
+        used = np.flatnonzero(counts).tolist()
+        hot = [expert for expert in used if expert in held]
+        sent = [expert for expert in used if expert not in held]
+        # The (token, choice) pairs in the order in which their experts run: each one's number, token and slot.
+        order = hot + sent
+        turns = np.zeros(layer.count, int)
+        turns[order] = range(len(order))
+        pairs = turns[chosen.ravel()].argsort(kind="stable")
+        slots = np.repeat([held[expert] for expert in hot] + [at % bankful for at in range(len(sent))], counts[order])
+        table = upload(np.stack([pairs, pairs // chosen.shape[1], slots]).astype(np.int32))
         total, start = zeros(*x.shape, dtype=torch.float32), 0
-        for first, landing in zip(range(0, len(used), bankful), itertools.cycle(landings)):
-            experts = used[first : first + bankful]
-            self._fill(landing, layer, experts.tolist())
+
+        def add(bank: Bank, experts: list[int]) -> None:
+            nonlocal start
             stop = start + int(counts[experts].sum())
             own_pairs, tokens, own_slots = (table[row, start:stop] for row in range(3))
             own_weights = weights.flatten().index_select(0, own_pairs)
-            terms = landing.bank.run(x.index_select(0, tokens), own_slots[:, None], own_weights[:, None])
-            landing.is_free = runtime().mark()
+            terms = bank.run(x.index_select(0, tokens), own_slots[:, None], own_weights[:, None])
             total.index_add_(0, tokens, terms.float())
             start = stop
+
+        for first in range(0, len(hot), bankful):
+            assert hot_bank
+            add(hot_bank, hot[first : first + bankful])
+        for first, landing in zip(range(0, len(sent), bankful), itertools.cycle(landings)):
+            if not self._fill(landing, layer, sent[first : first + bankful]):
+                return x * math.nan
+            add(landing.bank, sent[first : first + bankful])
+            landing.is_free = runtime().mark()
         return total.to(x.dtype)
 
-    def _fill(self, landing: _Landing, layer: _kernels.ExpertLayer, experts: list[int]) -> None:
+    def _fill(self, landing: _Landing, layer: _kernels.ExpertLayer, experts: list[int]) -> bool:
         with runtime().api.stream(self._copy_stream):
             landing.is_free.wait(self._copy_stream)
-            self.device.ring.send(layer, experts, landing.bank)
+            is_sent = self.device.ring.send(layer, experts, landing.bank)
             is_filled = runtime().mark()
         is_filled.wait(runtime().stream)
-
-    def free_banks(self) -> None:
-        self._landings.clear()
+        return is_sent
 
     def _landings_for(self, layer: _kernels.ExpertLayer) -> list[_Landing]:
         if (kind := kind_of(layer)) not in self._landings:
             fitting = TRANSFER_BYTES // 2 // expert_bytes(self.device.card, layer)
-            slots = max(1, min(fitting, -(-layer.matrices[0].count // 2), MOST_BANK_SLOTS))
+            slots = max(1, min(fitting, -(-layer.count // 2), MOST_BANK_SLOTS))
             self._landings[kind] = [_Landing(self.device.new_bank(layer, slots), runtime().mark()) for _ in range(2)]
         return self._landings[kind]
-
-
-def crossover(cpu_token_seconds: float, streamed_seconds: dict[int, float], most: int) -> int | None:
-    """The length from which streaming wins, if it ever does up to `most` tokens. `streamed_seconds` has its time at
-    two lengths, and that is taken to be linear in the length."""
-    (few, short), (many, long) = sorted(streamed_seconds.items())
-    token_seconds = max(0, (long - short) / (many - few))
-    if token_seconds >= cpu_token_seconds:
-        return None
-    fixed_seconds = short - token_seconds * few
-    length = max(_LEAST_TOKENS, math.ceil(fixed_seconds / (cpu_token_seconds - token_seconds)))
-    return length if length <= most else None
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    """Times the second of two runs, since the first compiles and allocates."""
-    for _ in range(2):
-        start = time.perf_counter()
-        work()
-        runtime().stream.synchronize()
-    return time.perf_counter() - start
-
-
-def check_streaming(streamer: Streamer, layer: _kernels.ExpertLayer, k: int) -> None:
-    """Raises DeviceError unless every expert of the layer gives on the card what it gives on the CPU."""
-    count = layer.matrices[0].count
-    trial = Trial(streamer.device, layer, range(count), -(-count // k), k)
-    trial.check(partial(streamer.run, trial.layer))
-
-
-def measure_crossover(streamer: Streamer, layer: _kernels.ExpertLayer, k: int, usual: int, most: int) -> int | None:
-    """Under even routing of k experts a token. The CPU takes steps of `usual` tokens."""
-    experts, streamed = range(layer.matrices[0].count), {}
-    for tokens in _TIMED_TOKENS:
-        trial = Trial(streamer.device, layer, experts, tokens, k)
-        streamed[tokens] = _seconds(partial(streamer.run, trial.layer, *trial.card_operands()))
-    return crossover(_seconds(Trial(streamer.device, layer, experts, usual, k).run_on_cpu) / usual, streamed, most)

@@ -1,6 +1,7 @@
 """Trying one real layer's experts on random tokens, to time them or to check a card against the CPU."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,8 +22,9 @@ class Trial:
     ) -> None:
         """The tokens choose k of these experts each, in turn."""
         self._device = device
-        gate, up, down = like.matrices
-        self.layer = _kernels.ExpertLayer(gate, up, down, activation=like.activation)  # with counts of its own
+        gate, *_ = like.matrices
+        stacks: Sequence[Any] = [like.paging] if like.paging else like.matrices
+        self.layer = _kernels.ExpertLayer(*stacks, activation=like.activation)  # with counts of its own
         for stack in range(3):
             if len(biases := like.biases(stack)):
                 self.layer.set_biases(stack, biases)

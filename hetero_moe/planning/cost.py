@@ -14,11 +14,21 @@ def read_share(share: float, tokens: int) -> float:
     return 1 - (1 - share) ** tokens
 
 
-def hot_share(hot_experts: int, experts: int) -> float:
+def hot_share(hot_experts: float, experts: float) -> float:
     """The share of the tokens that so many of the busiest experts take."""
     if hot_experts in (0, experts):
         return hot_experts / experts
     return NormalDist().cdf(NormalDist().inv_cdf(hot_experts / experts) + POPULARITY_SPREAD)
+
+
+def missed_bytes(footprint: Footprint, held_share: float, tokens: int) -> float:
+    """What a step reads from the disk, if memory holds that share of the experts, and those are the busiest."""
+    experts = footprint.experts
+    if held_share >= 1:
+        return 0
+    of_token = experts.of_token * (1 - hot_share(held_share, 1))
+    absent = experts.all * (1 - held_share)
+    return absent * read_share(min(1, of_token / absent), tokens)
 
 
 class _Use(NamedTuple):

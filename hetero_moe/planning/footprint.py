@@ -1,6 +1,6 @@
 """The memory that a model takes on the host and on a card, worked out from its headers and its declarations."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -10,8 +10,9 @@ from hetero_moe.devices.card.traits import TRANSFER_BYTES, Card
 from hetero_moe.devices.step import MAX_DRAFTS, PAGE_SIZE, pages_for
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.options import EngineOptions
+from hetero_moe.planning.paging import HostExperts
 from hetero_moe.weights.params import Role
-from hetero_moe.weights.weight import Weight
+from hetero_moe.weights.weight import Weight, by_layer
 
 _PROCESS_BYTES = 400 << 20  # both interpreters, the tokenizer, and the buffers of loading
 _LOGIT_ROWS = 256
@@ -40,6 +41,8 @@ class Footprint:
     state_bytes: int  # of one sequence, or one snapshot
     log_bytes: int  # of one sequence's drafts
     window_page_bytes: int  # of the windows that free their pages
+    experts: HostExperts
+    host_token_bytes: int  # of `host_working`, for each token of a step
     card_bytes: Mapping[float, int] = field(default_factory=dict)  # of its weights, by the share that a token reads
     card_working: int = 0
     offload: Offload | None = None
@@ -58,20 +61,24 @@ class Footprint:
 def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptions) -> Footprint:
     """The memory that a placed checkpoint needs, or a rank's share of one."""
     spec, tokens, on_host = checkpoint.spec, options.max_num_batched_tokens, host_weights(checkpoint, card)
-    host_working = _host_working_bytes(checkpoint, tokens, runs_blocks=card is None)
+    host_token_bytes = _host_token_bytes(checkpoint, runs_blocks=card is None)
+    host_working = _PROCESS_BYTES + tokens * host_token_bytes + 4 * _LOGIT_ROWS * spec.vocab_size
     vision = checkpoint.vision
     has_vision_on_card = bool(card) and not options.tower_on_cpu
     vision_bytes = vision.memory(has_vision_on_card) if vision else 0
     if vision:
         step_tokens = max(tokens, options.streamed_prefill_tokens if card else 0)
         host_working += vision.host_bytes_for_images(spec.hidden_size, step_tokens)
+        host_token_bytes += vision.settings.row_bytes(spec.hidden_size)
         host_working += 0 if has_vision_on_card else vision_bytes
     state_bytes = 4 * sum(layout.values for layout in spec.states())
     log_bytes = 4 * MAX_DRAFTS * sum(layout.draft_values for layout in spec.states())
     host_bytes = sum({weight.identity: weight.nbytes for weight in on_host}.values())
     if not card:
         cache_sizes = page_bytes(spec), spec.max_model_len, state_bytes, log_bytes, page_bytes(spec, of_windows=True)
-        return Footprint(spec, on_host, host_bytes, host_working, *cache_sizes)
+        return Footprint(
+            spec, on_host, host_bytes, host_working, *cache_sizes, HostExperts.of(on_host), host_token_bytes
+        )
     on_card = [weight for weight in checkpoint.weights.values() if not weight.on_host and weight.resident_bytes]
     card_bytes: Counter[float] = Counter()
     for weight in on_card:
@@ -93,6 +100,8 @@ def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptio
         state_bytes=state_bytes,
         log_bytes=log_bytes,
         window_page_bytes=page_bytes(spec, card.min_head_dim, of_windows=True),
+        experts=HostExperts.of(on_host),
+        host_token_bytes=host_token_bytes,
         card_bytes=card_bytes,
         card_working=_CARD_WORKSPACE_BYTES
         + tokens * token_bytes
@@ -125,13 +134,15 @@ def on_one_host(ranks: list[Footprint]) -> Footprint:
         state_bytes=together([each.state_bytes for each in ranks]),
         log_bytes=together([each.log_bytes for each in ranks]),
         window_page_bytes=together([each.window_page_bytes for each in ranks]),
+        experts=HostExperts(*map(sum, zip(*(each.experts for each in ranks), strict=True))),
+        host_token_bytes=sum(each.host_token_bytes for each in ranks),
         card_bytes=max(ranks, key=lambda each: each.card_weights).card_bytes,
         card_working=max(each.card_working for each in ranks),
         offload=Offload(*map(max, zip(*offloads, strict=True))) if offloads else None,
     )
 
 
-def _host_working_bytes(checkpoint: Checkpoint, tokens: int, runs_blocks: bool) -> int:
+def _host_token_bytes(checkpoint: Checkpoint, runs_blocks: bool) -> int:
     """Activations are float32. They count twice, since buffers are powers of two and matmuls keep an int8 copy."""
     spec = checkpoint.spec
     routed = [each for layer in spec.running_layers if (each := layer.routed_params())]
@@ -140,14 +151,11 @@ def _host_working_bytes(checkpoint: Checkpoint, tokens: int, runs_blocks: bool) 
     if runs_blocks:
         values += max(layer.mixer.working_values for layer in spec.running_layers)
         values += max(layer.ffn.working_values for layer in spec.running_layers)
-    return _PROCESS_BYTES + 4 * (2 * tokens * values + _LOGIT_ROWS * spec.vocab_size)
+    return 4 * 2 * values
 
 
 def _offload(card: Card, on_host: Iterable[Weight], token_bytes: int) -> Offload | None:
-    layers: dict[int | None, list[Weight]] = defaultdict(list)
-    for weight in on_host:
-        if weight.param.role is Role.EXPERTS:
-            layers[weight.param.layer].append(weight)
+    layers = by_layer(weight for weight in on_host if weight.param.role is Role.EXPERTS)
     if not layers:
         return None
     experts = max(weights[0].main.shape[0] for weights in layers.values())

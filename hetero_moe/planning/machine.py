@@ -12,6 +12,7 @@ from hetero_moe.host.topology import Host
 from hetero_moe.placement.rules import SHIPPED
 
 USUAL_CARD_GB_S = 800  # its memory's bandwidth, where no description gives it
+USUAL_DISK_GB_S = 5  # likewise: an NVMe drive
 _DESCRIPTIONS = SHIPPED.with_name("configs") / "hardware"
 
 
@@ -45,6 +46,7 @@ class Hardware(BaseModel, extra="forbid", allow_inf_nan=False):
     numa_nodes: int = Field(default=1, ge=1, le=1024)
     memory_gb: float = Field(gt=0, lt=1e9)
     read_gb_s: PositiveFloat
+    disk_read_gb_s: PositiveFloat = USUAL_DISK_GB_S
     int8_gmac_s: PositiveFloat | None = None
     card: Literal["npu", "cuda"] = "npu"  # unless --device says
     card_memory_gb: float | None = Field(default=None, gt=0, lt=1e9)

@@ -18,6 +18,10 @@ from hetero_moe.planning.sizing import count_snapshots, count_window_pages, size
 
 _HOST_CACHE_SHARE = 0.5  # of the spare bytes, when no flag sizes the cache; the rest is for whatever else runs here
 _MODEST_CACHE_BYTES = 4 << 30
+# Where experts are read from the disk, all spare memory would hold more of them. These are shares of it.
+_PAGED_CACHE_SHARE = 0.15
+_LONG_STEP_SHARE = 0.05
+_LEFT_FREE_SHARE = 0.03
 STREAMING = "for streamed prefill"
 
 
@@ -56,6 +60,7 @@ class Plan:
     card: Budget | None
     host: Budget
     nodes: list[Budget]
+    expert_share: float = 1  # of the CPU's experts, that host memory holds. The others are read from the disk.
     hot_experts: int = 0  # of each layer
     streamed_tokens: int = 0  # the longest step that there is room to stream
     snapshots: int = 0  # of recurrent states or windows, for the prefix cache
@@ -73,8 +78,18 @@ class Plan:
         return sum(self.host.parts.values()) + (0 if self.card else self.pages * self.footprint.page_bytes)
 
     @property
+    def is_paged(self) -> bool:
+        return self.expert_share < 1
+
+    @property
+    def may_stream(self) -> bool:
+        """Whether a step can be longer than --max-num-batched-tokens."""
+        return self.is_paged or self.card is not None
+
+    @property
     def fits_host(self) -> bool:
-        return all(budget.spare >= 0 for budget in (self.host, *self.nodes))
+        """With all of its experts."""
+        return not self.is_paged and all(budget.spare >= 0 for budget in (self.host, *self.nodes))
 
     @property
     def cache_budget(self) -> Budget:
@@ -83,9 +98,17 @@ class Plan:
 
 
 def make_plan(
-    checkpoint: Checkpoint, options: EngineOptions, parallel: Parallel, card: Card | None, machine: Machine
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    parallel: Parallel,
+    card: Card | None,
+    machine: Machine,
+    streams_to_card: bool = True,
 ) -> Plan:
-    """For a checkpoint that has been placed. A plan that does not fit has a refusal, and can still be printed."""
+    """For a checkpoint that has been placed. A plan that does not fit has a refusal, and can still be printed.
+
+    `streams_to_card` is False once streaming has been measured to gain nothing.
+    """
 
     @cache
     def footprint_on(rank: Parallel) -> Footprint:
@@ -96,22 +119,52 @@ def make_plan(
         return replace(rank, rank=rank.rank - rank.tensor_rank + 1) if rank.tensor_rank else rank
 
     footprint = on_one_host([footprint_on(like(rank)) for rank in parallel.on_this_host])
-    plan = Plan(
-        checkpoint,
-        footprint,
-        critical_path=footprint_on(Parallel(parallel.tensor)),
-        card=_card_budget(footprint, machine, options),
-        host=_host_budget(footprint, machine, options),
-        nodes=_node_budgets(footprint, machine),
-    )
-    if checkpoint.spec.has_states or checkpoint.spec.freed_window:
+    experts = footprint.experts
+
+    def holding(expert_bytes: int) -> Plan:
+        """With so many bytes of experts in host memory."""
+        own, share = footprint, 1.0
+        if expert_bytes < experts.all:
+            weights = footprint.host_weights - experts.all + expert_bytes
+            own = replace(footprint, host_weights=weights, host_working=footprint.host_working + experts.working)
+            share = expert_bytes / experts.all
+        budgets = _card_budget(own, machine, options), _host_budget(own, machine, options), _node_budgets(own, machine)
+        plan = Plan(checkpoint, own, footprint_on(Parallel(parallel.tensor)), *budgets, expert_share=share)
+        return _sized(plan, options, card, streams_to_card)
+
+    if options.expert_memory_gb:
+        return holding(int(1e9 * options.expert_memory_gb))
+    whole = holding(experts.all)
+    is_host_short = not whole.fits_host or (whole.refusal and not card)
+    if not is_host_short or options.expert_cache or experts.of_token >= experts.all:
+        return whole
+    least = holding(experts.of_token)
+    return least if least.refusal else _with_spare_for_experts(least, machine)
+
+
+def _with_spare_for_experts(plan: Plan, machine: Machine) -> Plan:
+    footprint, experts = plan.footprint, plan.footprint.experts
+    spare = _spare_on_host(plan) - (0 if plan.card else plan.pages * footprint.page_bytes)
+    more = min(max(0, int((1 - _LEFT_FREE_SHARE) * spare)), experts.all - experts.of_token)
+    footprint = replace(footprint, host_weights=footprint.host_weights + more)
+    host = replace(plan.host, parts=plan.host.parts | {"for weights": footprint.host_weights})
+    share = (experts.of_token + more) / experts.all
+    return replace(plan, footprint=footprint, host=host, nodes=_node_budgets(footprint, machine), expert_share=share)
+
+
+def _sized(plan: Plan, options: EngineOptions, card: Card | None, streams_to_card: bool) -> Plan:
+    """Shares out what the weights leave."""
+    footprint, spec = plan.footprint, plan.checkpoint.spec
+    if spec.has_states or spec.freed_window:
         plan = _with_states(plan, options)
     if plan.card and footprint.offload:
-        plan = _with_offload(plan, plan.card, footprint.offload, options)
+        plan = _with_offload(plan, plan.card, footprint.offload, options, streams_to_card)
+    if plan.is_paged:
+        plan = _with_long_steps(plan, options)
     if overdrawn := [budget for budget in plan.budgets if budget.spare < 0]:
         return replace(plan, refusal=overdrawn[0].refusal())
-    spare = _spare_for_caches(plan)
-    usual = spare if plan.card else _usual_host_cache_bytes(footprint, options, spare)
+    spare = plan.card.spare if plan.card else _spare_on_host(plan)
+    usual = spare if plan.card else _usual_host_cache_bytes(plan, options, spare)
     try:
         max_model_len, pages = size_cache(options, footprint.max_model_len, footprint.page_bytes, spare, usual)
     except InputError as error:
@@ -128,17 +181,20 @@ def _most_pages(footprint: Footprint, card: Card) -> int:
     return card.most_cache_values // (PAGE_SIZE * max(widths, default=1))
 
 
-def _spare_for_caches(plan: Plan) -> int:
-    """On the host they are spread evenly over the nodes, so the fullest node may set the limit."""
-    if plan.card or not plan.nodes:
-        return plan.cache_budget.spare
+def _spare_on_host(plan: Plan) -> int:
+    """What goes there is spread evenly over the nodes, so the fullest node may set the limit."""
+    if not plan.nodes:
+        return plan.host.spare
     apart_from_weights = sum(plan.host.parts.values()) - plan.footprint.host_weights
     return min(plan.host.spare, len(plan.nodes) * min(node.spare for node in plan.nodes) - apart_from_weights)
 
 
-def _usual_host_cache_bytes(footprint: Footprint, options: EngineOptions, spare: int) -> int:
+def _usual_host_cache_bytes(plan: Plan, options: EngineOptions, spare: int) -> int:
     """All of it is resident from the start. So beyond one context, a small model's is kept to a modest size."""
+    footprint = plan.footprint
     one_context = pages_for(options.max_model_len or footprint.max_model_len) * footprint.page_bytes
+    if plan.is_paged and not options.expert_memory_gb:
+        return min(int(_PAGED_CACHE_SHARE * spare), one_context)
     return min(int(_HOST_CACHE_SHARE * spare), max(one_context, footprint.host_weights, _MODEST_CACHE_BYTES))
 
 
@@ -172,29 +228,41 @@ def _with_states(plan: Plan, options: EngineOptions) -> Plan:
     footprint = plan.footprint
     running_bytes = options.max_num_seqs * footprint.state_bytes + options.draft_logs * footprint.log_bytes
     budget = plan.cache_budget.plus("for recurrent states", running_bytes)
-    window_pages = count_window_pages(options, footprint.spec.freed_window, 0, plan.card is not None)
+    window_pages = count_window_pages(options, footprint.spec.freed_window, 0, plan.may_stream)
     budget = budget.plus("for sliding windows", window_pages * footprint.window_page_bytes)
     advice = f"each of --max-num-seqs has a {'window' if window_pages else 'state'}"
     budget = replace(budget, advice="; ".join(filter(None, [budget.advice, advice])))
-    spare = budget.spare if plan.card else _usual_host_cache_bytes(footprint, options, budget.spare)
+    spare = budget.spare if plan.card else _usual_host_cache_bytes(plan, options, budget.spare)
     snapshots = count_snapshots(options, footprint.snapshot_bytes, spare)
     budget = budget.plus("for snapshots", snapshots * footprint.snapshot_bytes)
     plan = replace(plan, snapshots=snapshots)
     return replace(plan, card=budget) if plan.card else replace(plan, host=budget)
 
 
-def _with_offload(plan: Plan, card: Budget, offload: Offload, options: EngineOptions) -> Plan:
+def _with_offload(plan: Plan, card: Budget, offload: Offload, options: EngineOptions, streams_to_card: bool) -> Plan:
     """Shares out the card's spare memory. A stated number of hot experts comes first, then the KV cache, then streamed
     prefill, and `--device-experts auto` gets the rest."""
     hot_experts = 0 if options.device_experts == "auto" else min(options.device_experts, offload.experts)
     spare = card.spare - hot_experts * offload.hot_bytes
     spare -= _kept_for_cache(plan.footprint, options, spare)
-    streamed_tokens, streaming_bytes = _fit_streaming(offload, options, spare)
+    streamed_tokens = streaming_bytes = 0
+    if streams_to_card or plan.is_paged:  # a step that reads from the disk is long, wherever its experts are computed
+        offload = offload if streams_to_card else offload._replace(stream_bytes=0)
+        streamed_tokens, streaming_bytes = _fit_streaming(offload, options, spare)
     if options.device_experts == "auto":
         hot_experts = min(max(0, spare - streaming_bytes) // offload.hot_bytes, offload.experts)
     card = card.plus("for hot experts", hot_experts * offload.hot_bytes).plus(STREAMING, streaming_bytes)
     host = plan.host.plus("to send experts from", offload.ring_bytes if hot_experts or streamed_tokens else 0)
     return replace(plan, card=card, host=host, hot_experts=hot_experts, streamed_tokens=streamed_tokens)
+
+
+def _with_long_steps(plan: Plan, options: EngineOptions) -> Plan:
+    """A prompt's step reads nearly every absent expert, so the longer it is, the fewer times each is read."""
+    usual, token_bytes = options.max_num_batched_tokens, plan.footprint.host_token_bytes
+    most = plan.streamed_tokens if plan.card else options.streamed_prefill_tokens
+    tokens = min(most, usual + int(_LONG_STEP_SHARE * max(0, _spare_on_host(plan))) // token_bytes)
+    host = plan.host.plus("for long steps", max(0, tokens - usual) * token_bytes)
+    return replace(plan, host=host, streamed_tokens=tokens)
 
 
 def _kept_for_cache(footprint: Footprint, options: EngineOptions, spare: int) -> int:

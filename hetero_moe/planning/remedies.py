@@ -1,4 +1,4 @@
-"""The flags with which a model would fit, when it does not."""
+"""The flags with which a model would fit in memory, when it is refused or must read its experts from the disk."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -50,9 +50,11 @@ class Planner:
         return make_plan(moved, options, self.parallel, self.card, self.machine)
 
     def remedies(self, checkpoint: Checkpoint, options: EngineOptions) -> list[Remedy]:
-        """Each has been planned, and fits. Fewer bits come last, since they alone cost quality."""
+        """Each has been planned, and fits. Fewer bits come last, since they alone cost quality. For a model that is
+        refused, it is a remedy too if it can then read its experts from the disk."""
         with quietly():
-            return [*self._by_flags(checkpoint, options), *self._by_fewer_bits(checkpoint, options)]
+            may_page = bool(self.plan(self.placed(checkpoint, options), options).refusal)
+            return [*self._by_flags(checkpoint, options, may_page), *self._by_fewer_bits(checkpoint, options)]
 
     def _by_fewer_bits(self, checkpoint: Checkpoint, options: EngineOptions) -> Iterator[Remedy]:
         # Experts that are spread over the cards are held as int8, unless the card reads their own type.
@@ -61,14 +63,14 @@ class Planner:
             if smaller.nbytes >= checkpoint.nbytes:
                 continue
             what, plan = f"experts in {type}", self.plan(self.placed(smaller, options), options)
-            if not plan.refusal:
+            if not plan.refusal and not plan.is_paged:
                 yield Remedy(what, {"expert_type": type})
                 return
-            if more := next(self._by_flags(smaller, options), None):
+            if more := next(self._by_flags(smaller, options, may_page=False), None):
                 yield Remedy(f"{what} and {more.what}", {"expert_type": type, **more.changes})
                 return
 
-    def _by_flags(self, checkpoint: Checkpoint, options: EngineOptions) -> Iterator[Remedy]:
+    def _by_flags(self, checkpoint: Checkpoint, options: EngineOptions, may_page: bool) -> Iterator[Remedy]:
         """Tries the options as they are, then without a set context, then with fewer recurrent states too."""
         placed = self.placed(checkpoint, options)
         free_context = options.model_copy(update={"max_model_len": None, "kv_cache_tokens": None})
@@ -77,7 +79,8 @@ class Planner:
         for tried in [*trials, small_batch] if checkpoint.spec.has_states or checkpoint.spec.freed_window else trials:
             layers = fewest_card_layers(placed, tried, self.parallel, self.card, self.machine) if self.card else 0
             plan = self.plan(placed, tried.model_copy(update={"device_expert_layers": layers or 0}))
-            if not plan.refusal and (tried is options or plan.max_model_len >= _LEAST_CONTEXT):
+            fits = not plan.refusal and (may_page or not plan.is_paged)
+            if fits and (tried is options or plan.max_model_len >= _LEAST_CONTEXT):
                 yield _remedy(options, tried, layers or 0, plan)
                 return
 

@@ -18,12 +18,12 @@ def count_snapshots(options: EngineOptions, state_bytes: int, spare_bytes: int) 
     return min(wanted, int(_SNAPSHOT_SHARE * max(0, spare_bytes)) // max(1, state_bytes))
 
 
-def count_window_pages(options: EngineOptions, window: int, snapshots: int, has_card: bool) -> int:
+def count_window_pages(options: EngineOptions, window: int, snapshots: int, may_stream: bool) -> int:
     """Each running request holds the pages that its window reaches from its last page's start, and that page. A step
     writes some more, and the prefix cache keeps a window for each snapshot."""
     if not window:
         return 0
-    step_tokens = max(options.max_num_batched_tokens, options.streamed_prefill_tokens if has_card else 0)
+    step_tokens = max(options.max_num_batched_tokens, options.streamed_prefill_tokens if may_stream else 0)
     running = options.max_num_seqs * (pages_for(window) + 2) + pages_for(step_tokens)
     return max(running, _LEAST_WINDOW_PAGES) + snapshots * pages_for(window)
 

@@ -54,6 +54,12 @@ def standing_causes(host: Host, threads: Threads, isa: str, has_graphs: bool) ->
         yield "huge pages are off (see `hetero-moe doctor`)"
 
 
+def disk_causes(decode: Work, is_paged: bool) -> Iterator[str]:
+    if (share := decode.disk_seconds / decode.seconds) > 0.1:
+        remedy = "more memory, fewer bits or a faster disk would help" if is_paged else "they are still being loaded"
+        yield f"the disk: {share:.0%} of the time was spent waiting for experts ({remedy})"
+
+
 def passing_causes(before: Usage, after: Usage, steps: float) -> Iterator[str]:
     if (faults := after.major_faults - before.major_faults) > steps or after.swapped_bytes > after.resident_bytes / 50:
         yield f"swap: {after.swapped_bytes / 1e9:.1f} GB is swapped out, with {faults} major faults (use --mlock)"
@@ -69,7 +75,7 @@ def passing_causes(before: Usage, after: Usage, steps: float) -> Iterator[str]:
 
 
 def diagnose(decode: Work, ceilings: Ceilings, causes: list[str]) -> Diagnosis:
-    least, _ = ceilings.least(decode.read_bytes, decode.macs)
+    least, _ = ceilings.least(decode.read_bytes, decode.macs, decode.disk_bytes)
     low = _LOW if decode.tokens <= _LARGE_BATCH * decode.steps else _LOW_IN_BATCHES
     bandwidth = decode.expert_bytes / decode.expert_seconds if decode.expert_seconds else 0
     ceiling = decode.tokens / least if least else None

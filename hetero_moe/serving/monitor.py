@@ -4,14 +4,14 @@ import logging
 import math
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.meter import Work
 from hetero_moe.host.process import Usage, usage
 from hetero_moe.planning.ceilings import Ceilings
-from hetero_moe.serving.diagnosis import Diagnosis, diagnose, passing_causes, standing_causes
+from hetero_moe.serving.diagnosis import Diagnosis, diagnose, disk_causes, passing_causes, standing_causes
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,15 @@ Binding = Literal["on", "not needed", "denied"]  # of the weights to their NUMA 
 class Rate(NamedTuple):
     tokens_per_s: float
     ceiling_tokens_per_s: float | None
+
+
+class Paging(NamedTuple):
+    """Of a model whose experts are not all in memory."""
+
+    held_share: float
+    hit_rate: float | None  # this and the next are of decode, lately
+    read_bytes_per_s: float | None
+    ceiling_bytes_per_s: float | None  # None while a model that fits is being loaded
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,7 @@ class Report:
     weights_bytes: int
     expert_uses: list[list[int]]  # by layer: the tokens that have chosen each expert
     numa_binding: Binding
+    paging: Paging | None
     prefill: Rate | None  # lately
     diagnosis: Diagnosis | None  # of decode, lately
 
@@ -64,7 +74,8 @@ class _Logged(NamedTuple):
 
 class Monitor:
     def __init__(self, engine: Engine, ceilings: Ceilings) -> None:
-        self._engine, self.ceilings = engine, ceilings
+        self._engine = engine
+        self.ceilings = replace(ceilings, disk_bytes_per_s=engine.worker.disk_bytes_per_s)
         self._worker = worker = engine.worker
         context = worker.device.context
         self._standing_causes = list(
@@ -84,14 +95,14 @@ class Monitor:
         for phase, window in self._windows.items():
             if totals[phase] != window[-1].work:
                 window.append(_Sample(totals[phase], now))
-                self._raise_ceilings(totals[phase].since(window[0].work))
+                self._raise_ceilings(self._lately(phase))
         progress = worker.device.context.tasks + int(sum(each.steps for each in totals.values()))
         progress += worker.images.turns if worker.images else 0
         if worker.ranks:
             progress += worker.ranks.watchdog.progress
         pool = engine.cache.paged.pool
         available, cached = pool.available, pool.idle
-        shown_layers = engine.runner.model.experts.layers if worker.config.options.show_expert_use else []
+        shown_layers = engine.runner.model.experts.layers.values() if worker.config.options.show_expert_use else []
         return Report(
             progress=progress,
             running=len(engine.scheduler.running),
@@ -111,6 +122,7 @@ class Monitor:
             weights_bytes=self._weights_bytes,
             expert_uses=[layer.uses() for layer in shown_layers],
             numa_binding=self._numa_binding,
+            paging=self._paging(),
             prefill=self._prefill(),
             diagnosis=self._diagnosis(),
         )
@@ -143,23 +155,42 @@ class Monitor:
     def _raise_ceilings(self, work: Work) -> None:
         """They were measured once, at start, perhaps in a bad moment. No share of them may pass 100%."""
         if work.seconds:
-            self.ceilings = self.ceilings.at_least(work.read_bytes / work.seconds, work.macs / work.seconds)
+            rates = (each / work.seconds for each in (work.read_bytes, work.macs, work.disk_bytes))
+            self.ceilings = self.ceilings.at_least(*rates)
         if work.expert_seconds:
             self.ceilings = self.ceilings.at_least(work.expert_bytes / work.expert_seconds, 0)
 
     def _usage(self) -> Usage:
         return usage(self._worker.host, self._worker.threads.cpus)
 
-    def _prefill(self) -> Rate | None:
-        first, last = self._windows["prefill"][0], self._windows["prefill"][-1]
-        if not (work := last.work.since(first.work)).steps:
+    def _lately(self, phase: str) -> Work:
+        """Exact counts of misses would tell prompts apart. With two digits, they say no more than the time does."""
+        work = self._windows[phase][-1].work.since(self._windows[phase][0].work)
+        counts = ("disk_bytes", "wanted_experts", "missed_experts")
+        return work._replace(**{name: float(f"{getattr(work, name):.2g}") for name in counts})
+
+    def _paging(self) -> Paging | None:
+        if (held_share := self._engine.runner.model.experts.memory.held_share) == 1:
             return None
-        least_seconds, _ = self.ceilings.least(work.read_bytes, work.macs)
+        ceiling = self.ceilings.disk_bytes_per_s if self._worker.plan.is_paged else None
+        if not (work := self._lately("decode")).wanted_experts:
+            return Paging(held_share, None, None, ceiling)
+        hit_rate = 1 - work.missed_experts / work.wanted_experts
+        return Paging(held_share, hit_rate, work.disk_bytes / work.seconds, ceiling)
+
+    def _prefill(self) -> Rate | None:
+        if not (work := self._lately("prefill")).steps:
+            return None
+        least_seconds, _ = self.ceilings.least(work.read_bytes, work.macs, work.disk_bytes)
         return Rate(work.tokens / work.seconds, work.tokens / least_seconds if least_seconds else None)
 
     def _diagnosis(self) -> Diagnosis | None:
-        first, last = self._windows["decode"][0], self._windows["decode"][-1]
-        if not (work := last.work.since(first.work)).steps:
+        if not (work := self._lately("decode")).steps:
             return None
-        causes = [*passing_causes(first.usage, last.usage, work.steps), *self._standing_causes]
+        first, last = self._windows["decode"][0], self._windows["decode"][-1]
+        causes = [
+            *disk_causes(work, self._worker.plan.is_paged),
+            *passing_causes(first.usage, last.usage, work.steps),
+            *self._standing_causes,
+        ]
         return diagnose(work, self.ceilings, causes)

@@ -39,14 +39,7 @@ def known_checksum(file: SourceFile, *, since_boot: bool = False, on_read: OnRea
 
     Each file has a record in the cache. The record is also a lock, so that of several ranks only one does the reading.
     """
-    state = {
-        "version": _RECORD_VERSION,
-        "inode": file.stamp.inode,
-        "fingerprint": file.fingerprint(),
-        "boot": _boot_id() if since_boot else None,
-    }
-    heading = json.dumps(state).encode() + b"\n"
-    path = cache_home() / ".checksums" / xxhash.xxh3_128_hexdigest(os.fsencode(file.path.resolve()))
+    path, heading = _record_of(file, since_boot)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         record = path.open("a+b", buffering=0)
@@ -55,9 +48,8 @@ def known_checksum(file: SourceFile, *, since_boot: bool = False, on_read: OnRea
         return read_checksum(file, on_read)
     with record:
         fcntl.flock(record, fcntl.LOCK_EX)
-        known = path.read_bytes()
-        if known.startswith(heading) and known.endswith(b"\n") and known != heading:
-            return known.removeprefix(heading).decode(errors="replace").strip()
+        if known := _recorded(path, heading):
+            return known
         checksum = read_checksum(file, on_read)
         try:
             record.truncate(0)
@@ -65,6 +57,30 @@ def known_checksum(file: SourceFile, *, since_boot: bool = False, on_read: OnRea
         except OSError as error:
             _warn_once(plain_message(error))
         return checksum
+
+
+def is_checksum_known(file: SourceFile, *, since_boot: bool) -> bool:
+    """Whether `known_checksum` would answer without reading the file."""
+    path, heading = _record_of(file, since_boot)
+    return os.access(path, os.R_OK) and bool(_recorded(path, heading))
+
+
+def _record_of(file: SourceFile, since_boot: bool) -> tuple[Path, bytes]:
+    """The record's path, and the line that it starts with if it still holds."""
+    state = {
+        "version": _RECORD_VERSION,
+        "inode": file.stamp.inode,
+        "fingerprint": file.fingerprint(),
+        "boot": _boot_id() if since_boot else None,
+    }
+    name = xxhash.xxh3_128_hexdigest(os.fsencode(file.path.resolve()))
+    return cache_home() / ".checksums" / name, json.dumps(state).encode() + b"\n"
+
+
+def _recorded(path: Path, heading: bytes) -> str:
+    known = path.read_bytes()
+    is_whole = known.startswith(heading) and known.endswith(b"\n")
+    return known.removeprefix(heading).decode(errors="replace").strip() if is_whole else ""
 
 
 def _boot_id() -> str:

@@ -179,6 +179,18 @@ def places_in_files(tensor: Tensor) -> list[Place]:
     return [Place(tensor.read.file, tensor.read.offset, tensor.rows)] if isinstance(tensor.read, _FileRows) else []
 
 
+def place_of(tensor: Tensor, start: int, stop: int) -> Place | None:
+    """Where those rows are, if they are stored as they are and in one piece."""
+    match tensor.read:
+        case _FileRows(file, offset, size):
+            return Place(file, offset + start * size, stop - start)
+        case _From(whole, first):
+            return place_of(whole, first + start, first + stop)
+        case _Stacked(parts) if start // (each := parts[0].rows) == (stop - 1) // each:
+            return place_of(parts[start // each], start % each, start % each + stop - start)
+    return None
+
+
 def without_unit_axes(small: Tensor, shape: tuple[int, ...]) -> Tensor:
     """It gets that shape if it differs only in axes of size 1, which convolutions' taps and some rates have."""
     if small.shape == shape or [each for each in small.shape if each != 1] != [each for each in shape if each != 1]:
@@ -193,14 +205,23 @@ def reinterpreted(stored: Tensor, type: str, shape: tuple[int, ...]) -> Tensor:
     return Tensor(type, shape, stored.origin, replace(stored.read, row_bytes=row_bytes(type, shape[-1])))
 
 
+@dataclass(frozen=True, slots=True)
+class _From:
+    whole: Tensor
+    first: int
+
+    def __call__(self, start: int, stop: int) -> Bytes:
+        return self.whole.read(self.first + start, self.first + stop)
+
+
 def row_range(tensor: Tensor, first: int, count: int) -> Tensor:
-    return replace(
-        tensor, shape=(count, tensor.cols), read=lambda start, stop: tensor.read(first + start, first + stop)
-    )
+    return replace(tensor, shape=(count, tensor.cols), read=_From(tensor, first))
 
 
 def row_ranges(tensor: Tensor, ranges: Sequence[range]) -> Tensor:
     """Those rows, one range after another."""
+    if len(ranges) == 1:
+        return row_range(tensor, ranges[0].start, len(ranges[0]))
     starts = list(itertools.accumulate(map(len, ranges), initial=0))
 
     def read(start: int, stop: int) -> Bytes:
@@ -248,6 +269,9 @@ def rows_of_each(stack: Tensor, wanted: range) -> Tensor:
     matrices, rows, cols = stack.shape
 
     def of_matrix(first: int) -> Tensor:
+        if wanted.step == 1:
+            return row_range(stack, first + wanted.start, len(wanted))
+
         def read(start: int, stop: int) -> Bytes:
             span = stack.read(first + wanted[start], first + wanted[stop - 1] + 1)
             return np.ascontiguousarray(span[:: wanted.step])
@@ -294,18 +318,22 @@ def reordered(tensor: Tensor, order: NDArray[np.intp]) -> Tensor:
     return replace(tensor, read=read)
 
 
+@dataclass(frozen=True, slots=True)
+class _Stacked:
+    parts: Sequence[Tensor]  # of one shape
+
+    def __call__(self, start: int, stop: int) -> Bytes:
+        each = self.parts[0].rows
+        indices = range(start // each, (stop - 1) // each + 1)
+        return _joined([self.parts[i].read(max(start - i * each, 0), min(stop - i * each, each)) for i in indices])
+
+
 def stacked(parts: Sequence[Tensor]) -> Tensor:
     first = parts[0]
     for part in parts:
         if (part.type, part.shape) != (first.type, first.shape):
             raise InputError(f"{part.origin} is {part.type} {part.shape}, unlike its peers: {first.type} {first.shape}")
-    each = first.rows
-
-    def read(start: int, stop: int) -> Bytes:
-        indices = range(start // each, (stop - 1) // each + 1)
-        return _joined([parts[i].read(max(start - i * each, 0), min(stop - i * each, each)) for i in indices])
-
-    return Tensor(first.type, (len(parts), *first.shape), first.origin, read)
+    return Tensor(first.type, (len(parts), *first.shape), first.origin, _Stacked(parts))
 
 
 def mapped(tensor: Tensor, type: str, cols: int, convert: Callable[[Bytes], NDArray[Any]]) -> Tensor:

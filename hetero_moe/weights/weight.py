@@ -1,7 +1,7 @@
 """One parameter's tensors, checked against its declaration, and what they mean."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
@@ -190,6 +190,14 @@ def to_floats(tensor: Tensor, rows: Bytes) -> Floats:
         return decode(tensor.type, rows).astype(np.float32)
     _kernels.dequantize(tensor.type, rows, values := np.empty((len(rows), tensor.cols), np.float32))
     return values
+
+
+def by_layer(experts: Iterable[Weight]) -> dict[int, list[Weight]]:
+    """Stacks of experts, in order of their layers. Each layer keeps its own order, which is gate, up, down."""
+    layers = defaultdict(list)
+    for weight in experts:
+        layers[weight.param.layer or 0].append(weight)
+    return dict(sorted(layers.items()))
 
 
 def named_tensors(weights: Iterable[Weight]) -> dict[str, Tensor]:

@@ -40,9 +40,18 @@ auto* exactly(const std::optional<Array>& values, size_t count) {
     return values ? exactly(*values, count) : nullptr;
 }
 
+// Runs the work on the kernels' threads, and lets other Python threads run meanwhile.
+template <class Work>
+auto leased(Context& context, Work work) {
+    nb::gil_scoped_release release;
+    Pool::Lease lease(context.pool);
+    return work();
+}
+
 void bind_conversions(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_handoff(nb::module_& module);
 void bind_sampling(nb::module_& module);
+void bind_store(nb::module_& module);
 
 }  // namespace hm

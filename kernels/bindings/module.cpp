@@ -7,7 +7,6 @@
 #include "isa/select.h"
 #include "ops/attention.h"
 #include "ops/ceilings.h"
-#include "ops/experts.h"
 #include "ops/export.h"
 #include "ops/image_attention.h"
 #include "ops/recurrent.h"
@@ -15,17 +14,6 @@
 #include "ops/shared_file.h"
 
 using namespace hm;
-
-namespace {
-
-template <class Work>
-auto leased(Context& context, Work work) {
-    nb::gil_scoped_release release;
-    Pool::Lease lease(context.pool);
-    return work();
-}
-
-}  // namespace
 
 NB_MODULE(_kernels, module) {
     nb::set_leak_warnings(false);  // a traceback that outlives the interpreter's modules is not a leak
@@ -71,7 +59,8 @@ NB_MODULE(_kernels, module) {
         .def_prop_ro("tasks", [](const Context& self) { return self.pool.tasks(); })
         .def_prop_ro("shared_scratch_bytes",
                      [](const Context& self) {
-                         size_t bytes = self.encoded[0].most_used() + self.encoded[1].most_used();
+                         size_t bytes = 0;
+                         for (const Scratch& each : self.encoded) bytes += each.most_used();
                          for (const Scratch& each : self.node_floats) bytes += each.most_used();
                          return bytes + self.floats.most_used();
                      })
@@ -194,43 +183,6 @@ NB_MODULE(_kernels, module) {
                Array2<float> out) { leased(context, [&] { self.attend(context, rows(queries), scale, rows(out)); }); },
             nb::arg("context"), array("queries"), nb::arg("scale"), array("out"));
 
-    nb::class_<Swiglu>(module, "Swiglu")
-        .def(nb::init<float, float, float>(), nb::arg("limit"), nb::arg("sharpness"), nb::arg("up_offset"))
-        .def_ro("limit", &Swiglu::limit)
-        .def_ro("sharpness", &Swiglu::sharpness)
-        .def_ro("up_offset", &Swiglu::up_offset);
-    using Stack = std::shared_ptr<Matrix>;
-    nb::class_<ExpertLayer>(module, "ExpertLayer")
-        .def(nb::init<Stack, Stack, Stack, int, std::optional<int>, Swiglu>(), nb::arg("gate"), nb::arg("up"),
-             nb::arg("down"), nb::arg("first") = 0, nb::arg("total") = nb::none(), nb::arg("activation") = Swiglu{})
-        .def_ro("activation", &ExpertLayer::activation)
-        .def(
-            "set_biases",
-            [](ExpertLayer& self, int stack, Array1<const float> values) {
-                self.set_biases(stack, values.data(), values.size());
-            },
-            nb::arg("stack"), array("values"))
-        .def(
-            "biases",
-            [](const ExpertLayer& self, int stack) {
-                require(0 <= stack && stack < 3, "there is no such stack");
-                return Array1<const float>(self.biases[stack].data(), {self.biases[stack].size()});
-            },
-            nb::arg("stack"), nb::rv_policy::reference_internal)
-        .def_prop_ro("matrices",
-                     [](const ExpertLayer& self) { return std::vector<Stack>{self.gate, self.up, self.down}; })
-        .def("leave_out", &ExpertLayer::leave_out, nb::arg("experts"))
-        .def(
-            "add_uses",
-            [](ExpertLayer& self, const std::vector<int64_t>& counts) {
-                for (size_t expert = 0; expert < counts.size(); ++expert) self.uses.at(expert) += counts[expert];
-            },
-            nb::arg("counts"))
-        .def("uses", [](const ExpertLayer& self) { return std::vector<int64_t>(self.uses.begin(), self.uses.end()); });
-    nb::class_<Mailbox>(module, "Mailbox")
-        .def(nb::init<>())
-        .def_ro("seconds", &Mailbox::seconds)
-        .def_ro("bytes", &Mailbox::bytes);
     nb::class_<KvCache>(module, "KvCache")
         .def(
             "__init__",
@@ -265,6 +217,7 @@ NB_MODULE(_kernels, module) {
         .def(nb::init<int, int, int, int, bool, bool, float>(), nb::arg("key_heads"), nb::arg("value_heads"),
              nb::arg("key_dim"), nb::arg("value_dim"), nb::arg("is_tiled"), nb::arg("decays_by_channel"),
              nb::arg("lower_bound"));
+    bind_store(module);
     bind_conversions(module);
     bind_graph(module);
     bind_handoff(module);

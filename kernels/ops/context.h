@@ -27,7 +27,7 @@ struct Context {
     Pool pool;
     const Isa& isa;
     std::vector<Arena> arenas;  // one a node
-    Scratch encoded[2], floats;
+    Scratch encoded[3], floats;
     std::vector<Scratch> node_floats;  // one a node
 };
 

@@ -1,5 +1,6 @@
 #include "ops/experts.h"
 
+#include <cmath>
 #include <numeric>
 
 #include "ops/linear.h"
@@ -15,44 +16,36 @@ struct Group {
 
 // The pairs sorted by expert, and cut into groups.
 struct Routing {
+    std::vector<int> counts;  // of the pairs, by expert
     std::vector<int> token;
     std::vector<float> weight;
     std::vector<Group> groups;
     std::vector<int> places;  // [tokens, choices]: where each token's pairs are, in order, and then -1
 
-    int usual_count() const { return token.size() / groups.size(); }
-
-    // An expert's later groups find it in the cache.
-    int experts_read(Range some) const {
-        int count = 0;
-        for (int64_t g = some.begin; g < some.end; ++g) count += g == 0 || groups[g].expert != groups[g - 1].expert;
-        return count;
-    }
-
-    explicit Routing(const ExpertRequest& request) {
+    explicit Routing(const ExpertRequest& request) : counts(request.layer->count) {
         const ExpertLayer& layer = *request.layer;
-        const int experts = layer.gate->count, pairs = request.ids.rows * request.ids.cols;
-        std::vector<int> starts(experts + 1);
+        const int pairs = request.ids.rows * request.ids.cols;
+        const auto own = [&](int pair) -> size_t { return request.ids.data[pair] - layer.first; };
         for (int pair = 0; pair < pairs; ++pair) {
-            const size_t id = request.ids.data[pair];
-            require(id < layer.slots.size(), "an expert id is out of range");
-            layer.uses[id].fetch_add(1, std::memory_order_relaxed);
-            if (layer.slots[id] >= 0) ++starts[layer.slots[id] + 1];
+            require(0 <= request.ids.data[pair] && request.ids.data[pair] < layer.total,
+                    "an expert id is out of range");
+            if (own(pair) < counts.size()) ++counts[own(pair)];
         }
-        std::partial_sum(starts.begin(), starts.end(), starts.begin());
-        groups.reserve(std::min(pairs, experts));
-        for (int expert = 0; expert < experts; ++expert) {
-            if (starts[expert] == starts[expert + 1]) continue;
-            const Split split = split_tokens(starts[expert + 1] - starts[expert]);
+        layer.add_uses(counts);
+        std::vector<int> starts(layer.count + 1);
+        groups.reserve(std::min(pairs, layer.count));
+        for (int expert = 0; expert < layer.count; ++expert) {
+            if (layer.is_left_out[expert]) counts[expert] = 0;
+            starts[expert + 1] = starts[expert] + counts[expert];
+            const Split split = split_tokens(counts[expert]);
             for (int part = 0; part < split.parts; ++part)
                 groups.push_back({expert, starts[expert] + split.begin(part), split.end(part) - split.begin(part)});
         }
         token.resize(starts.back());
         weight.resize(starts.back());
         for (int pair = 0; pair < pairs; ++pair) {
-            const int expert = layer.slots[request.ids.data[pair]];
-            if (expert < 0) continue;
-            const int place = starts[expert]++;
+            if (own(pair) >= counts.size() || !counts[own(pair)]) continue;
+            const int place = starts[own(pair)]++;
             token[place] = pair / request.ids.cols;
             weight[place] = request.weights.data[pair];
         }
@@ -61,6 +54,25 @@ struct Routing {
         for (size_t place = 0; place < token.size(); ++place)
             places[token[place] * request.ids.cols + placed[token[place]]++] = place;
     }
+
+    int experts() const { return counts.size() - std::count(counts.begin(), counts.end(), 0); }
+};
+
+// Groups whose experts are in memory, and which are multiplied together.
+struct Pass {
+    struct Member : Group {
+        int slot;  // of its expert in the stacks
+        int row;   // of its first pair, among the pass's
+    };
+
+    void add(const Group& group, int slot) {
+        experts += members.empty() || members.back().expert != group.expert;  // its later groups find it in the cache
+        members.push_back({group, slot, pairs});
+        pairs += group.count;
+    }
+
+    std::vector<Member> members;
+    int pairs = 0, experts = 0;
 };
 
 // One of a layer's three stacks, with its kernel and its biases.
@@ -70,9 +82,9 @@ public:
         : isa_(context.isa), multiply_(matmul_for(context, matrix).multiply), matrix_(matrix), biases_(biases) {}
 
     // Multiplies `tiles` tiles of the group's expert, from number `tile` on.
-    void run(int node, const Group& group, const void* const* inputs, int tile, int tiles, const uint8_t* next,
+    void run(int node, const Pass::Member& group, const void* const* inputs, int tile, int tiles, const uint8_t* next,
              JobSums& sums) const {
-        const uint8_t* own = matrix_.tile(node, group.expert, tile);
+        const uint8_t* own = matrix_.tile(node, group.slot, tile);
         multiply_({own, next, matrix_.cols, inputs, group.count, sums[0], sums.stride, tiles, matrix_.tile_bytes});
         if (biases_.empty()) return;
         const float* bias = &biases_[size_t{1} * group.expert * matrix_.rows + tile * kTileRows];
@@ -86,59 +98,75 @@ private:
     const std::vector<float>& biases_;
 };
 
-// Calls multiply(node, group, first tile, tiles, the tile to prefetch) so as to cover the stack for some of the groups.
-// A task is a run of tiles for one group.
+// Calls multiply(node, group, first tile, tiles, the tile to prefetch) so as to cover the stack for a pass's groups. A
+// task is a run of tiles for one group.
 template <class Multiply>
-void for_each_job(Context& context, const Matrix& stack, const Routing& routing, Range groups,
-                  const Multiply& multiply) {
+void for_each_job(Context& context, const Matrix& stack, const Pass& pass, const Multiply& multiply) {
     constexpr int kLongestRun = 16;
-    const Runs runs(context, stack, groups.size(), routing.usual_count(), kLongestRun);
+    const Runs runs(context, stack, pass.members.size(), pass.pairs / pass.members.size(), kLongestRun);
     context.pool.for_each_on_nodes(
         [&](int node) { return runs.tasks(node); },
         [&](int node, int64_t task) {
             const int64_t parts = runs.count(node), after = runs.after(node, task);
-            const Group& group = routing.groups[groups.begin + task / parts];
+            const Pass::Member& group = pass.members[task / parts];
             const Range run = runs.run(node, task % parts);
-            const int next_expert = routing.groups[groups.begin + after / parts].expert;
-            const uint8_t* next_task = stack.tile(node, next_expert, runs.run(node, after % parts).begin);
+            const int next_slot = pass.members[after / parts].slot;
+            const uint8_t* next_task = stack.tile(node, next_slot, runs.run(node, after % parts).begin);
             for (int tile = run.begin, tiles; tile < run.end; tile += tiles) {
                 tiles = std::min<int64_t>(JobSums::tiles_for(group.count), run.end - tile);
-                const uint8_t* next = tile + tiles < run.end ? stack.tile(node, group.expert, tile + tiles) : next_task;
+                const uint8_t* next = tile + tiles < run.end ? stack.tile(node, group.slot, tile + tiles) : next_task;
                 multiply(node, group, tile, tiles, next);
             }
         });
 }
 
-// middle[pair] = the activation of gate x and up x.
-void gate_and_up(Context& context, const ExpertRequest& request, const Routing& routing, Rows<float> middle) {
-    const ExpertLayer& layer = *request.layer;
-    const Matrix &gate = *layer.gate, &up = *layer.up;
-    const StackJobs gate_jobs(context, gate, layer.biases[0]), up_jobs(context, up, layer.biases[1]);
-    const Encoded for_gate = encode_for(context, gate, request.hidden, context.encoded[0]);
-    const Encoded for_up = matmul_for(context, up).encoder == matmul_for(context, gate).encoder
-                               ? for_gate
-                               : encode_for(context, up, request.hidden, context.encoded[1]);
-    const Range all{0, static_cast<int64_t>(routing.groups.size())};
-    context.pool.label("experts' gate and up", routing.experts_read(all) * (gate.bytes() + up.bytes()) / gate.count);
-    for_each_job(context, gate, routing, all,
-                 [&](int node, const Group& group, int tile, int tiles, const uint8_t* next) {
-                     const auto [expert, first, count] = group;
-                     const void *gate_inputs[kMaxTileTokens], *up_inputs[kMaxTileTokens];
-                     for (int t = 0; t < count; ++t) {
-                         gate_inputs[t] = for_gate[routing.token[first + t]];
-                         up_inputs[t] = for_up[routing.token[first + t]];
-                     }
-                     JobSums gate_sums(count), up_sums(count);
-                     gate_jobs.run(node, group, gate_inputs, tile, tiles, up.tile(node, expert, tile), gate_sums);
-                     up_jobs.run(node, group, up_inputs, tile, tiles, next, up_sums);
-                     for (int t = 0; t < count; ++t)
-                         context.isa.swiglu(layer.activation, gate_sums[t], up_sums[t],
-                                            middle[first + t] + tile * kTileRows, tiles * kTileRows);
-                 });
-}
+int64_t bytes_of(const Matrix& stack, int experts) { return experts * (stack.bytes() / stack.count); }
 
-// The down projections of some groups, and their weighted sums. Each pair's term is kept until all are there, so the
-// matmuls can be cut as finely as the threads need, and each token's terms are still added in one order in any batch.
+// The first half of each expert: the activation of gate x and up x.
+class GateAndUp {
+public:
+    GateAndUp(Context& context, const ExpertRequest& request, const Routing& routing)
+        : context_(context),
+          layer_(*request.layer),
+          routing_(routing),
+          for_gate_(encode_for(context, *layer_.gate, request.hidden, context.encoded[0])),
+          for_up_(matmul_for(context, *layer_.up).encoder == matmul_for(context, *layer_.gate).encoder
+                      ? for_gate_
+                      : encode_for(context, *layer_.up, request.hidden, context.encoded[1])) {}
+
+    // A row for each of the pass's pairs, in the form that the down projection reads.
+    Encoded run(const Pass& pass) const {
+        const Matrix &gate = *layer_.gate, &up = *layer_.up;
+        const StackJobs gate_jobs(context_, gate, layer_.biases[0]), up_jobs(context_, up, layer_.biases[1]);
+        const Rows<float> middle{context_.floats.get<float>(size_t{1} * pass.pairs * gate.rows), pass.pairs, gate.rows};
+        context_.pool.label("experts' gate and up", bytes_of(gate, pass.experts) + bytes_of(up, pass.experts));
+        for_each_job(
+            context_, gate, pass, [&](int node, const Pass::Member& group, int tile, int tiles, const uint8_t* next) {
+                const void *gate_inputs[kMaxTileTokens], *up_inputs[kMaxTileTokens];
+                for (int t = 0; t < group.count; ++t) {
+                    gate_inputs[t] = for_gate_[routing_.token[group.first + t]];
+                    up_inputs[t] = for_up_[routing_.token[group.first + t]];
+                }
+                JobSums gate_sums(group.count), up_sums(group.count);
+                gate_jobs.run(node, group, gate_inputs, tile, tiles, up.tile(node, group.slot, tile), gate_sums);
+                up_jobs.run(node, group, up_inputs, tile, tiles, next, up_sums);
+                for (int t = 0; t < group.count; ++t)
+                    context_.isa.swiglu(layer_.activation, gate_sums[t], up_sums[t],
+                                        middle[group.row + t] + tile * kTileRows, tiles * kTileRows);
+            });
+        return encode_for(context_, *layer_.down, middle, context_.encoded[2]);
+    }
+
+private:
+    Context& context_;
+    const ExpertLayer& layer_;
+    const Routing& routing_;
+    const Encoded for_gate_, for_up_;
+};
+
+// The down projections of a run of groups, and their weighted sums. Each pair's term is kept until all are there. So
+// the groups can be multiplied in any order, and cut as finely as the threads need, and each token's terms are still
+// added in one order.
 class Wave {
 public:
     // It takes groups from `first_group` on, as many as fit in about its share of the caches.
@@ -158,13 +186,13 @@ public:
         }
     }
 
-    void multiply(const Encoded& middle) const {
+    void multiply(const Pass& pass, const Encoded& middle) const {
         const StackJobs jobs(context_, down_, request_.layer->biases[2]);
-        context_.pool.label("experts' down", routing_.experts_read(groups) * down_.bytes() / down_.count);
-        for_each_job(context_, down_, routing_, groups,
-                     [&](int node, const Group& group, int tile, int tiles, const uint8_t* next) {
+        context_.pool.label("experts' down", bytes_of(down_, pass.experts));
+        for_each_job(context_, down_, pass,
+                     [&](int node, const Pass::Member& group, int tile, int tiles, const uint8_t* next) {
                          const void* inputs[kMaxTileTokens];
-                         for (int t = 0; t < group.count; ++t) inputs[t] = middle[group.first + t];
+                         for (int t = 0; t < group.count; ++t) inputs[t] = middle[group.row + t];
                          JobSums sums(group.count);
                          jobs.run(node, group, inputs, tile, tiles, next, sums);
                          for (int t = 0; t < group.count; ++t)
@@ -208,11 +236,52 @@ private:
     std::vector<Rows<float>> terms_;  // by node: [the wave's pairs, that node's outputs]
 };
 
-void down_and_sum(Context& context, const ExpertRequest& request, const Routing& routing, Rows<const float> middle) {
-    const Encoded encoded = encode_for(context, *request.layer->down, middle, context.encoded[0]);
+// Each expert's slot. The reads of the absent ones begin here, in order of their numbers.
+std::vector<int> find_or_start_reading(const ExpertLayer& layer, const Routing& routing) {
+    std::vector<int> slots(layer.count);
+    for (int expert = 0; expert < layer.count; ++expert) {
+        if (!routing.counts[expert]) continue;
+        slots[expert] = layer.slot_of(expert);
+        if (!layer.paging) continue;
+        Disk& disk = *layer.paging->disk;
+        ++disk.wanted;
+        if (slots[expert] != Paging::kAbsent) continue;
+        ++disk.missed;
+        disk.reads.add(layer.paging->source, expert);
+    }
+    return slots;
+}
+
+// In each wave, the experts that are in memory are computed while the others are read, and then those as they land. The
+// reads of later waves go on meanwhile.
+void compute(Context& context, const ExpertRequest& request, const Routing& routing) {
+    const Paging* paging = request.layer->paging.get();
+    std::vector<int> slots = find_or_start_reading(*request.layer, routing);
+    const GateAndUp gate_and_up(context, request, routing);
     for (size_t first_group = 0; first_group < routing.groups.size();) {
         const Wave wave(context, request, routing, first_group);
-        wave.multiply(encoded);
+        Pass pass;
+        const auto run_pass = [&] {
+            if (pass.pairs) wave.multiply(pass, gate_and_up.run(pass));
+            pass = {};
+        };
+        // An expert that passes through may have groups in the next wave too. It is the last to land in this one, and
+        // so still has its slot in the first pass of that one.
+        std::vector<Group> absent;
+        for (int64_t number = wave.groups.begin; number < wave.groups.end; ++number) {
+            const Group& group = routing.groups[number];
+            slots[group.expert] == Paging::kAbsent ? absent.push_back(group) : pass.add(group, slots[group.expert]);
+        }
+        run_pass();
+        for (const Group& group : absent) {
+            if (slots[group.expert] == Paging::kAbsent) {
+                ExpertReads& reads = paging->disk->reads;
+                if (pass.experts == paging->pool->passing || !reads.has_landed()) run_pass();
+                slots[group.expert] = paging->land(context, reads, group.expert, routing.counts, pass.experts);
+            }
+            pass.add(group, slots[group.expert]);
+        }
+        run_pass();
         wave.add_up();
         first_group = wave.groups.end;
     }
@@ -221,16 +290,26 @@ void down_and_sum(Context& context, const ExpertRequest& request, const Routing&
 }  // namespace
 
 ExpertLayer::ExpertLayer(std::shared_ptr<Matrix> gates, std::shared_ptr<Matrix> ups, std::shared_ptr<Matrix> downs,
-                         int first_expert, std::optional<int> total, Swiglu form)
-    : first(first_expert),
+                         int first_expert, std::optional<int> all_experts, Swiglu form)
+    : ExpertLayer(nullptr, {gates, ups, downs}, first_expert, all_experts, form) {}
+
+ExpertLayer::ExpertLayer(std::shared_ptr<Paging> own_paging, int first_expert, std::optional<int> all_experts,
+                         Swiglu form)
+    : ExpertLayer(own_paging, own_paging->pool->stacks, first_expert, all_experts, form) {}
+
+ExpertLayer::ExpertLayer(std::shared_ptr<Paging> own_paging, const Stacks& stacks, int first_expert,
+                         std::optional<int> all_experts, Swiglu form)
+    : paging(std::move(own_paging)),
+      gate(stacks[0]),
+      up(stacks[1]),
+      down(stacks[2]),
+      first(first_expert),
+      count(paging ? paging->count : gate->count),
+      total(all_experts.value_or(count)),
       activation(form),
-      gate(std::move(gates)),
-      up(std::move(ups)),
-      down(std::move(downs)),
-      uses(total.value_or(gate->count)),
-      slots(uses.size(), -1) {
-    require(first >= 0 && size_t{1} * first + gate->count <= slots.size(), "the stacks lie outside the layer");
-    leave_out({});
+      is_left_out(count),
+      uses(count) {
+    require(first >= 0 && first + count <= total, "the stacks lie outside the layer");
     require(up->count == gate->count && up->rows == gate->rows && up->cols == gate->cols &&
                 down->count == gate->count && down->rows == gate->cols && down->cols == gate->rows,
             "gate, up and down do not fit together");
@@ -238,36 +317,57 @@ ExpertLayer::ExpertLayer(std::shared_ptr<Matrix> gates, std::shared_ptr<Matrix> 
     require(gate->input_range.scale == 0 && up->input_range.scale == 0, "experts take dynamic W8A8 only");
 }
 
-void ExpertLayer::set_biases(int stack, const float* values, size_t count) {
-    require(0 <= stack && stack < 3 && count == size_t{1} * gate->count * (stack < 2 ? gate : down)->rows,
+void ExpertLayer::rank_in(std::shared_ptr<Ranking> ranking, int first_key) {
+    ranking_ = std::move(ranking);
+    first_key_ = first_key;
+}
+
+void ExpertLayer::add_uses(const std::vector<int>& counts) const {
+    require(counts.size() <= uses.size(), "there are more counts than experts");
+    for (size_t expert = 0; expert < counts.size(); ++expert)
+        if (counts[expert]) uses[expert].fetch_add(counts[expert], std::memory_order_relaxed);
+    if (ranking_) ranking_->add(first_key_, counts);
+}
+
+void ExpertLayer::set_biases(int stack, const float* values, size_t size) {
+    require(0 <= stack && stack < kStacks && size == size_t{1} * count * (stack < 2 ? gate : down)->rows,
             "the biases do not fit the stack");
-    biases[stack].assign(values, values + count);
+    biases[stack].assign(values, values + size);
 }
 
 void ExpertLayer::leave_out(const std::vector<int>& experts) {
-    std::iota(slots.begin() + first, slots.begin() + first + gate->count, 0);
-    for (const int expert : experts) slots.at(expert) = -1;
+    is_left_out.assign(count, false);
+    for (const int expert : experts) is_left_out.at(expert) = true;
+    for (int expert = 0; paging && expert < count; ++expert)
+        paging->pool->tier.set_held_above(paging->first_key + expert, is_left_out[expert]);
 }
 
 void Mailbox::wait(Context& context) {
     const ExpertRequest request = std::exchange(request_, {});
     require(request.layer, "wait without a submit");
-    const int tokens = request.hidden.rows, choices = request.ids.cols, width = request.layer->gate->rows;
+    const ExpertLayer& layer = *request.layer;
+    const int tokens = request.hidden.rows, choices = request.ids.cols;
     require(request.ids.rows == tokens && request.weights.has_shape(tokens, choices) &&
-                request.out.has_shape(tokens, request.layer->down->rows),
+                request.out.has_shape(tokens, layer.down->rows),
             "the request's buffers do not fit together");
     require(tokens > 0 && choices > 0, "the request is empty");
+    const auto fill_with = [&](float value) { std::fill(request.out[0], request.out[tokens], value); };
+    if (layer.paging && !layer.paging->disk->fault.empty()) return fill_with(NAN);
     const Stopwatch clock;
     const Routing routing(request);
-    const int pairs = routing.token.size();
-    if (pairs == 0) return std::fill(request.out[0], request.out[tokens], 0.f);
-    const Rows<float> middle{context.floats.get<float>(size_t{1} * pairs * width), pairs, width};
-    gate_and_up(context, request, routing, middle);
-    down_and_sum(context, request, routing, middle);
+    if (routing.token.empty()) return fill_with(0);
+    try {
+        compute(context, request, routing);
+    } catch (const ReadError& error) {
+        layer.paging->disk->reads.clear();
+        layer.paging->disk->fault = error.what();
+        return fill_with(NAN);
+    } catch (...) {
+        if (layer.paging) layer.paging->disk->reads.clear();  // or the next request would take these reads for its own
+        throw;
+    }
     seconds += clock.seconds();
-    const ExpertLayer& layer = *request.layer;
-    const int64_t expert_bytes = (layer.gate->bytes() + layer.up->bytes() + layer.down->bytes()) / layer.gate->count;
-    bytes += expert_bytes * routing.experts_read({0, static_cast<int64_t>(routing.groups.size())});
+    for (const auto& stack : {layer.gate, layer.up, layer.down}) bytes += bytes_of(*stack, routing.experts());
 }
 
 }  // namespace hm

@@ -8,7 +8,7 @@ import pytest
 from hetero_moe.bench.selftest import TOLERANCE, checks, error_of
 from hetero_moe.devices.cpu.device import CpuDevice
 from hetero_moe.devices.step import ZERO_STATE, Segment
-from hetero_moe.experts.host import HostExperts
+from hetero_moe.experts.store import ExpertStore
 from hetero_moe.host.threads import start_kernels
 from hetero_moe.weights.tensor import from_array, reordered
 
@@ -54,7 +54,7 @@ def swapped_expert(device):
         rows[[0, 1]] = rows[[1, 0]]
         return with_main(weight, reordered(weight.main, rows.ravel()))
 
-    load = HostExperts.load
+    load = ExpertStore.load
     return lambda self, gate, up, down, activation: load(
         self, gate, up, swapped(down) if self.device is device else down, activation
     )
@@ -81,5 +81,5 @@ def test_a_planted_fault_is_named(plant, name):
 
 
 def test_a_swapped_expert_is_named(monkeypatch):
-    monkeypatch.setattr(HostExperts, "load", swapped_expert(device := CpuDevice(start_kernels(1))))
+    monkeypatch.setattr(ExpertStore, "load", swapped_expert(device := CpuDevice(start_kernels(1))))
     assert first_failure(device) == "experts on the CPU"

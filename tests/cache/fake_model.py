@@ -56,7 +56,7 @@ class FakeModel:
     ):
         """It has a `window`, or with `snapshots`, recurrent states. `disk` is a pair of dicts that may outlive it."""
         options = EngineOptions(max_num_seqs=sequences, max_num_batched_tokens=tokens)
-        window_pages = count_window_pages(options, window, snapshots or 0, has_card=False)
+        window_pages = count_window_pages(options, window, snapshots or 0, may_stream=False)
         self.window, self.window_kv = window, [[None] * PAGE_SIZE for _ in range(window_pages)]
         self.kv = [[None] * PAGE_SIZE for _ in range(pages)]
         self.states = [[None] for _ in range(sequences + (snapshots or 0))]

@@ -91,7 +91,7 @@ def test_layers_share_their_matrices_and_routing_is_spread_as_in_a_real_model(sm
     monkeypatch.setattr("hetero_moe.convert.rehearsal._CACHES_A_TURN", 0)
     sizes = {"num_hidden_layers": 24, "num_local_experts": 64, "num_experts": 64, "num_experts_per_tok": 4}
     engine = rehearsing(bare(small("qwen3_moe"), tmp_path, vocab_size=5000, **sizes))
-    layers = engine.runner.model.experts.layers[:-1]  # the last runs only where logits are wanted
+    layers = [*engine.runner.model.experts.layers.values()][:-1]  # the last runs only where logits are wanted
     assert len({id(gate) for gate in [layer.matrices[0] for layer in layers]}) == 1
     generate(engine, [(random_tokens(900, vocabulary=5000), Sampling(max_tokens=1))])
     uses = np.sort([layer.uses() for layer in layers])

@@ -20,7 +20,7 @@ from tests.gguf_builder import all_f32, save_gguf
 from tests.launched import on_ranks
 from tests.packers import convert, w4a8
 from tests.reference import assert_near, assert_states_hold, row_errors
-from tests.running import other_process, run_merge
+from tests.running import holding, other_process, run_merge
 from tests.standin import scenarios
 from tests.standin.build import WHEELS
 from tests.standin.schemas import OLDER
@@ -284,6 +284,21 @@ def test_two_cards_agree_with_the_cpu(standin_env, tmp_path, small, like_kimi):
 @pytest.mark.parametrize(("family", "form"), [("deepseek_v3", "merged"), ("qwen3_moe", "w8a8")])
 def test_hot_experts_and_streamed_prefill(npu, small, family, form):
     scenarios.assert_helps(npu, small(family, form, True), 0.04, [(3, None), (0, 30), (1, 30)])
+
+
+def test_a_card_gives_the_same_bits_whatever_the_host_holds(npu, small):
+    path = small("deepseek_v3", "merged", True)
+    for hot, streams_from in [(0, None), (2, 30)]:
+        wanted, got = (npu(scenarios.helped, path, hot, streams_from, **each) for each in ({}, holding(0.2, path)))
+        for pair in zip(got[0], wanted[0], strict=True):
+            np.testing.assert_array_equal(*pair)
+
+
+def test_hot_experts_follow_a_prompt_beside_an_idle_mtp_layer_and_are_remembered(npu, with_mtp):
+    """The MTP layer is loaded first, and does not run for a prompt."""
+    at_start, after_prompt, after_restart = npu(scenarios.warmed_up, with_mtp("some"))
+    assert not any(at_start.values()) and list(after_prompt) == [1, 2, 3]
+    assert after_prompt[1] and after_prompt[2] and after_restart == after_prompt
 
 
 def test_the_crossover_is_measured_at_start(npu, small):

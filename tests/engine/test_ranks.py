@@ -20,7 +20,7 @@ from tests import builders, launched
 from tests.gguf_builder import all_f32, save_gguf
 from tests.launched import free_port, on_ranks, torchrun
 from tests.reference import assert_near, assert_rounds_no_worse
-from tests.running import assert_one_message, engine_for, run_command, serving, wait_for
+from tests.running import assert_one_message, engine_for, holding, run_command, serving, wait_for
 from tests.standin.scenarios import assert_drafted_and_stored, steps_of
 
 MODES = {"tp": (2, 1, False), "tp+ep": (2, 1, True), "pp": (1, 2, False), "tp x pp": (2, 2, False)}
@@ -29,6 +29,7 @@ FLOATS = (
     "flash-next", "kda", "v4",
 )  # fmt: skip
 QUANTIZED = "kimi", "gguf", "mixed"
+PAGED = "gguf", "windows"
 MTP_FAMILIES = "deepseek_v3", "glm4_moe", "qwen3_5_moe"  # whose caches are repeated, cut, and partly states
 ASK = {"prompt": "the fox", "temperature": 0, "max_tokens": 8, "ignore_eos": True}
 
@@ -65,6 +66,9 @@ def results(paths, with_mtp, tmp_path_factory):
         for model, path in paths.items():
             options = {"path": path, "sizes": sizes, **(mixed if model == "mixed" else {})}
             calls[sizes[0] * sizes[1]][mode, model] = launched.steps, options
+        for model in PAGED:
+            options = {"path": paths[model], "sizes": sizes, **holding(0.2, paths[model])}
+            calls[sizes[0] * sizes[1]][mode, model, "paged"] = launched.steps, options
     calls[2]["chat"] = launched.chat, {"model": paths["qwen"], "text": "fox", "tensor_parallel_size": 2}
     for family in MTP_FAMILIES:
         calls[4][family] = (
@@ -82,6 +86,13 @@ def test_the_ranks_compute_what_one_does(results, paths, mode, model):
         assert_rounds_no_worse(results[mode, model], paths[model])
     assert_near(results[mode, model], paths[model], 1e-3 if model in FLOATS else 0.04)  # as between two devices
     for pair in zip(results[mode, model], steps_of(engine_for(paths[model])), strict=True) if mode == "pp" else ():
+        np.testing.assert_array_equal(*pair)
+
+
+@pytest.mark.parametrize("model", PAGED)
+@pytest.mark.parametrize("mode", MODES)
+def test_ranks_that_read_experts_from_the_disk_give_the_same_bits(results, mode, model):
+    for pair in zip(results[mode, model, "paged"], results[mode, model], strict=True):
         np.testing.assert_array_equal(*pair)
 
 

@@ -230,6 +230,17 @@ def test_lookup_follows_a_longest_match(seed):
         assert not longest or text[-lookup.length :] + str(lookup.draft(1)[0]) in text
 
 
+def test_a_draft_costs_its_share_of_the_waits_for_the_disk():
+    """A step computes for 1 s, and every fourth one also waits 36 s. So a token waits 9 s, and so would a draft."""
+    in_memory, paged = DraftCosts(), DraftCosts()
+    for step in range(64):
+        waited = 36 * (step % 4 == 1)
+        in_memory.record("batch", 1, 0, 1)
+        paged.record("batch", 1, 0, 1 + waited, waited)
+    (usual,), (with_disk,) = in_memory.estimates(1, 1), paged.estimates(1, 1)
+    assert usual < 0.5 and with_disk == pytest.approx((usual + 9) / 10)
+
+
 @pytest.mark.parametrize(
     ("price", "repeats", "expected"), [(0.2, True, "long"), (0.3, False, "none"), (1.2, True, "none")]
 )
@@ -237,7 +248,7 @@ def test_drafts_follow_the_measured_acceptance_and_cost(gguf_file, price, repeat
     """On a made-up clock, where each draft costs `price` of a step."""
     engine, sizes = engine_for(gguf_file, speculation="ngram"), []
 
-    def record(batch, requests, drafts, _):
+    def record(batch, requests, drafts, *_):
         sizes.append(drafts)
         DraftCosts.record(engine.speculator.costs, batch, requests, drafts, 1 + price * drafts)
 

@@ -1,8 +1,7 @@
-"""When a card helps with the CPU's experts: the choice of hot ones, the crossover, the long steps and the plan."""
+"""When a card helps with the CPU's experts: the crossover, the long steps and the plan."""
 
 import json
 
-import numpy as np
 import pytest
 import transformers
 
@@ -12,33 +11,10 @@ from hetero_moe.cache.sequence import Sequence
 from hetero_moe.cli.plan import plan
 from hetero_moe.engine.scheduler import Scheduler, StepLimits
 from hetero_moe.errors import InputError
-from hetero_moe.experts.hot_set import HotSet
-from hetero_moe.experts.streaming import crossover
+from hetero_moe.experts.crossover import crossover
 from tests.full_size import RELEASES
 from tests.planning.test_plan import ATLAS, figure
 from tests.running import engine_for
-
-
-def test_the_hot_set_follows_a_change_of_subject_and_then_rests():
-    hot, uses, rng = HotSet([[0], [1]], 64, 4, 2), np.zeros((2, 64), np.int64), np.random.default_rng(0)
-    for favourites in ([10, 11, 12, 13], [13, 40, 41, 2]):
-        swaps = []
-        for _ in range(1000):
-            for layer in range(2):
-                uses[layer, [rng.choice(favourites) + layer, rng.integers(48, 64)]] += 1
-            swaps.append(len(hot.update(uses)) if hot.is_due(uses[0].sum()) else 0)
-        assert [sorted(each - layer for each in hot.slots_of(layer)) for layer in range(2)] == [sorted(favourites)] * 2
-        assert sum(swaps) <= 10 and not any(swaps[500:])
-
-
-def test_a_layer_with_more_favourites_takes_slots_from_one_with_fewer():
-    hot, uses, rng = HotSet([[0, 1]], 64, 4, 1), np.zeros((2, 64), np.int64), np.random.default_rng(0)
-    for _ in range(2000):
-        uses[[0, 1], [20, rng.integers(30, 37)]] += 1
-        if hot.is_due(uses[0].sum()):
-            hot.update(uses)
-    assert (list(hot.slots_of(0)), sorted(hot.slots_of(1))) == ([20], list(range(30, 37)))
-    assert sorted([*hot.slots_of(0).values(), *hot.slots_of(1).values()]) == list(range(8))
 
 
 @pytest.mark.parametrize(
@@ -61,6 +37,20 @@ def test_a_step_is_long_only_for_enough_prompt_and_with_no_reply_under_way():
 
     assert [sizes(1399), sizes(1400), sizes(20000), sizes(900, 900), sizes(1, 5000)] == [512, 1400, 8192, 1800, 512]
     assert [sizes(5000, 20), sizes(5000, 900, 900)] == [512, 6800]
+
+
+def test_no_step_streams_beside_a_reply_or_before_a_short_prompt_however_low_the_crossover():
+    def is_streamed(*lengths):
+        limits = StepLimits(4, 4096, streamed_tokens=range(128, 8193))
+        scheduler = Scheduler(CacheManager(PagedGroup(999, False)), limits)
+        for length in lengths:
+            scheduler.add(Sequence(0, [0] * length))
+        scheduler.admit()
+        (answer,) = {chunk.is_streamed for chunk in scheduler.schedule()}
+        return answer
+
+    assert is_streamed(128) and is_streamed(16000)
+    assert not is_streamed(127) and not is_streamed(1, 16000) and not is_streamed(16000, 20)
 
 
 def test_the_plan_shares_out_a_cards_spare_memory(tmp_path, capsys):

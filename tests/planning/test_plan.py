@@ -59,10 +59,29 @@ def test_deepseek_lands_near_the_known_figures(r1, capsys):
 
 
 def test_what_does_not_fit_is_still_laid_out(r1, tmp_path, capsys):
-    (tmp_path / "box.yaml").write_text("version: 1\nmemory-gb: '256'\nread_gb_s: 200\n", "utf-8-sig", newline="\r\n")
-    with pytest.raises(InputError, match=r"does not fit: the host needs 4\d\d.* and has 256.0 GB"):
+    (tmp_path / "box.yaml").write_text("version: 1\nmemory-gb: '25'\nread_gb_s: 200\n", "utf-8-sig", newline="\r\n")
+    with pytest.raises(InputError, match=r"does not fit: the host needs 3\d\.\d\d GB for weights.* and has 25.0 GB"):
         plan(str(r1), hardware=tmp_path / "box.yaml")
     assert "decode" in capsys.readouterr().out
+
+
+def test_experts_that_do_not_fit_are_planned_on_the_disk(r1, tmp_path, capsys):
+    def on(memory_gb, disk_gb_s, **options):
+        (box := tmp_path / "box.yaml").write_text(
+            f"memory_gb: {memory_gb}\nread_gb_s: 200\ndisk_read_gb_s: {disk_gb_s}"
+        )
+        return planned(capsys, r1, hardware=box, speculation="off", **options)
+
+    usual, larger, slower = on(128, 7), on(256, 7), on(128, 3.5)
+    assert 75 < figure(usual, "paging") < 105 and 180 < figure(larger, "paging") < 230
+    assert 25 < figure(usual, "hit rate") < figure(larger, "hit rate") < 90
+    missed_gb = float(re.search(r"([\d.]+) GB read from the disk for each token", usual)[1])
+    assert f"at most {7 / missed_gb:.1f}, bound by the host's disk" in usual
+    assert figure(slower, "decode") < figure(usual, "decode") < figure(larger, "decode")
+    assert "all in memory:  with experts in Q2_K" in larger
+    assert "paging" not in on(512, 7) and figure(on(512, 7, expert_memory_gb=100), "paging") == 100
+    with pytest.raises(InputError, match=r"the host needs 2\d\d\.\d\d GB for weights"):
+        on(128, 7, expert_memory_gb=200)
 
 
 def planned(capsys, config, **options):
@@ -118,9 +137,8 @@ def test_the_flags_choose_the_types_and_hot_experts_raise_the_speed(r1, capsys):
     usual, hot = (planned(capsys, r1, hardware=ATLAS, device_experts=count) for count in (0, 8))
     assert figure(hot, "a token") < (1 - 8 / 256) * figure(usual, "a token")
     assert figure(hot, "decode") > figure(usual, "decode")
-    with pytest.raises(InputError, match="does not fit"):
-        plan(str(r1), hardware=ATLAS, quantization="none")
-    assert figure(capsys.readouterr().out, "CPU experts") == pytest.approx(1330, abs=1)
+    unquantized = planned(capsys, r1, hardware=ATLAS, quantization="none")
+    assert float(re.search(r"of the experts' ([\d.]+) GB", unquantized)[1]) == pytest.approx(1330, abs=1)
 
 
 def test_layers_go_on_the_card_when_the_host_is_too_small_and_each_remedy_fits(tmp_path, capsys):
@@ -129,12 +147,13 @@ def test_layers_go_on_the_card_when_the_host_is_too_small_and_each_remedy_fits(t
         "memory_gb: 135\nread_gb_s: 80\ncard: cuda\ncard_memory_gb: 24\nthreads: 8"
     )
     assert 3 <= figure(planned(capsys, config, hardware=box), "card's experts") <= 6
-    refused = run_command("plan", config, "--hardware", box, "--max-model-len", 32000, "--api-key", "secret")
-    commands = re.findall("^ +hetero-moe (.*)", refused.stdout, re.MULTILINE)
-    assert refused.returncode == 1 and "secret" not in refused.stdout
+    paged = run_command("plan", config, "--hardware", box, "--max-model-len", 32000, "--api-key", "secret")
+    commands = re.findall("^ +hetero-moe (.*)", paged.stdout, re.MULTILINE)
+    assert paged.returncode == 0 and "paging:" in paged.stdout and "secret" not in paged.stdout
     assert re.search(r"--device-expert-layers \d --max-model-len \d+$", commands[0])
     assert commands[1].endswith("--expert-type Q4_K")
-    assert [run_command(*shlex.split(command)).returncode for command in commands] == [0, 0]
+    for remedied in (run_command(*shlex.split(command)) for command in commands):
+        assert remedied.returncode == 0 and "paging:" not in remedied.stdout
 
 
 def test_a_cards_kv_pool_stays_within_the_attention_ops_limit(tmp_path, capsys):

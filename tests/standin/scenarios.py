@@ -18,13 +18,14 @@ from hetero_moe.cache.memory import CacheSizes
 from hetero_moe.cache.sequence import Sequence, StateSlots
 from hetero_moe.checkpoints.sharding import shard
 from hetero_moe.checkpoints.sources import open_checkpoint
+from hetero_moe.devices.cpu.tiles import expert_layer, load_matrix
 from hetero_moe.devices.ops import Swiglu
 from hetero_moe.devices.select import open_device
 from hetero_moe.engine.loading import load_model
 from hetero_moe.engine.messages import Sampling
 from hetero_moe.engine.runner import Runner
 from hetero_moe.engine.scheduler import Chunk
-from hetero_moe.experts.select import experts_for
+from hetero_moe.experts.store import ExpertStore
 from hetero_moe.options import DeviceOptions, EngineOptions
 from hetero_moe.placement.parallel import ALONE, Parallel
 from hetero_moe.planning.placement import place
@@ -55,8 +56,12 @@ def mixed_steps():
             each.computed += count
 
 
-def steps_of(engine):
-    return [engine.runner.run(chunks).logits.copy() for chunks in mixed_steps()]
+def steps_of(engine, streams_from=None):
+    def marked(chunks):
+        is_streamed = bool(streams_from) and sum(chunk.size for chunk in chunks) >= streams_from
+        return [replace(chunk, is_streamed=is_streamed) for chunk in chunks]
+
+    return [engine.runner.run(marked(chunks)).logits.copy() for chunks in mixed_steps()]
 
 
 def on_npu(path, **options):
@@ -157,33 +162,48 @@ def vision_models(path, **options):
 
 
 def helped(path, hot, streams_from, piece_bytes=1 << 20, **options):
-    """The steps' logits, how many experts were swapped in after the capture, and the bytes that the CPU read."""
+    """The steps' logits, how many experts have moved to the card since the capture, and the bytes that the CPU read."""
     from hetero_moe.devices.card import bank
-    from hetero_moe.experts import hot_set, streaming
+    from hetero_moe.experts import moves, streaming
 
     with (
-        mock.patch.multiple(hot_set, _LEAD=0, _ROUND_TOKENS=1, _TOKENS_A_SWAP=1),
+        mock.patch.multiple(moves, _LEAD=0, _ROUND_TOKENS=1, _MOVED_SHARE=1),
         mock.patch.object(bank, "TRANSFER_BYTES", piece_bytes),
         mock.patch.object(streaming, "TRANSFER_BYTES", piece_bytes),
+        mock.patch("hetero_moe.experts.crossover.crossover", return_value=streams_from),
+        mock.patch("hetero_moe.experts.crossover._TIMED_TOKENS", (2, 4)),
+        mock.patch("hetero_moe.engine.worker.ranking_file", return_value=None),
     ):
-        engine = on_npu(path, device_experts=hot, **options)
-        experts = engine.runner.model.experts
-        experts.stream_from(streams_from)
-        before, steps = read_by_cpu(engine), steps_of(engine)
-    resident = [
-        each for layer in range(len(experts.layers) if hot else 0) for each in experts.hot.hot_set.slots_of(layer)
-    ]
-    return steps, sum(expert >= hot for expert in resident), read_by_cpu(engine) - before
+        engine = on_npu(path, device_experts=hot, streamed_prefill_tokens=256 if streams_from else 0, **options)
+        before, steps = read_by_cpu(engine), steps_of(engine, streams_from)
+    card = engine.runner.model.experts.card
+    return steps, sum(len(card.slots_of(layer)) for layer in card.hot) if card else 0, read_by_cpu(engine) - before
+
+
+def warmed_up(path):
+    """Each layer's experts on the card: at the start, after one prompt, and at the next start."""
+
+    def on_the_card():
+        card = engine.runner.model.experts.card
+        return {layer: sorted(card.slots_of(layer)) for layer in card.hot}
+
+    engine = on_npu(path, device_experts=2, **DRAFTING)
+    at_start = on_the_card()
+    generate(engine, [(random_tokens(200), Sampling(1))])
+    engine.runner.model.experts.card.follow_ranking(0)
+    after_prompt = on_the_card()
+    engine.runner.model.experts.close()
+    engine = on_npu(path, device_experts=2, **DRAFTING)
+    return at_start, after_prompt, on_the_card()
 
 
 def sized_after_measuring(path, crossover):
     """On a small card: the pages, the context, and the steps' logits, if streaming wins from `crossover` tokens on."""
     from hetero_moe.devices.card.device import CardDevice
-    from hetero_moe.experts import offload
 
     with (
         mock.patch.object(CardDevice, "card_memory", return_value=((2 << 30) + (40 << 20), 0)),
-        mock.patch.object(offload, "measure_crossover", return_value=crossover),
+        mock.patch("hetero_moe.experts.crossover.measure_crossover", return_value=crossover),
     ):
         engine = on_npu(path, streamed_prefill_tokens=8192, max_model_len=None, max_num_seqs=64, enforce_eager=True)
     held = engine.runner.model.memory.read("page", engine.worker.plan.pages - 1)
@@ -243,7 +263,9 @@ def one_of_sixteen(path):
     with OlderSchemas() as schemas:
         device = open_device(DeviceOptions(device="npu"), parallel)
         part = shard(place(open_checkpoint(path), EngineOptions(), parallel, device.card, device.context), parallel)
-        runner = Runner(load_model(experts_for(device), part, CacheSizes(1), 128, mock.Mock(tensor_size=16)), graphs=1)
+        runner = Runner(
+            load_model(ExpertStore(device, part.experts), part, CacheSizes(1), 128, mock.Mock(tensor_size=16)), graphs=1
+        )
         for span in [(0, 3), (3, 4)]:
             runner.run([Chunk(Sequence(0, [5] * span[1], pages=[0]), *span)])
     return device.slow_routes(), schemas.seen
@@ -365,7 +387,8 @@ def bank_error(type, name, is_plain=True):
             else np.multiply(*int8_rows(floats, ""))
         )
         values.append(floats.reshape(shape))
-    layer = experts_for(device).load_layer(weights, Swiglu() if is_plain else Swiglu(0.4, 1.702, 1))
+    matrices = [load_matrix(device.context, weight) for weight in weights]
+    layer = expert_layer(matrices, weights, Swiglu() if is_plain else Swiglu(0.4, 1.702, 1))
     device.ring.send(layer, [2, 0, 3], bank := device.new_bank(layer, 3))
 
     def as_the_card_rounds(x):
@@ -393,7 +416,7 @@ def bank_error(type, name, is_plain=True):
 def targets(name, *scale):
     from hetero_moe.bench.targets import Scale, check_targets
 
-    with mock.patch("hetero_moe.experts.streaming._TIMED_TOKENS", (2, 4)):
+    with mock.patch("hetero_moe.experts.crossover._TIMED_TOKENS", (2, 4)):
         return list(check_targets(open_device(DeviceOptions(device=name)), Scale(*scale)))
 
 
@@ -410,7 +433,7 @@ def layer_counts(name, batch, form):
         random = RandomWeights(device.context)
         attention = {key: random.weight(each.param, form) for key, each in model.weights.items() if "attn" in key}
         placed = place(replace(model, weights=model.weights | attention), EngineOptions(), ALONE, device.card, None)
-        runner = Runner(load_model(experts_for(device), placed, CacheSizes(2 * batch), 256), graphs=0)
+        runner = Runner(load_model(ExpertStore(device, placed.experts), placed, CacheSizes(2 * batch), 256), graphs=0)
         chunks = [Chunk(Sequence(0, [5] * 130, pages=[2 * row, 2 * row + 1]), 129, 130) for row in range(batch)]
         counts.append(standin.tasks_of(functools.partial(runner.run, chunks)))
     return tuple(two - one for one, two in zip(*counts, strict=True))
@@ -459,9 +482,8 @@ def after_a_nan(path):
 def given_way(path, is_visited):
     """A long prompt's reply, and the order in which replies began. A short request may come in its second step."""
     from hetero_moe.engine.messages import Request
-    from hetero_moe.experts import offload
 
-    with mock.patch.object(offload, "measure_crossover", return_value=100):
+    with mock.patch("hetero_moe.experts.crossover.measure_crossover", return_value=100):
         engine = on_npu(
             path, streamed_prefill_tokens=120, max_num_batched_tokens=32, enforce_eager=True, dtype="float16"
         )
@@ -482,7 +504,7 @@ def with_a_wrong_bank(path, **options):
     from hetero_moe.devices.card.bank import Ring
 
     def send(ring, layer, experts, *place, usual=Ring.send):
-        usual(ring, layer, [*experts[1:], experts[0]], *place)
+        return usual(ring, layer, [*experts[1:], experts[0]], *place)
 
     with mock.patch.object(Ring, "send", send):
         return start_up_report(path, **options)
@@ -536,7 +558,10 @@ def every_kernel():
         fewer = {"n_routed_experts": 32} if name in ("DeepSeek", "V3.2") else {}
         checkpoint = small_model(name, context, num_attention_heads=heads, **fewer)
         checkpoint = place(checkpoint, EngineOptions(), ALONE, device.card, context)
-        runner = Runner(load_model(experts_for(device), checkpoint, CacheSizes(2, window_pages=2), 256), graphs=0)
+        runner = Runner(
+            load_model(ExpertStore(device, checkpoint.experts), checkpoint, CacheSizes(2, window_pages=2), 256),
+            graphs=0,
+        )
         for span in [(0, 199), (199, 203), (203, 204)]:
             runner.run([Chunk(placed(0, [5] * span[1], [0, 1], False), *span)])
     for type, tokens in [("Q4_K", 99), *((each, 1) for each in (*device.card.tile_types, "I8"))]:

@@ -34,6 +34,15 @@ function drawHeat(uses) {
   say("legend", `${uses.length} layers down, ${uses[0].length} experts across. Full colour is three times a fair share.`);
 }
 
+function showPaging(paging) {
+  $("paging").hidden = !paging;
+  if (!paging) return;
+  const inGigabytes = (bytes) => bytes && bytes / 1e9;
+  gauge("disk", inGigabytes(paging.read_bytes_per_s), inGigabytes(paging.ceiling_bytes_per_s), "GB/s", 1);
+  const hits = paging.hit_rate == null ? "" : `, and had ${number(100 * paging.hit_rate)}% of those lately needed`;
+  say("hits", `Memory holds ${number(100 * paging.held_share)}% of the experts${hits}.`);
+}
+
 function show(status) {
   const { decode, prefill, kv_tokens: kv, memory } = status;
   say("model", status.model);
@@ -41,6 +50,7 @@ function show(status) {
   gauge("decode", decode?.tokens_per_s, decode?.ceiling_tokens_per_s, "tokens/s", 1);
   gauge("prefill", prefill?.tokens_per_s, prefill?.ceiling_tokens_per_s, "tokens/s");
   gauge("reads", decode && decode.expert_bytes_per_s / 1e9, status.read_bytes_per_s / 1e9, "GB/s", 1);
+  showPaging(status.paging);
   const verdict = decode?.summary ?? "each bar is the latest rate against this machine's ceiling";
   say("diagnosis", `${verdict[0].toUpperCase()}${verdict.slice(1)}.`, decode?.is_low ?? false);
   for (const id of ["held", "cached"]) gauge(id, kv[id], kv.held + kv.cached + kv.free, "tokens");

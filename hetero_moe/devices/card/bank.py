@@ -43,7 +43,7 @@ class Stack:
 
 def kind_of(layer: _kernels.ExpertLayer) -> Hashable:
     """Layers of one kind can share a bank."""
-    shapes = ((each.type, each.count, each.rows, each.cols) for each in layer.matrices)
+    shapes = ((each.type, layer.count, each.rows, each.cols) for each in layer.matrices)
     return (activation_of(layer), *shapes, *(len(layer.biases(stack)) for stack in range(3)))
 
 
@@ -53,7 +53,7 @@ def activation_of(layer: _kernels.ExpertLayer) -> Swiglu:
 
 def expert_bytes(card: Card, layer: _kernels.ExpertLayer) -> int:
     """Of one expert on the card."""
-    biases = sum(layer.biases(stack).nbytes // matrix.count for stack, matrix in enumerate(layer.matrices))
+    biases = sum(layer.biases(stack).nbytes // layer.count for stack in range(3))
     sizes = (card.matrix_bytes(each.type, each.rows, each.cols, each.nbytes // each.count) for each in layer.matrices)
     return biases + sum(sizes)
 
@@ -119,13 +119,20 @@ class Ring:
         self._context = context
         self._buffers: deque[tuple[Tensor, Any]] = deque([(torch.empty(0), None)] * 2)  # and when each is free again
 
-    def send(self, layer: _kernels.ExpertLayer, experts: Sequence[int], bank: Bank, slot: int = 0) -> None:
-        """Copies the experts into the bank's slots from `slot` on, after all that is already in the current stream."""
+    def send(self, layer: _kernels.ExpertLayer, experts: Sequence[int], bank: Bank, slot: int = 0) -> bool:
+        """Copies the experts into the bank's slots from `slot` on, after all that is already in the current stream.
+        Those that are not in host memory are read first. Returns False if that fails."""
         step = max(1, TRANSFER_BYTES // bank.expert_bytes)
+        step = min(step, layer.paging.pool.passing) if layer.paging else step
         for at in range(0, len(experts), step):
-            self._send_piece(layer, experts[at : at + step], bank, slot + at)
+            piece = list(experts[at : at + step])
+            if not (places := layer.paging.fetch(self._context, piece) if layer.paging else piece):
+                return False
+            self._send_piece(layer, list(zip(piece, places, strict=True)), bank, slot + at)
+        return True
 
-    def _send_piece(self, layer: _kernels.ExpertLayer, experts: Sequence[int], bank: Bank, slot: int) -> None:
+    def _send_piece(self, layer: _kernels.ExpertLayer, experts: list[tuple[int, int]], bank: Bank, slot: int) -> None:
+        """Each expert comes with its place in the layer's stacks."""
         buffer, emptied = self._buffers.popleft()
         if emptied:
             emptied.synchronize()
@@ -138,23 +145,22 @@ class Ring:
             for target in targets:
                 staged.append(buffer[used : used + target.nbytes].view(target.dtype).view(target.shape))
                 used += target.nbytes
-            for expert, *parts in zip(experts, *staged, strict=True):
-                self._export(layer, number, expert, stack.type, parts)
+            for (expert, place), *parts in zip(experts, *staged, strict=True):
+                if len(biases := layer.biases(number)):
+                    parts.pop().numpy()[:] = biases.reshape(layer.count, -1)[expert]
+                self._export(layer.matrices[number], place, stack.type, parts)
             for target, source in zip(targets, staged, strict=True):
                 target.copy_(source, non_blocking=True)
         self._buffers.append((buffer, runtime().mark()))
 
-    def _export(self, layer: _kernels.ExpertLayer, number: int, expert: int, type: str, parts: list[Tensor]) -> None:
-        """Writes one projection of an expert into host tensors, which are in the order of `Stack.tensors`."""
-        matrix = layer.matrices[number]
-        if len(biases := layer.biases(number)):
-            parts.pop().numpy()[:] = biases.reshape(matrix.count, -1)[expert]
+    def _export(self, matrix: _kernels.Matrix, place: int, type: str, parts: list[Tensor]) -> None:
+        """Writes one matrix of a stack into host tensors, which are in the order of `Stack.tensors`."""
         data = parts[0].numpy()
         if type == "I4":
             scales, offsets = (each.view(torch.uint16).numpy() for each in parts[1:])
-            matrix.to_int4(self._context, expert, parts[1].dtype is torch.bfloat16, data, scales, offsets)
+            matrix.to_int4(self._context, place, parts[1].dtype is torch.bfloat16, data, scales, offsets)
         elif type == "I8":
-            matrix.to_int8(self._context, expert, data, row_scales := np.empty(matrix.rows, np.float32))
+            matrix.to_int8(self._context, place, data, row_scales := np.empty(matrix.rows, np.float32))
             parts[1].copy_(torch.from_numpy(row_scales))
         else:
-            matrix.copy_tiles(self._context, expert, data)
+            matrix.copy_tiles(self._context, place, data)

@@ -67,6 +67,7 @@ class CardDevice(Device[Tensor]):
         return _MAX_GRAPHS if self.choices.can_capture else 0
 
     def card_memory(self) -> tuple[int, int]:
+        runtime().api.empty_cache()  # of what measuring has used
         free, total = runtime().api.mem_get_info()
         return free, total
 
@@ -91,12 +92,6 @@ class CardDevice(Device[Tensor]):
             if width
         ]
         return KvCache(layout, tensors)
-
-    def grow_kv_caches(self, caches: Sequence[KvCache], pages: int) -> None:
-        runtime().api.empty_cache()  # of what measuring has used
-        for cache in caches:
-            for held, larger in zip(cache.memory, self.new_kv_cache(cache.layout, pages).memory, strict=True):
-                held.data = larger  # in place, since the layers hold these very tensors
 
     def read_page(self, caches: Sequence[KvCache], page: int) -> Bytes:
         return _download(_page_views(caches, page))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hetero_moe.devices.card.handoff import Handoff, HostWork
 from hetero_moe.devices.card.runtime import empty, pinned, runtime
-from hetero_moe.devices.device import AbandonedStepError, Forward, Replay
+from hetero_moe.devices.device import Forward, Replay
 from hetero_moe.devices.step import HostStep, Step
 from hetero_moe.weights.tensor import Floats
 
@@ -64,11 +64,7 @@ class Steps(ABC):
         runtime().enter()
         inputs = _Inputs(step)
         inputs.send(step)
-        try:
-            results = self._forward(forward, inputs.step)
-        except AbandonedStepError:
-            self._finish(step, [], self._handoff.take_work())
-            raise
+        results = self._forward(forward, inputs.step)
         return self._finish(step, results, self._handoff.take_work())
 
     def capture(self, forward: Forward[Tensor], example: HostStep) -> Replay:

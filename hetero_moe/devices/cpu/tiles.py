@@ -40,12 +40,12 @@ class Matrices:
 
 
 def expert_layer(
-    matrices: Sequence[_kernels.Matrix], weights: Sequence[Weight], activation: Swiglu
+    stacks: Sequence[_kernels.Matrix | _kernels.Paging], weights: Sequence[Weight], activation: Swiglu
 ) -> _kernels.ExpertLayer:
-    """From the loaded stacks of gate, up and down, and the weights that they were loaded from."""
-    (gate, up, down), param = matrices, weights[0].param
+    """From the loaded stacks of gate, up and down, or the paging that has them, and from the weights that they hold."""
+    param = weights[0].param
     layer = _kernels.ExpertLayer(
-        gate, up, down, param.first_expert, param.all_experts, _kernels.Swiglu(*astuple(activation))
+        *stacks, first=param.first_expert, total=param.all_experts, activation=_kernels.Swiglu(*astuple(activation))
     )
     for stack, weight in enumerate(weights):
         if (bias := weight.expert_bias()) is not None:

@@ -33,11 +33,16 @@ class AcceptanceRates:
 
 
 class DraftCosts:
-    """What drafts add to a step's time, as a share of the baseline: a step of the same requests with no drafts."""
+    """What drafts add to a step's time, as a share of the baseline: a step of the same requests with no drafts.
+
+    Medians would hide the waits for a disk, which come in bursts. So those are taken out of each step and averaged, and
+    a draft is taken to wait as long as any other token.
+    """
 
     def __init__(self) -> None:
         self._batch: Hashable = None  # the requests that the baseline was measured on
         self._baseline: deque[float] = deque(maxlen=5)
+        self._disk_seconds: deque[float] = deque(maxlen=64)  # of one token, in the latest steps
         self._steps = self._last_baseline_step = 0
         # The cost of one draft, by the number of requests and the bit length of the number of drafts.
         self._samples: dict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=7))
@@ -50,9 +55,16 @@ class DraftCosts:
         unit_cost, unit_costs = _ASSUMED_COST / requests, {}
         for size in range(1, most.bit_length() + 1):
             unit_cost = unit_costs[size] = statistics.median_low([*self._samples[requests, size], unit_cost])
-        return [unit_costs[count.bit_length()] * count**_COST_EXPONENT for count in range(1, most + 1)]
+        costs = [unit_costs[count.bit_length()] * count**_COST_EXPONENT for count in range(1, most + 1)]
+        if not any(self._disk_seconds):
+            return costs
+        computing, waiting = statistics.median_low(self._baseline), statistics.fmean(self._disk_seconds)
+        baseline = computing + requests * waiting
+        return [(cost * computing + count * waiting) / baseline for count, cost in enumerate(costs, 1)]
 
-    def record(self, batch: Hashable, requests: int, drafts: int, seconds: float) -> None:
+    def record(self, batch: Hashable, requests: int, drafts: int, seconds: float, disk_seconds: float = 0) -> None:
+        self._disk_seconds.append(disk_seconds / (requests + drafts))
+        seconds -= disk_seconds
         self._steps += 1
         if batch != self._batch:
             self._batch = batch

@@ -116,9 +116,10 @@ class Speculator:
         if self._mtp and states is not None:
             self._mtp.note_states(chunks, states)
 
-    def record_time(self, chunks: list[Chunk], seconds: float) -> None:
+    def record_time(self, chunks: list[Chunk], seconds: float, disk_seconds: float = 0) -> None:
         if self._batch:
-            self.costs.record(self._batch, len(chunks), sum(len(chunk.drafts) for chunk in chunks), seconds)
+            drafts = sum(len(chunk.drafts) for chunk in chunks)
+            self.costs.record(self._batch, len(chunks), drafts, seconds, disk_seconds)
 
     def _room(self, sequences: list[Sequence]) -> int:
         """For how many drafts in all."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 from hetero_moe.devices.caches import KvCache, KvLayout, StateCache, StateLayout
+from hetero_moe.devices.ops import Swiglu
 from hetero_moe.devices.step import T
 from hetero_moe.errors import InputError
 from hetero_moe.models.keys import LONGEST_CONTEXT, Keys, Width
@@ -72,6 +73,11 @@ class Block(Keys, ABC, frozen=True):
 
     def routed_params(self) -> RoutedParams | None:
         return None
+
+    @property
+    def expert_activation(self) -> Swiglu:
+        """That of its routed experts, if it has any."""
+        return Swiglu()
 
     def caches(self) -> list[KvLayout]:
         """What it keeps of each token."""

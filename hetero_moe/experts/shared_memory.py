@@ -10,7 +10,6 @@ import json
 import logging
 import os
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,7 +19,7 @@ from hetero_moe.devices.cpu.tiles import load_matrix, matrix_shape
 from hetero_moe.errors import InputError
 from hetero_moe.host.folders import file_system, private_folder
 from hetero_moe.weights.params import Role
-from hetero_moe.weights.weight import Weight
+from hetero_moe.weights.weight import Weight, by_layer
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +46,7 @@ def _is_named(descriptor: int, path: Path) -> bool:
         return False
 
 
-class ExpertCache:
+class SharedTiles:
     def __init__(self, parent: Path, context: _kernels.Context, cache_key: object, hosted: Iterable[Weight]) -> None:
         """Attaches those of the hosted experts that are there, and changes nothing."""
         if (kind := file_system(parent)) not in ("tmpfs", "hugetlbfs"):
@@ -57,10 +56,7 @@ class ExpertCache:
         self._context, self._cache_key = context, cache_key
         self._page = max(_HUGE_PAGE, os.statvfs(self.folder).f_bsize)
         self._has_small_pages = False
-        layers: dict[int | None, list[Weight]] = defaultdict(list)
-        for weight in hosted:
-            if weight.param.role is Role.EXPERTS:
-                layers[weight.param.layer].append(weight)
+        layers = by_layer(weight for weight in hosted if weight.param.role is Role.EXPERTS)
         self._sizes = dict(map(self._layout, layers.values()))
         self._attached = {path: file for path in self._sizes if (file := self._attach(path))}
         self.missing_bytes = sum(sum(sizes) for path, sizes in self._sizes.items() if path not in self._attached)

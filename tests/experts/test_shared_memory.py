@@ -14,7 +14,7 @@ import pytest
 
 from hetero_moe import _kernels
 from hetero_moe.errors import InputError
-from hetero_moe.experts import cache
+from hetero_moe.experts import shared_memory
 from hetero_moe.host.folders import file_system
 from tests.running import TOKENS, engine_for, logits_of
 
@@ -28,8 +28,8 @@ def shm():
 @pytest.fixture
 def start(shm, monkeypatch):
     """Starts an engine, checks it against one with no cache, and returns how many matrices it had to load."""
-    load, loaded = cache.load_matrix, []
-    monkeypatch.setattr(cache, "load_matrix", lambda *arguments: loaded.append(1) or load(*arguments))
+    load, loaded = shared_memory.load_matrix, []
+    monkeypatch.setattr(shared_memory, "load_matrix", lambda *arguments: loaded.append(1) or load(*arguments))
 
     def run(path):
         gc.collect()
@@ -72,14 +72,16 @@ def test_what_a_running_server_uses_is_shared_and_never_swept(shm, start, small)
     running = engine_for(one, expert_cache=shm)
     assert start(one) == 0 and start(other) > 0 and start(one) == 0
     before = logits_of(running, TOKENS[:9])
-    shutil.rmtree(running.runner.model.experts.cache.folder)  # the documented way to free it
+    shutil.rmtree(running.runner.model.experts.memory.shared.folder)  # the documented way to free it
     np.testing.assert_array_equal(logits_of(running, TOKENS[:9]), before)
 
 
 def test_servers_that_start_together_build_one_copy(shm, gguf_file, monkeypatch):
-    load, loaded, together = cache.load_matrix, [], threading.Barrier(2)
-    monkeypatch.setattr(cache.ExpertCache, "sweep", lambda _: together.wait(60))
-    monkeypatch.setattr(cache, "load_matrix", lambda *arguments: loaded.append(time.sleep(0.03)) or load(*arguments))
+    load, loaded, together = shared_memory.load_matrix, [], threading.Barrier(2)
+    monkeypatch.setattr(shared_memory.SharedTiles, "sweep", lambda _: together.wait(60))
+    monkeypatch.setattr(
+        shared_memory, "load_matrix", lambda *arguments: loaded.append(time.sleep(0.03)) or load(*arguments)
+    )
     with ThreadPoolExecutor(2) as pool:
         engines = list(pool.map(lambda _: engine_for(gguf_file, expert_cache=shm), range(2), timeout=60))
     np.testing.assert_array_equal(*(logits_of(engine, TOKENS[:9]) for engine in engines))

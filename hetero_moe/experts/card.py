@@ -1,0 +1,125 @@
+"""The store's tier on a card. It has copies of the hottest experts, and computes them while the CPU does the rest."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hetero_moe import _kernels
+from hetero_moe.devices.card.bank import Bank, BankedExperts, kind_of
+from hetero_moe.devices.card.device import CardDevice
+from hetero_moe.devices.card.runtime import runtime
+from hetero_moe.devices.card.traits import MOST_BANK_SLOTS
+from hetero_moe.devices.device import Device
+from hetero_moe.errors import DeviceError
+from hetero_moe.experts.moves import MoveBudget, admit_best
+from hetero_moe.experts.streaming import Streamer
+from hetero_moe.experts.trial import Trial
+
+
+@dataclass(frozen=True)
+class _Pool:
+    """The slots that some layers share."""
+
+    bank: Bank
+    tier: _kernels.Tier
+    keys: NDArray[Any]  # of those layers' experts
+
+
+def _sharing_layers(layers: Mapping[int, _kernels.ExpertLayer], slots_a_layer: int) -> list[list[int]]:
+    """The layers that share each bank. Where one is too small, each takes layers from all depths."""
+    by_kind: dict[Hashable, list[int]] = defaultdict(list)
+    for number, layer in layers.items():
+        by_kind[kind_of(layer)].append(number)
+    groups = []
+    for alike in by_kind.values():
+        count = -(-len(alike) // max(1, MOST_BANK_SLOTS // slots_a_layer))
+        groups += [alike[first::count] for first in range(count)]
+    return groups
+
+
+class CardTier:
+    def __init__(
+        self,
+        device: Device[Any],
+        layers: Mapping[int, _kernels.ExpertLayer],
+        first_keys: Mapping[int, int],
+        ranking: _kernels.Ranking,
+        slots_a_layer: int,
+        k: int,
+    ) -> None:
+        """A token chooses k experts of each layer. The slots start with the hottest of the ranking, if it knows any."""
+        assert isinstance(device, CardDevice)
+        self._device, self._layers, self._first_keys, self._ranking = device, layers, first_keys, ranking
+        self._streamer = Streamer(device)
+        self._layer_of_key = np.repeat(list(layers), [layer.count for layer in layers.values()])
+        self._pools: list[_Pool] = []
+        self._pool_of: dict[int, _Pool] = {}
+        self.hot: dict[int, BankedExperts] = {}  # by layer
+        for group in _sharing_layers(layers, slots_a_layer) if slots_a_layer else ():
+            bank = device.new_bank(layers[group[0]], len(group) * slots_a_layer)
+            _check(device, layers[group[-1]], bank, k)
+            keys = np.concatenate([first_keys[number] + np.arange(layers[number].count) for number in group])
+            self._pools.append(_Pool(bank, _kernels.Tier(ranking, bank.slots), keys))
+            for number in group:
+                self._pool_of[number] = self._pools[-1]
+                self.hot[number] = BankedExperts(bank, layers[number].count, {})
+        self._budget = MoveBudget(k * sum(pool.bank.expert_bytes for pool in self._pool_of.values()))
+        for pool in self._pools:
+            self._admit(pool, pool.keys, pool.bank.slots)
+
+    def follow_ranking(self, tokens: int) -> None:
+        """Call it before each step, with that step's tokens."""
+        if self._pools and self._budget.is_due:
+            runtime().enter()
+            for pool in self._pools:
+                share = len(pool.keys) / len(self._layer_of_key)
+                self._admit(pool, pool.keys, int(share * self._budget.bytes / pool.bank.expert_bytes))
+            self._budget.reset()
+        self._budget.earn(tokens)
+
+    def stream(self, number: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """All of a layer's experts, on the card. They must cross the bus anyway, so those that the ranking now favours
+        go to slots and stay. Those that are in slots already are not sent again."""
+        layer, chosen = self._layers[number], ids.cpu().numpy()
+        counts = np.bincount(chosen.ravel(), minlength=layer.count)
+        layer.add_uses(counts.tolist())
+        if not (pool := self._pool_of.get(number)):
+            return self._streamer.run(layer, x, chosen, weights)
+        self._admit(pool, self._first_keys[number] + np.flatnonzero(counts), layer.count)
+        return self._streamer.run(layer, x, chosen, weights, pool.bank, self.slots_of(number))
+
+    def slots_of(self, number: int) -> dict[int, int]:
+        """The slot of each of the layer's experts that the card holds."""
+        experts = np.array(self._pool_of[number].tier.holders(), int) - self._first_keys[number]
+        (slots,) = np.nonzero((experts >= 0) & (experts < self._layers[number].count))
+        return dict(zip(experts[slots].tolist(), slots.tolist(), strict=True))
+
+    def _admit(self, pool: _Pool, candidates: NDArray[Any], most: int) -> None:
+        changed = set()
+        for key, slot, evicted in admit_best(pool.tier, self._ranking, candidates, most):
+            number = int(self._layer_of_key[key])
+            changed |= {number, int(self._layer_of_key[evicted])} if evicted >= 0 else {number}
+            if not self._device.ring.send(self._layers[number], [key - self._first_keys[number]], pool.bank, slot):
+                pool.tier.forget(key)  # it could not be read, which fails the next step
+                break
+        for number in changed:
+            slots = self.slots_of(number)
+            self.hot[number].assign(slots)
+            self._layers[number].leave_out(list(slots))
+
+
+def _check(device: CardDevice, layer: _kernels.ExpertLayer, bank: Bank, k: int) -> None:
+    """Tries the bank's last slots, while it is still empty."""
+    experts: Sequence[int] = range(min(2 * k, bank.slots, layer.count))
+    first = bank.slots - len(experts)
+    device.ring.send(layer, experts, bank, first)
+    on_card = BankedExperts(bank, layer.count, {expert: first + expert for expert in experts})
+    try:
+        Trial(device, layer, experts, len(experts), min(k, len(experts))).check(lambda *given: on_card.submit(*given)())
+    except DeviceError as error:
+        raise DeviceError(f"hot experts cannot be used, since {error}; pass --device-experts 0") from None
