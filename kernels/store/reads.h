@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -26,7 +27,7 @@ struct ExpertFile {
     int descriptor;
     // Called when the file's size or time is not as last seen. Returns a complaint, unless its bytes are as they were.
     std::function<std::string()> confirm;
-    int64_t size = -1, modified_ns = -1;
+    std::atomic<int64_t> size = -1, modified_ns = -1;  // steps and the filler both read the file
 };
 
 // Where one layer's experts come from, as rows of standard blocks.

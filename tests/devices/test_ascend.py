@@ -288,8 +288,9 @@ def test_hot_experts_and_streamed_prefill(npu, small, family, form):
 
 def test_a_card_gives_the_same_bits_whatever_the_host_holds(npu, small):
     path = small("deepseek_v3", "merged", True)
+    paged = holding(0.2, path) | {"device_expert_layers": 0}  # or whole layers would go on the card instead
     for hot, streams_from in [(0, None), (2, 30)]:
-        wanted, got = (npu(scenarios.helped, path, hot, streams_from, **each) for each in ({}, holding(0.2, path)))
+        wanted, got = (npu(scenarios.helped, path, hot, streams_from, **each) for each in ({}, paged))
         for pair in zip(got[0], wanted[0], strict=True):
             np.testing.assert_array_equal(*pair)
 
