@@ -95,7 +95,6 @@ def run_cases(engine: Engine, meter: CeilingMeter, cases: Cases) -> Iterator[Res
         meter.note(read / step.seconds, macs / step.seconds, step.disk_bytes / step.seconds)
         return Result(case, tokens, step.seconds, read, macs, step.disk_bytes)
 
-    engine.runner.model.experts.wait_until_filled()
     _timed_steps(engine, rng, 1, 0, _DECODE_PROMPT_TOKENS, 1)  # a device's first step may be slow
     for prompt in cases.prompts:
         yield result(f"prefill-{prompt}", median_step(1, prompt, 0), prompt, 1, prompt / 2)

@@ -105,6 +105,7 @@ def _whole_model(name: str, options: EngineOptions, cases: Cases) -> None:
     engine = Engine(worker)
     read, macs = engine.cost.of(1, 1, 0)
     print(f"A decoded token: {read / 1e6:,.0f} MB of weights, {macs / 1e6:,.0f} M multiply-adds", flush=True)
+    engine.runner.model.experts.wait_until_filled()
     meter = CeilingMeter(worker.device.context, worker.host.available_bytes() // 2, worker.disk_bytes_per_s)
     meter.measure()
     monitor = Monitor(engine, meter.best)

@@ -51,6 +51,12 @@ def load_model(
     """Loads it onto the device that `experts` belongs to."""
     memory = CacheMemory(experts.device, sizes)
     loader = new_loader(experts, memory, checkpoint.weights, max_model_len, group)
-    decoder = Decoder(checkpoint.spec, loader, progress)
+
+    def report(done: int, total: int) -> None:
+        """The decoder counts the experts too, which may be read only after the start."""
+        if progress and (awaited := total - experts.memory.deferred_bytes) > 0:
+            progress(done * awaited // total, awaited)
+
+    decoder = Decoder(checkpoint.spec, loader, report)
     experts.start()
     return LoadedModel(experts.device, decoder, memory, experts, max_model_len)

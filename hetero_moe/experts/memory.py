@@ -43,11 +43,13 @@ class MemoryTier:
         self._entries: dict[int, tuple[_kernels.Paging, int]] = {}  # each expert's layer and number, by its key
         self.sources = Sources()
         weights = [weight for stacks in layers.values() for weight in stacks]
-        is_large = sum(weight.nbytes for weight in weights) > _BACKGROUND_BYTES
+        all_bytes = sum(weight.nbytes for weight in weights)
+        is_large = all_bytes > _BACKGROUND_BYTES
         is_paged = bool(layers) and share < 1
         self.disk: _kernels.Disk | None = None
         if is_paged or (is_large and not shared and self.sources.can_wait(weights)):
             self.disk = _kernels.Disk(self._largest, read_buffers(self._largest))
+        self.deferred_bytes = all_bytes if self.disk else 0  # which the start does not wait for
 
     @property
     def held_share(self) -> float:

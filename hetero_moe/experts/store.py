@@ -112,6 +112,10 @@ class ExpertStore(Generic[T]):
         if self.memory.disk or self._ranking_file:
             self._upkeep = Upkeep(self.device.context, self.memory.filler(), self.ranking, self._ranking_file)
 
+    @property
+    def is_filling(self) -> bool:
+        return self._upkeep is not None and not self._upkeep.is_filled.is_set()
+
     def wait_until_filled(self) -> None:
         """For benchmarks, which time the steady state."""
         if self._upkeep:

@@ -54,9 +54,11 @@ def standing_causes(host: Host, threads: Threads, isa: str, has_graphs: bool) ->
         yield "huge pages are off (see `hetero-moe doctor`)"
 
 
-def disk_causes(decode: Work, is_paged: bool) -> Iterator[str]:
-    if (share := decode.disk_seconds / decode.seconds) > 0.1:
-        remedy = "more memory, fewer bits or a faster disk would help" if is_paged else "they are still being loaded"
+def disk_causes(decode: Work, is_filling: bool) -> Iterator[str]:
+    if is_filling:
+        yield "the experts are still being loaded"
+    elif (share := decode.disk_seconds / decode.seconds) > 0.1:
+        remedy = "more memory, fewer bits or a faster disk would help"
         yield f"the disk: {share:.0%} of the time was spent waiting for experts ({remedy})"
 
 

@@ -88,10 +88,15 @@ class Monitor:
         start = self._usage()
         self._windows = {phase: deque([_Sample(work, start)], _WINDOW) for phase, work in engine.meter.totals.items()}
         self._logged, self._quiet_since = _Logged(), time.monotonic()
+        self._experts = engine.runner.model.experts
+        self._was_filling = self._experts.is_filling
 
     def report(self) -> Report:
         engine, worker, now = self._engine, self._worker, self._usage()
         totals = dict(engine.meter.totals)
+        if self._was_filling and not self._experts.is_filling:  # the steps so far say nothing of the steady speed
+            self._windows = {phase: deque([_Sample(work, now)], _WINDOW) for phase, work in totals.items()}
+            self._was_filling = False
         for phase, window in self._windows.items():
             if totals[phase] != window[-1].work:
                 window.append(_Sample(totals[phase], now))
@@ -102,7 +107,7 @@ class Monitor:
             progress += worker.ranks.watchdog.progress
         pool = engine.cache.paged.pool
         available, cached = pool.available, pool.idle
-        shown_layers = engine.runner.model.experts.layers.values() if worker.config.options.show_expert_use else []
+        shown_layers = self._experts.layers.values() if worker.config.options.show_expert_use else []
         return Report(
             progress=progress,
             running=len(engine.scheduler.running),
@@ -145,7 +150,7 @@ class Monitor:
     def _log_verdict(self, diagnosis: Diagnosis | None) -> None:
         """Logs the first verdict. Later ones are logged seldom: only if they have changed, or are still low."""
         steps, last = self._windows["decode"][-1].work.steps, self._logged
-        if not diagnosis or steps - last.steps < _ENOUGH_STEPS:
+        if not diagnosis or self._was_filling or steps - last.steps < _ENOUGH_STEPS:
             return
         waited = time.monotonic() - last.time
         if (last.is_low != diagnosis.is_low and waited > _CHANGE_S) or (last.is_low and waited > _REPEAT_S):
@@ -170,7 +175,7 @@ class Monitor:
         return work._replace(**{name: float(f"{getattr(work, name):.2g}") for name in counts})
 
     def _paging(self) -> Paging | None:
-        if (held_share := self._engine.runner.model.experts.memory.held_share) == 1:
+        if (held_share := self._experts.memory.held_share) == 1:
             return None
         ceiling = self.ceilings.disk_bytes_per_s if self._worker.plan.is_paged else None
         if not (work := self._lately("decode")).wanted_experts:
@@ -189,7 +194,7 @@ class Monitor:
             return None
         first, last = self._windows["decode"][0], self._windows["decode"][-1]
         causes = [
-            *disk_causes(work, self._worker.plan.is_paged),
+            *disk_causes(work, self._was_filling),
             *passing_causes(first.usage, last.usage, work.steps),
             *self._standing_causes,
         ]

@@ -25,12 +25,15 @@ void Ranking::begin_step(int tokens) {
     const double kept = std::exp2(-std::min(tokens, kMostTokensOfAStep) / kHalfLife);
     one_ /= kept;
     of_token_ = one_ * (1 - kept) / tokens;
+    is_long_step_ = tokens >= kMostTokensOfAStep;
+    counted_keys_ = 0;
 }
 
 void Ranking::add(int first_key, const std::vector<int>& counts) {
     require(first_key >= 0 && first_key + counts.size() <= scores_.size(), "the experts lie outside the ranking");
     const std::lock_guard lock(mutex_);
     for (size_t at = 0; at < counts.size(); ++at) scores_[first_key + at] += counts[at] * of_token_;
+    counted_keys_ = first_key + counts.size();
 }
 
 std::vector<double> Ranking::scores() const {
@@ -66,8 +69,9 @@ Tier::Admission Tier::admit(int key, double lead, const IsInUse& is_in_use) {
     const auto worth = [&](int each) { return is_held_above_[each] ? -1 : ranking_->scores_[each]; };
     double lowest = worth(key) - lead * ranking_->one_;
     int evicted = kNone;
+    const int first_spared = ranking_->is_long_step_ ? ranking_->counted_keys_ : ranking_->keys();
     for (const int holder : holders_)
-        if (worth(holder) < lowest && !(is_in_use && is_in_use(holder))) {
+        if (worth(holder) < lowest && holder < first_spared && !(is_in_use && is_in_use(holder))) {
             lowest = worth(holder);
             evicted = holder;
         }

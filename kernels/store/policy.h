@@ -33,6 +33,8 @@ private:
     std::vector<double> scores_;
     double one_ = 1;
     double of_token_ = 0;  // what one token's choice adds in this step
+    bool is_long_step_ = false;
+    int counted_keys_ = 0;  // the step has passed the layers of these
     mutable std::mutex mutex_;
 };
 
@@ -53,7 +55,7 @@ public:
     const std::vector<int>& holders() const { return holders_; }
 
     // Gives an absent expert a free slot, or else the slot of the lowest score, if its own is higher by more than
-    // `lead`.
+    // `lead`. A long step evicts nothing from the layers that it has yet to reach: it would have to bring them back.
     Admission admit(int key, double lead = 0, const IsInUse& is_in_use = {});
     // Takes back the admission of an expert that could not be brought. Its slot is free again.
     void forget(int key);

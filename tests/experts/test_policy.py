@@ -38,6 +38,18 @@ def test_a_tier_evicts_its_lowest_score_and_only_for_a_higher_one():
     assert (tier.holders(), tier.admit(2)) == ([-1, 4], (0, -1))
 
 
+def test_a_long_step_spares_the_layers_that_it_has_yet_to_reach():
+    """Two layers of two experts. The second layer's scores have aged, and its uses are not counted yet."""
+    ranking = _kernels.Ranking(4)
+    tier = _kernels.Tier(ranking, 1)
+    tier.admit(3)
+    ranking.begin_step(500)
+    ranking.add(0, [400, 100])
+    assert tier.admit(0) == (-1, -1)
+    ranking.add(2, [450, 50])
+    assert tier.admit(2) == (0, 3)
+
+
 def test_it_hits_where_lru_never_does():
     """Each token walks through all layers, so under LRU an expert has always just gone when its turn comes."""
     ranking, recent = _kernels.Ranking(40), OrderedDict()
