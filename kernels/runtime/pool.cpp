@@ -104,6 +104,7 @@ void Pool::deal(int node, int64_t tasks) {
 }
 
 void Pool::finish() {
+    if (is_resting_.load(std::memory_order_relaxed)) is_resting_.store(false, std::memory_order_relaxed);
     // Both this and await_tasks read-modify-write `sleepers_`, so the later of the two sees all that came before the
     // earlier. Either we see that a worker sleeps, or that worker sees its new tasks.
     if (sleepers_.fetch_add(0, std::memory_order_acq_rel) > 0) {
@@ -168,7 +169,8 @@ void Pool::await_tasks(const Worker& worker) {
     const auto has_news = [&] {
         return left_in(last) > 0 || worker.dealt.load(std::memory_order_relaxed) != last || stopping_;
     };
-    if (spin_a_while(has_news)) return;
+    spin_a_while([&] { return has_news() || is_resting_.load(std::memory_order_relaxed); });
+    if (has_news()) return;
     std::unique_lock lock(mutex_);
     sleepers_.fetch_add(1, std::memory_order_acq_rel);
     // No predicate: a worker that wakes too late for this job should spin for the next one, not sleep again.

@@ -91,6 +91,8 @@ public:
 
     // Pins the calling thread for good. A thread that takes one lease after another is then not moved for each.
     void pin_caller() const;
+    // Sends the workers to sleep until the next job, which is known to be a while away.
+    void rest() { is_resting_.store(true, std::memory_order_relaxed); }
 
 private:
     // 128 bytes apart: Kunpeng's L3 lines are that long, and x86 fetches lines in pairs.
@@ -123,6 +125,7 @@ private:
     alignas(128) int64_t dealt_ = 0;  // in all jobs so far
     std::atomic<int> sleepers_{0};
     alignas(128) std::atomic<bool> stopping_{false};
+    std::atomic<bool> is_resting_{false};
     std::mutex mutex_;  // guards error_ and falling asleep
     std::condition_variable wake_;
     std::exception_ptr error_;

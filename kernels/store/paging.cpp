@@ -51,6 +51,8 @@ void Paging::put(Context& context, const ExpertRows& rows, int expert, int slot)
 }
 
 int Paging::land(Context& context, ExpertReads& reads, int expert, const std::vector<int>& counts, int passing) const {
+    // A virtual machine's disk is served by the same cores, and spinning would halve its rate.
+    if (!reads.has_landed()) context.pool.rest();
     const ExpertRows rows = reads.wait();  // it throws before any slot has changed
     const auto is_in_use = [&](int key) {
         const size_t other = key - first_key;

@@ -12,7 +12,6 @@
 #include <system_error>
 
 #include "ops/context.h"
-#include "runtime/spin.h"
 #include "runtime/stopwatch.h"
 
 namespace hm {
@@ -152,7 +151,6 @@ void ExpertReads::settle(Read& read) {
 ExpertRows ExpertReads::wait() {
     Read& read = begun_.front();
     const Stopwatch clock;
-    if (read.under_way) spin_a_while([&] { return has_landed(); });
     settle(read);
     waiting_seconds += clock.seconds();
     for (int stack = 0; stack < kStacks && read.complaint.empty() && !read.source->start; ++stack)
