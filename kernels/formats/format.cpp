@@ -114,14 +114,19 @@ void put_row(const Format& format, const uint8_t* source, int cols, int row, uin
 }
 
 void put_rows(const Format& format, const uint8_t* source, int cols, uint8_t* tile) {
+    constexpr size_t kWriteAhead = 2048;  // bytes
     const size_t row_bytes = format.row_bytes(cols);
     tile += format.header_bytes;
     for (size_t at = 0; at < row_bytes;)
         for (const auto [bytes, width] : format.runs) {
             const size_t end = bytes == format.block_bytes ? row_bytes : at + bytes;  // one run joins the next
             for (; width == 4 && at + 16 <= end; at += 16)
-                for (int row = 0; row < kTileRows; row += 4)
+                for (int row = 0; row < kTileRows; row += 4) {
+                    // The core's prefetcher cannot follow sixteen short rows, so the next tile's are fetched in order.
+                    __builtin_prefetch(source + kTileRows * (row_bytes + at + row), 0, 2);
+                    __builtin_prefetch(tile + kTileRows * (at + row) + kWriteAhead, 1, 3);
                     put_square(source + row * row_bytes + at, row_bytes, tile + kTileRows * at + 4 * row);
+                }
             for (; at < end; at += width)
                 for (int row = 0; row < kTileRows; ++row) {
                     const uint8_t* piece = source + row * row_bytes + at;
