@@ -79,7 +79,7 @@ def test_another_sites_page_gets_no_work_from_a_server_without_a_key(browser, fl
 
 def test_the_page(small, browser, tmp_path):
     flags = "--served-model-name", HTML, "--api-key", "sesame", "--max-new-tokens", 40, "--temperature", 0
-    flags += ("--show-expert-use",)
+    flags += ("--show-expert-use", "--expert-memory-gb", 0.001)
     with serving(small("qwen3_moe", "merged"), tmp_path / "log", *flags) as server:
         context = browser.new_context(http_credentials={"username": "anyone", "password": "sesame"})
         page, faults, fetched = context.new_page(), [], []
@@ -98,6 +98,7 @@ def test_the_page(small, browser, tmp_path):
         say(HTML)
         expect(page.locator(".user")).to_have_text(HTML)
         expect(page.locator("#diagnosis")).to_contain_text("ceiling of")
+        expect(page.locator("#hits")).to_contain_text("of those lately needed")
         expect(page.locator("#queue")).to_have_text("0 running, 0 waiting.")
         shades = "heat.getContext('2d').getImageData(0, 0, heat.width, heat.height).data.filter((_, at) => at % 4 == 3)"
         assert page.evaluate(f"new Set({shades}).size") > 3
