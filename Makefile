@@ -31,6 +31,7 @@ serve: .venv/installed
 
 # The tests start hundreds of interpreters, each of which would otherwise compile this package and torch_npu anew.
 test: ONLY = -m 'not slow and not exhaustive'
+test-all: build/triton-ascend
 test test-all: .venv/installed-dev $(NPU_WHEELS)
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ONLY) $(ARGS)
 
@@ -81,6 +82,10 @@ $(BIN)/ninja: | $(BIN)/pip
 # Beside .venv and not in it, where `import torch` would try to load them.
 build/torch-npu/%: | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ torch-npu==$*
+
+# It replaces Triton, so it has a folder of its own too. The slow tests lower our kernels with its compiler.
+build/triton-ascend: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ triton-ascend==3.6.0.post4 pybind11
 
 # By itself, or pip would ask that page about every package.
 .venv/torch: | $(BIN)/pip

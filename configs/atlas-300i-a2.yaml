@@ -5,6 +5,6 @@ device: npu
 rules: DeepSeek-V3-Chat-300IA2-npu-serve.yaml  # a path, or the name of a file that we ship
 max_num_seqs: 4                # one decode graph for each batch size up to this
 max_num_batched_tokens: 4096   # a longer chunk reads each expert for more tokens, but delays other requests more
-kv_cache_tokens: 20480         # shared by all requests; without it, the card's free memory decides
+# max_model_len: 131072        # the card keeps room for one context, by default of 64K, and hot experts get the rest
 # host: 0.0.0.0                # to accept other machines' requests; then set a key too
 # api_key: change-me

@@ -21,8 +21,11 @@ from hetero_moe.placement.rules import Rules, read_rules
 DEFAULT_PORT = 10002
 IMAGE_TOKENS = 4096
 PREFETCH_BYTES = 256 << 20  # of pages on their way from --kv-cache-dir; and as much of snapshots
-# The groups of vendor ops that --plain-ops can replace with unfused torch ops.
-FUSED_OPS = ("matmul", "norm", "norm-quant", "rotary", "swiglu", "routing", "attention", "latent-cache", "indexer")
+# The groups of a card's fused ops, which --plain-ops can replace with unfused torch ops.
+FUSED_OPS = (
+    "matmul", "norm", "norm-quant", "rotary", "swiglu", "gates", "routing", "attention", "sparse-attention",
+    "latent-cache", "store", "indexer", "pooling", "recurrence", "streams",
+)  # fmt: skip
 
 Quantization = Literal["auto", "none", "ascend"]
 # The first are those that a float checkpoint can be quantized to.
@@ -140,7 +143,7 @@ class DeviceOptions(ThreadOptions, frozen=True):
     """Which device to open, and how."""
 
     device: Annotated[str, BeforeValidator(_device_name)] = Field(
-        default="auto", description="auto, cpu, npu or cuda. auto takes an NPU if there is one."
+        default="auto", description="auto, cpu, npu or cuda. auto takes an NPU or a GPU if there is one."
     )
     dtype: Literal["auto", "bfloat16", "float16", "half"] = Field(
         default="auto", description="Activations on a card. auto is bfloat16."
@@ -152,7 +155,7 @@ class DeviceOptions(ThreadOptions, frozen=True):
     enforce_eager: bool = Field(default=False, description="Capture no decode graphs.")
     use_cuda_graph: Annotated[bool, Cli(hidden=True)] = Field(default=True, description="KTransformers' opposite.")
     plain_ops: Annotated[frozenset[str], BeforeValidator(_op_names), Cli(typed_as=str)] = Field(
-        default=frozenset(), description=f"Replace an NPU's fused ops with unfused ones; any of {','.join(FUSED_OPS)}."
+        default=frozenset(), description=f"Replace a card's fused ops with unfused ones; any of {', '.join(FUSED_OPS)}."
     )
     watchdog_timeout: float | None = Field(
         default=None,
@@ -278,7 +281,8 @@ class _CardOptions(Options, frozen=True):
         default=0.9, ge=0, le=1, description="The share of a card's memory that may be filled."
     )
     device_experts: Annotated[_CountOrAuto, _count_or_auto("--device-experts", "for each layer")] = Field(
-        default=0, description="Keep the most used CPU experts on the card too: N a layer on average."
+        default="auto",
+        description="Keep the hottest CPU experts on the card too: N a layer on average. auto: as many as fit.",
     )
     device_expert_layers: Annotated[_CountOrAuto, _count_or_auto("--device-expert-layers", "of layers")] = Field(
         default="auto", description="Move N layers' experts to the card. auto: as few as the host's memory requires."

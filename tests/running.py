@@ -37,7 +37,7 @@ def run_merge(dense, experts, folder, *options, **named):
 
 
 def config_for(path, **options):
-    defaults = {"max_model_len": 1024, "max_num_seqs": 4, "speculation": "off"}
+    defaults = {"max_model_len": 1024, "max_num_seqs": 4, "speculation": "off", "device_experts": 0}
     defaults["streamed_prefill_tokens"] = 0  # which would depend on a clock
     chosen = EngineOptions(**defaults | options)
     return EngineConfig(path if isinstance(path, Servable) else Servable(path), chosen, chosen.own_rank())

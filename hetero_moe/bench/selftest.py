@@ -136,7 +136,8 @@ class _Parts:
 
     def router(self, rule: Routing, experts: int) -> Callable[[Any], tuple[Any, Any]]:
         logits = self.ops.load_linear(self.weight(Role.ROUTER, experts, _WIDTH))
-        route = self.ops.load_routing(rule, self.weight(Role.VECTOR, experts) if rule.scoring == "sigmoid" else None)
+        bias = self.weight(Role.VECTOR, experts) if rule.scoring == "sigmoid" else None
+        route = self.ops.load_routing(rule, experts, bias)
         return lambda x: route(logits(x))
 
     def routing(self, rule: Routing, experts: int) -> Op:

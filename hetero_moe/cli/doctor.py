@@ -31,7 +31,8 @@ if sys.argv[1] == "npu":
     runtime.stream.synchronize()
 elif sys.argv[1] == "cuda":
     from hetero_moe.devices.card.runtime import upload
-    from hetero_moe.devices.cuda import rowwise, runtime
+    from hetero_moe.devices.cuda import runtime
+    from hetero_moe.devices.fused import rowwise
     runtime, facts = start_runtime(runtime.CudaRuntime, 0), {}
     rowwise.rotate(upload(torch.ones(1, 1, 2)), upload(torch.ones(2, 1, 2))).cpu()  # Triton must compile it
 else:

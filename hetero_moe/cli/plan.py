@@ -36,7 +36,7 @@ from hetero_moe.planning.placement import place
 from hetero_moe.planning.plan import Plan
 from hetero_moe.planning.remedies import Planner, Remedy
 from hetero_moe.planning.spare_room import spare_room
-from hetero_moe.planning.speeds import describe_paging, disk_bytes, likely_hit_rate, speed_of
+from hetero_moe.planning.speeds import describe_paging, disk_bytes, likely_hit_rate, speed_of, streamed_speed
 from hetero_moe.weights.params import Role
 from hetero_moe.weights.weight import sizes_by_type
 
@@ -187,6 +187,9 @@ def _speed_rows(plan: Plan, ceilings: Ceilings, card_gb_s: float, step_tokens: i
         speed = speed_of(plan, ceilings, 1e9 * card_gb_s, tokens, sequences, context)
         ceiling = f"; at most {speed.most:,.1f}, bound by the host's {speed.bound}" if speed.most else ""
         yield case, f"likely {speed.likely:,.1f} tokens/s{' in all' if sequences > 1 else ''}{ceiling}"
+    if plan.critical_path.offload and plan.streamed_tokens:
+        likely = streamed_speed(plan, ceilings, 1e9 * card_gb_s)
+        yield "streamed", f"likely {likely:,.0f} tokens/s of prefill, in steps of {plan.streamed_tokens:,}"
 
 
 def _spare_room_rows(plan: Plan, card: Card, options: EngineOptions) -> Iterator[Row]:

@@ -22,7 +22,7 @@ from hetero_moe.errors import InputError
 from hetero_moe.models.samples import SAMPLES
 
 _FORMAT_VERSION = 1
-_PACKAGES = ("torch", "torch-npu", "triton", "numpy", "transformers")
+_PACKAGES = ("torch", "torch-npu", "triton", "triton-ascend", "numpy", "transformers")
 _SETTINGS = ("TASK_QUEUE_ENABLE", "ASCEND_LAUNCH_BLOCKING", "PYTORCH_NPU_ALLOC_CONF", "HCCL_OP_EXPANSION_MODE")
 _PART_SECONDS = 1800
 

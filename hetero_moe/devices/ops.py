@@ -9,12 +9,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from hetero_moe import _kernels
 from hetero_moe.devices.caches import KvCache, StateCache, StateLayout
 from hetero_moe.devices.step import Step, T
-from hetero_moe.weights.tensor import Floats
+from hetero_moe.weights.params import Cut, Param, Role
+from hetero_moe.weights.tensor import Floats, from_array
 from hetero_moe.weights.weight import Weight
 
 MAX_HEAD_DIM = _kernels.MAX_HEAD_DIM
@@ -77,6 +79,16 @@ class Routing:
     group_votes: int  # a group counts as the sum of this many of its best scores
     normalize: bool
     factor: float
+
+
+@dataclass(frozen=True)
+class Sinkhorn:
+    """The sizes of hyper-connections whose streams are mixed by a doubly stochastic matrix."""
+
+    streams: int
+    width: int  # of one stream
+    rounds: int
+    epsilon: float
 
 
 @dataclass(frozen=True)
@@ -202,6 +214,11 @@ class Ops(ABC, Generic[T]):
         project = self.load_projections([weight])
         return lambda x: project(x)[0]
 
+    def load_joined(self, weights: Sequence[Weight]) -> Callable[[T], T]:
+        """Like `load_projections`, with their outputs side by side."""
+        project = self.load_projections(weights)
+        return lambda x: self.concat(project(x))
+
     @abstractmethod
     def load_swiglu(
         self, gate: Weight, up: Weight, readers: Sequence[Weight] = (), form: Swiglu = SILU_GATED
@@ -213,6 +230,19 @@ class Ops(ABC, Generic[T]):
         """`readers` are the linear layers that will read its results, so that a device can prepare their input in the
         same kernel. If they are W8A8, nothing else may read those results."""
 
+    def load_bare_norm(self, width: int, epsilon: float, readers: Sequence[Weight] = ()) -> Norm[T]:
+        """An RMS norm with no weights."""
+        ones = from_array(np.ones(width, np.float32), "ones")
+        weight = Weight(Param("ones", Role.NORM, (width,), Cut.REPLICATED), {"weight": ones})
+        return self.load_norm(weight, epsilon, readers)
+
+    def load_grouped_norm(self, weight: Weight, width: int, epsilon: float) -> Callable[[T], T]:
+        """It norms each `width` values apart, and each such group has weights of its own."""
+        norm = self.load_bare_norm(width, epsilon)
+        bias = weight.bias()
+        weigh = self.load_affine(weight.main.floats(), np.zeros(weight.size, np.float32) if bias is None else bias)
+        return lambda x: weigh(norm(x))
+
     @abstractmethod
     def load_sharded_norm(self, weight: Weight, epsilon: float) -> ShardedNorm[T]: ...
 
@@ -222,7 +252,7 @@ class Ops(ABC, Generic[T]):
         and sines, and `lag` is subtracted from each position."""
 
     @abstractmethod
-    def load_routing(self, rule: Routing, bias: Weight | None) -> Callable[[T], tuple[T, T]]:
+    def load_routing(self, rule: Routing, experts: int, bias: Weight | None) -> Callable[[T], tuple[T, T]]:
         """A router's logits to each token's expert ids and weights. `bias` steers the choice, not the weights."""
 
     @abstractmethod
@@ -292,7 +322,37 @@ class Ops(ABC, Generic[T]):
     def match_streams(self, a: T, b: T, width: int) -> T: ...
 
     @abstractmethod
-    def scaled_sigmoid(self, x: T, gain: float, offset: float = 0) -> T: ...
+    def scaled_sigmoid(self, x: T, gain: float, offset: float = 0, factor: float = 1) -> T:
+        """gain * sigmoid(factor * x) + offset."""
+
+    # The next four are runs of the ops above, which a card does in one kernel each.
+
+    def scaled_silu(self, x: T, factor: float) -> T:
+        scaled = self.scale(x, factor)
+        return self.sigmoid_gate(scaled, scaled)
+
+    def gated_mean(self, x: T, gates: T, width: int) -> T:
+        """The mean of x's streams, each value under the sigmoid of its gate."""
+        return self.mix_streams(self.sigmoid_gate(x, gates), None, width)
+
+    def load_sinkhorn_read(self, rule: Sinkhorn, factors: Floats, biases: Floats) -> Callable[[T, T], tuple[T, T, T]]:
+        """From logits, which it first adjusts as `load_affine` does, and the streams. It gives a block's input, and the
+        shares and the mixing that `write_streams` takes."""
+        adjust = self.load_affine(factors, biases)
+        widths = [rule.streams, rule.streams, rule.streams**2]
+
+        def read(logits: T, streams: T) -> tuple[T, T, T]:
+            for_input, for_output, for_mixing = self.split(adjust(logits), widths)
+            x = self.mix_streams(streams, self.scaled_sigmoid(for_input, 1, rule.epsilon), rule.width)
+            return x, self.scaled_sigmoid(for_output, 2), self.sinkhorn(for_mixing, rule.rounds, rule.epsilon)
+
+        return read
+
+    def write_streams(self, output: T, x: T, shares: T, mixing: T | None = None) -> T:
+        """Mixes x's streams with each other, if there is a matrix for that. Then each gets its share of `output`."""
+        width = self.width(output)
+        kept = x if mixing is None else self.mix_streams(x, mixing, width)
+        return self.add(kept, self.mix_streams(output, shares, width))
 
     @abstractmethod
     def reshape(self, x: T, width: int) -> T:

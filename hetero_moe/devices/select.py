@@ -27,8 +27,6 @@ CARDS = {"npu": ASCEND, "cuda": CUDA}
 
 def check_device(options: DeviceOptions) -> None:
     """Refuses what can be refused at once, before a download or the slow import of torch."""
-    if options.device == "cuda" and options.plain_ops:
-        raise InputError("--plain-ops replaces Ascend's fused ops, and has no meaning on --device cuda")
     if options.device in ("npu", "cuda"):
         faults = _npu_faults(options) if options.device == "npu" else cuda.faults()
         if faults:
@@ -36,24 +34,23 @@ def check_device(options: DeviceOptions) -> None:
 
 
 def expected_card(options: DeviceOptions, rules: Rules | None) -> Card | None:
-    """The kind of card that the options call for, told without opening it.
-
-    `auto` takes an NPU if there is one. It takes a GPU only if the placement rules ask for a card.
-    """
+    """The kind of card that the options call for, told without opening it."""
     if options.device != "auto":
         return CARDS.get(options.device)
     if ascend.cards():
         return ASCEND
-    return CUDA if rules and rules.names_an_accelerator else None
+    is_asked_for = rules is not None and rules.names_an_accelerator
+    return CUDA if is_asked_for or (cuda.cards() and not cuda.faults()) else None
 
 
 def open_device(options: DeviceOptions, parallel: Parallel = ALONE, rules: Rules | None = None) -> Device[Any]:
-    card = expected_card(options, rules)
-    if options.device == "auto" and cuda.cards():
-        if card is CUDA:
-            options = options.model_copy(update={"device": "cuda"})
-        elif card is None:
-            log.warning("the NVIDIA card here will be idle; --device cuda uses it")
+    if options.device == "auto" and cuda.cards() and not ascend.cards():
+        try:
+            return open_device(options.model_copy(update={"device": "cuda"}), parallel)
+        except InputError as error:
+            if (rules and rules.names_an_accelerator) or parallel.size > 1:
+                raise
+            log.warning("the NVIDIA card here will be idle, and the CPU will do everything: %s", error)
     check_device(options)
     if options.device == "cuda":
         return _open_cuda(options, parallel)

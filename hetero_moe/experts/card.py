@@ -1,5 +1,6 @@
 """The store's tier on a card. It has copies of the hottest experts, and computes them while the CPU does the rest."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,12 +14,13 @@ from hetero_moe import _kernels
 from hetero_moe.devices.card.bank import Bank, BankedExperts, kind_of
 from hetero_moe.devices.card.device import CardDevice
 from hetero_moe.devices.card.runtime import runtime
-from hetero_moe.devices.card.traits import MOST_BANK_SLOTS
 from hetero_moe.devices.device import Device
 from hetero_moe.errors import DeviceError
 from hetero_moe.experts.moves import MoveBudget, admit_best
 from hetero_moe.experts.streaming import Streamer
 from hetero_moe.experts.trial import Trial
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,14 @@ class _Pool:
     keys: NDArray[Any]  # of those layers' experts
 
 
-def _sharing_layers(layers: Mapping[int, _kernels.ExpertLayer], slots_a_layer: int) -> list[list[int]]:
+def _sharing_layers(layers: Mapping[int, _kernels.ExpertLayer], slots_a_layer: int, most_slots: int) -> list[list[int]]:
     """The layers that share each bank. Where one is too small, each takes layers from all depths."""
     by_kind: dict[Hashable, list[int]] = defaultdict(list)
     for number, layer in layers.items():
         by_kind[kind_of(layer)].append(number)
     groups = []
     for alike in by_kind.values():
-        count = -(-len(alike) // max(1, MOST_BANK_SLOTS // slots_a_layer))
+        count = -(-len(alike) // max(1, most_slots // slots_a_layer))
         groups += [alike[first::count] for first in range(count)]
     return groups
 
@@ -60,9 +62,13 @@ class CardTier:
         self._pools: list[_Pool] = []
         self._pool_of: dict[int, _Pool] = {}
         self.hot: dict[int, BankedExperts] = {}  # by layer
-        for group in _sharing_layers(layers, slots_a_layer) if slots_a_layer else ():
+        for group in _sharing_layers(layers, slots_a_layer, device.card.most_bank_slots) if slots_a_layer else ():
             bank = device.new_bank(layers[group[0]], len(group) * slots_a_layer)
-            _check(device, layers[group[-1]], bank, k)
+            try:
+                _check(device, layers[group[-1]], bank, k)
+            except DeviceError as error:
+                log.warning("hot experts: off for %d layers, since %s. Please send us a report", len(group), error)
+                continue
             keys = np.concatenate([first_keys[number] + np.arange(layers[number].count) for number in group])
             self._pools.append(_Pool(bank, _kernels.Tier(ranking, bank.slots), keys))
             for number in group:
@@ -119,7 +125,4 @@ def _check(device: CardDevice, layer: _kernels.ExpertLayer, bank: Bank, k: int) 
     first = bank.slots - len(experts)
     device.ring.send(layer, experts, bank, first)
     on_card = BankedExperts(bank, layer.count, {expert: first + expert for expert in experts})
-    try:
-        Trial(device, layer, experts, len(experts), min(k, len(experts))).check(lambda *given: on_card.submit(*given)())
-    except DeviceError as error:
-        raise DeviceError(f"hot experts cannot be used, since {error}; pass --device-experts 0") from None
+    Trial(device, layer, experts, len(experts), min(k, len(experts))).check(lambda *given: on_card.submit(*given)())

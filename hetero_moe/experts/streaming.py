@@ -15,7 +15,7 @@ from hetero_moe import _kernels
 from hetero_moe.devices.card.bank import Bank, expert_bytes, kind_of
 from hetero_moe.devices.card.device import CardDevice
 from hetero_moe.devices.card.runtime import runtime, upload, zeros
-from hetero_moe.devices.card.traits import MOST_BANK_SLOTS, TRANSFER_BYTES
+from hetero_moe.devices.card.traits import TRANSFER_BYTES
 
 
 @dataclass
@@ -88,6 +88,6 @@ class Streamer:
     def _landings_for(self, layer: _kernels.ExpertLayer) -> list[_Landing]:
         if (kind := kind_of(layer)) not in self._landings:
             fitting = TRANSFER_BYTES // 2 // expert_bytes(self.device.card, layer)
-            slots = max(1, min(fitting, -(-layer.count // 2), MOST_BANK_SLOTS))
+            slots = max(1, min(fitting, -(-layer.count // 2), self.device.card.most_bank_slots))
             self._landings[kind] = [_Landing(self.device.new_bank(layer, slots), runtime().mark()) for _ in range(2)]
         return self._landings[kind]

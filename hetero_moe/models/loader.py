@@ -5,15 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, Generic, Self
 
-import numpy as np
 from numpy.typing import NDArray
 
 from hetero_moe.devices.caches import KvCache, KvLayout, StateCache, StateLayout
 from hetero_moe.devices.ops import Collectives, Experts, Norm, Ops, Swiglu
 from hetero_moe.devices.step import Step, T
 from hetero_moe.models.rope import Rotary
-from hetero_moe.weights.params import Cut, Param, Role
-from hetero_moe.weights.tensor import Floats, from_array
+from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Weight
 
 Lookup = Callable[[NDArray[Any]], Floats]  # from a step's `ngrams` to its `looked_up`
@@ -64,19 +62,11 @@ class Loader(Generic[T]):
     def norm(self, name: str, epsilon: float, readers: Iterable[str] = ()) -> Norm[T]:
         return self.ops.load_norm(self[name], epsilon, [self[each] for each in readers if each in self])
 
-    def bare_norm(self, width: int, epsilon: float) -> Norm[T]:
-        """An RMS norm with no weights."""
-        ones = from_array(np.ones(width, np.float32), "ones")
-        return self.ops.load_norm(Weight(Param("ones", Role.NORM, (width,), Cut.REPLICATED), {"weight": ones}), epsilon)
-
     def grouped_norm(self, name: str, width: int, epsilon: float) -> Callable[[T], T]:
         """It norms each `width` values apart. They may share their weights, or each have their own."""
-        weight = self[name]
-        if weight.size == width:
+        if self[name].size == width:
             return self.norm(name, epsilon)
-        norm, bias = self.bare_norm(width, epsilon), weight.bias()
-        weigh = self.ops.load_affine(weight.main.floats(), np.zeros(weight.size, np.float32) if bias is None else bias)
-        return lambda x: weigh(norm(x))
+        return self.ops.load_grouped_norm(self[name], width, epsilon)
 
     def angles(self, rotary: Rotary) -> Callable[[Batch[T]], T]:
         """Layers with the same rotary share its table, and its angles in each step."""

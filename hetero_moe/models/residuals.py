@@ -48,6 +48,7 @@ class Residual(Keys, ABC, frozen=True):
     """The parameters declared here are those of a scheme that has one RMS norm before each block, and at the end."""
 
     feeds_blocks_a_norm: ClassVar[bool] = True  # which an exporter may have rescaled
+    launches: ClassVar[int] = 2  # in a layer, as `Block.launches` counts them
 
     hidden_size: Width
     rms_norm_eps: Factor = 1e-6

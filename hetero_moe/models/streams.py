@@ -12,12 +12,14 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field
 
+from hetero_moe.devices.ops import Sinkhorn
 from hetero_moe.devices.step import T
 from hetero_moe.models.keys import Count, Factor, Width
 from hetero_moe.models.loader import Batch, Loader
 from hetero_moe.models.norms import norm_param
 from hetero_moe.models.residuals import BuiltBlock, LayerForward, PreNorm, Residual, Stream
 from hetero_moe.weights.params import Cut, Fused, Param, Role
+from hetero_moe.weights.tensor import Floats
 
 # From the streams to a block's input, what that is the norm of, and the weights with which its output joins them.
 Read = Callable[[T], tuple[T, T, list[T]]]
@@ -32,13 +34,12 @@ class _Streams(Residual, frozen=True):
         with each other, that matrix."""
 
     def build(self, load: Loader[T], mixer: BuiltBlock[T], ffn: BuiltBlock[T]) -> LayerForward[T]:
-        ops, hidden = load.ops, self.hidden_size
+        ops = load.ops
         read_for_mixer = self._build_read(load, "attn", mixer.input_readers)
         read_for_ffn = self._build_read(load, "ffn", ffn.input_readers)
 
         def written(output: T, streams: T, shares: T, mixing: T | None = None) -> T:
-            kept = streams if mixing is None else ops.mix_streams(streams, mixing, hidden)
-            return ops.add(kept, ops.mix_streams(load.collectives.all_reduce(output), shares, hidden))
+            return ops.write_streams(load.collectives.all_reduce(output), streams, shares, mixing)
 
         def forward(stream: Stream[T], batch: Batch[T], wanted_rows: T | None) -> Stream[T]:
             streams = stream.value(ops)
@@ -59,6 +60,7 @@ class GatedStreams(_Streams, frozen=True):
     """Qwen's. Each stream is normed, and gated value by value through a bottleneck. A block reads their mean."""
 
     feeds_blocks_a_norm: ClassVar[bool] = False
+    launches: ClassVar[int] = 17
 
     hc_count: int = Field(ge=2, le=_MOST_STREAMS)
     hc_lowrank: Width
@@ -106,9 +108,9 @@ class GatedStreams(_Streams, frozen=True):
 
         def gate(streams: T) -> tuple[T, list[T]]:
             normed = norm(streams)
-            narrow, *rest = (ops.scale(each, 1 / self.streams) for each in project(normed))
-            gates = widen(ops.sigmoid_gate(narrow, narrow))  # SiLU
-            return ops.mix_streams(ops.sigmoid_gate(normed, gates), None, hidden), rest
+            narrow, *rest = project(normed)
+            gates = widen(ops.scaled_silu(narrow, 1 / self.streams))
+            return ops.gated_mean(normed, gates, hidden), rest
 
         return gate
 
@@ -117,7 +119,7 @@ class GatedStreams(_Streams, frozen=True):
 
         def read(streams: T) -> tuple[T, T, list[T]]:
             x, (logits,) = gate(streams)
-            return x, x, [ops.scaled_sigmoid(logits, 2)]
+            return x, x, [ops.scaled_sigmoid(logits, 2, factor=1 / self.streams)]
 
         return read
 
@@ -129,6 +131,8 @@ class GatedStreams(_Streams, frozen=True):
 class SinkhornStreams(_Streams, frozen=True):
     """DeepSeek's manifold-constrained hyper-connections (mHC). A block reads the norm of a weighted sum of the streams.
     Meanwhile they are mixed by a matrix whose rows and columns add up to 1, so that depth cannot blow them up."""
+
+    launches: ClassVar[int] = 10
 
     hc_mult: int = Field(ge=2, le=_MOST_STREAMS)
     hc_sinkhorn_iters: Count
@@ -171,31 +175,44 @@ class SinkhornStreams(_Streams, frozen=True):
             for part, shape in shapes.items()
         ]
 
-    def _build_logits(self, load: Loader[T], name: str, widths: list[int]) -> Callable[[T], T]:
-        norm, project = load.bare_norm(self.width, self.rms_norm_eps), load.linear(f"{name}_fn")
-        scales, biases = (load[f"{name}_{part}"].main.floats() for part in ("scale", "base"))
-        adjust = load.ops.load_affine(np.repeat(scales, widths), biases)
-        return lambda streams: adjust(project(norm(streams)))
+    def _build_logits(self, load: Loader[T], name: str) -> Callable[[T], T]:
+        """They have yet to be adjusted."""
+        norm = load.ops.load_bare_norm(self.width, self.rms_norm_eps, [load[f"{name}_fn"]])
+        project = load.linear(f"{name}_fn")
+        return lambda streams: project(norm(streams))
+
+    @staticmethod
+    def _factors_and_biases(load: Loader[T], name: str, widths: list[int]) -> tuple[Floats, Floats]:
+        return np.repeat(load[f"{name}_scale"].main.floats(), widths), load[f"{name}_base"].main.floats()
 
     def _build_read(self, load: Loader[T], place: str, readers: tuple[str, ...]) -> Read[T]:
-        ops, logits_of = load.ops, self._build_logits(load, f"hc_{place}", self._part_widths)
+        name = f"hc_{place}"
+        rule = Sinkhorn(self.streams, self.hidden_size, self.hc_sinkhorn_iters, self.hc_eps)
+        logits_of = self._build_logits(load, name)
+        mix = load.ops.load_sinkhorn_read(rule, *self._factors_and_biases(load, name, self._part_widths))
         norm = load.norm(f"{place}_norm", self.rms_norm_eps, readers)
 
         def read(streams: T) -> tuple[T, T, list[T]]:
-            for_input, for_output, for_mixing = ops.split(logits_of(streams), self._part_widths)
-            x = ops.mix_streams(streams, ops.scaled_sigmoid(for_input, 1, self.hc_eps), self.hidden_size)
-            mixing = ops.sinkhorn(for_mixing, self.hc_sinkhorn_iters, self.hc_eps)
-            return norm(x), x, [ops.scaled_sigmoid(for_output, 2), mixing]
+            x, shares, mixing = mix(logits_of(streams), streams)
+            return norm(x), x, [shares, mixing]
 
         return read
 
+    def _build_final_weights(self, load: Loader[T], name: str) -> Callable[[T], T]:
+        ops = load.ops
+        logits_of = self._build_logits(load, name)
+        adjust = ops.load_affine(*self._factors_and_biases(load, name, [self.streams]))
+        return lambda streams: ops.scaled_sigmoid(adjust(logits_of(streams)), 1, self.hc_eps)
+
     def build_final(self, load: Loader[T], of_mtp: bool = False) -> Callable[[Stream[T]], T]:
-        ops, finish, name = load.ops, super().build_final(load, of_mtp), "nextn.hc_head" if of_mtp else "output_hc"
-        logits_of = None if self.ends_in_mean else self._build_logits(load, name, [self.streams])
+        ops = load.ops
+        finish = super().build_final(load, of_mtp)
+        name = "nextn.hc_head" if of_mtp else "output_hc"
+        weights_of = None if self.ends_in_mean else self._build_final_weights(load, name)
 
         def final(stream: Stream[T]) -> T:
             streams = stream.value(ops)
-            weights = ops.scaled_sigmoid(logits_of(streams), 1, self.hc_eps) if logits_of else None
+            weights = weights_of(streams) if weights_of else None
             return finish(Stream(ops.mix_streams(streams, weights, self.hidden_size)))
 
         return final

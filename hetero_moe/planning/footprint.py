@@ -28,6 +28,7 @@ class Offload(NamedTuple):
     stream_bytes: int  # on the card, for streamed experts to land in
     ring_bytes: int  # on the host, for both
     token_bytes: int  # on the card, for each token of a step
+    workspace_bytes: int  # on the card, if it has any hot experts
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Footprint:
     card_bytes: Mapping[float, int] = field(default_factory=dict)  # of its weights, by the share that a token reads
     card_working: int = 0
     offload: Offload | None = None
+    launch_seconds: float = 0  # that the card's small kernels take in a step
 
     @property
     def snapshot_bytes(self) -> int:
@@ -108,7 +110,13 @@ def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptio
         + _CARD_EXTRA_STATES * state_bytes
         + has_vision_on_card * vision_bytes,
         offload=_offload(card, on_host, token_bytes),
+        launch_seconds=card.launch_seconds * launches_of(spec),
     )
+
+
+def launches_of(spec: ModelSpec) -> int:
+    """Of a decode step."""
+    return sum(layer.residual.launches + sum(block.launches for block in layer.blocks()) for layer in spec.layers)
 
 
 def host_weights(checkpoint: Checkpoint, card: Card | None) -> list[Weight]:
@@ -162,4 +170,13 @@ def _offload(card: Card, on_host: Iterable[Weight], token_bytes: int) -> Offload
     layer_bytes = [sum(map(card.sent_bytes, weights)) for weights in layers.values()]
     transfer_bytes = min(TRANSFER_BYTES, max(layer_bytes))
     banks = len({tuple(weight.main.type for weight in weights) for weights in layers.values()})  # one for each mix
-    return Offload(experts, sum(layer_bytes) // experts, banks * transfer_bytes, 2 * transfer_bytes, token_bytes)
+    # A bank has the card's most slots, or one layer's if those are more.
+    slot_workspace = max(map(card.slot_workspace_bytes, layers.values()))
+    return Offload(
+        experts=experts,
+        hot_bytes=sum(layer_bytes) // experts + slot_workspace,
+        stream_bytes=banks * transfer_bytes,
+        ring_bytes=2 * transfer_bytes,
+        token_bytes=token_bytes,
+        workspace_bytes=slot_workspace * min(card.most_bank_slots, experts * len(layers)),
+    )

@@ -28,11 +28,9 @@ def place(
     if card:
         placed = split(checkpoint.with_own_head(), options.rules, parallel)  # a tied head may part from its embedding
         if converted := sum(card.converts(weight) for weight in placed.weights.values() if not weight.on_host):
-            log.info("converting %d tensors for the card: projections and experts to W8A8, others to floats", converted)
+            log.info("converting %d tensors for the card: projections and experts to int8, others to floats", converted)
         return placed
-    if options.device_experts == "auto":
-        log.info("--device-experts auto has no effect without a card")
-    elif options.device_experts:
+    if options.device_experts not in ("auto", 0):
         raise InputError(f"--device-experts {options.device_experts} needs a card, and the device is the CPU")
     if options.device_expert_layers not in ("auto", 0):
         raise InputError(

@@ -22,7 +22,11 @@ _MODEST_CACHE_BYTES = 4 << 30
 _PAGED_CACHE_SHARE = 0.15
 _LONG_STEP_SHARE = 0.05
 _LEFT_FREE_SHARE = 0.03
+# Beside hot experts, the caches get only what one agent needs.
+_FIRST_CONTEXT = 65536
+_FIRST_SNAPSHOTS = 8
 STREAMING = "for streamed prefill"
+HOT_EXPERTS = "for hot experts"
 
 
 @dataclass(frozen=True)
@@ -204,7 +208,8 @@ def _card_budget(footprint: Footprint, machine: Machine, options: EngineOptions)
     free, total = machine.card
     parts = {"for weights": footprint.card_weights, "to work in": footprint.card_working}
     available = int(free - (1 - options.gpu_memory_utilization) * total)
-    return Budget("the card", parts, available, f"{free / 1e9:.1f} GB are free, less --gpu-memory-utilization")
+    advice = f"{free / 1e9:.1f} GB are free, less --gpu-memory-utilization, and --device cpu runs without the card"
+    return Budget("the card", parts, available, advice)
 
 
 def _host_budget(footprint: Footprint, machine: Machine, options: EngineOptions) -> Budget:
@@ -234,24 +239,36 @@ def _with_states(plan: Plan, options: EngineOptions) -> Plan:
     budget = replace(budget, advice="; ".join(filter(None, [budget.advice, advice])))
     spare = budget.spare if plan.card else _usual_host_cache_bytes(plan, options, budget.spare)
     snapshots = count_snapshots(options, footprint.snapshot_bytes, spare)
+    if _fills_card_with_experts(footprint, options) and options.state_snapshots is None:
+        snapshots = min(snapshots, _FIRST_SNAPSHOTS)
     budget = budget.plus("for snapshots", snapshots * footprint.snapshot_bytes)
     plan = replace(plan, snapshots=snapshots)
     return replace(plan, card=budget) if plan.card else replace(plan, host=budget)
 
 
+def _fills_card_with_experts(footprint: Footprint, options: EngineOptions) -> bool:
+    return footprint.offload is not None and options.device_experts == "auto"
+
+
 def _with_offload(plan: Plan, card: Budget, offload: Offload, options: EngineOptions, streams_to_card: bool) -> Plan:
-    """Shares out the card's spare memory. A stated number of hot experts comes first, then the KV cache, then streamed
-    prefill, and `--device-experts auto` gets the rest."""
+    """Shares out the card's spare memory. A stated number of hot experts comes first, then one context, then streamed
+    prefill, and then `--device-experts auto`. What is left holds more requests."""
+
+    def hot_bytes(count: int) -> int:
+        return count * offload.hot_bytes + offload.workspace_bytes if count else 0
+
     hot_experts = 0 if options.device_experts == "auto" else min(options.device_experts, offload.experts)
-    spare = card.spare - hot_experts * offload.hot_bytes
-    spare -= _kept_for_cache(plan.footprint, options, spare)
+    spare = card.spare - hot_bytes(hot_experts)
+    spare -= _kept_for_cache(plan.footprint, options)
     streamed_tokens = streaming_bytes = 0
     if streams_to_card or plan.is_paged:  # a step that reads from the disk is long, wherever its experts are computed
         offload = offload if streams_to_card else offload._replace(stream_bytes=0)
         streamed_tokens, streaming_bytes = _fit_streaming(offload, options, spare)
     if options.device_experts == "auto":
-        hot_experts = min(max(0, spare - streaming_bytes) // offload.hot_bytes, offload.experts)
-    card = card.plus("for hot experts", hot_experts * offload.hot_bytes).plus(STREAMING, streaming_bytes)
+        hot_experts = min(
+            max(0, spare - streaming_bytes - offload.workspace_bytes) // offload.hot_bytes, offload.experts
+        )
+    card = card.plus(HOT_EXPERTS, hot_bytes(hot_experts)).plus(STREAMING, streaming_bytes)
     host = plan.host.plus("to send experts from", offload.ring_bytes if hot_experts or streamed_tokens else 0)
     return replace(plan, card=card, host=host, hot_experts=hot_experts, streamed_tokens=streamed_tokens)
 
@@ -265,17 +282,10 @@ def _with_long_steps(plan: Plan, options: EngineOptions) -> Plan:
     return replace(plan, host=host, streamed_tokens=tokens)
 
 
-def _kept_for_cache(footprint: Footprint, options: EngineOptions, spare: int) -> int:
-    """What --kv-cache-tokens asks for. Without it, half of the spare bytes if a full batch could use them, and at
-    least one context of --max-model-len."""
-
-    def cache_bytes(tokens: int) -> int:
-        return pages_for(tokens) * footprint.page_bytes
-
-    if options.kv_cache_tokens:
-        return cache_bytes(options.kv_cache_tokens)
-    full_batch = options.max_num_seqs * cache_bytes(options.max_model_len or footprint.max_model_len)
-    return max(cache_bytes(options.max_model_len or 0), min(full_batch, spare // 2))
+def _kept_for_cache(footprint: Footprint, options: EngineOptions) -> int:
+    """What --kv-cache-tokens asks for, or else one context."""
+    tokens = options.kv_cache_tokens or options.max_model_len or min(footprint.max_model_len, _FIRST_CONTEXT)
+    return pages_for(tokens) * footprint.page_bytes
 
 
 def _fit_streaming(offload: Offload, options: EngineOptions, spare: int) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from hetero_moe.devices.card.traits import Card
 from hetero_moe.devices.step import pages_for
 from hetero_moe.options import EngineOptions
-from hetero_moe.planning.plan import STREAMING, Plan
+from hetero_moe.planning.plan import HOT_EXPERTS, STREAMING, Plan
 from hetero_moe.weights.params import Role
 
 _EXPERTS_WORKING_BYTES = 1 << 30  # about what experts on a card add to its working memory
@@ -32,6 +32,8 @@ def spare_room(plan: Plan, card: Card, options: EngineOptions) -> SpareRoom | No
 
     kv_tokens = options.kv_cache_tokens or plan.max_model_len
     spare = plan.card.spare + plan.card.parts.get(STREAMING, 0)  # streaming would give way
+    if options.device_experts == "auto":
+        spare += plan.card.parts.get(HOT_EXPERTS, 0)
     spare -= pages_for(kv_tokens) * plan.footprint.page_bytes + _EXPERTS_WORKING_BYTES
     layers_a_stage = max(0, int(spare // bytes_a_card))
     fitting = []

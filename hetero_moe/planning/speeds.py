@@ -5,12 +5,17 @@ from typing import NamedTuple
 from hetero_moe.planning.ceilings import Ceilings
 from hetero_moe.planning.cost import StepCost, missed_bytes, read_share
 from hetero_moe.planning.plan import Plan
+from hetero_moe.weights.params import Role
 
 # The shares of a memory's bandwidth and of the int8 peak that a whole step is taken to reach. They are lower than
 # the expert layer's in docs/performance.md, since a description often gives limits that hold only in theory.
 _LIKELY_READING, _LIKELY_INT8 = 0.6, 0.55
 _HIDDEN_SHARE = 0.4  # of a step, during which the disk can read
-_CARD_LAYER_S = 1e-4  # a guess, for a layer's small ops on a card and for its hand-off
+# These are assumed, and have never been measured.
+_HANDOFF_S = 9e-5  # two callbacks and two copies
+_HOT_LAYER_S = 2e-5  # the launches of a layer's hot experts
+_BUS_BYTES_PER_S = 25e9
+_CARD_MACS_PER_S = 40e12
 
 
 class Speed(NamedTuple):
@@ -29,9 +34,36 @@ def speed_of(plan: Plan, host: Ceilings, card_bytes_per_s: float, tokens: int, s
     seconds, _ = Ceilings(_LIKELY_READING * host.read_bytes_per_s, _LIKELY_INT8 * host.int8_macs_per_s).least(*work)
     seconds = seconds_with_disk(plan, seconds, host.disk_bytes_per_s, tokens)
     if footprint.card_weights:
-        read = sum(size * read_share(share, tokens) for share, size in footprint.card_bytes.items())
-        seconds += read / (_LIKELY_READING * card_bytes_per_s) + _CARD_LAYER_S * len(footprint.spec.layers)
+        seconds += _card_seconds(plan, card_bytes_per_s, tokens)
     return Speed(tokens / least if least else None, bound, tokens / seconds)
+
+
+def _card_seconds(plan: Plan, card_bytes_per_s: float, tokens: int) -> float:
+    footprint = plan.critical_path
+    read = sum(size * read_share(share, tokens) for share, size in footprint.card_bytes.items())
+    # An int8 weight is one byte, and one multiply-add for each token that uses it.
+    macs = tokens * sum(size * share for share, size in footprint.card_bytes.items())
+    handoffs = len({weight.param.layer for weight in footprint.on_host if weight.param.role is Role.EXPERTS})
+    fixed = footprint.launch_seconds + handoffs * _HANDOFF_S
+    if plan.hot_experts:
+        all_read, hot_read = (
+            StepCost(footprint, hot).of(tokens, tokens, 0).read_bytes for hot in (0, plan.hot_experts)
+        )
+        read += all_read - hot_read
+        fixed += handoffs * _HOT_LAYER_S
+    return fixed + max(read / (_LIKELY_READING * card_bytes_per_s), macs / _CARD_MACS_PER_S)
+
+
+def streamed_speed(plan: Plan, host: Ceilings, card_bytes_per_s: float) -> float:
+    """In tokens a second, of the longest streamed step. Sending a layer's experts overlaps only their own work."""
+    footprint, tokens = plan.critical_path, plan.streamed_tokens
+    assert footprint.offload
+    sent = footprint.offload.hot_bytes * (footprint.offload.experts - plan.hot_experts)
+    expert_macs = StepCost(footprint, 0).of(tokens, 1, 0).macs
+    # The host reads each expert, and writes it to a pinned buffer, from which the bus reads it.
+    sending = sent / min(_BUS_BYTES_PER_S, _LIKELY_READING * host.read_bytes_per_s / 3)
+    experts = max(sending, expert_macs / _CARD_MACS_PER_S, disk_bytes(plan, tokens) / host.disk_bytes_per_s)
+    return tokens / (experts + _card_seconds(plan, card_bytes_per_s, tokens))
 
 
 def disk_bytes(plan: Plan, tokens: int) -> float:

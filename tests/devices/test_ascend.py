@@ -26,18 +26,17 @@ from tests.standin.build import WHEELS
 from tests.standin.schemas import OLDER
 
 FUSED = {"npu_add_rms_norm", "npu_add_rms_norm_dynamic_quant", "npu_quant_matmul", "npu_fused_infer_attention_score"}
-POOLED = {
-    f"unfused torch ops for {each}"
-    for each in ("mixing the residual streams", "pooling", "attention over a window, or chosen or pooled keys")
-}
+
+
+def unfused(*ops):
+    return [f"unfused torch ops for {op} (triton-ascend is not installed)" for op in ops]
+
+
+POOLED = unfused("streams", "pooling", "sparse-attention", "indexer")
 SLOW_ROUTES = {
-    "qwen4_exp": [*POOLED, "unfused torch ops for indexer (4 heads of 128 that choose 4 groups of 4)"],
-    "glm5_next": [*POOLED, "unfused torch ops for indexer (16 heads of 128 that choose 4 groups of 4)"],
-    "deepseek_v4": [
-        *POOLED,
-        "unfused torch ops for indexer (16 heads of 128 that choose 4 groups of 4)",
-        "unfused torch ops for routing (this model's groups or scores)",
-    ],
+    **dict.fromkeys(["qwen3_next", "qwen3_5", "qwen3_5_moe", "kimi_linear"], unfused("recurrence")),
+    **dict.fromkeys(["qwen4_exp", "glm5_next"], POOLED + unfused("recurrence")),
+    "deepseek_v4": [*POOLED, "unfused torch ops for routing (this model's groups or scores)"],
     "granitemoe": ["attention heads padded from 64 to 128, in the KV cache too"],
     "gpt_oss": ["attention heads padded from 64 to 128, in the KV cache too"],
     "glm_moe_dsa": ["unfused torch ops for matmul (MLA's heads of 192)"],
@@ -143,7 +142,9 @@ def test_static_w8a8_and_norm_biases(npu, like_r1, dtype):
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe"])
 def test_a_gguf_on_its_own(npu, small, family):
     path = small(family, "gguf", calm=True)
-    assert_near(npu(scenarios.run, path)[0], path, 0.04)
+    steps, _, ops = npu(scenarios.run, path)
+    assert_near(steps, path, 0.04)
+    assert "npu_weight_quant_batchmatmul" in ops and not {"npu_quant_matmul", "npu_dynamic_quant"} & ops
 
 
 @pytest.mark.parametrize(
@@ -221,8 +222,8 @@ def test_a_fusion_that_the_release_refuses_takes_a_named_route(npu, small, op):
 def test_wrong_streamed_or_hot_experts_are_caught_at_start(npu, merged_folder):
     report = npu(scenarios.with_a_wrong_bank, merged_folder, streamed_prefill_tokens=4096)
     assert "streamed prefill: off, since the card's results differ from the CPU's" in report
-    with pytest.raises(DeviceError, match=r"hot experts cannot be used, since .* differ"):
-        npu(scenarios.with_a_wrong_bank, merged_folder, device_experts=3)
+    report = npu(scenarios.with_a_wrong_bank, merged_folder, device_experts=3)
+    assert re.search(r"hot experts: off for \d+ layers, since .* differ", report)
 
 
 def test_a_streamed_step_gives_way_to_a_short_request_and_loses_no_state(npu, small):
@@ -339,7 +340,7 @@ def test_the_chunked_recurrence_does_not_drift_over_8000_tokens(npu):
 def test_a_release_that_refuses_heads_of_256_gets_the_unfused_form(npu, small):
     steps, slow_routes, _ = npu(scenarios.refusing_wide_heads, small("qwen3_5", calm=True))
     assert_near(steps, small("qwen3_5", calm=True), 0.004)
-    assert slow_routes == ["unfused torch ops for attention (2 heads of 256 on 2 KV heads)"]
+    assert "unfused torch ops for attention (2 heads of 256 on 2 KV heads)" in slow_routes
 
 
 def test_static_w8a8_fits_the_older_schemas(npu, like_r1):

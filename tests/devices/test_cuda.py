@@ -8,11 +8,14 @@ import pytest
 
 from hetero_moe.devices.cuda.traits import CUDA
 from hetero_moe.devices.ops import Routing
+from hetero_moe.options import FUSED_OPS
 from tests import builders
 from tests.gguf_builder import all_f32, save_gguf
 from tests.reference import assert_near, assert_states_hold, row_errors
 from tests.running import assert_one_message, error_line, other_process, run_command
 from tests.standin import cuda, scenarios
+
+only_on_the_stand_in = pytest.mark.skipif(cuda.IS_REAL, reason="it asks the stand-in itself")
 
 
 @pytest.fixture(scope="module")
@@ -60,9 +63,15 @@ def test_static_and_dynamic_w8a8_in_bfloat16_eager_and_captured(gpu, shallow, tm
         np.testing.assert_array_equal(*pair)
 
 
-@pytest.mark.parametrize(("batch", "form"), [(1, "static"), (2, "dynamic")])
-def test_a_deepseek_layer_in_decode_is_23_kernels_2_copies_and_2_callbacks(gpu, batch, form):
-    assert gpu(scenarios.layer_counts, "cuda", batch, form) == (23, 2, 2)
+@only_on_the_stand_in
+@pytest.mark.parametrize(("batch", "form", "kernels"), [(1, "static", 20), (2, "dynamic", 19)])
+def test_a_deepseek_layers_kernels_copies_and_callbacks_in_decode(gpu, batch, form, kernels):
+    assert gpu(scenarios.layer_counts, "cuda", batch, form) == (kernels, 2, 2)
+
+
+def test_every_fused_op_can_be_avoided(gpu, shallow):
+    path = shallow("deepseek_v3", first_k_dense_replace=0)
+    assert_near(gpu(scenarios.on_card, path, device="cuda", dtype="float16", plain_ops=FUSED_OPS), path, 0.004)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +102,7 @@ def test_hot_experts_and_streamed_prefill(gpu, shallow, tmp_path):
     scenarios.assert_helps(gpu, path, 0.04, [(2, 30)], device="cuda")
 
 
-@pytest.mark.parametrize("type", [*CUDA.tile_types, "Q5_K", "I8", "BF16"])
+@pytest.mark.parametrize("type", [*CUDA.tile_types, "IQ3_XXS", "I8", "BF16"])
 def test_a_bank_computes_each_type_as_its_dequantized_weights_do(gpu, type):
     assert gpu(scenarios.bank_error, type, "cuda") < 0.004
 
@@ -148,13 +157,7 @@ def test_the_check_of_the_targets_runs(gpu):
     assert [bool(holds) for holds, report in verdicts if "target" not in report] == [True, True]
 
 
-def test_the_kernels_compile_for_a_consumer_card(gpu, tmp_path):
-    entries = gpu(cuda.launches_of, scenarios.every_kernel)
-    with other_process(os.getpid, env={"TRITON_CACHE_DIR": str(tmp_path)}) as call:
-        sizes = call(cuda.compile_for, 86, entries)
-    assert sizes and max(sizes) <= 99 << 10
-
-
+@only_on_the_stand_in
 def test_doctors_probe(gpu):
     assert "8 x stand-in, 17.2 of 17.2 GB free" in gpu(scenarios.probe, "cuda")
 

@@ -1,6 +1,7 @@
 """When a card helps with the CPU's experts: the crossover, the long steps and the plan."""
 
 import json
+import re
 
 import pytest
 import transformers
@@ -66,8 +67,11 @@ def test_the_plan_shares_out_a_cards_spare_memory(tmp_path, capsys):
     assert "6.98 GB for hot experts" in planned(device_experts="4") and "6.16 GB" in planned(
         device_experts="4", device="cuda"
     )
-    auto = planned(device_experts="auto", device="cuda")
-    assert figure(auto, "card's help") >= 12 and "up to 8,192 tokens" in auto and "131,072 tokens" in auto
+    # By default one context comes first, and what the experts leave is less than one more of them for each layer.
+    for length, context in ((32768, 32768), (None, 65536)):
+        auto = planned(device="cuda", max_model_len=length)
+        assert figure(auto, "card's help") >= 17 and "up to 8,192 tokens" in auto and figure(auto, "streamed") > 200
+        assert context <= int(re.search(r"KV cache: +([\d,]+)", auto)[1].replace(",", "")) < context + 22000
     (tmp_path / "small.yaml").write_text("{memory_gb: 512, read_gb_s: 300, card_memory_gb: 25.7}")
     assert "streamed prefill: off" in planned(hardware=tmp_path / "small.yaml", device="cuda")
     with pytest.raises(InputError, match=r"the card needs .* for hot experts"):

@@ -42,7 +42,7 @@ def test_deepseek_lands_near_the_known_figures(r1, capsys):
     plan(str(r1), hardware=ATLAS)
     with_mtp = capsys.readouterr().out
     assert figure(with_mtp, "MTP layer") == 11.6 and f"{62 * 576 * 2:,} bytes a token" in with_mtp
-    plan(str(r1), hardware=ATLAS, speculation="ngram")
+    plan(str(r1), hardware=ATLAS, speculation="ngram", device_experts=0)
     text = capsys.readouterr().out
     assert figure(with_mtp, "CPU experts") - figure(text, "CPU experts") == pytest.approx(7.3, abs=0.1)
     assert "671.0 B parameters; sizes estimated" in text and "70,272 bytes a token" in text

@@ -7,7 +7,6 @@ error, so a step that a real graph would get wrong goes wrong here. There is no 
 import ctypes
 import os
 from contextlib import contextmanager
-from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,8 +14,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from hetero_moe.weights.tensor import to_bfloat16
+from tests.standin.interpreter import start as start_interpreter
 
+IS_REAL = os.environ.get("HETERO_MOE_TEST_GPU") == "1"  # tools/check_on_gpu.sh sets it
 _recording, _wide = [], []
 _SYNCING = {"_local_scalar_dense", "nonzero", "lift_fresh", "masked_select", "_unique2", "bincount"}
 
@@ -81,39 +81,15 @@ def _empty(*shape, pin_memory=False, _usual=torch.empty, **options):
         return tensor.fill_(torch.nan) if tensor.is_floating_point() and tensor.numel() < 1 << 22 else tensor
 
 
-def _tune(interpreter, tl):
-    """The interpreter multiplies bfloat16's bit patterns as integers, and truncates to it where a GPU rounds. It also
-    spends most of its time on checks of overflow, and on patching the language anew for each call."""
-    builder = interpreter.InterpreterBuilder
-
-    def cast(self, source, kind, usual=builder.cast_impl):
-        if (source.dtype.scalar, kind.scalar) == (tl.bfloat16, tl.float32):
-            return interpreter.TensorHandle((source.data.astype("u4") << 16).view("f4"), tl.float32)
-        if (source.dtype.scalar, kind.scalar) == (tl.float32, tl.bfloat16):
-            return interpreter.TensorHandle(to_bfloat16(source.data.copy()).view("u2"), tl.bfloat16)
-        if tl.bfloat16 in (source.dtype.scalar, kind.scalar):
-            return cast(self, cast(self, source, tl.float32), kind)
-        return usual(self, source, kind)
-
-    def dot(self, a, b, *more, usual=builder.create_dot):
-        return usual(self, *(cast(self, x, tl.float32) if x.dtype.is_floating() else x for x in (a, b)), *more)
-
-    builder.cast_impl, builder.create_dot = cast, dot
-    builder.create_fp_to_fp = lambda self, source, kind, _: cast(self, source, kind)
-    shared = interpreter.interpreter_builder
-    shared.options = replace(shared.options, sanitize_overflow=False)
-    for globals in (tl, tl.core):
-        interpreter._patch_lang(SimpleNamespace(__globals__={"tl": globals}))
-    interpreter._patch_lang = lambda _: SimpleNamespace(restore=lambda: None)
-
-
 def install():
     """In a process that has not yet imported Triton."""
-    os.environ["TRITON_INTERPRET"] = "1"
-    import triton.language as tl
-    from triton.runtime import interpreter
-
+    if IS_REAL:
+        return os.getpid()
+    interpreter = start_interpreter()
+    from hetero_moe.devices.card.choices import OpChoices
     from hetero_moe.devices.cuda import diagnosis, experts, runtime
+
+    OpChoices.checks_values = False  # they would double each test's time, and have tests of their own
 
     def launch(kernel, *arguments, grid, warmup, usual=interpreter.InterpretedFunction.run, **options):
         assert all(grid) and max(grid[1:], default=0) < 65536
@@ -121,8 +97,8 @@ def install():
         _recording[0].append(work) if _recording else work()
 
     interpreter.InterpretedFunction.run = launch
-    _tune(interpreter, tl)
-    _wide.append(mock.patch.object(experts, "_ROWS", 256))  # the interpreter's time goes by the number of programs
+    # The interpreter's time goes by the number of programs.
+    _wide.append(mock.patch.multiple(experts, _ROWS=256, _DECODE_ROWS=256))
     _wide[0].start()
     torch.empty, diagnosis.faults, runtime.CudaRuntime.device = _empty, list, "cpu"
     runtime.ctypes = SimpleNamespace(
@@ -188,18 +164,3 @@ def launches_of(function, *arguments):
         function(*arguments)
     _wide[0].start()
     return entries
-
-
-def compile_for(capability, entries):
-    """In a process with the real Triton. Returns the shared memory that each distinct kernel takes."""
-    import importlib
-
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    target, sizes = GPUTarget("cuda", capability, 32), {}
-    triton.runtime.driver.set_active(mock.Mock(get_current_device=int, get_current_target=lambda: target))
-    for module, name, arguments, options in entries:
-        compiled = getattr(importlib.import_module(module), name).warmup(*arguments, grid=(1,), **options)
-        sizes[compiled.hash] = compiled.metadata.shared
-    return list(sizes.values())

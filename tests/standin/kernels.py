@@ -8,13 +8,14 @@ from pathlib import Path
 
 import torch
 import torch_npu
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from tests.standin import collectives, op_models
 
 acl = ctypes.CDLL("libascendcl.so")
 calls = []  # the name of each op that has been queued
+has_triton = False
 copies = []  # likewise, between the host and the card
 
 # These compute nothing.
@@ -28,6 +29,7 @@ _PORTABLE = {
     "argmax", "clamp", "cumsum", "exp", "index_copy_", "le", "rsub", "softplus", "stack", "where",
     "amax", "bitwise_and", "bitwise_or", "eq", "floor_divide", "full", "log", "sqrt", "ne",
 }  # fmt: skip
+_NOT_IN_INT64 = {"cumsum", "floor_divide", "masked_fill"}
 _NZ_TENSORS = {"npu_quant_matmul": [1], "npu_grouped_matmul": [0, 1]}
 _queued, _numbers = {}, itertools.count(1)
 
@@ -101,6 +103,8 @@ class ModelledKernels(TorchDispatchMode):
             copies.append(name)
             return result
         assert all(map(_on_card, tensors)), f"{name} was given a host tensor"
+        if name in _NOT_IN_INT64:
+            assert all(each.dtype is not torch.int64 for each in tensors), f"{name} in int64 would run on the AI CPU"
         model = op if name in _PORTABLE else getattr(op_models, name.lstrip("_"), None)
         assert model, f"the stand-in has no model of {op}"
         if name.startswith("npu_"):
@@ -122,3 +126,23 @@ def _queue(name, model, *operands):
 
 def install():
     ModelledKernels().__enter__()
+
+
+def add_triton():
+    """As if triton-ascend were installed. Its kernels are queued like the vendor's, and run by the interpreter."""
+    from tests.standin.interpreter import start
+
+    global has_triton
+    has_triton = True
+    interpreted = start().InterpretedFunction
+    from hetero_moe.devices.ascend import device
+
+    def launch(kernel, *arguments, grid, warmup, usual=interpreted.run, **options):
+        assert all(grid)
+        assert all(_on_card(each) for each in arguments if isinstance(each, torch.Tensor))
+        run = lambda *on_host: [usual(kernel, *on_host, grid=grid, warmup=warmup, **options), None][1:]  # noqa: E731
+        with _disable_current_modes():
+            _queue(kernel.fn.__name__, run, arguments, {}, [])
+
+    interpreted.run = launch
+    device.installed = lambda package: "interpreted"

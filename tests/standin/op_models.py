@@ -139,6 +139,12 @@ def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, bias=None, output_dt
     return product.to(dtype)
 
 
+def npu_weight_quant_batchmatmul(x, weight, antiquant_scale):
+    assert x.dtype in HALF and x.dtype == antiquant_scale.dtype and weight.dtype is torch.int8 and x.ndim == 2
+    assert antiquant_scale.shape == weight.shape[1:] and max(weight.shape) <= 65535
+    return (x.float() @ (weight.to(x.dtype) * antiquant_scale).float()).to(x.dtype)
+
+
 def _write_rows(table, slots, rows):
     """Of several rows for one slot, any may win on the card."""
     assert slots.min() >= 0 and slots.max() < len(table), "bad slots"

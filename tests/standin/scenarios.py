@@ -5,9 +5,10 @@ import importlib
 import io
 import logging
 import os
+import pkgutil
 import sys
 import threading
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
 from unittest import mock
 
@@ -26,6 +27,7 @@ from hetero_moe.engine.messages import Sampling
 from hetero_moe.engine.runner import Runner
 from hetero_moe.engine.scheduler import Chunk
 from hetero_moe.experts.store import ExpertStore
+from hetero_moe.models.samples import SAMPLES
 from hetero_moe.options import DeviceOptions, EngineOptions
 from hetero_moe.placement.parallel import ALONE, Parallel
 from hetero_moe.planning.placement import place
@@ -39,10 +41,15 @@ from tests.running import drafting, engine_for, generate, placed, random_tokens
 DRAFTING = {"max_model_len": 256, "max_num_seqs": 1, "kv_cache_tokens": 768, "speculation": "mtp"}
 
 
-def start(python_path):
+def start(python_path, has_triton=False):
     """multiprocessing gives a child its parent's sys.path."""
+    from hetero_moe.devices.card.choices import OpChoices
+
     sys.path[:0] = python_path.split(os.pathsep)
     importlib.import_module("torch_npu")
+    OpChoices.checks_values = False  # they would double each test's time, and have tests of their own
+    if has_triton:
+        importlib.import_module("tests.standin.kernels").add_triton()
     return os.getpid()
 
 
@@ -525,51 +532,31 @@ def routing_errors(name, rule, experts):
     bias = RandomWeights(cpu.context).weight(Param("", Role.VECTOR, (experts,), Cut.REPLICATED))
     logits = np.random.default_rng(0).normal(0, 2, (50, experts)).astype(np.float32)
     (graph,), want = cpu.recorder.record(
-        lambda: cpu.ops.load_routing(rule, bias if rule.scoring != "softmax" else None)(Buffer(logits))
+        lambda: cpu.ops.load_routing(rule, experts, bias if rule.scoring != "softmax" else None)(Buffer(logits))
     )
     graph.replay()
     logits[0] = np.nan
     ids, weights = (
-        each.numpy()
-        for each in card.ops.load_routing(rule, bias if rule.scoring != "softmax" else None)(upload(logits))
+        each.cpu().numpy()
+        for each in card.ops.load_routing(rule, experts, bias if rule.scoring != "softmax" else None)(upload(logits))
     )
     assert len(set(ids[0]) & set(range(experts))) == rule.k and np.isnan(weights[0]).all()
     unequal = (np.sort(ids) != np.sort(want[0].array))[1:].any(1).sum()
     return unequal, np.abs(np.sort(weights) - np.sort(want[1].array))[1:].max()
 
 
-def every_kernel():
-    """Each form of each CUDA kernel, with the released models' heads. The results mean nothing."""
+def bank_kernels():
+    """Each form of the kernels of a GPU's experts. The results mean nothing."""
     import torch
 
-    from hetero_moe.bench.synthetic import small_model
-
     device = open_device(DeviceOptions(device="cuda"))
-    context = device.context
-    for name, heads in [
-        ("DeepSeek", 16),
-        ("V3.2", 16),
-        ("gpt-oss", 8),
-        ("Qwen", 8),
-        ("Qwen3.5", 16),
-        ("GLM-5.3", 16),
-        ("V4", 16),
-    ]:
-        fewer = {"n_routed_experts": 32} if name in ("DeepSeek", "V3.2") else {}
-        checkpoint = small_model(name, context, num_attention_heads=heads, **fewer)
-        checkpoint = place(checkpoint, EngineOptions(), ALONE, device.card, context)
-        runner = Runner(
-            load_model(ExpertStore(device, checkpoint.experts), checkpoint, CacheSizes(2, window_pages=2), 256),
-            graphs=0,
-        )
-        for span in [(0, 199), (199, 203), (203, 204)]:
-            runner.run([Chunk(placed(0, [5] * span[1], [0, 1], False), *span)])
-    for type, tokens in [("Q4_K", 99), *((each, 1) for each in (*device.card.tile_types, "I8"))]:
-        layer = _kernels.ExpertLayer(*[_kernels.Matrix(context, type, 2, 256, 256)] * 3)
+    for type in (*device.card.tile_types, "I8"):
+        layer = _kernels.ExpertLayer(*[_kernels.Matrix(device.context, type, 2, 256, 256)] * 3)
         if type == "MXFP4":
             layer.set_biases(2, np.ones(2 * 256, np.float32))
         bank = device.new_bank(layer, 2)
-        bank.run(torch.zeros(tokens, 256).bfloat16(), torch.zeros(tokens, 1).int(), torch.zeros(tokens, 1))
+        for tokens in {"Q4_K": [1, 9, 99], "MXFP4": [1, 9], "I8": [1, 9]}.get(type, [1]):
+            bank.run(torch.zeros(tokens, 256).bfloat16(), torch.zeros(tokens, 1).int(), torch.zeros(tokens, 1))
 
 
 def probe(what):
@@ -578,3 +565,55 @@ def probe(what):
     with mock.patch.object(sys, "argv", ["", what]), redirect_stdout(io.StringIO()) as printed:
         exec(_PROBE, {})
     return printed.getvalue()
+
+
+def checked(name, samples, spoiled=None):
+    """The ops that the start's checks drop from these sample models, and the worst error of a model that then runs.
+    `spoiled` names a Triton kernel or a vendor's op, whose results are made wrong."""
+    from hetero_moe.bench.synthetic import small_model
+    from hetero_moe.devices.card.choices import OpChoices
+
+    fewer = {"n_routed_experts": 16, "n_group": 1, "topk_group": 1, "index_topk": 64, "indexer_budget": 256}
+    with mock.patch.object(OpChoices, "checks_values", True), _spoiling(spoiled):
+        device = open_device(DeviceOptions(device=name, dtype="float16"))
+        logits = []
+        for each in (device, open_device(DeviceOptions(device="cpu"))):
+            for sample in samples:
+                model = small_model(sample, each.context, **{k: v for k, v in fewer.items() if k in SAMPLES[sample]})
+                model = place(model, EngineOptions(), ALONE, each.card, each.context)
+                loaded = load_model(ExpertStore(each, model.experts), model, CacheSizes(1, window_pages=1), 128)
+                chunk = Chunk(placed(0, [5, 6, 7, 8, 9], [0]), 0, 5)
+                logits.append(Runner(loaded, graphs=0).run([chunk]).logits.copy())
+    got, wanted = np.split(np.stack(logits), 2)
+    errors = np.linalg.norm(got - wanted, axis=2) / np.linalg.norm(wanted, axis=2)
+    return sorted(device.choices.avoided), np.median(errors, 1).max()  # rounding may send a token to another expert
+
+
+def _spoiling(target):
+    """Its first result comes out negated."""
+    if not target:
+        return nullcontext()
+    usual = pkgutil.resolve_name(target)
+
+    def spoiled(*arguments, **options):
+        results = usual(*arguments, **options)
+        return (-results[0], *results[1:]) if isinstance(results, tuple) else -results
+
+    return mock.patch(target, spoiled)
+
+
+def choices_of_both_forms(budget, group, expands):
+    """Of the same scores, which have few distinct values."""
+    import torch
+
+    from hetero_moe.devices.caches import KvLayout
+    from hetero_moe.devices.card.indexer import CardIndexer
+    from hetero_moe.devices.fused.indexer import FusedIndexer
+
+    cache = open_device(DeviceOptions(device="cuda")).new_kv_cache(KvLayout(1, 16, 0, group=group), 1)
+    lengths = [1, group * budget, group * budget + 1, group * (budget + 1), 1022, 1300, 1500]
+    positions = torch.tensor(lengths, dtype=torch.int32)[:, None] - 1
+    scores = np.random.default_rng(0).choice(np.float32([-3, -1e-30, -0.0, 0, 1e-30, 0.5, 7]), (len(lengths), 1536))
+    scores[-1] = np.random.default_rng(0).normal(size=1536)
+    indexers = (kind(None, cache, 1, budget, expands) for kind in (FusedIndexer, CardIndexer))
+    return [indexer._best(torch.from_numpy(scores), positions).numpy() for indexer in indexers]

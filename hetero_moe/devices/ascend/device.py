@@ -15,6 +15,7 @@ from hetero_moe.devices.card.bank import Bank
 from hetero_moe.devices.card.device import CardDevice
 from hetero_moe.devices.card.runtime import start_runtime
 from hetero_moe.devices.ops import Experts, Swiglu
+from hetero_moe.devices.packages import installed
 from hetero_moe.errors import InputError
 from hetero_moe.options import DeviceOptions
 from hetero_moe.weights.weight import Weight
@@ -30,11 +31,17 @@ class AscendDevice(CardDevice):
             raise InputError("--dtype float16 needs CANN 8.5 or later: before that, attention takes only bfloat16")
         super().__init__(context, options)
         self._steps = steps = AscendSteps(self._handoff, self.choices.dtype)
-        self.ops = AscendOps(self.choices, self._handoff, steps)
+        self._triton_version = installed("triton-ascend")
+        if self._triton_version:
+            from hetero_moe.devices.ascend.with_triton import AscendOpsWithTriton
+
+            self.ops = AscendOpsWithTriton(self.choices, self._handoff, steps)
+        else:
+            self.ops = AscendOps(self.choices, self._handoff, steps)
 
     @property
     def _software(self) -> str:
-        return f"torch_npu {torch_npu.__version__}"
+        return f"torch_npu {torch_npu.__version__}, triton-ascend {self._triton_version or 'absent'}"
 
     def _cache_widths(self, layout: KvLayout) -> list[int]:
         return cache_widths(layout)

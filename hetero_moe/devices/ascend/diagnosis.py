@@ -11,6 +11,8 @@ _CPU_TORCH = "install torch's CPU build (--index-url https://download.pytorch.or
 NO_TORCH_NPU = "torch_npu is missing: install the torch-npu that pairs with your torch and CANN"
 # A pattern in an error's text, and what to do. The first that matches counts.
 FIXES = {
+    r"cannot allocate memory in static TLS block": "this glibc cannot load libgomp late: put the file that the error "
+    "names in LD_PRELOAD",
     r"No module named 'torch_npu'": NO_TORCH_NPU,
     r"No module named 'torch'": f"torch is missing: {_CPU_TORCH}",
     r"libascend_hal\.so": "the driver is missing: install it, mount it in the container, and put its lib64/driver on "

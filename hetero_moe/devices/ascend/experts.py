@@ -19,7 +19,8 @@ from hetero_moe.devices.card.bank import Bank, Stack
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.linear import joined_int8
 from hetero_moe.devices.card.runtime import upload
-from hetero_moe.devices.card.traits import held_as_int4, held_as_int8
+from hetero_moe.devices.card.states import count_to
+from hetero_moe.devices.card.traits import held_as_int4
 from hetero_moe.devices.ops import Experts, Swiglu
 from hetero_moe.errors import InputError
 from hetero_moe.weights.weight import Weight
@@ -77,7 +78,7 @@ def _load(dtype: torch.dtype, *weights: Weight) -> _Stack:
 class CardExperts(Experts[Tensor]):
     def __init__(self, choices: OpChoices, gate: Weight, up: Weight, down: Weight, activation: Swiglu) -> None:
         count, first = gate.main.shape[0], gate.param.first_expert
-        if not 2 <= count <= 1024 or not held_as_int8(gate):
+        if not 2 <= count <= 1024 or not ASCEND.holds_as_int8(gate):
             limits = "the card's grouped matmul takes 2 to 1,024 experts with sides of up to 65,535"
             raise InputError(f"{gate.main.origin}: {limits}, not {gate.main.shape}; leave them on the CPU")
         self._choices, self._all, self._activation = choices, gate.param.expert_count, activation
@@ -166,6 +167,6 @@ def _multiply(stack: _Stack, dtype: torch.dtype, counts: Tensor, rows: Tensor, s
     if stack.biases is None:
         return products[0]
     # The rows are sorted by expert, so a row's expert is the number of experts that end at or before it.
-    ends = counts.cumsum(0)[:-1]
-    experts = (torch.arange(len(rows), device="npu")[:, None] >= ends).sum(1)
+    ends = counts.int().cumsum(0, dtype=torch.int32)[:-1]
+    experts = (count_to(len(rows))[:, None] >= ends).sum(1)
     return (products[0] + stack.biases.index_select(0, experts)).to(dtype)

@@ -5,8 +5,8 @@ import torch_npu
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hetero_moe.devices.ascend.attention import causal_mask, causal_options, paged_options, store
-from hetero_moe.devices.ascend.norms import RmsNorm
+from hetero_moe.devices.ascend.attention import causal_mask, causal_options, paged_options, write_rows
+from hetero_moe.devices.ascend.norms import load_norm
 from hetero_moe.devices.ascend.rowwise import rotate
 from hetero_moe.devices.ascend.sparse import has_sparse_attention, sparse_attention
 from hetero_moe.devices.ascend.steps import AscendSteps
@@ -15,6 +15,8 @@ from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.companions import widened
 from hetero_moe.devices.card.gathered import gathered_attention
 from hetero_moe.devices.card.latent import CardLatentAttention
+from hetero_moe.devices.card.linear import Form
+from hetero_moe.devices.card.runtime import upload
 from hetero_moe.devices.card.sequences import Prompt
 from hetero_moe.devices.ops import LatentWeights
 from hetero_moe.devices.step import MAX_DECODE_QUERIES, Step
@@ -23,6 +25,7 @@ from hetero_moe.devices.step import MAX_DECODE_QUERIES, Step
 _LATENT_DIM, _ROPE_DIM, _MAX_HEADS = 512, 64, 128
 _EXPANDED_DIMS = (128, 128)  # of a head's no-RoPE part and its value
 _BATCH_MATMUL_SIDE = 128  # that op's matrices are multiples of it, in CANN 8.3
+_LONGEST_TOKEN_ROW = 65535  # of all heads, if that op is to transpose its input itself
 
 
 def fits(choices: OpChoices, cache: KvCache, weights: LatentWeights) -> bool:
@@ -39,7 +42,9 @@ class FusedLatentAttention(CardLatentAttention):
         super().__init__(choices.dtype, cache, weights, scale)
         self._choices, self._steps = choices, steps
         self._latents, self._ropes = cache.memory
-        self._norm = RmsNorm(choices, self._norm_weight, weights.epsilon)
+        self._norm = load_norm(choices, self._norm_weight, weights.epsilon, Form(choices.dtype))
+        self._gamma = upload(weights.norm.main.floats(), choices.dtype)
+        self._epsilon = weights.epsilon
         causal_mask()  # it is uploaded now, since nothing may be under capture
         dims = self._nope_dim, self._value_dim
         self._can_expand = dims == _EXPANDED_DIMS
@@ -51,18 +56,18 @@ class FusedLatentAttention(CardLatentAttention):
 
     def store(self, compressed: Tensor, angles: Tensor, step: Step[Tensor]) -> None:
         if not self._has_fused_store:
-            store(self._latents, step.slots, self._norm(compressed[:, :_LATENT_DIM]))
-            store(self._ropes, step.slots, self._rotate(compressed[:, None, _LATENT_DIM:], angles))
+            write_rows(self._latents, step.slots, self._norm(compressed[:, :_LATENT_DIM]))
+            write_rows(self._ropes, step.slots, self._rotate(compressed[:, None, _LATENT_DIM:], angles))
             return
         torch_npu.npu_kv_rmsnorm_rope_cache(
             compressed.contiguous()[:, None, None],
-            self._norm.gamma,
+            self._gamma,
             angles[0, :, None, None],
             angles[1, :, None, None],
             widened(step.slots, torch.int64),
             self._ropes[:, :, None],
             self._latents[:, :, None],
-            epsilon=self._norm.epsilon,
+            epsilon=self._epsilon,
             cache_mode="PA",
         )
 
@@ -125,6 +130,9 @@ class FusedLatentAttention(CardLatentAttention):
         has_op_sizes = all(side % _BATCH_MATMUL_SIDE == 0 for side in matrices.shape[1:])
         if not self._choices.uses_fused("matmul", has_op_sizes, f"MLA's heads of {self._nope_dim}"):
             return torch.bmm(x if is_head_major else x.transpose(0, 1), matrices).transpose(0, 1)
+        if not is_head_major and x.shape[1] * x.shape[2] > _LONGEST_TOKEN_ROW:
+            x = x.transpose(0, 1)
+            is_head_major = True
         order = [0, 1, 2] if is_head_major else [1, 0, 2]
         product: Tensor = torch_npu.npu_transpose_batchmatmul(x.contiguous(), matrices, perm_x1=order, perm_y=[1, 0, 2])
         return product

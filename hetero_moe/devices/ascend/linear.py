@@ -1,10 +1,11 @@
-"""Static and dynamic W8A8 on the int8 matmul."""
+"""Linears with int8 weights: static and dynamic W8A8, and with activations of 16 bits."""
 
 import torch
 import torch_npu
 from torch import Tensor
 
 from hetero_moe.devices.ascend.runtime import upload_nz
+from hetero_moe.devices.ascend.traits import ASCEND
 from hetero_moe.devices.card.companions import token_scales_of
 from hetero_moe.devices.card.linear import Linear, Linears
 from hetero_moe.devices.card.runtime import upload, upload_bias
@@ -18,6 +19,17 @@ def static_divisor(input_scale: float, dtype: torch.dtype) -> float:
 
 
 class AscendLinears(Linears):
+    card = ASCEND
+
+    def _weight_only(self, levels: Tensor, scales: Tensor, bias: Floats) -> Linear:
+        matrix, scales, added = upload(levels.T), upload(scales, self._dtype), upload_bias(bias, self._dtype)
+
+        def linear(x: Tensor) -> Tensor:
+            y: Tensor = torch_npu.npu_weight_quant_batchmatmul(x.contiguous(), matrix, scales)
+            return y if added is None else y + added
+
+        return linear
+
     def _dynamic(self, levels: Tensor, scales: Tensor, bias: Floats) -> Linear:
         matrix, scales, added = upload_nz(levels), upload(scales), upload_bias(bias, self._dtype)
 

@@ -8,41 +8,38 @@ from hetero_moe.devices.ascend.linear import static_divisor
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.companions import with_companion
 from hetero_moe.devices.card.linear import Form
-from hetero_moe.devices.card.ops import UnfusedNorm
-from hetero_moe.devices.card.runtime import upload
+from hetero_moe.devices.card.norms import UnfusedNorm
+from hetero_moe.devices.card.runtime import upload, upload_bias
 from hetero_moe.devices.ops import Norm
 from hetero_moe.weights.weight import Weight
 
 
 def load_norm(choices: OpChoices, weight: Weight, epsilon: float, wanted: Form) -> Norm[Tensor]:
     """Its results are in the wanted form if the installed release can do that. The matmul takes either."""
-    plain = RmsNorm(choices, weight, epsilon)
+    if not choices.uses_fused("norm"):
+        return UnfusedNorm(weight, epsilon, choices.dtype)
+    plain = RmsNorm(weight, epsilon, choices.dtype)
     can_widen = wanted.dtype is torch.float32 and plain.bias is None
-    can_round = wanted.dtype is torch.int8 and float(wanted.input_offset).is_integer()
-    if not (can_widen or can_round) or "norm" in choices.avoided or not choices.uses_fused("norm-quant"):
+    can_round = wanted.rounds_input and float(wanted.input_offset).is_integer()
+    if not (can_widen or can_round) or not choices.uses_fused("norm-quant"):
         return plain
     fused, row = _PreparingNorm(plain, wanted), plain.gamma[None]
     name = f"a norm of {len(plain.gamma)} {'with' if plain.bias is not None else 'without'} a bias, into {fused.kind}"
-    is_taken = choices.passes_trial(name, lambda: fused.after_adding(row, row))
+    is_taken = choices.is_available(name, lambda: fused.after_adding(row, row))
     return fused if choices.uses_fused("norm-quant", is_taken, f"this CANN refuses {name}") else plain
 
 
 class RmsNorm(Norm[Tensor]):
-    def __init__(self, choices: OpChoices, weight: Weight, epsilon: float) -> None:
-        self._unfused = unfused = UnfusedNorm(weight, epsilon, choices.dtype)
-        self.gamma, self.bias, self.epsilon = unfused.gamma, unfused.bias, epsilon
-        self._fused = choices.uses_fused("norm")
+    def __init__(self, weight: Weight, epsilon: float, dtype: torch.dtype) -> None:
+        self.gamma = upload(weight.main.floats(), dtype)
+        self.bias = upload_bias(weight.bias(), dtype)
+        self.epsilon = epsilon
 
     def __call__(self, x: Tensor) -> Tensor:
         heads = x.contiguous().view(-1, len(self.gamma))
-        if not self._fused:
-            return self._unfused(heads, self._unfused.mean_square(heads)).view(x.shape)
         return self._biased(torch_npu.npu_rms_norm(heads, self.gamma, self.epsilon)[0]).view(x.shape)
 
     def after_adding(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        if not self._fused:
-            total = x + residual
-            return self(total), total
         normed, _, total = torch_npu.npu_add_rms_norm(x, residual, self.gamma, self.epsilon)
         return self._biased(normed), total
 
@@ -53,7 +50,7 @@ class RmsNorm(Norm[Tensor]):
 class _PreparingNorm(Norm[Tensor]):
     def __init__(self, plain: RmsNorm, wanted: Form) -> None:
         self._plain, dtype, width = plain, plain.gamma.dtype, len(plain.gamma)
-        self.kind = "float32" if wanted.dtype is torch.float32 else "dynamic int8" if wanted.is_dynamic else "int8"
+        self.kind = wanted.kind
         if wanted.input_scale:  # the op takes only these pairs of types
             types = (dtype, dtype) if dtype is torch.bfloat16 else (torch.float32, torch.int32)
             values = static_divisor(wanted.input_scale, dtype), wanted.input_offset

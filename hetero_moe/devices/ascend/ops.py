@@ -1,41 +1,75 @@
-"""The ops that have a vendor's kernel on Ascend."""
+"""The ops that have a vendor's kernel on Ascend. The others pass down to Triton's, if it is installed."""
 
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from hetero_moe.devices.ascend import latent, norms, rowwise, sparse
-from hetero_moe.devices.ascend.attention import GroupedAttention, UnfusedAttention, store
+from hetero_moe.devices.ascend import attention, latent, norms, routing, rowwise, sparse
 from hetero_moe.devices.ascend.linear import AscendLinears
-from hetero_moe.devices.ascend.routing import FusedRouter
 from hetero_moe.devices.ascend.steps import AscendSteps
+from hetero_moe.devices.ascend.traits import ASCEND
 from hetero_moe.devices.caches import KvCache
+from hetero_moe.devices.card.checks import CheckedOps
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.handoff import Handoff
 from hetero_moe.devices.card.linear import Form
 from hetero_moe.devices.card.ops import CardOps
-from hetero_moe.devices.ops import Attention, Indexer, LatentCore, LatentWeights, Norm, Routing
+from hetero_moe.devices.ops import SILU_GATED, Attention, Indexer, LatentCore, LatentWeights, Norm, Routing, Swiglu
 from hetero_moe.weights.weight import Weight
 
 
-class AscendOps(CardOps):
+class VendorOps(CardOps):
+    has_triton = False
+
     def __init__(self, choices: OpChoices, handoff: Handoff, steps: AscendSteps) -> None:
-        super().__init__(choices, handoff, AscendLinears(choices), store)
+        super().__init__(choices, handoff, AscendLinears(choices))
         self._steps = steps
+
+    def _uses_vendor(self, op: str, fits: bool, misfit: str) -> bool:
+        """A misfit makes a slower route only if there is no Triton to take it."""
+        return (fits or not self.has_triton) and self._choices.uses_fused(op, fits, misfit)
+
+    def _write_rows(self, cache: Tensor, places: Tensor, rows: Tensor) -> None:
+        attention.write_rows(cache, places, rows)
 
     def load_norm(self, weight: Weight, epsilon: float, readers: Sequence[Weight] = ()) -> Norm[Tensor]:
         return norms.load_norm(self._choices, weight, epsilon, self._linears.input_form(readers))
 
-    def load_routing(self, rule: Routing, bias: Weight | None) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-        return FusedRouter(self._choices, rule, bias)
+    def load_routing(
+        self, rule: Routing, experts: int, bias: Weight | None
+    ) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        # The vendor's softmax leaves the weights to be normalized and scaled by further ops.
+        is_whole = rule.scoring == "sigmoid" or not (rule.normalize or rule.factor != 1)
+        fits = routing.fits(rule, experts, bias) and (is_whole or not self.has_triton)
+        if self._uses_vendor("routing", fits, "this model's groups or scores"):
+            return routing.VendorRouter(rule, bias)
+        return super().load_routing(rule, experts, bias)
 
     def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attention[Tensor]:
-        if cache.layout.is_latent:
-            return UnfusedAttention(self._choices, cache, heads, scale)
-        return GroupedAttention(self._choices, self._steps, cache, heads, scale)
+        layout = cache.layout
+        if layout.is_latent:
+            return super().load_attention(cache, heads, scale)
+        misfit = f"{heads} heads of {layout.key_dim} on {layout.heads} KV heads"
+        core: Attention[Tensor]
+        # The vendor's sparse op is only for MLA.
+        if not layout.is_sparse and self._uses_vendor(
+            "attention", attention.fits(self._choices, layout, heads), misfit
+        ):
+            core = attention.VendorAttention(self._steps, self._load_store(), cache, heads, scale)
+        else:
+            core = super().load_attention(cache, heads, scale)
+        if layout.key_dim >= ASCEND.min_head_dim:
+            return core
+        padding = f"from {layout.key_dim} to {ASCEND.min_head_dim}"
+        self._choices.note_slow_route(f"attention heads padded {padding}, in the KV cache too")
+        return attention.PaddedHeads(core, layout.key_dim)
 
     def load_indexer(self, cache: KvCache, heads: int, budget: int, expands: bool = False) -> Indexer[Tensor]:
-        return sparse.load_indexer(self._choices, cache, heads, budget, expands)
+        if sparse.fits_indexer(cache, heads, budget, expands) and "indexer" not in self._choices.avoided:
+            indexer = sparse.VendorIndexer(self._load_store(), cache, heads, budget, expands)
+            if self._uses_vendor("indexer", indexer.is_available(self._choices), "this release has none"):
+                return indexer
+        return super().load_indexer(cache, heads, budget, expands)
 
     def load_fused_latent_attention(
         self, cache: KvCache, weights: LatentWeights, scale: float
@@ -45,7 +79,15 @@ class AscendOps(CardOps):
         return latent.FusedLatentAttention(self._choices, self._steps, cache, weights, scale)
 
     def rotate(self, x: Tensor, angles: Tensor, head_dim: int, interleaved: bool = False) -> Tensor:
+        if self.has_triton and (angles.shape[-1] < head_dim or not x.is_contiguous()):  # the vendor's would copy
+            return super().rotate(x, angles, head_dim, interleaved)
         return rowwise.rotate(self._choices, x.view(len(x), -1, head_dim), angles, interleaved).flatten(1)
 
-    def _load_activation(self, width: int, wanted: Form) -> Callable[[Tensor], Tensor]:
+    def _load_activation(self, form: Swiglu, width: int, wanted: Form) -> Callable[[Tensor], Tensor]:
+        if form != SILU_GATED:
+            return super()._load_activation(form, width, wanted)
         return rowwise.load_swiglu(self._choices, width, wanted)
+
+
+class AscendOps(CheckedOps, VendorOps):
+    pass

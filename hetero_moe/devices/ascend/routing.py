@@ -3,27 +3,28 @@
 import torch_npu
 from torch import Tensor
 
-from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.routing import Router, to_weights
 from hetero_moe.devices.ops import Routing
 from hetero_moe.weights.weight import Weight
 
 
-class FusedRouter(Router):
-    def __init__(self, choices: OpChoices, rule: Routing, bias: Weight | None) -> None:
-        super().__init__(rule, bias)
-        self._choices = choices
+def _is_simple(rule: Routing, has_bias: bool) -> bool:
+    return rule.scoring == "softmax" and rule.groups == 1 and not has_bias
 
+
+def fits(rule: Routing, experts: int, bias: Weight | None) -> bool:
+    group_size = experts // rule.groups
+    has_op_sizes = group_size > 2 and rule.groups * -(-group_size // 32) * 32 <= 2048  # the op pads each group
+    has_op_scores = rule.normalize if rule.scoring == "sigmoid" else rule.scoring == "softmax"
+    return _is_simple(rule, bias is not None) or (has_op_sizes and has_op_scores)
+
+
+class VendorRouter(Router):
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        rule, logits, experts = self._rule, logits.float(), logits.shape[1]
+        rule = self._rule
+        logits = logits.float()
         is_sigmoid = rule.scoring == "sigmoid"
-        is_simple = rule.scoring == "softmax" and rule.groups == 1 and self._bias is None
-        group_size = experts // rule.groups
-        has_op_sizes = group_size > 2 and rule.groups * -(-group_size // 32) * 32 <= 2048  # the op pads each group
-        fits = is_simple or (has_op_sizes and (rule.normalize if is_sigmoid else rule.scoring == "softmax"))
-        if not self._choices.uses_fused("routing", fits, "this model's groups or scores"):
-            return super().__call__(logits)
-        if is_simple:
+        if _is_simple(rule, self._bias is not None):
             weights, ids, _ = torch_npu.npu_moe_gating_top_k_softmax(logits, None, rule.k)
         else:
             weights, ids, _ = torch_npu.npu_moe_gating_top_k(

@@ -7,21 +7,20 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from hetero_moe.devices.card import rotary
+from hetero_moe.devices.card.activation import activate
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.companions import with_companion
 from hetero_moe.devices.card.linear import Form
-from hetero_moe.devices.card.ops import unfused_swiglu
 from hetero_moe.devices.card.runtime import zeros
+from hetero_moe.devices.ops import SILU_GATED
 
 _WIDEST_ROUNDED_SWIGLU = 10496
 
 
 def rotate(choices: OpChoices, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     """x is [tokens, heads, width], and may be a slice."""
-    rotary_dim = angles.shape[-1]
-    rotate_all = _rotate_interleaved if interleaved else _rotate_halves
-    rotated = rotate_all(choices, x[..., :rotary_dim].contiguous(), angles)
-    return rotated if rotary_dim == x.shape[-1] else torch.cat([rotated, x[..., rotary_dim:]], -1)
+    return rotary.rotate_start(x, angles, partial(_rotate_interleaved if interleaved else _rotate_halves, choices))
 
 
 def _rotate_halves(choices: OpChoices, x: Tensor, angles: Tensor) -> Tensor:
@@ -31,8 +30,7 @@ def _rotate_halves(choices: OpChoices, x: Tensor, angles: Tensor) -> Tensor:
     if choices.uses_fused("rotary", width < 896 and heads < 1000, f"{heads} heads of {width}"):
         rotated: Tensor = torch_npu.npu_rotary_mul(x[None], cos, sin)
         return rotated[0]
-    partners = torch.cat([-x[..., width // 2 :], x[..., : width // 2]], -1)
-    return (x * cos + partners * sin)[0]
+    return rotary.rotate_halves(x, angles)
 
 
 def _rotate_interleaved(choices: OpChoices, x: Tensor, angles: Tensor) -> Tensor:
@@ -41,13 +39,13 @@ def _rotate_interleaved(choices: OpChoices, x: Tensor, angles: Tensor) -> Tensor
         cos, sin = angles[0, :, None, None], angles[1, :, None, None]
         rotated: Tensor = torch_npu.npu_interleave_rope(x[:, :, None], cos, sin)
         return rotated[:, :, 0]
-    return _rotate_halves(choices, torch.cat([x[..., 0::2], x[..., 1::2]], -1), angles)
+    return _rotate_halves(choices, rotary.deinterleaved(x), angles)
 
 
 def swiglu(choices: OpChoices, both: Tensor) -> Tensor:
     """Each row is the gate's values, then the up projection's."""
     if not choices.uses_fused("swiglu"):
-        return unfused_swiglu(both)
+        return activate(SILU_GATED, *both.chunk(2, -1))
     gated: Tensor = torch_npu.npu_swiglu(both)
     return gated
 
@@ -57,7 +55,7 @@ def load_swiglu(choices: OpChoices, width: int, wanted: Form) -> Callable[[Tenso
     fits = choices.dtype is torch.bfloat16 and width % 64 == 0 and width <= _WIDEST_ROUNDED_SWIGLU
     if wanted.is_dynamic and fits and choices.uses_fused("swiglu"):
         name = f"a SwiGLU of {width} into dynamic int8"
-        if choices.passes_trial(name, lambda: _rounded_swiglu(zeros(1, 2 * width, dtype=choices.dtype))):
+        if choices.is_available(name, lambda: _rounded_swiglu(zeros(1, 2 * width, dtype=choices.dtype))):
             return _rounded_swiglu
         choices.note_slow_route(f"two ops for {name}, since this CANN refuses it as one")
     return partial(swiglu, choices)

@@ -6,12 +6,10 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from hetero_moe.devices.ascend.attention import store
 from hetero_moe.devices.caches import KvCache
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.indexer import CardIndexer
 from hetero_moe.devices.card.runtime import upload, zeros
-from hetero_moe.devices.ops import Indexer
 from hetero_moe.devices.step import Step
 
 _INDEX_DIM, _MOST_INDEX_HEADS, _MOST_CHOICES = 128, 64, 2048
@@ -23,19 +21,17 @@ def _one_token() -> Step[Tensor]:
     return Step(first, first, first, ends, upload(torch.ones(1, dtype=torch.int32)), first[None], first)
 
 
-def load_indexer(choices: OpChoices, cache: KvCache, heads: int, budget: int, expands: bool) -> Indexer[Tensor]:
-    plain, fused = (kind(store, cache, heads, budget, expands) for kind in (CardIndexer, _FusedIndexer))
-    dim, group = cache.layout.key_dim, cache.layout.group
-    fits = dim == _INDEX_DIM and heads <= _MOST_INDEX_HEADS and budget <= _MOST_CHOICES and group == 1 and not expands
-    if not choices.uses_fused("indexer", fits, f"{heads} heads of {dim} that choose {budget} groups of {group}"):
-        return plain
-    operands = zeros(1, heads * dim, dtype=choices.dtype), zeros(1, heads, dtype=choices.dtype), _one_token()
-    trial = partial(fused.choose, *operands)
-    is_taken = hasattr(torch_npu, "npu_lightning_indexer") and choices.passes_trial("indexer", trial)
-    return fused if choices.uses_fused("indexer", is_taken, "this release has none") else plain
+def fits_indexer(cache: KvCache, heads: int, budget: int, expands: bool) -> bool:
+    has_op_keys = cache.layout.key_dim == _INDEX_DIM and cache.layout.group == 1 and not expands
+    return has_op_keys and heads <= _MOST_INDEX_HEADS and budget <= _MOST_CHOICES
 
 
-class _FusedIndexer(CardIndexer):
+class VendorIndexer(CardIndexer):
+    def is_available(self, choices: OpChoices) -> bool:
+        queries = zeros(1, self._heads * _INDEX_DIM, dtype=choices.dtype)
+        probe = partial(self.choose, queries, zeros(1, self._heads, dtype=choices.dtype), _one_token())
+        return hasattr(torch_npu, "npu_lightning_indexer") and choices.is_available("indexer", probe)
+
     def choose(self, queries: Tensor, weights: Tensor | None, step: Step[Tensor]) -> Tensor:
         assert weights is not None
         chosen: Tensor = torch_npu.npu_lightning_indexer(
@@ -59,7 +55,7 @@ def has_sparse_attention(choices: OpChoices, cache: KvCache, heads: int) -> bool
         parts = [zeros(1, heads, each.shape[-1], dtype=choices.dtype) for each in cache.memory]
         sparse_attention(cache, parts, _one_token(), zeros(1, 1, dtype=torch.int32), 1)
 
-    is_taken = hasattr(torch_npu, "npu_sparse_flash_attention") and choices.passes_trial("sparse attention", trial)
+    is_taken = hasattr(torch_npu, "npu_sparse_flash_attention") and choices.is_available("sparse attention", trial)
     return choices.uses_fused("attention", is_taken, "this release has no sparse form")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hetero_moe.devices.caches import KvCache
+from hetero_moe.devices.caches import KvCache, KvLayout
 from hetero_moe.devices.card.latent import PIECE_BYTES
 from hetero_moe.devices.card.runtime import upload
 from hetero_moe.devices.card.states import count_to, gathered
@@ -39,11 +39,19 @@ def _attend(cache: KvCache, queries: Tensor, places: Places, rows: Tensor, scale
     slots = places.slots(rows.clamp(min=0), PAGE_SIZE // layout.group)
     copies = [gathered(each.flatten(0, 1), slots).float() for each in cache.memory]
     parts = [each.view(*rows.shape, layout.heads, -1).transpose(1, 2) for each in copies]
-    keys, values = (torch.cat(parts, -1), parts[0]) if layout.is_latent else parts
+    keys, values = keys_and_values(layout, parts)
     scores = queries.float().view(tokens, layout.heads, heads // layout.heads, -1) @ keys.transpose(2, 3) * scale
     scores = scores.masked_fill((rows < 0)[:, None, None], _NO_SCORE)
     sums = scores.softmax(-1) @ values
     return Attended(sums.flatten(1, 2).to(queries.dtype), log_sum_exp(scores).flatten(1))
+
+
+def keys_and_values(layout: KvLayout, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+    """From some rows of each of a cache's tensors, whose last axis is a head's."""
+    if not layout.is_latent:
+        return parts
+    keys = torch.cat(list(parts), -1) if len(parts) > 1 else parts[0]
+    return keys, keys[..., : layout.value_dim]
 
 
 def joined(pieces: Sequence[Attended[Tensor]]) -> Attended[Tensor]:

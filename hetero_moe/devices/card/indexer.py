@@ -7,9 +7,9 @@ from torch import Tensor
 
 from hetero_moe.devices.caches import KvCache
 from hetero_moe.devices.card.latent import PIECE_BYTES
-from hetero_moe.devices.card.pooling import Store, slots_and_rows
 from hetero_moe.devices.card.sequences import count_decoding, prompts
 from hetero_moe.devices.card.states import count_to, gathered
+from hetero_moe.devices.card.stores import Store
 from hetero_moe.devices.card.tokens import Places, places_of
 from hetero_moe.devices.ops import Indexer
 from hetero_moe.devices.step import PAGE_SIZE, Step, pages_for
@@ -22,15 +22,14 @@ class CardIndexer(Indexer[Tensor]):
         (self._keys,) = cache.memory
 
     def store(self, keys: Tensor, step: Step[Tensor]) -> None:
-        self._store(self._keys, *slots_and_rows(self._group, step, keys))
+        self._store([self._keys], [keys], step.slots, self._group)
 
     def choose(self, queries: Tensor, weights: Tensor | None, step: Step[Tensor]) -> Tensor:
         queries, places, pieces = queries.view(len(queries), self._heads, -1), places_of(step), []
         for some, pages, is_prompt in self._pieces(step):
             own = places.some(some)
             scores = self._scores(queries[some], None if weights is None else weights[some], own, pages, is_prompt)
-            best = self._best(scores, (own.positions + 1) // self._group)
-            pieces.append(self._tokens_of(best, own.positions) if self._expands else best)
+            pieces.append(self._best(scores, own.positions))
         return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
     def _pieces(self, step: Step[Tensor]) -> Iterator[tuple[slice, int, bool]]:
@@ -54,20 +53,25 @@ class CardIndexer(Indexer[Tensor]):
         products = products.view(len(queries), self._heads, -1).clamp(min=0)
         return (products if weights is None else products * weights.float()[..., None]).sum(1)
 
-    def _best(self, scores: Tensor, visible: Tensor) -> Tensor:
+    def _best(self, scores: Tensor, positions: Tensor) -> Tensor:
+        rows = self._best_rows(scores, (positions + 1) // self._group)
+        return self._tokens_of(rows, positions) if self._expands else rows
+
+    def _best_rows(self, scores: Tensor, visible: Tensor) -> Tensor:
         """topk leaves ties to chance, so it only gives the least score that is taken."""
         budget, rows = self._budget, count_to(scores.shape[1])
         is_seen = rows < visible
         scores = scores.masked_fill(rows >= visible, -torch.inf)
         least = scores.topk(min(budget, len(rows))).values[:, -1:]
         is_above, is_tied = scores > least, (scores == least) & is_seen
-        is_taken = is_above | (is_tied & (is_tied.cumsum(1) <= budget - is_above.sum(1, keepdim=True)))
+        ties_taken = budget - is_above.sum(1, keepdim=True, dtype=torch.int32)
+        is_taken = is_above | (is_tied & (is_tied.cumsum(1, dtype=torch.int32) <= ties_taken))
         if self._expands:  # the unfinished group too
             is_taken, budget = is_taken | (rows == visible), budget + 1
-        places = is_taken.cumsum(1) * is_taken  # counted from 1, so that the rest can go to column 0
+        places = is_taken.cumsum(1, dtype=torch.int32) * is_taken  # from 1, so that the rest can go to column 0
         none = torch.full((len(scores), 1 + budget), -1, dtype=torch.int32, device=scores.device)
-        return none.scatter(1, places, rows.int().expand(places.shape))[:, 1:].contiguous()
+        return none.scatter(1, places.long(), rows.expand(places.shape))[:, 1:].contiguous()
 
     def _tokens_of(self, groups: Tensor, positions: Tensor) -> Tensor:
         tokens = (groups[..., None] * self._group + count_to(self._group)).flatten(1)[:, :-1]
-        return tokens.masked_fill((tokens < 0) | (tokens > positions), -1).int()
+        return tokens.masked_fill((tokens < 0) | (tokens > positions), -1)

@@ -72,7 +72,9 @@ class CardLatentAttention(LatentCore[Tensor]):
         latents, key_ropes = self._latents_and_ropes(prompt.context(step, self._caches))
         query_rope = self._rotate(queries[..., self._nope_dim :], angles)
         head_bytes = 2 * prompt.length * (self._nope_dim + self._rope_dim + self._value_dim)
-        count, pieces = max(1, PIECE_BYTES // head_bytes), []
+        fitting_heads = max(1, PIECE_BYTES // head_bytes)
+        count = 1 << fitting_heads.bit_length() - 1  # a power of two, since each count is a kernel to compile
+        pieces = []
         for first in range(0, self._heads, count):
             some = slice(first, first + count)
             key_up, value_up = self._key_up[some], self._value_up[some].transpose(1, 2).contiguous()

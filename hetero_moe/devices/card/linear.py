@@ -1,4 +1,4 @@
-"""Linear layers: the choice among static W8A8, dynamic W8A8 and floats, and their weights as torch takes them."""
+"""Linear layers: the choice among W8A8, int8 weights alone and floats, and their weights as torch takes them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -8,14 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hetero_moe.devices.card.choices import OpChoices
+from hetero_moe.devices.card.choices import OpChoices, fault_of
 from hetero_moe.devices.card.companions import widened
 from hetero_moe.devices.card.runtime import upload, upload_bias
-from hetero_moe.devices.card.traits import LONGEST_INT8_SIDE, held_as_int8
+from hetero_moe.devices.card.traits import Card
+from hetero_moe.errors import DeviceError
 from hetero_moe.weights.params import Role
 from hetero_moe.weights.quantizers import int8_rows
 from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Int8Scales, Weight
+
+_CHECKED_ROWS = 64
+_THIN = 32  # a bottleneck this many times narrower than its other side is not worth a launch to round its input
 
 
 def floats_of(weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -63,26 +67,37 @@ class Form(NamedTuple):
     dtype: torch.dtype  # of its weights on the card
     input_scale: float = 0  # for static W8A8
     input_offset: float = 0
+    is_dynamic: bool = False  # W8A8 with a scale for each token
 
     @property
-    def is_dynamic(self) -> bool:
-        return self.dtype is torch.int8 and not self.input_scale
+    def rounds_input(self) -> bool:
+        return self.is_dynamic or self.input_scale != 0
+
+    @property
+    def kind(self) -> str:
+        if self.rounds_input:
+            return "dynamic int8" if self.is_dynamic else "int8"
+        return str(self.dtype).removeprefix("torch.")
 
 
 class Linears(ABC):
+    card: Card
+
     def __init__(self, choices: OpChoices) -> None:
         self._choices, self._dtype = choices, choices.dtype
         self._loaded: dict[object, Linear] = {}
 
     def can_join(self, weights: Sequence[Weight]) -> bool:
         forms = {self._form(weight) for weight in weights}
-        is_too_long = sum(weight.main.rows for weight in weights) > LONGEST_INT8_SIDE
+        is_too_long = sum(weight.main.rows for weight in weights) > self.card.longest_int8_side
         return len(forms) == 1 and not (forms.pop().dtype is torch.int8 and is_too_long)
 
     def input_form(self, readers: Sequence[Weight]) -> Form:
         """The form that all of these layers take; or if there is none, that of any activation."""
-        forms = {Form(self._dtype) if weight.on_host else self._form(weight) for weight in readers}
-        return forms.pop() if len(forms) == 1 else Form(self._dtype)
+        usual = Form(self._dtype)
+        forms = {usual if weight.on_host else self._form(weight) for weight in readers}
+        form = forms.pop() if len(forms) == 1 else usual
+        return form if form.rounds_input or form.dtype is torch.float32 else usual
 
     def load(self, weights: Sequence[Weight]) -> Linear:
         """One matmul, whose result is the layers' outputs side by side. They must pass `can_join`."""
@@ -92,14 +107,17 @@ class Linears(ABC):
         return self._loaded[key]
 
     def _form(self, weight: Weight) -> Form:
-        if weight.main.type == "I8" and not held_as_int8(weight):
-            self._choices.note_slow_route(
-                f"floats for {weight.param.name} (the int8 matmul takes sides of up to 65,535)"
-            )
-        if not held_as_int8(weight) or not self._choices.uses_fused("matmul"):
+        """A GGUF's activations are never rounded: nothing has smoothed their outliers, and one scale for a whole token
+        would lose 5 to 18 times what the CPU's blocks do."""
+        is_int8 = self.card.holds_as_int8(weight)
+        if weight.main.type == "I8" and not is_int8:
+            limit = f"the int8 matmul takes sides of up to {self.card.longest_int8_side:,}"
+            self._choices.note_slow_route(f"floats for {weight.param.name} ({limit})")
+        if not is_int8 or not self._choices.uses_fused("matmul"):
             return Form(torch.float32 if weight.param.role is Role.ROUTER else self._dtype)
         if not weight.is_static:
-            return Form(torch.int8)
+            is_thin = max(weight.main.shape) >= _THIN * min(weight.main.shape)
+            return Form(torch.int8, is_dynamic=self.card.has_dynamic_w8a8 and weight.main.type == "I8" and not is_thin)
         int8 = weight.int8_scales()
         return Form(torch.int8, int8.input_scale, int8.input_offset)
 
@@ -112,10 +130,30 @@ class Linears(ABC):
             bias = upload_bias(joined_bias(weights, Weight.float_bias), form.dtype)
             return lambda x: torch.nn.functional.linear(widened(x, form.dtype), matrix, bias)
         levels, scales = joined_int8(weights)
-        if not form.input_scale:
-            return self._dynamic(levels, scales, joined_bias(weights, Weight.bias))
-        biases = np.concatenate([weight.int8_scales().biases for weight in weights])
-        return self._static(levels, Int8Scales(scales.numpy(), biases, form.input_scale, form.input_offset))
+        if form.input_scale:
+            biases = np.concatenate([weight.int8_scales().biases for weight in weights])
+            linear = self._static(levels, Int8Scales(scales.numpy(), biases, form.input_scale, form.input_offset))
+        else:
+            load = self._dynamic if form.is_dynamic else self._weight_only
+            linear = load(levels, scales, joined_bias(weights, Weight.bias))
+        if self._choices.is_due((levels.shape, form.kind)):
+            self._check(linear, weights[0], form)
+        return linear
+
+    def _check(self, linear: Linear, first: Weight, form: Form) -> None:
+        """Compares its first outputs with floats. Floats would take twice the planned memory, so a fault is fatal."""
+        rows = min(_CHECKED_ROWS, first.main.rows)
+        spread = 16 * form.input_scale or 1  # within a static range
+        inputs = np.random.default_rng(0).uniform(-spread, spread, (2, first.main.cols)).astype(np.float32)
+        x = torch.from_numpy(inputs).to(self._dtype)
+        if form.input_scale:
+            levels = (x.float() / form.input_scale + form.input_offset).round().clamp(-128, 127)
+            x = ((levels - form.input_offset) * form.input_scale).to(self._dtype)
+        wanted = x.float() @ torch.from_numpy(first.dequantized(0, rows)).T
+        if (bias := first.float_bias()) is not None:
+            wanted += torch.from_numpy(bias[:rows].copy())
+        if fault := fault_of([linear(upload(x)).cpu()[:, :rows]], [wanted]):
+            raise DeviceError(f"the int8 matmul cannot be used, since {fault}; pass --plain-ops matmul")
 
     def _per_head(self, stack: Weight) -> Linear:
         matrices = upload(floats_of(stack, self._dtype))  # [heads, outputs, inputs]
@@ -129,8 +167,12 @@ class Linears(ABC):
         return linear
 
     @abstractmethod
+    def _weight_only(self, levels: Tensor, scales: Tensor, bias: Floats) -> Linear:
+        """Int8 rows times activations of 16 bits. The operands are on the host."""
+
     def _dynamic(self, levels: Tensor, scales: Tensor, bias: Floats) -> Linear:
-        """W8A8 with a scale for each token. The operands are on the host."""
+        """W8A8 with a scale for each token, on a card that has it."""
+        raise NotImplementedError
 
     @abstractmethod
     def _static(self, levels: Tensor, int8: Int8Scales) -> Linear: ...

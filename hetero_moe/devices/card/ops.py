@@ -1,4 +1,8 @@
-"""The ops that are the same on any card: those in plain torch, and those that are handed off to the CPU."""
+"""Every op in plain torch, for any card, and those that are handed off to the CPU.
+
+A card's own class stacks layers on this one: Triton's kernels (fused/ops.py), then the vendor's, and then the checks
+(checks.py). A layer takes the ops that it can, and passes the others down.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,18 +14,33 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hetero_moe.devices.caches import KvCache, StateCache
-from hetero_moe.devices.card import streams
+from hetero_moe.devices.card import rotary, stores, streams
 from hetero_moe.devices.card.activation import activate
+from hetero_moe.devices.card.attention import UnfusedAttention, reads_few_rows
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.gathered import AttentionMerge
 from hetero_moe.devices.card.handoff import Handoff
+from hetero_moe.devices.card.indexer import CardIndexer
 from hetero_moe.devices.card.linear import Form, Linear, Linears, floats_of
-from hetero_moe.devices.card.pooling import Pooling, Store
+from hetero_moe.devices.card.norms import UnfusedNorm, UnfusedShardedNorm
+from hetero_moe.devices.card.pooling import Pooling
 from hetero_moe.devices.card.recurrent import CausalConv, DeltaRule
 from hetero_moe.devices.card.routing import Router, TokenRouter
 from hetero_moe.devices.card.runtime import upload, upload_bias, zeros
 from hetero_moe.devices.card.states import StepParts
-from hetero_moe.devices.ops import SILU_GATED, Attended, DeltaHeads, Ops, Routing, ShardedNorm, Swiglu
+from hetero_moe.devices.card.stores import Store
+from hetero_moe.devices.ops import (
+    SILU_GATED,
+    Attended,
+    Attention,
+    DeltaHeads,
+    Indexer,
+    Norm,
+    Ops,
+    Routing,
+    ShardedNorm,
+    Swiglu,
+)
 from hetero_moe.devices.step import Step
 from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Weight
@@ -30,9 +49,19 @@ from hetero_moe.weights.weight import Weight
 class CardOps(Ops[Tensor]):
     """A tensor may be a strided view, and one from `split` may keep an axis for its heads."""
 
-    def __init__(self, choices: OpChoices, handoff: Handoff, linears: Linears, store: Store) -> None:
+    def __init__(self, choices: OpChoices, handoff: Handoff, linears: Linears) -> None:
         self._choices, self._handoff, self._linears = choices, handoff, linears
-        self._store, self._step_parts = store, StepParts()
+        self._step_parts = StepParts()
+
+    def _note_unfused(self, op: str) -> None:
+        """For the ops whose unfused forms take many launches. Only an NPU can lack Triton."""
+        self._choices.uses_fused(op, False, "triton-ascend is not installed")
+
+    def _load_store(self) -> Store:
+        return partial(stores.store, self._write_rows)
+
+    def _write_rows(self, cache: Tensor, places: Tensor, rows: Tensor) -> None:
+        stores.copy_rows(cache, places, rows)
 
     def load_embedding(self, weight: Weight) -> Callable[[Step[Tensor]], Tensor]:
         if weight.on_host:
@@ -62,27 +91,28 @@ class CardOps(Ops[Tensor]):
         joined, widths = self._linears.load(weights), [weight.main.rows for weight in weights]
         return lambda x: self.split(joined(x), widths)
 
+    def load_joined(self, weights: Sequence[Weight]) -> Callable[[Tensor], Tensor]:
+        return self._linears.load(weights) if self._can_join(weights) else super().load_joined(weights)
+
     def load_swiglu(
         self, gate: Weight, up: Weight, readers: Sequence[Weight] = (), form: Swiglu = SILU_GATED
     ) -> Callable[[Tensor], Tensor]:
-        if form != SILU_GATED:
-            both = self.load_projections([gate, up])
-            return lambda x: activate(form, *both(x))
-        activation = self._load_activation(gate.main.rows, self._linears.input_form(readers))
-        if self._can_join([gate, up]):
-            joined = self._linears.load([gate, up])
-            return lambda x: activation(joined(x))
-        project = self.load_projections([gate, up])
-        return lambda x: activation(self.concat(project(x)))
+        activation = self._load_activation(form, gate.main.rows, self._linears.input_form(readers))
+        project = self.load_joined([gate, up])
+        return lambda x: activation(project(x))
 
     def _can_join(self, weights: Sequence[Weight]) -> bool:
         return not any(weight.on_host for weight in weights) and self._linears.can_join(weights)
 
-    def _load_activation(self, width: int, wanted: Form) -> Callable[[Tensor], Tensor]:
-        return unfused_swiglu
+    def _load_activation(self, form: Swiglu, width: int, wanted: Form) -> Callable[[Tensor], Tensor]:
+        """Each row of its input is the gate's values, and then the up projection's."""
+        return lambda both: activate(form, *both.chunk(2, -1))
+
+    def load_norm(self, weight: Weight, epsilon: float, readers: Sequence[Weight] = ()) -> Norm[Tensor]:
+        return UnfusedNorm(weight, epsilon, self._choices.dtype)
 
     def load_sharded_norm(self, weight: Weight, epsilon: float) -> ShardedNorm[Tensor]:
-        return UnfusedNorm(weight, epsilon, self._choices.dtype)
+        return UnfusedShardedNorm(weight, epsilon, self._choices.dtype)
 
     def load_rotary(self, frequencies: Floats, gain: float, positions: int, lag: int = 0) -> Callable[[Tensor], Tensor]:
         """Angles are [2, tokens, rotary dim]: cosines, then sines. They come from a table made on the host, so that
@@ -94,7 +124,9 @@ class CardOps(Ops[Tensor]):
         table = upload(halves.repeat(1, 1, 2))
         return lambda at: table.index_select(1, at)
 
-    def load_routing(self, rule: Routing, bias: Weight | None) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    def load_routing(
+        self, rule: Routing, experts: int, bias: Weight | None
+    ) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
         return Router(rule, bias)
 
     def load_routing_by_token(
@@ -102,11 +134,20 @@ class CardOps(Ops[Tensor]):
     ) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
         return TokenRouter(rule, table)
 
+    def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attention[Tensor]:
+        if reads_few_rows(cache.layout):
+            self._note_unfused("sparse-attention")
+        return UnfusedAttention(self._choices, self._load_store(), cache, heads, scale)
+
+    def load_indexer(self, cache: KvCache, heads: int, budget: int, expands: bool = False) -> Indexer[Tensor]:
+        self._note_unfused("indexer")
+        return CardIndexer(self._load_store(), cache, heads, budget, expands)
+
     def load_pooling(
         self, cache: KvCache, group: int, biases: Floats | None
     ) -> Callable[[Tensor, Step[Tensor]], Tensor]:
-        self._choices.note_slow_route("unfused torch ops for pooling")
-        return Pooling(self._store, cache, group, biases)
+        self._note_unfused("pooling")
+        return Pooling(self._load_store(), cache, group, biases)
 
     def load_affine(self, factors: Floats, biases: Floats) -> Callable[[Tensor], Tensor]:
         times, plus = upload(factors), upload_bias(biases, torch.float32)
@@ -121,22 +162,24 @@ class CardOps(Ops[Tensor]):
     def load_delta_rule(
         self, cache: StateCache, heads: DeltaHeads, rates: Floats, biases: Floats
     ) -> Callable[[Tensor, Tensor, Tensor, Step[Tensor]], Tensor]:
+        self._note_unfused("recurrence")
         return DeltaRule(self._step_parts, cache, heads, rates, biases)
 
     def load_gated_norm(self, weight: Weight, epsilon: float) -> Callable[[Tensor, Tensor], Tensor]:
         norm = self.load_norm(weight, epsilon)
         return lambda x, gate: norm(x) * torch.nn.functional.silu(gate)
 
+    def rotate(self, x: Tensor, angles: Tensor, head_dim: int, interleaved: bool = False) -> Tensor:
+        return rotary.rotate(x.view(len(x), -1, head_dim), angles, interleaved).flatten(1)
+
     def rotate_end(self, x: Tensor, angles: Tensor, head_dim: int, backwards: bool = False) -> Tensor:
-        pairs, heads = angles.shape[-1] // 2, x.view(len(x), -1, head_dim)
-        cos, sin = angles[0, :, None, :pairs], angles[1, :, None, :pairs]
-        sin = -sin if backwards else sin
-        a, b = heads[..., -2 * pairs :: 2], heads[..., 1 - 2 * pairs :: 2]
-        rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(2)
-        return torch.cat([heads[..., : -2 * pairs], rotated], -1).flatten(1)
+        return rotary.rotate_end(x.view(len(x), -1, head_dim), angles, backwards).flatten(1)
+
+    def write_streams(self, output: Tensor, x: Tensor, shares: Tensor, mixing: Tensor | None = None) -> Tensor:
+        self._note_unfused("streams")
+        return super().write_streams(output, x, shares, mixing)
 
     def mix_streams(self, x: Tensor, weights: Tensor | None, width: int) -> Tensor:
-        self._choices.note_slow_route("unfused torch ops for mixing the residual streams")
         return streams.mix_streams(x, weights, width)
 
     def sinkhorn(self, logits: Tensor, rounds: int, epsilon: float) -> Tensor:
@@ -145,8 +188,8 @@ class CardOps(Ops[Tensor]):
     def match_streams(self, a: Tensor, b: Tensor, width: int) -> Tensor:
         return streams.match_streams(a, b, width)
 
-    def scaled_sigmoid(self, x: Tensor, gain: float, offset: float = 0) -> Tensor:
-        return gain * x.float().sigmoid() + offset
+    def scaled_sigmoid(self, x: Tensor, gain: float, offset: float = 0, factor: float = 1) -> Tensor:
+        return gain * self.scaled(x.float(), factor).sigmoid() + offset
 
     def reshape(self, x: Tensor, width: int) -> Tensor:
         return x.reshape(-1, width)
@@ -181,23 +224,3 @@ class CardOps(Ops[Tensor]):
 
     def zeros(self, rows_of: Tensor, width: int) -> Tensor:
         return zeros(len(rows_of), width, dtype=self._choices.dtype)
-
-
-class UnfusedNorm(ShardedNorm[Tensor]):
-    def __init__(self, weight: Weight, epsilon: float, dtype: torch.dtype) -> None:
-        self.gamma, self.bias = upload(weight.main.floats(), dtype), upload_bias(weight.bias(), dtype)
-        self.epsilon = epsilon
-
-    def mean_square(self, x: Tensor) -> Tensor:
-        wide = x.float()
-        return (wide * wide).mean(-1, keepdim=True)
-
-    def __call__(self, x: Tensor, mean_square: Tensor) -> Tensor:
-        normed = (x.float() * (mean_square + self.epsilon).rsqrt()).to(x.dtype) * self.gamma
-        return normed if self.bias is None else normed + self.bias
-
-
-def unfused_swiglu(both: Tensor) -> Tensor:
-    """Each row is the gate's values, then the up projection's."""
-    gate, up = both.chunk(2, -1)
-    return torch.nn.functional.silu(gate) * up

@@ -1,6 +1,4 @@
-"""Pooling in plain torch, which kernels/ops/pooling.h defines, and storing its results."""
-
-from collections.abc import Callable
+"""Pooling in plain torch. kernels/ops/pooling.h defines it."""
 
 import torch
 from torch import Tensor
@@ -9,25 +7,10 @@ from hetero_moe.devices.caches import KvCache
 from hetero_moe.devices.card.runtime import upload, zeros
 from hetero_moe.devices.card.sequences import count_decoding, prompts
 from hetero_moe.devices.card.states import count_to, gathered
+from hetero_moe.devices.card.stores import Store
 from hetero_moe.devices.card.tokens import Places, places_of
 from hetero_moe.devices.step import PAGE_SIZE, Step
 from hetero_moe.weights.tensor import Floats
-
-Store = Callable[[Tensor, Tensor, Tensor], None]  # a cache's tensor, slots, and the rows to write there
-
-
-def slots_and_rows(group: int, step: Step[Tensor], rows: Tensor) -> tuple[Tensor, Tensor]:
-    """What a step writes to a cache with one row for each `group` tokens.
-
-    Shapes cannot depend on which tokens end a group, so every token writes its group's row. If the group ends in this
-    step, all write its last token's. If not, all write zeros, which a later step replaces before anybody reads them."""
-    if group == 1:
-        return step.slots, rows
-    slots = step.slots // group
-    to_end = (slots + 1) * group - 1 - step.slots
-    last = (count_to(len(rows)) + to_end).clamp(max=len(rows) - 1)
-    beyond = step.slots.index_select(0, last) != step.slots + to_end  # the group ends after this step
-    return slots, rows.index_select(0, last).masked_fill(beyond[:, None], 0)
 
 
 class Pooling:
@@ -38,8 +21,11 @@ class Pooling:
         self._span, self._width = (group, cache.layout.key_dim) if biases is None else biases.shape
 
     def __call__(self, x: Tensor, step: Step[Tensor]) -> Tensor:
+        self._store([self._rows], [x], step.slots, 1)
+        return self._pool(x, step)
+
+    def _pool(self, x: Tensor, step: Step[Tensor]) -> Tensor:
         """Every decoding token is pooled, so that one graph serves them all. Of a prompt, only those that matter."""
-        self._store(self._rows, step.slots, x)
         places, decoding, group = places_of(step), count_decoding(step), self._group
         if decoding == len(x):
             return self._pooled(places).to(x.dtype)
@@ -48,7 +34,7 @@ class Pooling:
             first_end = (prompt.tokens - prompt.length - 1) % group
             parts.append(slice(prompt.rows.start + first_end, prompt.rows.stop, group))
         for some in (each for each in parts if each.start < each.stop):
-            out.index_copy_(0, count_to(len(x))[some], self._pooled(places.some(some)).to(x.dtype))
+            out.index_copy_(0, count_to(len(x))[some].long(), self._pooled(places.some(some)).to(x.dtype))
         return out
 
     def _pooled(self, places: Places) -> Tensor:

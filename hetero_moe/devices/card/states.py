@@ -28,7 +28,8 @@ def has_logs(cache: StateCache) -> bool:
 
 
 def count_to(stop: int) -> Tensor:
-    return torch.arange(stop, device=runtime().device)
+    """Indices are int32 throughout: Ascend leaves int64's cumsum, division and masked_fill to its slow AI CPU."""
+    return torch.arange(stop, dtype=torch.int32, device=runtime().device)
 
 
 def gathered(table: Tensor, indices: Tensor) -> Tensor:
@@ -49,7 +50,7 @@ class Entries:
 
     @cached_property
     def _fields(self) -> dict[str, Tensor]:
-        return dict(zip(Segment._fields, self.table.long().unbind(1), strict=True))
+        return dict(zip(Segment._fields, self.table.unbind(1), strict=True))
 
     @cached_property
     def sources(self) -> Tensor:
@@ -57,7 +58,7 @@ class Entries:
 
     @cached_property
     def targets(self) -> Tensor:
-        return self._fields["target"] + FIRST_SLOT
+        return (self._fields["target"] + FIRST_SLOT).long()
 
     @cached_property
     def _depths(self) -> Tensor:
@@ -71,7 +72,7 @@ class Entries:
     @cached_property
     def own_log_rows(self) -> Tensor:
         """Where each row is logged."""
-        return (self._log_starts + self._depths - 1).masked_fill(self._depths < 1, 0)
+        return (self._log_starts + self._depths - 1).masked_fill(self._depths < 1, 0).long()
 
     @cached_property
     def replayed(self) -> tuple[Tensor, Tensor]:

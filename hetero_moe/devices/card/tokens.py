@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -28,8 +29,8 @@ class Places(NamedTuple):
 
 def places_of(step: Step[Tensor]) -> Places:
     if step not in _places:
-        tokens, ends = count_to(len(step.tokens)), step.query_starts[1:].long()
-        sequences = (tokens[:, None] >= ends).sum(1)
+        tokens, ends = count_to(len(step.tokens)), step.query_starts[1:]
+        sequences = (tokens[:, None] >= ends).sum(1, dtype=torch.int32)
         positions = tokens + (step.lengths - ends).index_select(0, sequences)
         _places[step] = Places(sequences, positions[:, None], step.pages)
     places: Places = _places[step]

@@ -1,23 +1,27 @@
 """How a card holds weights. No torch here, so that a box without a card can plan for one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hetero_moe.weights.params import Role
 from hetero_moe.weights.weight import BLOCK_TYPES, Weight
 
 TRANSFER_BYTES = 256 << 20  # the most experts that are sent to a card at once
-MOST_BANK_SLOTS = 1024  # the experts in one call of a grouped matmul
 INT4_GROUP = 32  # as in kernels/ops/export.h
-LONGEST_INT8_SIDE = 65535  # of a matrix, for the int8 matmul
 
 
 @dataclass(frozen=True)
 class Card:
     min_head_dim: int  # narrower attention heads are padded to it
     max_model_len: int
+    launch_seconds: float  # assumed, for each launch that the blocks declare
     tile_types: tuple[str, ...]  # of experts, that it reads as the CPU holds them. It takes others as int8,
     int4_types: tuple[str, ...] = ()  # but for these, whose 4-bit levels it takes with a scale and an offset a group
     most_cache_values: int = 1 << 62  # in one layer's keys
+    longest_int8_side: int = 1 << 31  # of a matrix
+    has_dynamic_w8a8: bool = False  # without it, such a checkpoint's activations keep their 16 bits
+    most_bank_slots: int = 1024  # the experts in one call of a grouped matmul
+    widest_unpacked_expert: int = 0  # up to this width, that matmul first widens every slot's 4 bits to 16
 
     def converts(self, weight: Weight) -> bool:
         if weight.param.role is Role.EXPERTS:
@@ -40,14 +44,20 @@ class Card:
             return weight.size // 2 + weight.size // 32  # at most, with the scales
         if weight.param.role is Role.EXPERTS:
             return weight.nbytes if weight.main.type in self.tile_types else weight.size + 4 * weight.main.rows
-        return weight.size if held_as_int8(weight) and has_int8_matmul else 2 * weight.size
+        return weight.size if self.holds_as_int8(weight) and has_int8_matmul else 2 * weight.size
 
+    def holds_as_int8(self, weight: Weight) -> bool:
+        """No linear op reads GGML's blocks. They become int8 rows, at half the memory of floats."""
+        tensor, role = weight.main, weight.param.role
+        is_converted = tensor.type in BLOCK_TYPES and role in (Role.LINEAR, Role.HEAD)
+        is_wanted = tensor.type == "I8" or role is Role.EXPERTS or is_converted
+        return is_wanted and max(tensor.shape[-2:]) <= self.longest_int8_side
 
-def held_as_int8(weight: Weight) -> bool:
-    """No linear op reads GGML's blocks. Those of projections become W8A8, at half the memory of floats."""
-    tensor, role = weight.main, weight.param.role
-    is_wanted = tensor.type == "I8" or role is Role.EXPERTS or (tensor.type in BLOCK_TYPES and role is Role.LINEAR)
-    return is_wanted and max(tensor.shape[-2:]) <= LONGEST_INT8_SIDE
+    def slot_workspace_bytes(self, experts: Sequence[Weight]) -> int:
+        """What one slot of a bank adds to the grouped matmul's workspace. Eager steps and graphs each have one."""
+        gate = experts[0].main
+        is_widened = gate.shape[1] <= self.widest_unpacked_expert and gate.type in self.int4_types
+        return 2 * 2 * gate.shape[1] * gate.shape[2] if is_widened else 0
 
 
 def held_as_int4(weight: Weight) -> bool:

@@ -68,7 +68,9 @@ class CpuOps(Ops[Buffer]):
         width = 2 * len(frequencies)
         return lambda at: self._add_op(Graph.rotary_angles, (at.rows, width), at, lag, frequencies, gain)
 
-    def load_routing(self, rule: Routing, bias: Weight | None) -> Callable[[Buffer], tuple[Buffer, Buffer]]:
+    def load_routing(
+        self, rule: Routing, experts: int, bias: Weight | None
+    ) -> Callable[[Buffer], tuple[Buffer, Buffer]]:
         native = _native_rule(rule)
         biases = bias.main.floats() if bias else None
 
@@ -147,8 +149,8 @@ class CpuOps(Ops[Buffer]):
     def match_streams(self, a: Buffer, b: Buffer, width: int) -> Buffer:
         return self._add_op(Graph.match_streams, (a.rows, a.cols // width), a, b)
 
-    def scaled_sigmoid(self, x: Buffer, gain: float, offset: float = 0) -> Buffer:
-        return self._add_op(Graph.scaled_sigmoid, x.array.shape, x, gain, offset)
+    def scaled_sigmoid(self, x: Buffer, gain: float, offset: float = 0, factor: float = 1) -> Buffer:
+        return self._add_op(Graph.scaled_sigmoid, x.array.shape, self.scaled(x, factor), gain, offset)
 
     def reshape(self, x: Buffer, width: int) -> Buffer:
         """A copy, since x's memory is reused once the model lets go of x."""

@@ -10,7 +10,6 @@ from hetero_moe.devices.card.bank import Bank, BankedExperts
 from hetero_moe.devices.card.device import CardDevice
 from hetero_moe.devices.card.runtime import start_runtime
 from hetero_moe.devices.cpu.tiles import expert_layer, load_matrix
-from hetero_moe.devices.cuda.attention import store
 from hetero_moe.devices.cuda.experts import CudaBank
 from hetero_moe.devices.cuda.linear import CudaLinears
 from hetero_moe.devices.cuda.ops import CudaOps
@@ -28,7 +27,7 @@ class CudaDevice(CardDevice):
         start_runtime(CudaRuntime, card_index)
         super().__init__(context, options)
         self._steps = CudaSteps(self._handoff, self.choices.dtype)
-        self.ops = CudaOps(self.choices, self._handoff, CudaLinears(self.choices), store)
+        self.ops = CudaOps(self.choices, self._handoff, CudaLinears(self.choices))
 
     @property
     def _software(self) -> str:

@@ -1,17 +1,100 @@
-"""Experts on the card: one grouped matmul, which unpacks weights as it goes. Nothing in it waits for the host."""
+"""Experts on the card. Weights are unpacked as they are read, and nothing waits for the host.
+
+A long step sorts its (token, choice) pairs by expert for a grouped matmul. In decode each pair reads its own expert.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from hetero_moe.devices.card.activation import activate
 from hetero_moe.devices.card.bank import Bank, Stack
-from hetero_moe.devices.card.runtime import zeros
+from hetero_moe.devices.card.runtime import empty, zeros
 from hetero_moe.devices.cuda.tiles import read_tiles
 from hetero_moe.devices.cuda.traits import CUDA
+from hetero_moe.devices.fused.pointwise import activate, swiglu, swiglu_numbers
 
 _ROWS = 64  # of a matrix, for one program
+_DECODE_ROWS = 32  # fewer, so that a few experts fill the card
+_MOST_DECODE_TOKENS = 4  # with more, so many pairs share experts that sorting pays
+
+
+@triton.jit
+def _weights(
+    matrix: tl.tensor, row: tl.tensor, k: tl.tensor, TYPE: tl.constexpr, SLOT_BYTES: tl.constexpr, ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Columns k to k + 32 of the rows [1, n], as float32 [32, n]. An int8 row's scale is left out."""
+    if TYPE == "I8":
+        column = k + tl.arange(0, 32)[:, None]
+        weights = tl.load(matrix + column * ROWS + row, column < COLS, 0).to(tl.float32)
+    else:
+        weights = read_tiles(matrix + row // 16 * (SLOT_BYTES // (ROWS // 16)), row % 16, k, TYPE)
+    return weights
+
+
+@triton.jit
+def _finished(sums: tl.tensor, scales: tl.tensor, biases: tl.tensor, at: tl.tensor) -> tl.tensor:
+    if scales is not None:
+        sums *= tl.load(scales + at)
+    if biases is not None:
+        sums += tl.load(biases + at)
+    return sums
+
+
+@triton.jit
+def _times_vector(
+    vector: tl.tensor, data: tl.tensor, scales: tl.tensor, biases: tl.tensor, slot: tl.tensor, row: tl.tensor,
+    TYPE: tl.constexpr, SLOT_BYTES: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, N: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Some rows of a slot's matrix times a vector, as [1, N]."""
+    matrix = data + slot.to(tl.int64) * SLOT_BYTES
+    run = tl.arange(0, 32)[:, None]
+    products = tl.zeros([32, N], tl.float32)
+    for k in range(0, COLS, 32):
+        values = tl.load(vector + k + run, k + run < COLS, 0).to(tl.float32)
+        products += values * _weights(matrix, row, k, TYPE, SLOT_BYTES, ROWS, COLS)
+    return _finished(tl.sum(products, 0)[None, :], scales, biases, slot * ROWS + row)
+
+
+@triton.jit
+def _gate_and_up(
+    x: tl.tensor, pair_slots: tl.tensor, out: tl.tensor, gate: tl.tensor, gate_scales: tl.tensor,
+    gate_biases: tl.tensor, GATE_TYPE: tl.constexpr, GATE_BYTES: tl.constexpr, up: tl.tensor, up_scales: tl.tensor,
+    up_biases: tl.tensor, UP_TYPE: tl.constexpr, UP_BYTES: tl.constexpr, slots: tl.tensor, limit: tl.tensor,
+    sharpness: tl.tensor, up_offset: tl.tensor, CHOICES: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    N: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes N rows for one pair."""
+    pair = tl.program_id(0)
+    slot = tl.load(pair_slots + pair)
+    if slot < slots:
+        wanted = tl.program_id(1) * N + tl.arange(0, N)[None, :]
+        row = wanted % ROWS
+        vector = x + pair // CHOICES * COLS
+        gates = _times_vector(vector, gate, gate_scales, gate_biases, slot, row, GATE_TYPE, GATE_BYTES, ROWS, COLS, N)
+        ups = _times_vector(vector, up, up_scales, up_biases, slot, row, UP_TYPE, UP_BYTES, ROWS, COLS, N)
+        tl.store(out + pair * ROWS + wanted, swiglu(gates, ups, limit, sharpness, up_offset), wanted < ROWS)
+
+
+@triton.jit
+def _down(
+    middle: tl.tensor, pair_slots: tl.tensor, shares: tl.tensor, out: tl.tensor, data: tl.tensor, scales: tl.tensor,
+    biases: tl.tensor, TYPE: tl.constexpr, SLOT_BYTES: tl.constexpr, slots: tl.tensor, CHOICES: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, N: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes N outputs of one token, and adds up its choices' terms."""
+    token = tl.program_id(0)
+    wanted = tl.program_id(1) * N + tl.arange(0, N)[None, :]
+    total = tl.zeros([1, N], tl.float32)
+    for choice in range(CHOICES):
+        pair = token * CHOICES + choice
+        slot = tl.load(pair_slots + pair)
+        if slot < slots:
+            vector = middle + pair * COLS
+            term = _times_vector(vector, data, scales, biases, slot, wanted % ROWS, TYPE, SLOT_BYTES, ROWS, COLS, N)
+            total += term * tl.load(shares + pair).to(tl.float32)
+    tl.store(out + token * ROWS + wanted, total, wanted < ROWS)
 
 
 @triton.jit
@@ -34,22 +117,37 @@ def _grouped(
         sums = tl.zeros([M, N], tl.float32)
         for k in range(0, COLS, 32):
             a = tl.load(x + pair // SHARING * COLS + k + run[None, :], live & (k + run[None, :] < COLS), 0)
-            if TYPE == "I8":
-                b = tl.load(matrix + (k + run[:, None]) * ROWS + row, k + run[:, None] < COLS, 0).to(tl.float32)
-            else:
-                b = read_tiles(matrix + row // 16 * (SLOT_BYTES // (ROWS // 16)), row % 16, k, TYPE)
-            sums = tl.dot(a, b.to(a.dtype), sums)
-        if TYPE == "I8":
-            sums *= tl.load(scales + slot * ROWS + row)
-        if biases is not None:
-            sums += tl.load(biases + slot * ROWS + row)
+            sums = tl.dot(a, _weights(matrix, row, k, TYPE, SLOT_BYTES, ROWS, COLS).to(a.dtype), sums)
+        sums = _finished(sums, scales, biases, slot * ROWS + row)
         tl.store(out + pair * ROWS + wanted, sums, live & (wanted < ROWS))
+
+
+def _operands(stack: Stack) -> tuple[object, ...]:
+    return stack.data, stack.scales, stack.biases, stack.type, stack.data[0].nbytes
 
 
 class CudaBank(Bank):
     card = CUDA
 
     def run(self, x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+        run = self._by_pair if len(x) <= _MOST_DECODE_TOKENS else self._by_expert
+        return run(x.contiguous(), slots.contiguous(), weights.contiguous())
+
+    def _by_pair(self, x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+        tokens, k = slots.shape
+        gate, up, down = self.stacks
+        middle = empty(tokens * k, gate.rows, dtype=x.dtype)
+        _gate_and_up[tokens * k, triton.cdiv(gate.rows, _DECODE_ROWS)](
+            x, slots, middle, *_operands(gate), *_operands(up), self.slots, *swiglu_numbers(self.activation), k,
+            gate.rows, gate.cols, _DECODE_ROWS,
+        )  # fmt: skip
+        out = empty(*x.shape, dtype=x.dtype)
+        _down[tokens, triton.cdiv(down.rows, _DECODE_ROWS)](
+            middle, slots, weights, out, *_operands(down), self.slots, k, down.rows, down.cols, _DECODE_ROWS
+        )
+        return out
+
+    def _by_expert(self, x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
         tokens, k = slots.shape
         gate, up, down = self.stacks
         listed, order = slots.flatten().sort()

@@ -9,8 +9,8 @@ from hetero_moe.devices.caches import KvCache
 from hetero_moe.devices.card.latent import CardLatentAttention
 from hetero_moe.devices.card.runtime import empty, runtime, upload
 from hetero_moe.devices.card.sequences import Prompt
-from hetero_moe.devices.cuda.attention import Sequences, attend_step, attention
-from hetero_moe.devices.cuda.rowwise import by_rows, rotate
+from hetero_moe.devices.fused.attention import Sequences, attend_step, attention
+from hetero_moe.devices.fused.rowwise import by_rows, rotate
 from hetero_moe.devices.ops import LatentWeights
 from hetero_moe.devices.step import Step, pages_for
 

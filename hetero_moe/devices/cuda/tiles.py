@@ -20,13 +20,46 @@ def _number(tile: tl.tensor, row: tl.tensor, at: tl.tensor, TYPE: tl.constexpr) 
 
 
 @triton.jit
-def _q4_k(tile: tl.tensor, row: tl.tensor, k: tl.tensor, i: tl.tensor) -> tl.tensor:
-    block, group = k // 256 * 144, k // 32 % 8
+def _signed(byte: tl.tensor) -> tl.tensor:
+    return (byte ^ 128) - 128
+
+
+@triton.jit
+def _nibble(tile: tl.tensor, row: tl.tensor, run: tl.tensor, i: tl.tensor) -> tl.tensor:
+    """Weight i of a block of 32, whose byte j holds weights j and j + 16."""
+    return _bytes(tile, row, run, i % 16) >> (i // 16 * 4) & 15
+
+
+@triton.jit
+def _q2_k(tile: tl.tensor, row: tl.tensor, k: tl.tensor, i: tl.tensor) -> tl.tensor:
+    block = k // 256 * 84
+    scales = _bytes(tile, row, block, (k % 256 + i) // 16)
+    q = _bytes(tile, row, block + 16, k // 128 % 2 * 32 + i) >> (k // 32 % 4 * 2) & 3
+    step = _number(tile, row, block + 80, tl.float16) * (scales & 15)
+    return step * q - _number(tile, row, block + 82, tl.float16) * (scales >> 4)
+
+
+@triton.jit
+def _q3_k(tile: tl.tensor, row: tl.tensor, k: tl.tensor, i: tl.tensor) -> tl.tensor:
+    block = k // 256 * 110
+    group = (k % 256 + i) // 16
+    scale = _bytes(tile, row, block + 96, group % 8) >> (group // 8 * 4) & 15
+    scale |= (_bytes(tile, row, block + 104, group % 4) >> (group // 4 * 2) & 3) << 4
+    q = _bytes(tile, row, block + 32, k // 128 % 2 * 32 + i) >> (k // 32 % 4 * 2) & 3
+    q |= (_bytes(tile, row, block, i) >> (k // 32 % 8) & 1) << 2
+    return _number(tile, row, block + 108, tl.float16) * (scale - 32) * (q - 4)
+
+
+@triton.jit
+def _q4_or_q5_k(tile: tl.tensor, row: tl.tensor, k: tl.tensor, i: tl.tensor, HIGH_BYTES: tl.constexpr) -> tl.tensor:
+    block, group = k // 256 * (144 + HIGH_BYTES), k // 32 % 8
     scale, least = _bytes(tile, row, block + 4, group % 4), _bytes(tile, row, block + 8, group % 4)
     low = _bytes(tile, row, block + 12, group % 4)
     scale = tl.where(group < 4, scale & 63, (low & 15) | (scale >> 6 << 4))
     least = tl.where(group < 4, least & 63, (low >> 4) | (least >> 6 << 4))
-    q = _bytes(tile, row, block + 16, group // 2 * 32 + i) >> (group % 2 * 4) & 15
+    q = _bytes(tile, row, block + 16 + HIGH_BYTES, group // 2 * 32 + i) >> (group % 2 * 4) & 15
+    if HIGH_BYTES:
+        q |= (_bytes(tile, row, block + 16, i) >> group & 1) << 4
     return _number(tile, row, block, tl.float16) * scale * q - _number(tile, row, block + 2, tl.float16) * least
 
 
@@ -35,7 +68,7 @@ def _q6_k(tile: tl.tensor, row: tl.tensor, k: tl.tensor, i: tl.tensor) -> tl.ten
     block, half, run = k // 256 * 210, k // 128 % 2, k // 32 % 4
     low = _bytes(tile, row, block, half * 64 + run % 2 * 32 + i) >> (run // 2 * 4) & 15
     high = _bytes(tile, row, block + 128, half * 32 + i) >> (2 * run) & 3
-    scale = (_bytes(tile, row, block + 192, (k % 256 + i) // 16) ^ 128) - 128
+    scale = _signed(_bytes(tile, row, block + 192, (k % 256 + i) // 16))
     return _number(tile, row, block + 208, tl.float16) * scale * ((low | high << 4) - 32)
 
 
@@ -45,14 +78,58 @@ def _nibbles(
 ) -> tl.tensor:
     head: tl.constexpr = SCALE.primitive_bitwidth // 8
     block = k // WEIGHTS * (head + WEIGHTS // 2)
-    q = _bytes(tile, row, block + head, k % WEIGHTS // 2 + i % 16) >> (i // 16 * 4) & 15
+    q = _nibble(tile, row, block + head + k % WEIGHTS // 2, i)
     return _number(tile, row, block, SCALE) * (q - 8)
+
+
+@triton.jit
+def _block_32(
+    tile: tl.tensor, row: tl.tensor, k: tl.tensor, i: tl.tensor, BITS: tl.constexpr, HAS_MIN: tl.constexpr
+) -> tl.tensor:
+    """Q4_1, Q5_0 and Q5_1."""
+    HEAD: tl.constexpr = 4 if HAS_MIN else 2
+    block = k // 32 * (HEAD + 4 * BITS)
+    q = _nibble(tile, row, block + HEAD + 4 * (BITS - 4), i)
+    if BITS == 5:
+        q |= (_bytes(tile, row, block + HEAD, i // 8) >> (i % 8) & 1) << 4
+    scale = _number(tile, row, block, tl.float16)
+    return scale * q + _number(tile, row, block + 2, tl.float16) if HAS_MIN else scale * (q - 16)
+
+
+@triton.jit
+def _q8_0(tile: tl.tensor, row: tl.tensor, k: tl.tensor, i: tl.tensor) -> tl.tensor:
+    block = k // 32 * 34
+    return _number(tile, row, block, tl.float16) * _signed(_bytes(tile, row, block + 2, i))
+
+
+@triton.jit
+def _iq4_value(q: tl.tensor) -> tl.tensor:
+    """kIq4Values. The lower eight are negative, and their sizes are four to a word, as are the upper eight."""
+    word = tl.where(q < 8, tl.where(q < 4, 0x4153687F, 0x0A162331), tl.where(q < 12, 0x26190D01, 0x71594535))
+    size = word >> (q % 4 * 8) & 127
+    return tl.where(q < 8, -size, size)
+
+
+@triton.jit
+def _iq4_nl(tile: tl.tensor, row: tl.tensor, k: tl.tensor, i: tl.tensor) -> tl.tensor:
+    block = k // 32 * 18
+    return _number(tile, row, block, tl.float16) * _iq4_value(_nibble(tile, row, block + 2, i))
+
+
+@triton.jit
+def _iq4_xs(tile: tl.tensor, row: tl.tensor, k: tl.tensor, i: tl.tensor) -> tl.tensor:
+    block = k // 256 * 136
+    group = k // 32 % 8
+    high = tl.load(tile + 16 * (block + 2) + 2 * row + group // 4).to(tl.int32) >> (group % 4 * 2) & 3
+    scale = (_bytes(tile, row, block + 4, group // 2) >> (group % 2 * 4) & 15) | high << 4
+    q = _nibble(tile, row, block + 8 + 16 * group, i)
+    return _number(tile, row, block, tl.float16) * (scale - 32) * _iq4_value(q)
 
 
 @triton.jit
 def _mxfp4(tile: tl.tensor, row: tl.tensor, k: tl.tensor, i: tl.tensor) -> tl.tensor:
     block = k // 32 * 17
-    q = _bytes(tile, row, block + 1, i % 16) >> (i // 16 * 4) & 15
+    q = _nibble(tile, row, block + 1, i)
     code = q & 7
     size = tl.where(code == 7, 12, tl.maximum(code, 2 * code - 4))  # 0, 1, 2, 3, 4, 6, 8, 12
     exponent = tl.maximum(tl.load(tile + 16 * block + row).to(tl.int32) - 1, 0)
@@ -62,8 +139,26 @@ def _mxfp4(tile: tl.tensor, row: tl.tensor, k: tl.tensor, i: tl.tensor) -> tl.te
 @triton.jit
 def read_tiles(tile: tl.tensor, row: tl.tensor, k: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     i = tl.arange(0, 32)[:, None]
-    if TYPE == "Q4_K":
-        weights = _q4_k(tile, row, k, i)
+    if TYPE == "Q2_K":
+        weights = _q2_k(tile, row, k, i)
+    elif TYPE == "Q3_K":
+        weights = _q3_k(tile, row, k, i)
+    elif TYPE == "Q4_K":
+        weights = _q4_or_q5_k(tile, row, k, i, 0)
+    elif TYPE == "Q5_K":
+        weights = _q4_or_q5_k(tile, row, k, i, 32)
+    elif TYPE == "Q4_1":
+        weights = _block_32(tile, row, k, i, 4, True)
+    elif TYPE == "Q5_0":
+        weights = _block_32(tile, row, k, i, 5, False)
+    elif TYPE == "Q5_1":
+        weights = _block_32(tile, row, k, i, 5, True)
+    elif TYPE == "Q8_0":
+        weights = _q8_0(tile, row, k, i)
+    elif TYPE == "IQ4_NL":
+        weights = _iq4_nl(tile, row, k, i)
+    elif TYPE == "IQ4_XS":
+        weights = _iq4_xs(tile, row, k, i)
     elif TYPE == "Q6_K":
         weights = _q6_k(tile, row, k, i)
     elif TYPE == "MXFP4":

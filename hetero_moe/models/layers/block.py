@@ -93,6 +93,11 @@ class Block(Keys, ABC, frozen=True):
 
     @property
     @abstractmethod
+    def launches(self) -> int:
+        """Of a GPU's kernels in a decode step, for `plan`. tools/trace_step.py counts them."""
+
+    @property
+    @abstractmethod
     def working_values(self) -> int:
         """How many activations of one token it holds at its peak."""
 

@@ -81,13 +81,14 @@ class _Compressor:
         return KvLayout(2, self._groups * self.dim, 0, is_replicated=True, window=window, frees_pages=True)
 
     def build(self, load: Loader[T], cache: KvCache, rotary: Rotary, epsilon: float) -> Callable[[T, Batch[T]], T]:
-        ops, project = load.ops, load.projections(*self.readers)
+        ops = load.ops
+        project = ops.load_joined([load[name] for name in self.readers])
         biases = np.concatenate(np.split(load[f"{self.name}_ape"].main.floats(), self._groups, axis=1))
         pool, norm = ops.load_pooling(cache, self.group, biases), load.norm(f"{self.name}_norm", epsilon)
         angles_of = load.angles(replace(rotary, lag=self.group - 1))
 
         def compress(x: T, batch: Batch[T]) -> T:
-            pooled = pool(ops.concat(project(x)), batch.step.windowed)
+            pooled = pool(project(x), batch.step.windowed)
             return ops.rotate_end(norm(pooled), angles_of(batch), self.dim)
 
         return compress
@@ -183,6 +184,10 @@ class CompressedAttention(Block, frozen=True):
         return total
 
     @property
+    def launches(self) -> int:
+        return 13 + 8 * len(self._compressors) + 3 * self.has_indexer
+
+    @property
     def working_values(self) -> int:
         return 4 * self.num_attention_heads * self.head_dim + 2 * self.index_n_heads * self.index_head_dim
 
@@ -212,7 +217,7 @@ class CompressedAttention(Block, frozen=True):
         ops, dim, epsilon, count = load.ops, self.head_dim, self.rms_norm_eps, len(self._compressors)
         project, project_queries = load.projections("attn_q_a", "attn_kv"), load.linear("attn_q_b")
         latent_norm = load.norm("attn_q_a_norm", epsilon, ["attn_q_b", "indexer.attn_q_b"])
-        row_norm, head_norm = load.norm("attn_kv_a_norm", epsilon), load.bare_norm(dim, epsilon)
+        row_norm, head_norm = load.norm("attn_kv_a_norm", epsilon), ops.load_bare_norm(dim, epsilon)
         angles_of, window_layout = load.angles(self.rotary), caches.paged[0].layout
         window, *groups = (
             ops.load_attention(cache, self.num_attention_heads, 1 / math.sqrt(dim)) for cache in caches.paged[:2]

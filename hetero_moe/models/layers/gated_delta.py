@@ -50,6 +50,10 @@ class DeltaRuleBlock(Block, frozen=True):
         return Cost(2 * sequences * state_bytes, 4 * tokens * operations)
 
     @property
+    def launches(self) -> int:
+        return 10 if self.heads.decays_by_channel else 6
+
+    @property
     def working_values(self) -> int:
         return 3 * self.heads.channels + 3 * self.heads.value_heads * (self.heads.value_dim + self.heads.decays)
 

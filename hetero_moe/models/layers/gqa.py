@@ -124,6 +124,10 @@ class GroupedQueryAttention(Block, frozen=True):
         return attention_cost(self.caches()[0], self.num_attention_heads, tokens, sequences, context)
 
     @property
+    def launches(self) -> int:
+        return 7 + 2 * self.use_qk_norm + self.attn_output_gate
+
+    @property
     def working_values(self) -> int:
         return 3 * (self._query_rows + self.num_key_value_heads * self.head_dim)
 

@@ -105,6 +105,10 @@ class LatentAttention(Block, frozen=True):
         return attention_cost(self.caches()[0], self.num_attention_heads, tokens, sequences, context)
 
     @property
+    def launches(self) -> int:
+        return 10
+
+    @property
     def working_values(self) -> int:
         return self.num_attention_heads * (self._query_dim + 2 * self._cached_width)
 

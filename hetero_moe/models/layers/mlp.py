@@ -33,6 +33,10 @@ class Mlp(Block, frozen=True):
         return Param(f"ffn_{name}{self.name_suffix}", Role.LINEAR, shape, cut, hf_name, needs_bias=self.mlp_bias)
 
     @property
+    def launches(self) -> int:
+        return 3
+
+    @property
     def working_values(self) -> int:
         return 3 * self.intermediate_size
 

@@ -185,6 +185,10 @@ class Moe(Block, frozen=True):
         )
 
     @property
+    def launches(self) -> int:
+        return 3 + (4 if self.shared_expert else 0) + 2 * self.gated_shared_expert
+
+    @property
     def working_values(self) -> int:
         """The routed experts' own are counted apart, since they depend on where the experts run."""
         shared = self.shared_expert
@@ -242,7 +246,7 @@ class Moe(Block, frozen=True):
     def _build_routing(self, load: Loader[T]) -> Callable[[T, T], tuple[T, T]]:
         """From the router's logits and the step's tokens to the experts' ids and weights."""
         if not self.hash_vocabulary:
-            route = load.ops.load_routing(self.routing, load.get("exp_probs_b"))
+            route = load.ops.load_routing(self.routing, self.num_experts, load.get("exp_probs_b"))
             return lambda logits, tokens: route(logits)
         stored = load["ffn_gate_tid2eid"].main
         table = stored.values()

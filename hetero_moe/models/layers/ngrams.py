@@ -102,6 +102,10 @@ class NgramTable(Block, frozen=True):
         return [StateLayout((self._taps - 1) * self._width, self._width)]
 
     @property
+    def launches(self) -> int:
+        return 14
+
+    @property
     def working_values(self) -> int:
         return 4 * self._width
 

@@ -60,6 +60,10 @@ class SparseGroupedAttention(GroupedQueryAttention, frozen=True):
         )
 
     @property
+    def launches(self) -> int:
+        return super().launches + 10
+
+    @property
     def working_values(self) -> int:
         return super().working_values + 2 * (self.indexer_n_heads * self.indexer_head_dim + self.indexer_budget)
 

@@ -105,6 +105,10 @@ class SparseLatentAttention(LatentAttention, frozen=True):
         return cost
 
     @property
+    def launches(self) -> int:
+        return super().launches + 10 * self.has_indexer
+
+    @property
     def working_values(self) -> int:
         return super().working_values + 2 * (self.index_n_heads * self.index_head_dim + self.index_topk)
 

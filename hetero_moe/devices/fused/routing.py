@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hetero_moe.devices.card.routing import Router
 from hetero_moe.devices.card.runtime import empty
-from hetero_moe.devices.cuda.rowwise import by_rows, softplus
+from hetero_moe.devices.fused.rowwise import by_rows, softplus
 
 
 @triton.jit

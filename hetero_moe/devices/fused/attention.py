@@ -1,5 +1,6 @@
 """Paged attention. Lengths and page tables are read on the card, so one graph serves every step of its size."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,12 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from hetero_moe.devices.caches import KvCache
-from hetero_moe.devices.card.companions import widened
-from hetero_moe.devices.card.gathered import joined
-from hetero_moe.devices.card.pooling import slots_and_rows
+from hetero_moe.devices.card.attention import CardAttention
+from hetero_moe.devices.card.gathered import AttentionMerge, joined
 from hetero_moe.devices.card.runtime import empty
 from hetero_moe.devices.card.sequences import count_decoding
-from hetero_moe.devices.ops import Attended, Attention
+from hetero_moe.devices.fused.rowwise import by_rows
+from hetero_moe.devices.ops import Attended
 from hetero_moe.devices.step import MAX_DECODE_QUERIES, PAGE_SIZE, Step
 
 _PROGRAMS = 256  # enough to fill a card; each context is split until there are about so many
@@ -161,6 +162,8 @@ def attention(
     span = group if chosen is None else triton.cdiv(group, tile_rows) * tile_rows
     programs = kv_heads * max(count, triton.cdiv(tokens * span, tile_rows))
     splits = min(triton.cdiv(_PROGRAMS, programs), _MOST_SPLITS, table_width)
+    if 0 < window <= 2 * PAGE_SIZE:  # too short to be worth a second launch
+        splits = 1
     out = empty(tokens, heads, dim, dtype=queries.dtype)
     parts = empty(tokens, heads, splits, dim, dtype=torch.float32) if splits > 1 else out
     total_logs = empty(tokens, heads, dtype=torch.float32)
@@ -170,6 +173,7 @@ def attention(
         queries, keys, values, sequences.starts, sequences.lengths, sequences.pages, chosen, parts, logs, table_width,
         splits, sequences.first_row, scale, kv_heads, group, span, dim, padded, width - dim, extra_padded,
         PAGE_SIZE // pool, tile_rows, tile_keys, window, 0 if chosen is None else chosen.shape[1], pool, num_stages=2,
+        num_warps=8 if tile_rows * padded > 8192 else 4,  # or the sums would spill from the registers
     )  # fmt: skip
     if splits > 1:
         _merge_splits[tokens, triton.cdiv(heads, _MERGED_HEADS)](
@@ -194,23 +198,42 @@ def attend_step(
     return joined(pieces)
 
 
-def store(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
-    cache.view(-1, cache.shape[-1]).index_copy_(0, widened(slots, torch.int64), rows)
+class PagedAttention(CardAttention):
+    def _attend_by_head(self, queries: Tensor, step: Step[Tensor], chosen: Tensor | None) -> Attended[Tensor]:
+        return attend_step(self._cache, queries.contiguous(), step, chosen, self._scale)
 
 
-class PagedAttention(Attention[Tensor]):
-    def __init__(self, cache: KvCache, heads: int, scale: float) -> None:
-        self._cache, self._heads, self._scale = cache, heads, scale
+@triton.jit(do_not_specialize=["rows"])
+def _merge_parts(
+    first: tl.tensor, first_lse: tl.tensor, second: tl.tensor, second_lse: tl.tensor, sinks: tl.tensor, out: tl.tensor,
+    rows: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, HEADS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A row is one head of one token. There may be no second part."""
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    column = tl.arange(0, PADDED)[None, :]
+    inside = (row < rows) & (column < WIDTH)
+    sink = tl.load(sinks + row % HEADS)
+    lse = tl.load(first_lse + row, row < rows, 0)
+    top = tl.maximum(sink, lse)
+    if second is not None:
+        other_lse = tl.load(second_lse + row, row < rows, 0)
+        top = tl.maximum(top, other_lse)
+    weight = tl.exp(sink - top) + tl.exp(lse - top)
+    sums = tl.exp(lse - top) * tl.load(first + row * WIDTH + column, inside, 0).to(tl.float32)
+    if second is not None:
+        weight += tl.exp(other_lse - top)
+        sums += tl.exp(other_lse - top) * tl.load(second + row * WIDTH + column, inside, 0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, sums / weight, inside)
 
-    def store(self, keys: Tensor, values: Tensor, step: Step[Tensor]) -> None:
-        slots, keys = slots_and_rows(self._cache.layout.group, step, keys)
-        for tensor, rows in zip(self._cache.memory, (keys, values), strict=False):  # a latent cache has only keys
-            store(tensor, slots, rows)
 
-    def attend(self, queries: Tensor, step: Step[Tensor], chosen: Tensor | None = None) -> Tensor:
-        return self.attend_in_part(queries, step, chosen).values
-
-    def attend_in_part(self, queries: Tensor, step: Step[Tensor], chosen: Tensor | None = None) -> Attended[Tensor]:
-        by_head = queries.contiguous().view(len(queries), self._heads, -1)
-        values, logs = attend_step(self._cache, by_head, step, chosen, self._scale)
-        return Attended(values.flatten(1), logs)
+class FusedMerge(AttentionMerge):
+    def __call__(self, parts: Sequence[Attended[Tensor]]) -> Tensor:
+        if len(parts) > 2:
+            return super().__call__(parts)
+        values, lse = parts[0]
+        operands = [tensor.contiguous() for part in parts for tensor in part]
+        absent = [None] * (4 - len(operands))
+        out = empty(*values.shape, dtype=values.dtype)
+        grid, sizes = by_rows(lse.numel(), values.numel() // lse.numel())
+        _merge_parts[grid](*operands, *absent, self._sinks, out, *sizes, len(self._sinks))
+        return out

@@ -8,10 +8,11 @@ from torch import Tensor
 from hetero_moe.devices.card.recurrent import CausalConv, DeltaRule
 from hetero_moe.devices.card.runtime import empty
 from hetero_moe.devices.card.states import FIRST_LOG_ROW, FIRST_SLOT, Entries
-from hetero_moe.devices.cuda.rowwise import softplus
+from hetero_moe.devices.fused.rowwise import softplus
 from hetero_moe.devices.step import MAX_DRAFTS, Segment
 
 _CHANNELS = 512  # that one program of the convolution takes
+_NPU_STATE_VALUES = 4096  # that the delta rule holds at once. A whole head overflows an Ascend core's buffer.
 _FIELDS, _DRAFTS = tl.constexpr(len(Segment._fields)), tl.constexpr(MAX_DRAFTS)
 _FIRST_SLOT, _FIRST_LOG_ROW = tl.constexpr(FIRST_SLOT), tl.constexpr(FIRST_LOG_ROW)
 
@@ -28,7 +29,7 @@ def _segment(table: tl.tensor) -> tuple[tl.tensor, ...]:
 @triton.jit
 def _convolve(
     x: tl.tensor, weights: tl.tensor, table: tl.tensor, slots: tl.tensor, logs: tl.tensor, out: tl.tensor,
-    CHANNELS: tl.constexpr, TAPS: tl.constexpr, PADDED_TAPS: tl.constexpr, BLOCK: tl.constexpr,
+    stride: tl.tensor, CHANNELS: tl.constexpr, TAPS: tl.constexpr, PADDED_TAPS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes some channels of one sequence: its certain token, and its drafts."""
     first_row, tokens, drafts, source, target, log_start, replays = _segment(table)
@@ -40,7 +41,7 @@ def _convolve(
         for depth in range(drafts + 1):
             row = depth - (TAPS - 1) + tap  # of each tap's input, counted from the certain token
             in_log, in_state = (row < 0) & (row + replays >= 0), row + replays < 0
-            inputs = tl.load(x + (first_row + row) * CHANNELS + channel, inside & (row >= 0), 0).to(tl.float32)
+            inputs = tl.load(x + (first_row + row) * stride + channel, inside & (row >= 0), 0).to(tl.float32)
             inputs += tl.load(logs + (log_start + replays + row) * CHANNELS + channel, inside & in_log, 0)
             state_row = source * (TAPS - 1) + (TAPS - 1) + replays + row
             inputs += tl.load(slots + state_row * CHANNELS + channel, inside & in_state, 0)
@@ -51,7 +52,7 @@ def _convolve(
         tl.debug_barrier()  # all threads have read what is now overwritten
         tl.store(slots + (target * (TAPS - 1) + tap - 1) * CHANNELS + channel, kept, inside & (tap > 0))
         for draft in range(drafts):
-            own = tl.load(x + (first_row + 1 + draft) * CHANNELS + channel, channel < CHANNELS, 0)
+            own = tl.load(x + (first_row + 1 + draft) * stride + channel, channel < CHANNELS, 0)
             tl.store(logs + (log_start + draft) * CHANNELS + channel, own.to(tl.float32), channel < CHANNELS)
 
 
@@ -66,51 +67,54 @@ def _delta_rule(
     qkv: tl.tensor, b: tl.tensor, a: tl.tensor, rates: tl.tensor, biases: tl.tensor, table: tl.tensor, slots: tl.tensor,
     logs: tl.tensor, out: tl.tensor, b_stride: tl.tensor, a_stride: tl.tensor, query_scale: tl.tensor,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, TILED: tl.constexpr,
-    DECAYS: tl.constexpr, LOWER_BOUND: tl.constexpr, PADDED_KEY: tl.constexpr, PADDED_VALUE: tl.constexpr,
+    DECAYS: tl.constexpr, LOWER_BOUND: tl.constexpr, PADDED_KEY: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one value head of one sequence, and holds its state in registers."""
+    """A program takes one value head of one sequence, and holds COLUMNS of its state at a time."""
     first_row, tokens, drafts, source, target, log_start, replays = _segment(table)
     if tokens > 0:
         head = tl.program_id(1)
         key_head = head % KEY_HEADS if TILED else head // (HEADS // KEY_HEADS)
-        k, v = tl.arange(0, PADDED_KEY), tl.arange(0, PADDED_VALUE)
-        places, inside = k[:, None] * VALUE + v[None, :], (k[:, None] < KEY) & (v[None, :] < VALUE)
-        state = tl.load(slots + (source * HEADS + head) * KEY * VALUE + places, inside, 0)
+        k = tl.arange(0, PADDED_KEY)
         own_decays = k % DECAYS  # of the state's rows
-        for draft in range(replays):
-            logged = logs + ((log_start + draft) * HEADS + head) * (KEY + VALUE + DECAYS)
-            old_key, old_update = tl.load(logged + k, k < KEY, 0), tl.load(logged + KEY + v, v < VALUE, 0)
-            state *= tl.exp(tl.load(logged + KEY + VALUE + own_decays))[:, None]
-            state += old_key[:, None] * old_update[None, :]
-        tl.debug_barrier()  # all threads have read the log, which is now overwritten
-        for depth in range(drafts + 1):
-            row = first_row + depth
-            inputs = qkv + row * (2 * KEY_HEADS * KEY + HEADS * VALUE)
-            query = _to_unit_length(inputs + key_head * KEY + k, k < KEY) * query_scale
-            key = _to_unit_length(inputs + (KEY_HEADS + key_head) * KEY + k, k < KEY)
-            value = tl.load(inputs + 2 * KEY_HEADS * KEY + head * VALUE + v, v < VALUE, 0).to(tl.float32)
-            beta = tl.sigmoid(tl.load(b + row * b_stride + head).to(tl.float32))
-            at, rate = head * DECAYS + own_decays, tl.load(rates + head)
-            x = tl.load(a + row * a_stride + at).to(tl.float32) + tl.load(biases + at)
-            log_decay = LOWER_BOUND * tl.sigmoid(-rate * x) if LOWER_BOUND != 0 else rate * softplus(x)
-            log_decay = tl.maximum(log_decay, -30, tl.PropagateNan.ALL)
-            state *= tl.exp(log_decay)[:, None]
-            update = beta * (value - tl.sum(state * key[:, None], 0))
-            state += key[:, None] * update[None, :]
-            tl.store(out + (row * HEADS + head) * VALUE + v, tl.sum(state * query[:, None], 0), v < VALUE)
-            if depth == 0:
-                tl.store(slots + (target * HEADS + head) * KEY * VALUE + places, state, inside)
-            else:
-                entry = logs + ((log_start + depth - 1) * HEADS + head) * (KEY + VALUE + DECAYS)
-                tl.store(entry + k, key, k < KEY)
-                tl.store(entry + KEY + v, update, v < VALUE)
-                tl.store(entry + KEY + VALUE + k, log_decay, k < DECAYS)
+        for first_column in range(0, VALUE, COLUMNS):
+            v = first_column + tl.arange(0, COLUMNS)
+            places, inside = k[:, None] * VALUE + v[None, :], (k[:, None] < KEY) & (v[None, :] < VALUE)
+            state = tl.load(slots + (source * HEADS + head) * KEY * VALUE + places, inside, 0)
+            for draft in range(replays):
+                logged = logs + ((log_start + draft) * HEADS + head) * (KEY + VALUE + DECAYS)
+                old_key, old_update = tl.load(logged + k, k < KEY, 0), tl.load(logged + KEY + v, v < VALUE, 0)
+                state *= tl.exp(tl.load(logged + KEY + VALUE + own_decays))[:, None]
+                state += old_key[:, None] * old_update[None, :]
+            tl.debug_barrier()  # all threads have read the log, which is now overwritten
+            for depth in range(drafts + 1):
+                row = first_row + depth
+                inputs = qkv + row * (2 * KEY_HEADS * KEY + HEADS * VALUE)
+                query = _to_unit_length(inputs + key_head * KEY + k, k < KEY) * query_scale
+                key = _to_unit_length(inputs + (KEY_HEADS + key_head) * KEY + k, k < KEY)
+                value = tl.load(inputs + 2 * KEY_HEADS * KEY + head * VALUE + v, v < VALUE, 0).to(tl.float32)
+                beta = tl.sigmoid(tl.load(b + row * b_stride + head).to(tl.float32))
+                at, rate = head * DECAYS + own_decays, tl.load(rates + head)
+                x = tl.load(a + row * a_stride + at).to(tl.float32) + tl.load(biases + at)
+                log_decay = LOWER_BOUND * tl.sigmoid(-rate * x) if LOWER_BOUND != 0 else rate * softplus(x)
+                log_decay = tl.maximum(log_decay, -30, tl.PropagateNan.ALL)
+                state *= tl.exp(log_decay)[:, None]
+                update = beta * (value - tl.sum(state * key[:, None], 0))
+                state += key[:, None] * update[None, :]
+                tl.store(out + (row * HEADS + head) * VALUE + v, tl.sum(state * query[:, None], 0), v < VALUE)
+                if depth == 0:
+                    tl.store(slots + (target * HEADS + head) * KEY * VALUE + places, state, inside)
+                else:
+                    entry = logs + ((log_start + depth - 1) * HEADS + head) * (KEY + VALUE + DECAYS)
+                    tl.store(entry + KEY + v, update, v < VALUE)
+                    if first_column + COLUMNS >= VALUE:  # until then, later columns still need the old keys and decays
+                        tl.store(entry + k, key, k < KEY)
+                        tl.store(entry + KEY + VALUE + k, log_decay, k < DECAYS)
 
 
 class FusedCausalConv(CausalConv):
     def _decode(self, x: Tensor, entries: Entries) -> Tensor:
         out, (taps, channels) = empty(*x.shape, dtype=x.dtype), self._taps.shape
-        operands = x.contiguous(), self._taps, entries.table, self._cache.slots, self._cache.logs, out
+        operands = x, self._taps, entries.table, self._cache.slots, self._cache.logs, out, x.stride(0)
         _convolve[len(x), triton.cdiv(channels, _CHANNELS)](
             *operands, channels, taps, triton.next_power_of_2(taps), _CHANNELS
         )
@@ -123,7 +127,10 @@ class FusedDeltaRule(DeltaRule):
         out = empty(len(qkv), heads.value_heads * heads.value_dim, dtype=qkv.dtype)
         operands = qkv.contiguous(), b, a, self._rates, self._biases, entries.table, cache.slots, cache.logs, out
         sizes = heads.key_heads, heads.value_heads, heads.key_dim, heads.value_dim, heads.is_tiled
-        padded = triton.next_power_of_2(heads.key_dim), triton.next_power_of_2(heads.value_dim)
+        padded_key = triton.next_power_of_2(heads.key_dim)
+        columns = triton.next_power_of_2(heads.value_dim)
+        if qkv.device.type == "npu":
+            columns = min(columns, _NPU_STATE_VALUES // padded_key)
         _delta_rule[len(qkv), heads.value_heads](
             *operands,
             b.stride(0),
@@ -132,7 +139,8 @@ class FusedDeltaRule(DeltaRule):
             *sizes,
             heads.decays,
             heads.lower_bound,
-            *padded,
+            padded_key,
+            columns,
             num_warps=8,
         )
         return out

@@ -1,0 +1,127 @@
+"""The ops that have a Triton kernel. Each falls back to its unfused form if it is avoided."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from hetero_moe.devices.caches import KvCache, StateCache
+from hetero_moe.devices.card.attention import reads_few_rows
+from hetero_moe.devices.card.linear import Form
+from hetero_moe.devices.card.ops import CardOps
+from hetero_moe.devices.card.stores import Store
+from hetero_moe.devices.fused import caches, pointwise, rowwise, streams
+from hetero_moe.devices.fused.attention import FusedMerge, PagedAttention
+from hetero_moe.devices.fused.indexer import FusedIndexer
+from hetero_moe.devices.fused.recurrent import FusedCausalConv, FusedDeltaRule
+from hetero_moe.devices.fused.routing import FusedRouter
+from hetero_moe.devices.ops import Attended, Attention, DeltaHeads, Indexer, Norm, Routing, Sinkhorn, Swiglu
+from hetero_moe.devices.step import Step
+from hetero_moe.weights.tensor import Floats
+from hetero_moe.weights.weight import Weight
+
+
+class FusedOps(CardOps):
+    def _note_unfused(self, op: str) -> None:
+        """`uses_fused` has given the reason."""
+
+    def _load_store(self) -> Store:
+        return caches.store if self._choices.uses_fused("store") else super()._load_store()
+
+    def load_norm(self, weight: Weight, epsilon: float, readers: Sequence[Weight] = ()) -> Norm[Tensor]:
+        if not self._choices.uses_fused("norm"):
+            return super().load_norm(weight, epsilon, readers)
+        wanted = self._linears.input_form(readers)
+        return rowwise.RmsNorm(weight, weight.size, epsilon, wanted)
+
+    def load_grouped_norm(self, weight: Weight, width: int, epsilon: float) -> Callable[[Tensor], Tensor]:
+        if not self._choices.uses_fused("norm"):
+            return super().load_grouped_norm(weight, width, epsilon)
+        return rowwise.RmsNorm(weight, width, epsilon, Form(self._choices.dtype))
+
+    def load_gated_norm(self, weight: Weight, epsilon: float) -> Callable[[Tensor, Tensor], Tensor]:
+        if not self._choices.uses_fused("norm"):
+            return super().load_gated_norm(weight, epsilon)
+        return rowwise.RmsNorm(weight, weight.size, epsilon, Form(self._choices.dtype)).gated
+
+    def _load_activation(self, form: Swiglu, width: int, wanted: Form) -> Callable[[Tensor], Tensor]:
+        if not self._choices.uses_fused("swiglu"):
+            return super()._load_activation(form, width, wanted)
+        return lambda both: pointwise.activate(form, *both.chunk(2, -1))
+
+    def load_routing(
+        self, rule: Routing, experts: int, bias: Weight | None
+    ) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        if not self._choices.uses_fused("routing"):
+            return super().load_routing(rule, experts, bias)
+        return FusedRouter(rule, bias)
+
+    def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attention[Tensor]:
+        layout = cache.layout
+        has_whole_keys = cache.memory[0].shape[-1] == layout.heads * layout.key_dim  # neither padded nor cut in two
+        op = "sparse-attention" if reads_few_rows(layout) else "attention"
+        if not self._choices.uses_fused(op, has_whole_keys, f"this card's layout of heads of {layout.key_dim}"):
+            return super().load_attention(cache, heads, scale)
+        return PagedAttention(self._load_store(), cache, heads, scale)
+
+    def load_attention_merge(self, sinks: Floats) -> Callable[[Sequence[Attended[Tensor]]], Tensor]:
+        return (
+            FusedMerge(sinks) if self._choices.uses_fused("sparse-attention") else super().load_attention_merge(sinks)
+        )
+
+    def load_indexer(self, cache: KvCache, heads: int, budget: int, expands: bool = False) -> Indexer[Tensor]:
+        if not self._choices.uses_fused("indexer"):
+            return super().load_indexer(cache, heads, budget, expands)
+        return FusedIndexer(self._load_store(), cache, heads, budget, expands)
+
+    def load_pooling(
+        self, cache: KvCache, group: int, biases: Floats | None
+    ) -> Callable[[Tensor, Step[Tensor]], Tensor]:
+        if not self._choices.uses_fused("pooling"):
+            return super().load_pooling(cache, group, biases)
+        return caches.FusedPooling(self._load_store(), cache, group, biases)
+
+    def load_causal_conv(self, cache: StateCache, taps: Floats) -> Callable[[Tensor, Step[Tensor]], Tensor]:
+        if not self._choices.uses_fused("recurrence"):
+            return super().load_causal_conv(cache, taps)
+        return FusedCausalConv(self._step_parts, cache, taps)
+
+    def load_delta_rule(
+        self, cache: StateCache, heads: DeltaHeads, rates: Floats, biases: Floats
+    ) -> Callable[[Tensor, Tensor, Tensor, Step[Tensor]], Tensor]:
+        if not self._choices.uses_fused("recurrence"):
+            return super().load_delta_rule(cache, heads, rates, biases)
+        return FusedDeltaRule(self._step_parts, cache, heads, rates, biases)
+
+    def load_sinkhorn_read(
+        self, rule: Sinkhorn, factors: Floats, biases: Floats
+    ) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
+        if not self._choices.uses_fused("streams"):
+            return super().load_sinkhorn_read(rule, factors, biases)
+        return streams.SinkhornRead(rule, factors, biases)
+
+    def write_streams(self, output: Tensor, x: Tensor, shares: Tensor, mixing: Tensor | None = None) -> Tensor:
+        write = streams.write_streams if self._choices.uses_fused("streams") else super().write_streams
+        return write(output, x, shares, mixing)
+
+    def gated_mean(self, x: Tensor, gates: Tensor, width: int) -> Tensor:
+        return (streams.gated_mean if self._choices.uses_fused("streams") else super().gated_mean)(x, gates, width)
+
+    def rotate(self, x: Tensor, angles: Tensor, head_dim: int, interleaved: bool = False) -> Tensor:
+        if not self._choices.uses_fused("rotary"):
+            return super().rotate(x, angles, head_dim, interleaved)
+        return rowwise.rotate(x.view(len(x), -1, head_dim), angles, interleaved).flatten(1)
+
+    def rotate_end(self, x: Tensor, angles: Tensor, head_dim: int, backwards: bool = False) -> Tensor:
+        if not self._choices.uses_fused("rotary"):
+            return super().rotate_end(x, angles, head_dim, backwards)
+        return rowwise.rotate_end(x.view(len(x), -1, head_dim), angles, backwards).flatten(1)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return (pointwise.sigmoid_gate if self._choices.uses_fused("gates") else super().sigmoid_gate)(x, gate)
+
+    def scaled_sigmoid(self, x: Tensor, gain: float, offset: float = 0, factor: float = 1) -> Tensor:
+        sigmoid = pointwise.scaled_sigmoid if self._choices.uses_fused("gates") else super().scaled_sigmoid
+        return sigmoid(x, gain, offset, factor)
+
+    def scaled_silu(self, x: Tensor, factor: float) -> Tensor:
+        return (pointwise.scaled_silu if self._choices.uses_fused("gates") else super().scaled_silu)(x, factor)

@@ -1,0 +1,50 @@
+"""The sizes of the newest releases, as changes to the small samples."""
+
+import json
+
+from hetero_moe.bench.synthetic import DEEPSEEK_SIZES
+from hetero_moe.models.samples import SAMPLES
+
+_QWEN = {"vocab_size": 248320, "max_position_embeddings": 262144, "full_attention_interval": 4}
+_QWEN |= {"linear_num_key_heads": 16}
+_WIDE = {"hidden_size": 4096, "num_attention_heads": 64, "moe_intermediate_size": 2048, "swiglu_limit": 10.0}
+_WIDE |= {"max_position_embeddings": 1 << 20}
+_GLM_LAYERS = (["linear_attention"] * 3 + ["full_attention"]) * 11 + ["linear_attention"]
+
+SIZES = {
+    "DeepSeek-R1": SAMPLES["DeepSeek"] | DEEPSEEK_SIZES | {"max_position_embeddings": 163840},
+    "DeepSeek-V3.2": SAMPLES["V3.2"] | DEEPSEEK_SIZES | {"max_position_embeddings": 163840, "index_n_heads": 64},
+    "Qwen3.5-35B": SAMPLES["Qwen3.5"] | _QWEN | {
+        "num_hidden_layers": 40, "hidden_size": 2048, "num_attention_heads": 16, "linear_num_value_heads": 32,
+        "num_experts": 256, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+    },
+    "Flash-Next": SAMPLES["Flash-Next"] | _QWEN | {
+        "num_hidden_layers": 48, "hidden_size": 2560, "num_attention_heads": 24, "linear_num_value_heads": 48,
+        "num_experts": 512, "num_experts_per_tok": 10, "moe_intermediate_size": 640, "hc_lowrank": 320,
+        "shared_expert_intermediate_size": 640, "indexer_budget": 2048, "ple_layer_ids": [2], "ple_embed_dim": 2560,
+        "ngram_vocab_size_base": 20_000_000,
+    },
+    "GLM-5.3-Flash": SAMPLES["GLM-5.3"] | _WIDE | {
+        "vocab_size": 154880, "num_hidden_layers": 45, "layer_types": _GLM_LAYERS, "first_k_dense_replace": 3,
+        "intermediate_size": 12288, "n_routed_experts": 288, "n_group": 1, "topk_group": 1, "q_lora_rank": 1536,
+        "qk_nope_head_dim": 256, "v_head_dim": 256, "index_n_heads": 32, "index_topk": 2048, "linear_num_heads": 64,
+        "routed_scaling_factor": 2.5,
+    },
+    "V4-Flash": SAMPLES["V4"] | _WIDE | {
+        "vocab_size": 129280, "num_hidden_layers": 43, "compress_ratios": [0, 0, *[4, 128] * 20, 4],
+        "num_hash_layers": 3, "n_routed_experts": 256, "num_experts_per_tok": 6, "q_lora_rank": 1024, "o_groups": 8,
+        "o_lora_rank": 1024, "index_n_heads": 64, "sliding_window": 128, "routed_scaling_factor": 1.5,
+        "intermediate_size": 2048,
+    },
+    "gpt-oss-120b": SAMPLES["gpt-oss"] | {
+        "vocab_size": 201088, "num_hidden_layers": 36, "hidden_size": 2880, "num_attention_heads": 64,
+        "num_key_value_heads": 8, "num_experts": 128, "moe_intermediate_size": 2880, "intermediate_size": 2880,
+        "sliding_window": 128, "max_position_embeddings": 131072,
+    },
+}  # fmt: skip
+
+
+def save_config(folder, release, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(SIZES[release] | changes))
+    return path
