@@ -239,8 +239,8 @@ class _SchedulingOptions(Options, frozen=True):
     max_model_len: Annotated[
         Annotated[int, Field(ge=2)] | None, BeforeValidator(_token_count), Cli(typed_as=str, metavar="N|auto")
     ] = Field(default=None, description="Prompt plus reply, in tokens, such as 32768 or 32K. Default: the model's.")
-    max_num_seqs: Annotated[int, Cli(("--max-batch-size",))] = Field(
-        default=16, ge=1, le=1024, description="Requests that run at once."
+    max_num_seqs: Annotated[int, Cli(("--max-batch-size",), typed_as=int)] = Field(
+        default=16, ge=1, le=1024, description="Requests that run at once. A hybrid on a small card gets fewer."
     )
     max_num_batched_tokens: Annotated[int, Cli(("--chunk-size",))] = Field(
         default=512, ge=1, le=65536, description="Tokens in one step."

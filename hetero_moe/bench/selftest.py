@@ -63,6 +63,21 @@ def _steps(full_pages: int = 1) -> Iterator[HostStep]:
         yield build_step([run(0, end - 2 + at, end - 1 + at), run(1, 31 + at, 32 + at)])
 
 
+def _steps_with_drafts() -> Iterator[HostStep]:
+    """A prompt that leaves a snapshot, drafts of which some are accepted, and then a return to the snapshot."""
+    tokens = np.random.default_rng(0).integers(_VOCABULARY, size=40).tolist()
+
+    def step(start: int, stop: int, state: StateSlots, is_decode: bool = False) -> HostStep:
+        return build_step([Run(tokens[start:stop], start, [0], stop - start, is_decode, state)])
+
+    yield step(0, 8, StateSlots())
+    yield step(8, 20, StateSlots(snapshots={16: 1}))
+    yield step(20, 24, StateSlots(), is_decode=True)
+    yield step(23, 26, StateSlots(accepted_drafts=2), is_decode=True)
+    yield step(24, 25, StateSlots(), is_decode=True)
+    yield step(16, 17, StateSlots(resumes_from=1), is_decode=True)
+
+
 class _Parts:
     """Loads a check's parts onto a device, with weights that are the same on any device."""
 
@@ -120,15 +135,19 @@ class _Parts:
         angles = self.ops.load_rotary(frequencies, 1, _PAGES * PAGE_SIZE)
         return lambda x, step: self.ops.rotate(x, angles(step.positions), _HEAD_DIM)
 
-    def indexer(self) -> Op:
-        """Its operands are rows of the embedding, which are exact on any device, so rounding seldom sways a choice."""
-        index_keys = self.device.new_kv_cache(KvLayout(1, _HEAD_DIM, 0), _PAGES)
+    def indexer(self, group: int = 1) -> Op:
+        """Its operands are rows of the embedding, which are exact on any device, so rounding seldom sways a choice.
+        With a `group`, it chooses among the means of so many tokens' keys."""
+        layout = KvLayout(1, _HEAD_DIM, 0)
+        index_keys = self.device.new_kv_cache(replace(layout, group=group), _PAGES)
+        pool = self.ops.load_pooling(self.device.new_kv_cache(layout, _PAGES), group, None) if group > 1 else None
         cache = self.device.new_kv_cache(KvLayout(1, _HEAD_DIM, _HEAD_DIM, is_sparse=True), _PAGES)
-        indexer, attention = self.ops.load_indexer(index_keys, 2, 12), self.ops.load_attention(cache, 2, 0.01)
+        indexer = self.ops.load_indexer(index_keys, 2, 12 // group, expands=group > 1)
+        attention = self.ops.load_attention(cache, 2, 0.01)
 
         def run(x: Any, step: Step[Any]) -> Any:
             keys, values = self.ops.split(x, [_HEAD_DIM, _HEAD_DIM])
-            indexer.store(values, step)
+            indexer.store(pool(values, step) if pool else values, step)
             attention.store(keys, values, step)
             return attention.attend(x, step, indexer.choose(x, self.ops.split(x, [2, _WIDTH - 2])[0], step))
 
@@ -191,6 +210,7 @@ class Check:
     build: Callable[[_Parts], Forward[Any]]
     has_routing: bool = False  # rounding then sends the odd token to another expert
     is_long: bool = False  # it takes a sequence of several pages
+    has_drafts: bool = False  # and snapshots
     is_captured: bool = False
     is_unordered: bool = False  # a device may give each row's values in any order
     needs_card: bool = False
@@ -238,6 +258,11 @@ def checks() -> Iterator[Check]:
             name = f"{sample}'s {mixer.title}{_variant(mixer)}"
             yield _op_check(name, partial(_Parts.block, block=mixer), is_long=True)
     yield _routed_check("indexer", _Parts.indexer, is_long=True)
+    yield _routed_check("pooled indexer", partial(_Parts.indexer, group=4), is_long=True)
+    for sample in ("Qwen3.5", "GLM-5.3"):
+        recurrent = parse_config(SAMPLES[sample], Path(sample)).layers[0].mixer
+        name = f"{recurrent.title}: drafts, snapshots"
+        yield _op_check(name, partial(_Parts.block, block=recurrent), has_drafts=True)
     for mode in ("eager", "captured"):
         for sample in SAMPLES:
             build = partial(_Parts.model, sample=sample)
@@ -246,7 +271,8 @@ def checks() -> Iterator[Check]:
 
 def _results(device: Device[Any], check: Check) -> tuple[Floats, Floats]:
     """Returns the output rows of the prefill steps, and those of the decode steps."""
-    forward, steps = check.build(_Parts(device)), list(_steps(2 if check.is_long else 1))
+    forward = check.build(_Parts(device))
+    steps = list(_steps_with_drafts() if check.has_drafts else _steps(2 if check.is_long else 1))
     if isinstance(forward, Decoder):
         steps = [forward.with_lookups(step) for step in steps]
     run = decode = partial(device.run, forward)

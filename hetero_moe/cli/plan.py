@@ -35,6 +35,7 @@ from hetero_moe.planning.machine import USUAL_CARD_GB_S, Hardware, read_hardware
 from hetero_moe.planning.placement import place
 from hetero_moe.planning.plan import Plan
 from hetero_moe.planning.remedies import Planner, Remedy
+from hetero_moe.planning.sizing import with_requests_for_card
 from hetero_moe.planning.spare_room import spare_room
 from hetero_moe.planning.speeds import describe_paging, disk_bytes, likely_hit_rate, speed_of, streamed_speed
 from hetero_moe.weights.params import Role
@@ -62,6 +63,7 @@ def plan(
         estimate = Estimate(open_rehearsal(path, options)) if is_rehearsal else open_or_estimate(path, options)
     checkpoint = for_speculation(estimate.checkpoint, options.speculation)
     planner, ceilings = _other_machine(machine, options) if machine else _this_machine(checkpoint, options)
+    options = with_requests_for_card(options, checkpoint.spec, planner.machine.card)
     result = planner.plan(planner.placed(checkpoint, options), options)
     if result.is_paged and not machine:
         ceilings = replace(ceilings, disk_bytes_per_s=read_rate(checkpoint.largest_file_here))

@@ -59,6 +59,9 @@ class Device(ABC, Generic[T]):
     def synchronize(self) -> None:
         """Waits for what they have queued."""
 
+    def skip_checks(self) -> None:
+        """From now on, fused ops are used without a check by value. `selftest` wants to see their faults."""
+
     def slow_routes(self) -> list[str]:
         """Where the ops loaded so far could not take the fastest way, for the start-up report."""
         return []

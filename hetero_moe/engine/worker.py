@@ -44,7 +44,7 @@ from hetero_moe.planning.footprint import host_weights
 from hetero_moe.planning.machine import USUAL_CARD_GB_S, this_machine
 from hetero_moe.planning.plan import Plan, make_plan
 from hetero_moe.planning.remedies import Planner
-from hetero_moe.planning.sizing import count_window_pages
+from hetero_moe.planning.sizing import count_window_pages, with_requests_for_card
 from hetero_moe.planning.speeds import describe_paging, speed_of
 from hetero_moe.progress import Progress
 from hetero_moe.weights.files import drop_from_page_cache
@@ -128,7 +128,9 @@ def start_worker(
         lock_memory(host)
     checkpoint = for_speculation(with_wanted_vision(config.model.open(), options), options.speculation)
     if parallel.size == 1:
-        return _Startup(config, host, _open_device(config), None).run(checkpoint, progress)
+        device = _open_device(config)
+        config = replace(config, options=with_requests_for_card(options, checkpoint.spec, device.card_memory()))
+        return _Startup(config, host, device, None).run(checkpoint, progress)
 
     from hetero_moe.engine.distributed.ranks import Peers, Ranks  # which imports torch
 

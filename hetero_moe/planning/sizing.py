@@ -1,12 +1,36 @@
 """How long a context and how large a KV pool to have, given the flags, the model and the memory."""
 
-from hetero_moe.devices.step import PAGE_SIZE, pages_for
+import logging
+from typing import TypeVar
+
+from hetero_moe.devices.step import MAX_DRAFTS, PAGE_SIZE, pages_for
 from hetero_moe.errors import InputError
+from hetero_moe.models.spec import ModelSpec
 from hetero_moe.options import EngineOptions
 
+log = logging.getLogger(__name__)
+
+OptionsT = TypeVar("OptionsT", bound=EngineOptions)
+
+_RUNNING_STATES_SHARE = 0.03  # of a card
+_LEAST_REQUESTS = 2
 _SNAPSHOT_SHARE = 0.25  # of the memory for caches
 _LEAST_WINDOW_PAGES = 16  # a card's attention op counts a page for each row of a captured step
 _SNAPSHOTS_A_REQUEST, _USUAL_SNAPSHOTS = 4, 64  # a conversation keeps about five
+
+
+def with_requests_for_card(options: OptionsT, spec: ModelSpec, card: tuple[int, int] | None) -> OptionsT:
+    """Each running request has its own recurrent states, so the default number of them could take the memory of one
+    long context and of the hot experts. `card` has the free bytes and the total."""
+    request_bytes = 4 * sum(layout.values + MAX_DRAFTS * layout.draft_values for layout in spec.states())
+    is_free_to_choose = "max_num_seqs" not in options.model_fields_set and options.own_rank().size == 1
+    if not (card and request_bytes and is_free_to_choose):
+        return options
+    fitting = max(_LEAST_REQUESTS, int(_RUNNING_STATES_SHARE * card[1]) // request_bytes)
+    if fitting >= options.max_num_seqs:
+        return options
+    log.info("%d requests run at once, to leave the card's memory to the context; --max-num-seqs changes that", fitting)
+    return options.model_copy(update={"max_num_seqs": fitting})
 
 
 def count_snapshots(options: EngineOptions, state_bytes: int, spare_bytes: int) -> int:

@@ -16,6 +16,7 @@ _HANDOFF_S = 9e-5  # two callbacks and two copies
 _HOT_LAYER_S = 2e-5  # the launches of a layer's hot experts
 _BUS_BYTES_PER_S = 25e9
 _CARD_MACS_PER_S = 40e12
+_DELTA_RULE_TRAFFIC = 1.5  # times its states' bytes, for each token
 
 
 class Speed(NamedTuple):
@@ -41,6 +42,7 @@ def speed_of(plan: Plan, host: Ceilings, card_bytes_per_s: float, tokens: int, s
 def _card_seconds(plan: Plan, card_bytes_per_s: float, tokens: int) -> float:
     footprint = plan.critical_path
     read = sum(size * read_share(share, tokens) for share, size in footprint.card_bytes.items())
+    read += tokens * _DELTA_RULE_TRAFFIC * footprint.state_bytes
     # An int8 weight is one byte, and one multiply-add for each token that uses it.
     macs = tokens * sum(size * share for share, size in footprint.card_bytes.items())
     handoffs = len({weight.param.layer for weight in footprint.on_host if weight.param.role is Role.EXPERTS})

@@ -39,6 +39,13 @@ def lost_state(step):
     return replace(step, segments=segments)
 
 
+@changing_steps
+def lost_drafts(step):
+    segments = step.segments.copy()
+    segments[:, Segment._fields.index("replays")] = 0
+    return replace(step, segments=segments)
+
+
 def with_main(weight, main):
     return replace(weight, tensors={**weight.tensors, "weight": main})
 
@@ -83,3 +90,9 @@ def test_a_planted_fault_is_named(plant, name):
 def test_a_swapped_expert_is_named(monkeypatch):
     monkeypatch.setattr(ExpertStore, "load", swapped_expert(device := CpuDevice(start_kernels(1))))
     assert first_failure(device) == "experts on the CPU"
+
+
+def test_lost_drafts_are_seen():
+    lost_drafts(device := CpuDevice(start_kernels(1)))
+    errors = [error_of(device, CpuDevice(start_kernels(1)), check) for check in checks() if check.has_drafts]
+    assert len(errors) == 2 and min(errors) > TOLERANCE

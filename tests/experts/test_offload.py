@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest import mock
 
 import pytest
 import transformers
@@ -10,11 +11,15 @@ from hetero_moe.cache.manager import CacheManager
 from hetero_moe.cache.paged import PagedGroup
 from hetero_moe.cache.sequence import Sequence
 from hetero_moe.cli.plan import plan
+from hetero_moe.devices.cuda import diagnosis
+from hetero_moe.devices.select import expected_card, open_device
 from hetero_moe.engine.scheduler import Scheduler, StepLimits
 from hetero_moe.errors import InputError
 from hetero_moe.experts.crossover import crossover
+from hetero_moe.options import DeviceOptions
 from tests.full_size import RELEASES
 from tests.planning.test_plan import ATLAS, figure
+from tests.released_sizes import save_config
 from tests.running import engine_for
 
 
@@ -81,3 +86,24 @@ def test_the_plan_shares_out_a_cards_spare_memory(tmp_path, capsys):
 def test_hot_experts_need_a_card(gguf_file):
     with pytest.raises(InputError, match="--device-experts 2 needs a card"):
         engine_for(gguf_file, device_experts=2)
+
+
+def test_a_small_card_keeps_a_hybrids_context_before_many_requests(tmp_path, capsys):
+    (tmp_path / "box.yaml").write_text("{memory_gb: 128, read_gb_s: 80, card: cuda, card_memory_gb: 12}")
+
+    def context(**flags):
+        plan(str(save_config(tmp_path, "Flash-Next")), hardware=tmp_path / "box.yaml", speculation="ngram", **flags)
+        return int(re.search(r"context ([\d,]+)", capsys.readouterr().out)[1].replace(",", ""))
+
+    assert context() >= 65536 and context(max_num_seqs=16) < 32768
+
+
+@pytest.mark.parametrize("faults", [[], ["this torch has no CUDA"]])
+def test_auto_takes_a_gpu_or_says_why_not(faults, caplog):
+    with (
+        mock.patch.multiple(diagnosis, cards=lambda: ["nvidia0"], faults=lambda: faults),
+        mock.patch("hetero_moe.devices.select._open_cuda", return_value=mock.sentinel.gpu),
+    ):
+        assert (open_device(DeviceOptions()) is mock.sentinel.gpu) == (not faults)
+        assert (expected_card(DeviceOptions(), None) is None) == bool(faults)
+    assert ("will be idle" in caplog.text) == bool(faults)

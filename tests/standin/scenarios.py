@@ -574,7 +574,11 @@ def checked(name, samples, spoiled=None):
     from hetero_moe.devices.card.choices import OpChoices
 
     fewer = {"n_routed_experts": 16, "n_group": 1, "topk_group": 1, "index_topk": 64, "indexer_budget": 256}
-    with mock.patch.object(OpChoices, "checks_values", True), _spoiling(spoiled):
+    with (
+        mock.patch.object(OpChoices, "checks_values", True),
+        mock.patch("hetero_moe.devices.card.choices.log") as log,
+        _spoiling(spoiled),
+    ):
         device = open_device(DeviceOptions(device=name, dtype="float16"))
         logits = []
         for each in (device, open_device(DeviceOptions(device="cpu"))):
@@ -584,6 +588,7 @@ def checked(name, samples, spoiled=None):
                 loaded = load_model(ExpertStore(each, model.experts), model, CacheSizes(1, window_pages=1), 128)
                 chunk = Chunk(placed(0, [5, 6, 7, 8, 9], [0]), 0, 5)
                 logits.append(Runner(loaded, graphs=0).run([chunk]).logits.copy())
+    assert log.warning.call_count == len(device.choices.avoided), log.warning.call_args_list
     got, wanted = np.split(np.stack(logits), 2)
     errors = np.linalg.norm(got - wanted, axis=2) / np.linalg.norm(wanted, axis=2)
     return sorted(device.choices.avoided), np.median(errors, 1).max()  # rounding may send a token to another expert

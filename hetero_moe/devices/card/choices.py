@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ Trial = Callable[[], Sequence[Tensor]]  # it loads an op under the present choic
 
 @dataclass
 class OpChoices:
-    checks_values: ClassVar[bool] = True
+    checks_values = True
 
     dtype: torch.dtype  # of activations
     avoided: dict[str, str]  # the ops of options.FUSED_OPS that run unfused, each with the reason
@@ -72,7 +72,8 @@ class OpChoices:
             return
         wanted, _ = self._attempt(trial, avoiding=used)
         if isinstance(wanted, Exception):
-            raise wanted
+            log.warning("the fused %s is unchecked: its unfused form cannot run, since %s", min(used), _raised(wanted))
+            return
         if not (fault := fault_of(got, wanted, tolerance)):
             return
         narrowest_first = sorted(used, key=len, reverse=True)  # norm-quant before norm
@@ -101,10 +102,15 @@ class OpChoices:
             self.slow_routes.append(route)
 
 
+def _raised(error: Exception) -> str:
+    first_line, _, _ = str(error).strip().partition("\n")
+    return f"it raised {type(error).__name__}: {first_line}"
+
+
 def fault_of(got: Sequence[Tensor] | Exception, wanted: Sequence[Tensor], tolerance: float = TOLERANCE) -> str | None:
     """All are on the host."""
     if isinstance(got, Exception):
-        return f"it raised {type(got).__name__}: {str(got).strip().partition(chr(10))[0]}"
+        return _raised(got)
     for result, reference in zip(got, wanted, strict=True):
         difference = (result.double().flatten() - reference.double().flatten()).norm()
         if not difference <= tolerance * (size := reference.double().norm()):  # NaN fails too

@@ -59,6 +59,9 @@ class CardDevice(Device[Tensor]):
     def cache_key(self) -> list[object]:
         return [runtime().name, self._software, str(self.choices.dtype), sorted(self.choices.avoided), self.context.isa]
 
+    def skip_checks(self) -> None:
+        self.choices.checks_values = False
+
     def slow_routes(self) -> list[str]:
         return list(self.choices.slow_routes)
 
