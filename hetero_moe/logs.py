@@ -77,7 +77,8 @@ class _Handler(logging.Handler):
             _stderr().write(f"{self.format(record)}\n(more of these are left out for up to {_PERIOD_S} s)")
 
     def flush(self) -> None:
-        _stderr().drain()
+        if _stderr.cache_info().currsize:  # this is called at exit, when Python 3.12 starts no more threads
+            _stderr().drain()
 
 
 @cache

@@ -28,3 +28,9 @@ def test_one_error_cannot_flood_the_log():
     with started("for n in range(1000): logging.getLogger('asyncio').error('again')\nlog.error('other')") as process:
         log = process.stderr.read()
     assert log.count("again") == 10 and "are left out" in log and "other" in log
+
+
+def test_a_process_that_logs_nothing_starts_no_thread_to_flush():
+    code = "import logging, threading, hetero_moe.logs as logs; logs.start_logging(); logging.shutdown()"
+    result = subprocess.run([sys.executable, "-c", f"{code}; print(threading.active_count())"], capture_output=True)
+    assert result.stdout.strip() == b"1"

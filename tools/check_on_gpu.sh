@@ -29,7 +29,7 @@ run_tests() {
     [ "$DEVICE" = cuda ] && export HETERO_MOE_TEST_GPU=1
     local workers=$(($(nproc) < 8 ? $(nproc) : 8))
     OMP_NUM_THREADS=1 "$PYTHON" -m pytest -c pyproject.toml --rootdir "$SITE" -n $workers --tb short -m "$1" \
-        "$SITE/tests/devices/test_cuda.py"
+        -k 'not asking_for_a_gpu' "$SITE/tests/devices/test_cuda.py"  # that one is for a host with none
 }
 
 rehearse() {

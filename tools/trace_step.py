@@ -38,7 +38,7 @@ def main() -> None:
     for title, trace in zip(["One decode step", f"A prefill of {PREFILL_TOKENS} tokens"], traces, strict=True):
         print(title)
         print(f"launches: {trace.launches.total()}")
-        print(f"callbacks: {trace.callbacks}")
+        print(f"flags or callbacks: {trace.signals}")
         print(f"bytes: {trace.bytes / 1e9:.2f} GB, without the caches")
         if arguments.by_op:
             print(", ".join(f"{name} {count}" for name, count in trace.launches.most_common()))

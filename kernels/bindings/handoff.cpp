@@ -2,6 +2,7 @@
 #include "ops/handoff.h"
 
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings/arrays.h"
 #include "runtime/callbacks.h"
@@ -21,11 +22,16 @@ void bind_handoff(nb::module_& module) {
             [](Handoff* self, Context* context, double seconds) { new (self) Handoff(context->pool, seconds); },
             nb::arg("context"), nb::arg("timeout_seconds"), nb::keep_alive<1, 2>())
         .def("status", &Handoff::status)
+        .def("watch", &Handoff::watch, nb::arg("jobs"))
         .def_prop_ro("wait_call",
                      [](Handoff& self) { return nb::make_tuple(Address(&Handoff::wait), Address(&self)); });
     nb::class_<Handoff::Job>(module, "HandoffJob")
-        .def(nb::init<Handoff*, Graph*>(), nb::arg("handoff"), nb::arg("graph"), nb::keep_alive<1, 2>(),
-             nb::keep_alive<1, 3>())
+        .def(
+            "__init__",
+            [](Handoff::Job* self, Handoff* handoff, Graph* graph, Address flags) {
+                new (self) Handoff::Job{handoff, graph, reinterpret_cast<Handoff::Flags*>(flags)};
+            },
+            nb::arg("handoff"), nb::arg("graph"), nb::arg("flags") = 0, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
         .def_prop_ro("submit_call",
                      [](Handoff::Job& self) { return nb::make_tuple(Address(&Handoff::submit), Address(&self)); });
     nb::class_<CallbackThread>(module, "CallbackThread")

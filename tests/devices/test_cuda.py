@@ -8,6 +8,7 @@ import pytest
 
 from hetero_moe.devices.cuda.traits import CUDA
 from hetero_moe.devices.ops import Routing
+from hetero_moe.errors import DeviceError
 from hetero_moe.options import FUSED_OPS
 from tests import builders
 from tests.gguf_builder import all_f32, save_gguf
@@ -90,6 +91,19 @@ def test_routing_chooses_as_the_cpu_does(gpu, rule, experts):
 
 def test_mla_prefill_takes_the_cheaper_form(gpu, shallow):
     scenarios.assert_mla_forms(gpu, shallow("deepseek_v3"), "cuda")
+
+
+@only_on_the_stand_in
+def test_a_driver_without_flags_hands_off_by_callbacks(shallow):
+    path = shallow("granitemoe")
+    with other_process(cuda.install, False) as call:
+        assert_near(call(scenarios.on_card, path, device="cuda", dtype="float16"), path, 0.004)
+        assert "callbacks for the hand-off" in call(scenarios.start_up_report, path, device="cuda", enforce_eager=True)
+
+
+def test_stuck_experts_fail_the_step_and_let_the_card_go(shallow):
+    with other_process(cuda.install) as call, pytest.raises(DeviceError, match="no result within --watchdog-timeout"):
+        call(scenarios.stuck, shallow("granitemoe"), device="cuda")
 
 
 def test_experts_on_the_card(gpu, shallow):

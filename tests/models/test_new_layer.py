@@ -36,6 +36,10 @@ class Bottleneck(Block, frozen=True):
         yield Param("ffn_out", Role.LINEAR, (self.hidden_size, self.intermediate_size), Cut.COLUMNS, "mlp.down_proj")
 
     @property
+    def launches(self):
+        return 2
+
+    @property
     def working_values(self):
         return self.intermediate_size
 

@@ -6,6 +6,7 @@ error, so a step that a real graph would get wrong goes wrong here. There is no 
 
 import ctypes
 import os
+import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -65,12 +66,32 @@ def _synchronize():
     assert not _recording, "a sync under capture"
 
 
-def _host_function(stream, function, argument):
-    if _recording:  # what it would read is not there yet
-        _recording[0].append(lambda: _host_function(stream, function, argument))
-    else:
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function.value)(argument)
-    return 0
+def _in_stream(work):
+    """A call of the driver. Under capture, what it would read is not there yet."""
+
+    def call(stream, *arguments):
+        _recording[0].append(lambda: work(*arguments)) if _recording else work(*arguments)
+        return 0
+
+    return call
+
+
+@_in_stream
+def _host_function(function, argument):
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function.value)(argument)
+
+
+@_in_stream
+def _write_value(address, value, flags):
+    ctypes.c_uint32.from_address(address.value).value = value
+
+
+@_in_stream
+def _wait_value(address, value, flags):
+    deadline = time.monotonic() + 60
+    while ctypes.c_uint32.from_address(address.value).value != value:
+        assert time.monotonic() < deadline, "a card would hang here"
+        time.sleep(1e-4)
 
 
 def _empty(*shape, pin_memory=False, _usual=torch.empty, **options):
@@ -81,7 +102,7 @@ def _empty(*shape, pin_memory=False, _usual=torch.empty, **options):
         return tensor.fill_(torch.nan) if tensor.is_floating_point() and tensor.numel() < 1 << 22 else tensor
 
 
-def install():
+def install(has_flags=True):
     """In a process that has not yet imported Triton."""
     if IS_REAL:
         return os.getpid()
@@ -101,9 +122,9 @@ def install():
     _wide.append(mock.patch.multiple(experts, _ROWS=256, _DECODE_ROWS=256))
     _wide[0].start()
     torch.empty, diagnosis.faults, runtime.CudaRuntime.device = _empty, list, "cpu"
-    runtime.ctypes = SimpleNamespace(
-        CDLL=lambda _: SimpleNamespace(cuLaunchHostFunc=_host_function), c_void_p=ctypes.c_void_p
-    )
+    driver = SimpleNamespace(cuLaunchHostFunc=_host_function, cuStreamWaitValue32_v2=_wait_value)
+    driver.cuStreamWriteValue32_v2 = _write_value if has_flags else lambda *_: 801  # CUDA_ERROR_NOT_SUPPORTED
+    runtime.ctypes = SimpleNamespace(CDLL=lambda _: driver, c_void_p=ctypes.c_void_p)
     runtime.cuda = mock.create_autospec(torch.cuda)  # so that a wrong name or argument is an error
     runtime.cuda.configure_mock(CUDAGraph=_Graph, graph=_capture)
     runtime.cuda.Stream = lambda: SimpleNamespace(synchronize=_synchronize, cuda_stream=1)
@@ -119,7 +140,7 @@ def install():
 
 
 def tasks_of(work):
-    """How many kernels, copies and callbacks it asks for. Tensors are all the CPU's, so a copy is known by being
+    """How many kernels, copies and signals it asks for. Tensors are all the CPU's, so a copy is known by being
     non-blocking. A torch op counts as one kernel."""
     from triton.runtime import interpreter
 
@@ -141,9 +162,7 @@ def tasks_of(work):
 
     with (
         mock.patch.object(interpreter.InterpretedFunction, "run", launch),
-        mock.patch.object(
-            CudaRuntime, "call_in_stream", autospec=True, side_effect=CudaRuntime.call_in_stream
-        ) as calls,
+        mock.patch.object(CudaRuntime, "_call", autospec=True, side_effect=CudaRuntime._call) as calls,
         Counter(),
     ):
         work()

@@ -40,4 +40,5 @@ def start():
     for globals in (tl, tl.core):
         interpreter._patch_lang(SimpleNamespace(__globals__={"tl": globals}))
     interpreter._patch_lang = lambda _: SimpleNamespace(restore=lambda: None)
+    tl.tensor.__index__ = lambda self: int(self.handle.data.item())  # Triton 3.6's own fails from NumPy 2.4 on
     return interpreter

@@ -332,9 +332,9 @@ def failing_update(path):
     return "no graph ran"
 
 
-def stuck(path):
+def stuck(path, **options):
     """The pool is busy for far longer than the timeout."""
-    engine = on_npu(path, watchdog_timeout=0.3)
+    engine = on_npu(path, watchdog_timeout=0.3, **options)
     context, done = engine.worker.device.context, threading.Event()
     hog = threading.Thread(
         target=lambda: [_kernels.BandwidthProbe(context, 2 << 30).measure(context) for _ in iter(done.is_set, True)]

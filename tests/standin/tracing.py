@@ -34,7 +34,7 @@ _GATHERS = {"index_select", "gather"}  # they read no more than they write
 class Trace:
     launches: Counter = field(default_factory=Counter)  # by name
     bytes: int = 0  # of the launches' weights, inputs and outputs. What they read of the caches is left out.
-    callbacks: int = 0
+    signals: int = 0  # to and from the CPU, as flags or callbacks
     kernels: dict = field(default_factory=dict)  # each form of a Triton kernel, as compilers.py takes it
 
 
@@ -58,8 +58,8 @@ class _Counter:
         form = kernel.fn.__name__, *map(str, constants)
         self.trace.kernels[form] = kernel.fn.__module__, kernel.fn.__name__, plain, options
 
-    def note_callback(self, *_):
-        self.trace.callbacks += 1
+    def note_signal(self, *_):
+        self.trace.signals += 1
 
 
 class _MetaOps(TorchDispatchMode):
@@ -144,7 +144,7 @@ def trace(name, path, cases, max_model_len=65536):
     with ExitStack() as patches:
         _switch_off_arithmetic(name, counter, patches)
         device = open_device(DeviceOptions(device=name))
-        patches.enter_context(mock.patch.object(runtime(), "call_in_stream", counter.note_callback))
+        patches.enter_context(mock.patch.multiple(runtime(), call_in_stream=counter.note_signal, has_flags=False))
         pages = pages_for(max(context for _, context in cases))
         model = _load(device, path, CacheSizes(pages, window_pages=pages), max_model_len)
         memory = [vars(cache) for caches in (*model.memory._paged.values(), model.memory._states) for cache in caches]

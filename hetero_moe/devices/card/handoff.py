@@ -1,7 +1,8 @@
 """Work for the CPU inside the card's stream: copy to pinned memory, submit, and later wait and copy back.
 
-A job is a graph of the CPU device, so anything that device can do can be handed off. Both calls are native callbacks,
-which are captured like any op: a replay runs no Python and never takes the GIL. Activations cross the bus in 16 bits.
+A job is a graph of the CPU device, so anything that device can do can be handed off. Submitting and waiting are flags
+in pinned memory, or else native callbacks. Both are captured like any op, so a replay runs no Python and never takes
+the GIL. Activations cross the bus in 16 bits.
 """
 
 from collections.abc import Callable, Sequence
@@ -44,7 +45,7 @@ class HostWork:
 
     jobs: list[_kernels.HandoffJob] = field(default_factory=list)
     lookups: list[Callable[[HostStep], None]] = field(default_factory=list)  # to be called before each replay
-    looked_up: list[Buffer] = field(default_factory=list)
+    buffers: list[Buffer] = field(default_factory=list)  # looked-up rows and flags, which no other step may reuse
 
 
 class Handoff:
@@ -52,26 +53,48 @@ class Handoff:
         self.cpu = CpuDevice(context)
         self.native, self._dtype = _kernels.Handoff(context, timeout_seconds), dtype
         self._is_bfloat = dtype is torch.bfloat16
-        # A job's buffer is reused in stream order. A look-up's is written before the step, so they are kept apart.
+        # A job's buffer is reused in stream order. Look-ups and flags are written before the step, so are kept apart.
         self._job_buffers, self._lookup_buffers = _pinned_pool(), _pinned_pool()
         self._work = HostWork()
         self._expected = 0
+        self.is_capturing = False
 
     def submit(self, work: Callable[..., Buffer], *operands: Tensor) -> Callable[[], Tensor]:
         """`work` records ops of the CPU device. The operands are matrices."""
         packed = self._download(operands)
         graph, output = self._record(lambda: work(*self._unpacked(packed, operands)), self._job_buffers)
         in_use = [packed, output]
-        self._work.jobs.append(_kernels.HandoffJob(self.native, graph))
-        runtime().call_in_stream(*self._work.jobs[-1].submit_call)
+        wait_in_stream = self._start_by_flag(graph) if runtime().has_flags else self._start_by_callback(graph)
 
         def wait() -> Tensor:
-            runtime().call_in_stream(*self.native.wait_call)
+            wait_in_stream()
             result = self._upload(in_use[-1])
             in_use.clear()  # whatever reuses their memory is later in the stream
             return result
 
         return wait
+
+    def _start_by_callback(self, graph: _kernels.Graph) -> Callable[[], None]:
+        self._work.jobs.append(job := _kernels.HandoffJob(self.native, graph))
+        runtime().call_in_stream(*job.submit_call)
+        return lambda: runtime().call_in_stream(*self.native.wait_call)
+
+    def _start_by_flag(self, graph: _kernels.Graph) -> Callable[[], None]:
+        """The two words are those of Handoff::Flags."""
+        self._work.buffers.append(flags := self._lookup_buffers.empty(1, 2, np.int32))
+        is_submitted = flags.array.ctypes.data
+        is_done = is_submitted + flags.array.itemsize
+        self._work.jobs.append(job := _kernels.HandoffJob(self.native, graph, is_submitted))
+        if not self.is_capturing:
+            self.native.watch([job])
+        runtime().set_flag(is_submitted)
+        return lambda: runtime().wait_for_flag(is_done)
+
+    def prepare_replay(self, work: HostWork, step: HostStep) -> None:
+        for look_up in work.lookups:
+            look_up(step)
+        if runtime().has_flags:
+            self.native.watch(work.jobs)
 
     def wrap(self, work: Callable[[Buffer], Buffer]) -> Callable[[Tensor], Tensor]:
         return lambda x: self.submit(work, x)()
@@ -89,7 +112,7 @@ class Handoff:
 
         fill(step.on_host)
         self._work.lookups.append(fill)
-        self._work.looked_up.append(rows)
+        self._work.buffers.append(rows)
         return self._upload(rows)
 
     def _record(self, work: Callable[[], Buffer], pool: BufferPool) -> tuple[_kernels.Graph, Buffer]:

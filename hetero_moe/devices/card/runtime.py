@@ -14,6 +14,7 @@ from hetero_moe.errors import InputError
 
 class Runtime(ABC):
     device: str  # as torch names it
+    has_flags = False  # whether `set_flag` and `wait_for_flag` work
 
     def __init__(self, api: Any, card: int) -> None:
         """`api` is torch.cuda or its twin. `card` counts among the visible ones."""
@@ -39,6 +40,14 @@ class Runtime(ABC):
     @abstractmethod
     def call_in_stream(self, function: int, argument: int) -> None:
         """The stream stops until the C function has returned. Under capture, the call becomes part of the graph."""
+
+    def set_flag(self, address: int) -> None:
+        """The stream writes 1 to a 32-bit word of pinned memory, after all that came before it is visible."""
+        raise NotImplementedError
+
+    def wait_for_flag(self, address: int) -> None:
+        """The stream stops until that word is 1."""
+        raise NotImplementedError
 
 
 def require_cards(api: Any, kind: str, count: int) -> None:

@@ -70,14 +70,17 @@ class Steps(ABC):
     def capture(self, forward: Forward[Tensor], example: HostStep) -> Replay:
         self.run(forward, example)  # ops load, and pinned buffers are allocated; neither may happen under capture
         inputs = _Inputs(example)
-        launch, results = self._record(partial(self._forward, forward, inputs.step))
+        self._handoff.is_capturing = True
+        try:
+            launch, results = self._record(partial(self._forward, forward, inputs.step))
+        finally:
+            self._handoff.is_capturing = False
         work, self._pool_holder = self._handoff.take_work(), launch
 
         def replay(step: HostStep) -> list[Floats]:
             runtime().enter()
             inputs.send(step)
-            for look_up in work.lookups:
-                look_up(step)
+            self._handoff.prepare_replay(work, step)
             launch(step)
             return self._finish(step, results, work)
 

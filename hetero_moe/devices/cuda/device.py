@@ -8,7 +8,7 @@ from hetero_moe import _kernels
 from hetero_moe.devices.caches import KvLayout
 from hetero_moe.devices.card.bank import Bank, BankedExperts
 from hetero_moe.devices.card.device import CardDevice
-from hetero_moe.devices.card.runtime import start_runtime
+from hetero_moe.devices.card.runtime import runtime, start_runtime
 from hetero_moe.devices.cpu.tiles import expert_layer, load_matrix
 from hetero_moe.devices.cuda.experts import CudaBank
 from hetero_moe.devices.cuda.linear import CudaLinears
@@ -26,6 +26,8 @@ class CudaDevice(CardDevice):
     def __init__(self, context: _kernels.Context, options: DeviceOptions, card_index: int) -> None:
         start_runtime(CudaRuntime, card_index)
         super().__init__(context, options)
+        if not runtime().has_flags:
+            self.choices.note_slow_route("callbacks for the hand-off, since this driver's streams cannot use flags")
         self._steps = CudaSteps(self._handoff, self.choices.dtype)
         self.ops = CudaOps(self.choices, self._handoff, CudaLinears(self.choices))
 
