@@ -35,7 +35,10 @@ from hetero_moe.weights.weight import Weight
 
 # Relative error of a row. bfloat16 and int8 activations cost up to 2%; a wrong op gives tens of percent.
 TOLERANCE = 0.05
-_PAGES, _VOCABULARY, _WIDTH, _HEAD_DIM = 5, 512, 256, 128
+_PAGES = 5
+_VOCABULARY = 512
+_WIDTH = 256
+_HEAD_DIM = 128
 _SIZES = CacheSizes(_PAGES, state_slots=2, draft_logs=2, window_pages=_PAGES)
 _PREFILL_STEPS = 2
 _SOFTMAX = Routing(k=8, scoring="softmax", groups=1, kept_groups=1, group_votes=1, normalize=True, factor=1)
@@ -82,7 +85,8 @@ class _Parts:
     """Loads a check's parts onto a device, with weights that are the same on any device."""
 
     def __init__(self, device: Device[Any]) -> None:
-        self.device, self.ops = device, device.ops
+        self.device = device
+        self.ops = device.ops
         self._random = RandomWeights(device.context)
 
     def weight(self, role: Role, *shape: int, form: LinearForm = "float") -> Weight:
@@ -101,23 +105,27 @@ class _Parts:
         return lambda x, _: norm(x)
 
     def add_and_norm(self) -> Op:
-        norm, other = self.ops.load_norm(self.weight(Role.NORM, _WIDTH), 1e-6), self.linear("float")
+        norm = self.ops.load_norm(self.weight(Role.NORM, _WIDTH), 1e-6)
+        other = self.linear("float")
         return lambda x, step: self.ops.concat(norm.after_adding(x, other(x, step)))
 
     def norms_into(self, form: LinearForm, role: Role = Role.LINEAR) -> Op:
         """Both kinds of norm, told of the layer that reads them. The bias is as some exporters add it."""
-        reader, norm_weight = self.weight(role, _WIDTH, _WIDTH, form=form), self.weight(Role.NORM, _WIDTH)
+        reader = self.weight(role, _WIDTH, _WIDTH, form=form)
+        norm_weight = self.weight(Role.NORM, _WIDTH)
         if role is Role.LINEAR:
             bias = self.weight(Role.VECTOR, _WIDTH).main
             norm_weight = replace(norm_weight, tensors={**norm_weight.tensors, "bias": bias})
-        norm, linear = self.ops.load_norm(norm_weight, 1e-6, [reader]), self.ops.load_linear(reader)
+        norm = self.ops.load_norm(norm_weight, 1e-6, [reader])
+        linear = self.ops.load_linear(reader)
         other = self.linear("float")
         return lambda x, step: self.ops.concat([linear(norm(x)), linear(norm.after_adding(x, other(x, step))[0])])
 
     def swiglu_into_w8a8(self) -> Op:
         gate, up = (self.weight(Role.LINEAR, _WIDTH, _WIDTH) for _ in range(2))
         down = self.weight(Role.LINEAR, _WIDTH, _WIDTH, form="dynamic")
-        swiglu, linear = self.ops.load_swiglu(gate, up, [down]), self.ops.load_linear(down)
+        swiglu = self.ops.load_swiglu(gate, up, [down])
+        linear = self.ops.load_linear(down)
         return lambda x, _: linear(swiglu(x))
 
     def sharded_norm(self) -> Op:
@@ -295,11 +303,13 @@ def error_of(device: Device[Any], reference: Device[Any], check: Check) -> float
 
 def handoff_seconds(device: Device[Any]) -> float:
     """What one expert call costs beyond the experts' own work: from graphs with one call and with many."""
-    step, many = list(_steps())[-1], 33
+    step = list(_steps())[-1]
+    many = 33
 
     def overhead(calls: int) -> float:
         parts = _Parts(device)
-        replay, clocks = device.capture(parts.after_embedding(parts.experts(calls=calls)), step), []
+        replay = device.capture(parts.after_embedding(parts.experts(calls=calls)), step)
+        clocks = []
         for _ in range(10):
             replay(step)
             clocks.append(time.perf_counter() - device.expert_totals().working_seconds)

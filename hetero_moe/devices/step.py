@@ -93,7 +93,9 @@ class Step(Generic[T]):
     @cached_property
     def windowed(self) -> "Step[T]":
         """The step as the windows' caches see it."""
-        slots, lengths, pages = self.window_slots, self.window_lengths, self.window_pages
+        slots = self.window_slots
+        lengths = self.window_lengths
+        pages = self.window_pages
         assert slots is not None and lengths is not None and pages is not None
         source = self.source and self.source.windowed
         return replace(self, slots=slots, lengths=lengths, pages=pages, source=source, is_windowed=True)

@@ -56,7 +56,10 @@ class CardTier:
     ) -> None:
         """A token chooses k experts of each layer. The slots start with the hottest of the ranking, if it knows any."""
         assert isinstance(device, CardDevice)
-        self._device, self._layers, self._first_keys, self._ranking = device, layers, first_keys, ranking
+        self._device = device
+        self._layers = layers
+        self._first_keys = first_keys
+        self._ranking = ranking
         self._streamer = Streamer(device)
         self._layer_of_key = np.repeat(list(layers), [layer.count for layer in layers.values()])
         self._pools: list[_Pool] = []
@@ -91,7 +94,8 @@ class CardTier:
     def stream(self, number: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """All of a layer's experts, on the card. They must cross the bus anyway, so those that the ranking now favours
         go to slots and stay. Those that are in slots already are not sent again."""
-        layer, chosen = self._layers[number], ids.cpu().numpy()
+        layer = self._layers[number]
+        chosen = ids.cpu().numpy()
         counts = np.bincount(chosen.ravel(), minlength=layer.count)
         layer.add_uses(counts.tolist())
         if not (pool := self._pool_of.get(number)):

@@ -47,7 +47,8 @@ def measure_crossover(device: Device[Any], part: Checkpoint, usual: int, most: i
     kinds = {kind_of(stacks): (stacks, activations[number]) for number, stacks in layers.items()}
     try:
         for stacks, activation in kinds.values():
-            streamer, layer = Streamer(device), _sample(device.context, stacks, activation)
+            streamer = Streamer(device)
+            layer = _sample(device.context, stacks, activation)
             k = min(layer.count, stacks[0].param.active_experts or 1)
             Trial(device, layer, range(layer.count), -(-layer.count // k), k).check(partial(_stream, streamer, layer))
 

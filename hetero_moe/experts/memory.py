@@ -33,7 +33,10 @@ class MemoryTier:
         shared: SharedTiles | None,
     ) -> None:
         """It holds that `share` of each kind's experts. Each of `layers` has its gate, up and down."""
-        self._context, self._share, self._ranking, self.shared = context, share, ranking, shared
+        self._context = context
+        self._share = share
+        self._ranking = ranking
+        self.shared = shared
         self._matrices = Matrices(context)
         self._experts_by_kind: Counter[object] = Counter()
         for stacks in layers.values():

@@ -143,7 +143,8 @@ class ExpertStore(Generic[T]):
         """Why a read has failed since the last call, if one has. Until then, every step's results are NaN."""
         if not (disk := self.memory.disk):
             return ""
-        fault, disk.fault = disk.fault, ""
+        fault = disk.fault
+        disk.fault = ""
         return fault
 
     def disk_totals(self) -> DiskTotals:
@@ -152,7 +153,8 @@ class ExpertStore(Generic[T]):
 
     def submit(self, number: int, on_cpu: Experts[Any], x: Any, ids: Any, weights: Any) -> Callable[[], Any]:
         """One layer of a step beside a card."""
-        card, step = self.card, self._step
+        card = self.card
+        step = self._step
         if not card:
             return on_cpu.submit(x, ids, weights)
         if step.is_streamed:

@@ -43,7 +43,8 @@ class Streamer:
     ) -> Tensor:
         """`chosen` is the routing, which the host has read. So each bankful runs only on its own tokens, and no expert
         is sent that is unused or that `hot_slots` has in `hot_bank`. The sum is NaN if an expert cannot be read."""
-        landings, held = self._landings_for(layer), hot_slots or {}
+        landings = self._landings_for(layer)
+        held = hot_slots or {}
         bankful = landings[0].bank.slots
         counts = np.bincount(chosen.ravel(), minlength=layer.count)
         used = np.flatnonzero(counts).tolist()
@@ -56,7 +57,8 @@ class Streamer:
         pairs = turns[chosen.ravel()].argsort(kind="stable")
         slots = np.repeat([held[expert] for expert in hot] + [at % bankful for at in range(len(sent))], counts[order])
         table = upload(np.stack([pairs, pairs // chosen.shape[1], slots]).astype(np.int32))
-        total, start = zeros(*x.shape, dtype=torch.float32), 0
+        total = zeros(*x.shape, dtype=torch.float32)
+        start = 0
 
         def add(bank: Bank, experts: list[int]) -> None:
             nonlocal start

@@ -35,7 +35,8 @@ class Trial:
         self._on_cpu = np.empty_like(self._x)
 
     def run_on_cpu(self) -> None:
-        graph, mailbox = _kernels.Graph(self._device.context), _kernels.Mailbox()
+        graph = _kernels.Graph(self._device.context)
+        mailbox = _kernels.Mailbox()
         graph.submit(mailbox, self.layer, self._x, self._ids, self._weights, self._on_cpu)
         graph.wait(mailbox)
         graph.replay()

@@ -21,7 +21,10 @@ class Upkeep:
     def __init__(
         self, context: _kernels.Context, filler: _kernels.Filler | None, ranking: _kernels.Ranking, file: Path | None
     ) -> None:
-        self._context, self._filler, self._ranking, self._file = context, filler, ranking, file
+        self._context = context
+        self._filler = filler
+        self._ranking = ranking
+        self._file = file
         self._saved = ranking.scores()
         self.is_filled = threading.Event()
         self._is_closed = threading.Event()

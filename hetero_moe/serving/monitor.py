@@ -87,12 +87,15 @@ class Monitor:
             self._numa_binding = "on" if min(context.bound_nodes) >= 0 else "denied"
         start = self._usage()
         self._windows = {phase: deque([_Sample(work, start)], _WINDOW) for phase, work in engine.meter.totals.items()}
-        self._logged, self._quiet_since = _Logged(), time.monotonic()
+        self._logged = _Logged()
+        self._quiet_since = time.monotonic()
         self._experts = engine.runner.model.experts
         self._was_filling = self._experts.is_filling
 
     def report(self) -> Report:
-        engine, worker, now = self._engine, self._worker, self._usage()
+        engine = self._engine
+        worker = self._worker
+        now = self._usage()
         totals = dict(engine.meter.totals)
         if self._was_filling and not self._experts.is_filling:  # the steps so far say nothing of the steady speed
             self._windows = {phase: deque([_Sample(work, now)], _WINDOW) for phase, work in totals.items()}
@@ -106,7 +109,8 @@ class Monitor:
         if worker.ranks:
             progress += worker.ranks.watchdog.progress
         pool = engine.cache.paged.pool
-        available, cached = pool.available, pool.idle
+        available = pool.available
+        cached = pool.idle
         shown_layers = self._experts.layers.values() if worker.config.options.show_expert_use else []
         return Report(
             progress=progress,
@@ -149,7 +153,8 @@ class Monitor:
 
     def _log_verdict(self, diagnosis: Diagnosis | None) -> None:
         """Logs the first verdict. Later ones are logged seldom: only if they have changed, or are still low."""
-        steps, last = self._windows["decode"][-1].work.steps, self._logged
+        steps = self._windows["decode"][-1].work.steps
+        last = self._logged
         if not diagnosis or self._was_filling or steps - last.steps < _ENOUGH_STEPS:
             return
         waited = time.monotonic() - last.time
@@ -192,7 +197,8 @@ class Monitor:
     def _diagnosis(self) -> Diagnosis | None:
         if not (work := self._lately("decode")).steps:
             return None
-        first, last = self._windows["decode"][0], self._windows["decode"][-1]
+        first = self._windows["decode"][0]
+        last = self._windows["decode"][-1]
         causes = [
             *disk_causes(work, self._was_filling),
             *passing_causes(first.usage, last.usage, work.steps),

@@ -48,7 +48,7 @@ def test_the_choice_is_the_unfused_one_through_ties_zeros_and_short_contexts(gpu
     np.testing.assert_array_equal(*gpu(scenarios.choices_of_both_forms, budget, group, expands))
 
 
-@pytest.mark.parametrize("samples", [["V4", "gpt-oss"], ["Flash-Next", "GLM-5.3"]])
+@pytest.mark.parametrize("samples", [["V4", "gpt-oss"], ["Flash-Next", "GLM-5.3"], ["DeepSeek", "V3.2"]])
 def test_right_ops_pass_their_checks(npu, samples):
     dropped, error = npu(scenarios.checked, "npu", samples)
     assert not dropped and error < 0.05
@@ -60,6 +60,7 @@ def test_right_ops_pass_their_checks(npu, samples):
         ("cuda", "V4", "hetero_moe.devices.fused.streams.write_streams", "streams"),
         ("cuda", "Qwen", "hetero_moe.devices.fused.rowwise.rotate", "rotary"),
         ("cuda", "Qwen3.5", "hetero_moe.devices.fused.recurrent.FusedDeltaRule._decode", "recurrence"),
+        ("cuda", "DeepSeek", "hetero_moe.devices.cuda.latent.LatentAttention._values", "latent-cache"),
         ("npu", "Qwen", "torch_npu.npu_fused_infer_attention_score", "attention"),
         ("npu", "Qwen", "torch_npu.npu_add_rms_norm_dynamic_quant", "norm-quant"),
     ],

@@ -574,6 +574,7 @@ def checked(name, samples, spoiled=None):
     from hetero_moe.devices.card.choices import OpChoices
 
     fewer = {"n_routed_experts": 16, "n_group": 1, "topk_group": 1, "index_topk": 64, "indexer_budget": 256}
+    fewer["num_attention_heads"] = 4
     with (
         mock.patch.object(OpChoices, "checks_values", True),
         mock.patch("hetero_moe.devices.card.choices.log") as log,

@@ -48,7 +48,8 @@ def _takes_wide_heads(choices: OpChoices) -> bool:
     if "attention" in choices.avoided:
         return True  # the op will not be used anyway, and must not be called
     page = zeros(1, PAGE_SIZE, _WIDE_HEAD_DIM, dtype=choices.dtype)
-    queries, table = zeros(1, 2, _WIDE_HEAD_DIM, dtype=choices.dtype), zeros(1, 1, dtype=torch.int32)
+    queries = zeros(1, 2, _WIDE_HEAD_DIM, dtype=choices.dtype)
+    table = zeros(1, 1, dtype=torch.int32)
     options = paged_options(queries, 1, [1], [1], table)
     trial = functools.partial(torch_npu.npu_fused_infer_attention_score, queries, page, page, **options)
     return choices.is_available("wide heads", trial)
@@ -90,8 +91,10 @@ class VendorAttention(CardAttention):
         return Attended(values, lse.view(len(queries), self._heads))
 
     def _call(self, queries: Tensor, step: Step[Tensor], **options: Any) -> list[Tensor]:
-        layout, host = self._cache.layout, step.on_host
-        ends, lengths = host.query_starts[1:].tolist(), host.lengths.tolist()
+        layout = self._cache.layout
+        host = step.on_host
+        ends = host.query_starts[1:].tolist()
+        lengths = host.lengths.tolist()
         options |= paged_options(queries, layout.heads, ends, lengths, step.pages)
         if layout.window:
             options |= {"sparse_mode": _BAND, "pre_tokens": layout.window - 1, "next_tokens": 0}

@@ -39,11 +39,14 @@ class _Stack(NamedTuple):
 def _int4_of(weight: Weight) -> tuple[Tensor, Tensor, Tensor]:
     """On the host, from I4_256 blocks: two rows to a row of bytes, [experts, rows, blocks] scales, and the bias that
     the op needs because it takes 8 from each activation."""
-    tensor, (count, rows, cols) = weight.main, weight.main.shape
+    tensor = weight.main
+    (count, rows, cols) = weight.main.shape
     pairs = np.empty((tensor.rows // 2, cols // 32, 2, 16), np.uint8)
-    scales, biases = np.empty((tensor.rows, cols // 256), np.float32), np.empty(tensor.rows, np.float32)
+    scales = np.empty((tensor.rows, cols // 256), np.float32)
+    biases = np.empty(tensor.rows, np.float32)
     for first, data in tensor.chunks():
-        blocks, own = data.reshape(len(data), -1, 132), slice(first, first + len(data))
+        blocks = data.reshape(len(data), -1, 132)
+        own = slice(first, first + len(data))
         scales[own] = blocks[..., :4].view(np.float32)[..., 0]
         halves = blocks[..., 4:] & 15, blocks[..., 4:] >> 4  # of each run of 32
         biases[own] = 8 * (scales[own] * ((halves[0] + halves[1]).sum(2, np.int32) - 8 * 256)).sum(1)
@@ -77,11 +80,14 @@ def _load(dtype: torch.dtype, *weights: Weight) -> _Stack:
 
 class CardExperts(Experts[Tensor]):
     def __init__(self, choices: OpChoices, gate: Weight, up: Weight, down: Weight, activation: Swiglu) -> None:
-        count, first = gate.main.shape[0], gate.param.first_expert
+        count = gate.main.shape[0]
+        first = gate.param.first_expert
         if not 2 <= count <= 1024 or not ASCEND.holds_as_int8(gate):
             limits = "the card's grouped matmul takes 2 to 1,024 experts with sides of up to 65,535"
             raise InputError(f"{gate.main.origin}: {limits}, not {gate.main.shape}; leave them on the CPU")
-        self._choices, self._all, self._activation = choices, gate.param.expert_count, activation
+        self._choices = choices
+        self._all = gate.param.expert_count
+        self._activation = activation
         self._own = range(first, first + count)
         self._stacks = [_load(choices.dtype, gate, up), _load(choices.dtype, down)]
 
@@ -100,7 +106,8 @@ class AscendBank(Bank):
         return _scale_type(self.choices.dtype)
 
     def run(self, x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
-        stacks, count = [_for_op(each) for each in self.stacks], len(self.stacks[0].data)
+        stacks = [_for_op(each) for each in self.stacks]
+        count = len(self.stacks[0].data)
         return _run(self.choices, stacks, self.activation, range(count), count + 1, x, slots, weights)
 
 

@@ -99,7 +99,8 @@ class FusedLatentAttention(CardLatentAttention):
         if prompt:
             sums = self._attend_prompt(parts, prompt, prompt.pages(step))
         else:
-            count, host = len(queries), step.on_host
+            count = len(queries)
+            host = step.on_host
             lists = host.query_starts[1 : count + 1].tolist(), host.lengths[:count].tolist()
             sums = self._attend_paged(parts, *lists, step.pages[:count])
         return self._by_head(sums[: self._heads], self._value_up, is_head_major=True)
@@ -107,7 +108,8 @@ class FusedLatentAttention(CardLatentAttention):
     def _attend_prompt(self, parts: list[Tensor], prompt: Prompt, pages: Tensor) -> Tensor:
         """The op takes few queries a sequence, so each run of them passes for one. It counts the pages of each, and
         allows a call no more than the pool has."""
-        tokens_a_call, pieces = MAX_DECODE_QUERIES * (len(self._latents) // len(pages)), []
+        tokens_a_call = MAX_DECODE_QUERIES * (len(self._latents) // len(pages))
+        pieces = []
         for first in range(0, prompt.tokens, tokens_a_call):
             count = min(tokens_a_call, prompt.tokens - first)
             ends = [*range(MAX_DECODE_QUERIES, count, MAX_DECODE_QUERIES), count]
@@ -118,7 +120,8 @@ class FusedLatentAttention(CardLatentAttention):
 
     def _attend_paged(self, parts: list[Tensor], ends: list[int], lengths: list[int], pages: Tensor) -> Tensor:
         """From the queries' latent and RoPE parts, to [heads, tokens, latent]."""
-        queries, latents = parts[0].contiguous(), self._latents[:, None]
+        queries = parts[0].contiguous()
+        latents = self._latents[:, None]
         options = paged_options(queries, 1, ends, lengths, pages)
         options |= {"input_layout": "TND_NTD", "scale": self._scale}
         return self._steps.attend(

@@ -22,7 +22,9 @@ class AscendLinears(Linears):
     card = ASCEND
 
     def _weight_only(self, levels: Tensor, scales: Tensor, bias: Floats) -> Linear:
-        matrix, scales, added = upload(levels.T), upload(scales, self._dtype), upload_bias(bias, self._dtype)
+        matrix = upload(levels.T)
+        scales = upload(scales, self._dtype)
+        added = upload_bias(bias, self._dtype)
 
         def linear(x: Tensor) -> Tensor:
             y: Tensor = torch_npu.npu_weight_quant_batchmatmul(x.contiguous(), matrix, scales)
@@ -31,7 +33,9 @@ class AscendLinears(Linears):
         return linear
 
     def _dynamic(self, levels: Tensor, scales: Tensor, bias: Floats) -> Linear:
-        matrix, scales, added = upload_nz(levels), upload(scales), upload_bias(bias, self._dtype)
+        matrix = upload_nz(levels)
+        scales = upload(scales)
+        added = upload_bias(bias, self._dtype)
 
         def linear(x: Tensor) -> Tensor:
             x, token_scales = (x, token_scales_of(x)) if x.dtype is torch.int8 else torch_npu.npu_dynamic_quant(x)
@@ -52,14 +56,16 @@ class AscendLinears(Linears):
         factor = torch.tensor(1 / int8.input_scale, dtype=self._dtype)  # `npu_quantize` multiplies, in 16 bits
         factors = upload(factor.expand(inputs))
         offsets = upload(torch.full((inputs,), int8.input_offset), self._dtype)
-        matrix, biases = upload_nz(levels), upload(int8.biases)
+        matrix = upload_nz(levels)
+        biases = upload(int8.biases)
         after_norm = output_scales(static_divisor(int8.input_scale, self._dtype))
         after_quantize = output_scales(1 / factor.item())
 
         def linear(x: Tensor) -> Tensor:
             scales = after_norm
             if x.dtype is not torch.int8:
-                x, scales = torch_npu.npu_quantize(x, factors, offsets, torch.qint8, -1, False), after_quantize
+                x = torch_npu.npu_quantize(x, factors, offsets, torch.qint8, -1, False)
+                scales = after_quantize
             y: Tensor = torch_npu.npu_quant_matmul(x, matrix, scales, bias=biases, output_dtype=self._dtype)
             return y
 

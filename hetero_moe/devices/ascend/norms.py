@@ -23,7 +23,8 @@ def load_norm(choices: OpChoices, weight: Weight, epsilon: float, wanted: Form) 
     can_round = wanted.rounds_input and float(wanted.input_offset).is_integer()
     if not (can_widen or can_round) or not choices.uses_fused("norm-quant"):
         return plain
-    fused, row = _PreparingNorm(plain, wanted), plain.gamma[None]
+    fused = _PreparingNorm(plain, wanted)
+    row = plain.gamma[None]
     name = f"a norm of {len(plain.gamma)} {'with' if plain.bias is not None else 'without'} a bias, into {fused.kind}"
     is_taken = choices.is_available(name, lambda: fused.after_adding(row, row))
     return fused if choices.uses_fused("norm-quant", is_taken, f"this CANN refuses {name}") else plain
@@ -49,7 +50,9 @@ class RmsNorm(Norm[Tensor]):
 
 class _PreparingNorm(Norm[Tensor]):
     def __init__(self, plain: RmsNorm, wanted: Form) -> None:
-        self._plain, dtype, width = plain, plain.gamma.dtype, len(plain.gamma)
+        self._plain = plain
+        dtype = plain.gamma.dtype
+        width = len(plain.gamma)
         self.kind = wanted.kind
         if wanted.input_scale:  # the op takes only these pairs of types
             types = (dtype, dtype) if dtype is torch.bfloat16 else (torch.float32, torch.int32)
@@ -67,7 +70,8 @@ class _PreparingNorm(Norm[Tensor]):
         return self._fused(x, residual, self._plain.epsilon)
 
     def _fused(self, x: Tensor, residual: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-        operands, bias = (x, residual, self._plain.gamma), self._plain.bias
+        operands = (x, residual, self._plain.gamma)
+        bias = self._plain.bias
         if self.kind == "float32":
             wide, normed, _, total = torch_npu.npu_add_rms_norm_cast(*operands, epsilon)
             return with_companion(normed, wide), total

@@ -26,7 +26,8 @@ def rotate(choices: OpChoices, x: Tensor, angles: Tensor, interleaved: bool) -> 
 def _rotate_halves(choices: OpChoices, x: Tensor, angles: Tensor) -> Tensor:
     _, heads, width = x.shape
     # The tokens go on the op's sequence axis, which has no limit.
-    cos, sin = angles[0, None, :, None], angles[1, None, :, None]
+    cos = angles[0, None, :, None]
+    sin = angles[1, None, :, None]
     if choices.uses_fused("rotary", width < 896 and heads < 1000, f"{heads} heads of {width}"):
         rotated: Tensor = torch_npu.npu_rotary_mul(x[None], cos, sin)
         return rotated[0]
@@ -36,7 +37,8 @@ def _rotate_halves(choices: OpChoices, x: Tensor, angles: Tensor) -> Tensor:
 def _rotate_interleaved(choices: OpChoices, x: Tensor, angles: Tensor) -> Tensor:
     """The two values of a pair come out apart, one in each half."""
     if choices.uses_fused("rotary", x.shape[-1] == 64, f"interleaved heads of {x.shape[-1]}"):
-        cos, sin = angles[0, :, None, None], angles[1, :, None, None]
+        cos = angles[0, :, None, None]
+        sin = angles[1, :, None, None]
         rotated: Tensor = torch_npu.npu_interleave_rope(x[:, :, None], cos, sin)
         return rotated[:, :, 0]
     return _rotate_halves(choices, rotary.deinterleaved(x), angles)

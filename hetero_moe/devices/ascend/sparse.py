@@ -17,7 +17,8 @@ _ABSORBED = 2  # the only attention_mode that A2 cards take, and not the default
 
 
 def _one_token() -> Step[Tensor]:
-    first, ends = upload(torch.zeros(1, dtype=torch.int32)), upload(torch.arange(2, dtype=torch.int32))
+    first = upload(torch.zeros(1, dtype=torch.int32))
+    ends = upload(torch.arange(2, dtype=torch.int32))
     return Step(first, first, first, ends, upload(torch.ones(1, dtype=torch.int32)), first[None], first)
 
 

@@ -23,10 +23,14 @@ def reads_few_rows(layout: KvLayout) -> bool:
 
 class CardAttention(Attention[Tensor]):
     def __init__(self, store: Store, cache: KvCache, heads: int, scale: float) -> None:
-        self._store, self._cache, self._heads, self._scale = store, cache, heads, scale
+        self._store = store
+        self._cache = cache
+        self._heads = heads
+        self._scale = scale
 
     def store(self, keys: Tensor, values: Tensor, step: Step[Tensor]) -> None:
-        tensors, layout = self._cache.memory, self._cache.layout
+        tensors = self._cache.memory
+        layout = self._cache.layout
         parts = torch.split(keys, [tensor.shape[-1] for tensor in tensors], -1) if layout.is_latent else (keys, values)
         self._store(tensors, parts, step.slots, layout.group)
 

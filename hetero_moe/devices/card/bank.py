@@ -64,14 +64,17 @@ class Bank(ABC):
     card: Card
 
     def __init__(self, choices: OpChoices, like: _kernels.ExpertLayer, slots: int) -> None:
-        self.choices, self.slots, self.expert_bytes = choices, slots, expert_bytes(self.card, like)
+        self.choices = choices
+        self.slots = slots
+        self.expert_bytes = expert_bytes(self.card, like)
         # Ascend's op takes no fewer than two. A spare one is zeros, and so adds nothing.
         self.stacks = [self._stack(like, number, max(2, slots)) for number in range(3)]
         self.activation = activation_of(like)
 
     def _stack(self, like: _kernels.ExpertLayer, number: int, slots: int) -> Stack:
         matrix = like.matrices[number]
-        rows, cols = matrix.rows, matrix.cols
+        rows = matrix.rows
+        cols = matrix.cols
         biases = zeros(slots, rows, dtype=torch.float32) if len(like.biases(number)) else None
         if matrix.type in self.card.tile_types:
             tiles = zeros(slots, matrix.nbytes // matrix.count, dtype=torch.uint8)

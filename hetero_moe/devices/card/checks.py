@@ -13,13 +13,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hetero_moe.devices.caches import KvCache, StateCache
+from hetero_moe.devices.caches import KvCache, KvLayout, StateCache
 from hetero_moe.devices.card.companions import token_scales_of
 from hetero_moe.devices.card.linear import Form
 from hetero_moe.devices.card.ops import CardOps
 from hetero_moe.devices.card.runtime import upload
 from hetero_moe.devices.card.states import FIRST_SLOT, new_state_cache
-from hetero_moe.devices.ops import Attended, Attention, DeltaHeads, Indexer, Norm, Routing, Sinkhorn, Swiglu
+from hetero_moe.devices.latent import AbsorbedLatentAttention
+from hetero_moe.devices.ops import (
+    Attended,
+    Attention,
+    DeltaHeads,
+    Indexer,
+    LatentCore,
+    LatentWeights,
+    Norm,
+    Routing,
+    Sinkhorn,
+    Swiglu,
+)
 from hetero_moe.devices.step import PAGE_SIZE, HostStep, Segment, Step, pages_for
 from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Weight
@@ -35,6 +47,17 @@ def _random(*shape: int, dtype: torch.dtype, seed: int = 0) -> Tensor:
 
 def _like(x: Tensor, seed: int) -> Tensor:
     return _random(_ROWS, *x.shape[1:], dtype=x.dtype, seed=seed)
+
+
+def _angles(tokens: int, rotary_dim: int, dtype: torch.dtype) -> Tensor:
+    radians = np.random.default_rng(0).uniform(0, 2 * np.pi, (tokens, rotary_dim // 2))
+    return upload(np.tile([np.cos(radians), np.sin(radians)], 2), dtype)
+
+
+def _some_rows(layout: KvLayout, tokens: int) -> Tensor | None:
+    """As an indexer might choose them, if the cache has one."""
+    rows = [*range(1, _CONTEXT // layout.group - _ROWS, 3), -1, -1]
+    return upload(np.array([rows] * tokens, np.int32)) if layout.is_sparse else None
 
 
 def _scratch(cache: KvCache, length: int) -> KvCache:
@@ -102,8 +125,7 @@ class CheckedOps(CardOps):
         def trial() -> list[Tensor]:
             inputs = [_like(each, seed) if isinstance(each, Tensor) else each for seed, each in enumerate(arguments)]
             if with_angles:
-                halves = _random(2, _ROWS, arguments[1].shape[2] // 2, dtype=arguments[1].dtype)
-                inputs[1] = torch.cat([halves, halves], -1)
+                inputs[1] = _angles(_ROWS, arguments[1].shape[2], arguments[1].dtype)
             return [op(*inputs)]
 
         self._choices.check((op.__name__, *sizes), trial)
@@ -207,8 +229,7 @@ class CheckedOps(CardOps):
                 widths = layout.heads * layout.key_dim, layout.heads * layout.value_dim, heads * layout.key_dim
                 keys, values, queries = (self._activations(width, seed, tokens) for seed, width in enumerate(widths))
                 attention.store(keys, values, step)
-                rows = [*range(1, _CONTEXT // layout.group - _ROWS, 3), -1, -1]
-                chosen = upload(np.array([rows] * tokens, np.int32)) if layout.is_sparse else None
+                chosen = _some_rows(layout, tokens)
                 if layout.window or layout.group > 1:
                     results += attention.attend_in_part(queries, step, chosen)
                 else:
@@ -217,6 +238,30 @@ class CheckedOps(CardOps):
 
         self._choices.check((layout, heads), trial)
         return load(cache, heads, scale)
+
+    def load_fused_latent_attention(
+        self, cache: KvCache, weights: LatentWeights, scale: float
+    ) -> LatentCore[Tensor] | None:
+        load = super().load_fused_latent_attention
+        heads, latent_dim, nope_dim = weights.key_up.main.shape
+        rope_dim = cache.layout.key_dim - latent_dim
+        # The two forms keep a norm's bias in different places, so they would read a scratch cache differently.
+        unbiased = replace(weights, norm=replace(weights.norm, tensors={"weight": weights.norm.main}))
+
+        def trial() -> list[Tensor]:
+            scratch = _scratch(cache, _CONTEXT)
+            core = load(scratch, unbiased, scale) or AbsorbedLatentAttention(self, scratch, unbiased, scale)
+            results = []
+            for tokens in (_ROWS, 1) if cache.layout.is_sparse else (_CONTEXT, _ROWS, 1):  # a whole prompt is expanded
+                step = _last_tokens(_CONTEXT, tokens)
+                angles = _angles(tokens, rope_dim, self._choices.dtype)
+                core.store(self._activations(cache.layout.key_dim, 0, tokens), angles, step)
+                queries = self._activations(heads * (nope_dim + rope_dim), 1, tokens)
+                results.append(core.attend(queries, angles, step, _some_rows(cache.layout, tokens)))
+            return results
+
+        self._choices.check(("latent", cache.layout, heads, nope_dim), trial)
+        return load(cache, weights, scale)
 
     def load_attention_merge(self, sinks: Floats) -> Callable[[Sequence[Attended[Tensor]]], Tensor]:
         load = super().load_attention_merge

@@ -31,7 +31,8 @@ class CardDevice(Device[Tensor]):
 
     def __init__(self, context: _kernels.Context, options: DeviceOptions) -> None:
         """The runtime must have been started."""
-        self.context, self.choices = context, OpChoices.of(options)
+        self.context = context
+        self.choices = OpChoices.of(options)
         self.ring = Ring(context)
         self._handoff = Handoff(context, self.choices.dtype, options.handoff_timeout_s)
 
@@ -144,7 +145,8 @@ class _Collectives(Collectives[Tensor]):
     """They are captured like any other op."""
 
     def __init__(self, group: TensorGroup) -> None:
-        self._group, self.size = group, group.tensor_size
+        self._group = group
+        self.size = group.tensor_size
 
     def all_reduce(self, x: Tensor) -> Tensor:
         self._group.all_reduce(x)
@@ -158,7 +160,8 @@ class _Collectives(Collectives[Tensor]):
 
 class _HandedOffExperts(Experts[Tensor]):
     def __init__(self, handoff: Handoff, layer: _kernels.ExpertLayer) -> None:
-        self._handoff, self._on_cpu = handoff, handoff.cpu.host_experts(layer)
+        self._handoff = handoff
+        self._on_cpu = handoff.cpu.host_experts(layer)
 
     def submit(self, x: Tensor, ids: Tensor, weights: Tensor) -> Callable[[], Tensor]:
         return self._handoff.submit(lambda *buffers: self._on_cpu.submit(*buffers)(), x, ids, weights)

@@ -22,7 +22,9 @@ def gathered_attention(
 ) -> Attended[Tensor]:
     """Over the chosen rows, or else the cache's window, or else all of its groups. Queries and values are [tokens,
     heads, width]."""
-    layout, places, rows = cache.layout, places_of(step), chosen
+    layout = cache.layout
+    places = places_of(step)
+    rows = chosen
     if rows is None:
         last = (places.positions + 1) // layout.group - 1
         rows = last - count_to(layout.window or step.pages.shape[1] * PAGE_SIZE // layout.group)
@@ -35,7 +37,8 @@ def gathered_attention(
 
 def _attend(cache: KvCache, queries: Tensor, places: Places, rows: Tensor, scale: float) -> Attended[Tensor]:
     """A negative row stands for none. It reads the sequence's own first row, since another's might be NaN."""
-    layout, (tokens, heads, _) = cache.layout, queries.shape
+    layout = cache.layout
+    (tokens, heads, _) = queries.shape
     slots = places.slots(rows.clamp(min=0), PAGE_SIZE // layout.group)
     copies = [gathered(each.flatten(0, 1), slots).float() for each in cache.memory]
     parts = [each.view(*rows.shape, layout.heads, -1).transpose(1, 2) for each in copies]

@@ -51,10 +51,12 @@ class HostWork:
 class Handoff:
     def __init__(self, context: _kernels.Context, dtype: torch.dtype, timeout_seconds: float) -> None:
         self.cpu = CpuDevice(context)
-        self.native, self._dtype = _kernels.Handoff(context, timeout_seconds), dtype
+        self.native = _kernels.Handoff(context, timeout_seconds)
+        self._dtype = dtype
         self._is_bfloat = dtype is torch.bfloat16
         # A job's buffer is reused in stream order. Look-ups and flags are written before the step, so are kept apart.
-        self._job_buffers, self._lookup_buffers = _pinned_pool(), _pinned_pool()
+        self._job_buffers = _pinned_pool()
+        self._lookup_buffers = _pinned_pool()
         self._work = HostWork()
         self._expected = 0
         self.is_capturing = False
@@ -155,7 +157,8 @@ class Handoff:
 
     def take_work(self) -> HostWork:
         """Returns what has been asked for since the last call."""
-        work, self._work = self._work, HostWork()
+        work = self._work
+        self._work = HostWork()
         return work
 
     def check(self, work: HostWork) -> None:

@@ -17,7 +17,8 @@ from hetero_moe.devices.step import PAGE_SIZE, Step, pages_for
 
 class CardIndexer(Indexer[Tensor]):
     def __init__(self, store: Store, cache: KvCache, heads: int, budget: int, expands: bool) -> None:
-        self._group, self._expands = cache.layout.group, expands
+        self._group = cache.layout.group
+        self._expands = expands
         self._store, self._heads, self._budget = store, heads, budget
         (self._keys,) = cache.memory
 
@@ -25,7 +26,9 @@ class CardIndexer(Indexer[Tensor]):
         self._store([self._keys], [keys], step.slots, self._group)
 
     def choose(self, queries: Tensor, weights: Tensor | None, step: Step[Tensor]) -> Tensor:
-        queries, places, pieces = queries.view(len(queries), self._heads, -1), places_of(step), []
+        queries = queries.view(len(queries), self._heads, -1)
+        places = places_of(step)
+        pieces = []
         for some, pages, is_prompt in self._pieces(step):
             own = places.some(some)
             scores = self._scores(queries[some], None if weights is None else weights[some], own, pages, is_prompt)
@@ -59,15 +62,18 @@ class CardIndexer(Indexer[Tensor]):
 
     def _best_rows(self, scores: Tensor, visible: Tensor) -> Tensor:
         """topk leaves ties to chance, so it only gives the least score that is taken."""
-        budget, rows = self._budget, count_to(scores.shape[1])
+        budget = self._budget
+        rows = count_to(scores.shape[1])
         is_seen = rows < visible
         scores = scores.masked_fill(rows >= visible, -torch.inf)
         least = scores.topk(min(budget, len(rows))).values[:, -1:]
-        is_above, is_tied = scores > least, (scores == least) & is_seen
+        is_above = scores > least
+        is_tied = (scores == least) & is_seen
         ties_taken = budget - is_above.sum(1, keepdim=True, dtype=torch.int32)
         is_taken = is_above | (is_tied & (is_tied.cumsum(1, dtype=torch.int32) <= ties_taken))
         if self._expands:  # the unfinished group too
-            is_taken, budget = is_taken | (rows == visible), budget + 1
+            is_taken = is_taken | (rows == visible)
+            budget = budget + 1
         places = is_taken.cumsum(1, dtype=torch.int32) * is_taken  # from 1, so that the rest can go to column 0
         none = torch.full((len(scores), 1 + budget), -1, dtype=torch.int32, device=scores.device)
         return none.scatter(1, places.long(), rows.expand(places.shape))[:, 1:].contiguous()

@@ -36,13 +36,15 @@ class CardLatentAttention(LatentCore[Tensor]):
     _can_expand: bool  # each vendor's constructor sets it
 
     def __init__(self, dtype: torch.dtype, cache: KvCache, weights: LatentWeights, scale: float) -> None:
-        self._scale, self._interleaved = scale, weights.interleaved
+        self._scale = scale
+        self._interleaved = weights.interleaved
         self._cache = cache
         self._caches: list[Tensor] = cache.memory
         self._key_up = upload(floats_of(weights.key_up, dtype).transpose(1, 2))  # [heads, no-RoPE, latent]
         self._value_up = upload(floats_of(weights.value_up, dtype).transpose(1, 2))  # [heads, latent, value]
         self._heads, self._nope_dim, self._latent_dim = self._key_up.shape
-        self._value_dim, self._rope_dim = self._value_up.shape[2], cache.layout.key_dim - self._latent_dim
+        self._value_dim = self._value_up.shape[2]
+        self._rope_dim = cache.layout.key_dim - self._latent_dim
         # A bias on the latents moves all of a query's scores alike, which softmax ignores, and adds a constant to the
         # values. So the cache can do without it.
         self._norm_weight = replace(weights.norm, tensors={"weight": weights.norm.main})
@@ -77,7 +79,8 @@ class CardLatentAttention(LatentCore[Tensor]):
         pieces = []
         for first in range(0, self._heads, count):
             some = slice(first, first + count)
-            key_up, value_up = self._key_up[some], self._value_up[some].transpose(1, 2).contiguous()
+            key_up = self._key_up[some]
+            value_up = self._value_up[some].transpose(1, 2).contiguous()
             key_nope, values = (
                 linear(latents, up.flatten(0, 1)).view(prompt.length, len(up), -1) for up in (key_up, value_up)
             )

@@ -84,7 +84,8 @@ class Linears(ABC):
     card: Card
 
     def __init__(self, choices: OpChoices) -> None:
-        self._choices, self._dtype = choices, choices.dtype
+        self._choices = choices
+        self._dtype = choices.dtype
         self._loaded: dict[object, Linear] = {}
 
     def can_join(self, weights: Sequence[Weight]) -> bool:

@@ -88,7 +88,8 @@ class CardOps(Ops[Tensor]):
         if len(weights) == 1:
             linear = self.load_linear(weights[0])
             return lambda x: [linear(x)]
-        joined, widths = self._linears.load(weights), [weight.main.rows for weight in weights]
+        joined = self._linears.load(weights)
+        widths = [weight.main.rows for weight in weights]
         return lambda x: self.split(joined(x), widths)
 
     def load_joined(self, weights: Sequence[Weight]) -> Callable[[Tensor], Tensor]:
@@ -150,7 +151,8 @@ class CardOps(Ops[Tensor]):
         return Pooling(self._load_store(), cache, group, biases)
 
     def load_affine(self, factors: Floats, biases: Floats) -> Callable[[Tensor], Tensor]:
-        times, plus = upload(factors), upload_bias(biases, torch.float32)
+        times = upload(factors)
+        plus = upload_bias(biases, torch.float32)
         return lambda x: (x * times if plus is None else x * times + plus).to(x.dtype)
 
     def load_attention_merge(self, sinks: Floats) -> Callable[[Sequence[Attended[Tensor]]], Tensor]:

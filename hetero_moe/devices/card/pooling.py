@@ -26,10 +26,13 @@ class Pooling:
 
     def _pool(self, x: Tensor, step: Step[Tensor]) -> Tensor:
         """Every decoding token is pooled, so that one graph serves them all. Of a prompt, only those that matter."""
-        places, decoding, group = places_of(step), count_decoding(step), self._group
+        places = places_of(step)
+        decoding = count_decoding(step)
+        group = self._group
         if decoding == len(x):
             return self._pooled(places).to(x.dtype)
-        out, parts = zeros(len(x), self._width, dtype=x.dtype), [slice(0, decoding)]
+        out = zeros(len(x), self._width, dtype=x.dtype)
+        parts = [slice(0, decoding)]
         for prompt in prompts(step, first=decoding):
             first_end = (prompt.tokens - prompt.length - 1) % group
             parts.append(slice(prompt.rows.start + first_end, prompt.rows.stop, group))
@@ -38,7 +41,8 @@ class Pooling:
         return out
 
     def _pooled(self, places: Places) -> Tensor:
-        group, width = self._group, self._width
+        group = self._group
+        width = self._width
         positions = places.positions + (count_to(self._span) + 1 - self._span)  # [tokens, span]
         rows = gathered(self._rows.flatten(0, 1), places.slots(positions.clamp(min=0), PAGE_SIZE)).float()
         if self._biases is None:

@@ -19,9 +19,12 @@ class Runtime(ABC):
     def __init__(self, api: Any, card: int) -> None:
         """`api` is torch.cuda or its twin. `card` counts among the visible ones."""
         api.set_device(card)
-        self.api, self.card, self.name = api, card, str(api.get_device_name(card))
+        self.api = api
+        self.card = card
+        self.name = str(api.get_device_name(card))
         # Loading, eager steps, capture and replay all use one stream, so they are ordered with no events.
-        self.stream, self._threads = api.Stream(), threading.local()
+        self.stream = api.Stream()
+        self._threads = threading.local()
         self.enter()
 
     def enter(self) -> None:

@@ -12,7 +12,8 @@ from hetero_moe.devices.step import MAX_DRAFTS, NO_STATE, Segment, Step
 
 # A graph cannot skip a write or a read. So before the real slots, there is one that takes the writes for NO_STATE, and
 # one that stays zero for ZERO_STATE. Likewise the logs' first row takes the writes of the rows that are no drafts.
-FIRST_SLOT, FIRST_LOG_ROW = -NO_STATE, 1
+FIRST_SLOT = -NO_STATE
+FIRST_LOG_ROW = 1
 
 
 def new_state_cache(layout: StateLayout, slots: int, logs: int) -> StateCache:
@@ -93,8 +94,10 @@ class Entries:
         """Returns the last taps - 1 replayed rows of each row's log. And for each row and tap, where its input is among
         [rows, those of the state and then those of the log] followed by the step's rows."""
         if taps not in self._conv_indices:
-            kept, rows = taps - 1, count_to(len(self))[:, None]
-            replays, depths = self._fields["replays"][:, None], self._depths[:, None]
+            kept = taps - 1
+            rows = count_to(len(self))[:, None]
+            replays = self._fields["replays"][:, None]
+            depths = self._depths[:, None]
             log_rows = self._log_starts[:, None] + (replays - kept + count_to(kept)[None]).clamp(min=0)
             back = (kept - count_to(taps))[None]  # how many tokens before the row
             before_step = back - depths

@@ -75,7 +75,8 @@ class Steps(ABC):
             launch, results = self._record(partial(self._forward, forward, inputs.step))
         finally:
             self._handoff.is_capturing = False
-        work, self._pool_holder = self._handoff.take_work(), launch
+        work = self._handoff.take_work()
+        self._pool_holder = launch
 
         def replay(step: HostStep) -> list[Floats]:
             runtime().enter()

@@ -29,7 +29,8 @@ class Places(NamedTuple):
 
 def places_of(step: Step[Tensor]) -> Places:
     if step not in _places:
-        tokens, ends = count_to(len(step.tokens)), step.query_starts[1:]
+        tokens = count_to(len(step.tokens))
+        ends = step.query_starts[1:]
         sequences = (tokens[:, None] >= ends).sum(1, dtype=torch.int32)
         positions = tokens + (step.lengths - ends).index_select(0, sequences)
         _places[step] = Places(sequences, positions[:, None], step.pages)

@@ -48,7 +48,8 @@ class Card:
 
     def holds_as_int8(self, weight: Weight) -> bool:
         """No linear op reads GGML's blocks. They become int8 rows, at half the memory of floats."""
-        tensor, role = weight.main, weight.param.role
+        tensor = weight.main
+        role = weight.param.role
         is_converted = tensor.type in BLOCK_TYPES and role in (Role.LINEAR, Role.HEAD)
         is_wanted = tensor.type == "I8" or role is Role.EXPERTS or is_converted
         return is_wanted and max(tensor.shape[-2:]) <= self.longest_int8_side

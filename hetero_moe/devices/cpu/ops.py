@@ -34,7 +34,8 @@ from hetero_moe.weights.weight import Weight
 
 class CpuOps(Ops[Buffer]):
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._add_op = recorder, recorder.add_op
+        self._recorder = recorder
+        self._add_op = recorder.add_op
         self._matrix = Matrices(recorder.context).load
 
     def load_embedding(self, weight: Weight) -> Callable[[Step[Buffer]], Buffer]:
@@ -55,7 +56,8 @@ class CpuOps(Ops[Buffer]):
     def load_swiglu(
         self, gate: Weight, up: Weight, readers: Sequence[Weight] = (), form: Swiglu = SILU_GATED
     ) -> Callable[[Buffer], Buffer]:
-        project, native = self.load_projections([gate, up]), _kernels.Swiglu(*astuple(form))
+        project = self.load_projections([gate, up])
+        native = _kernels.Swiglu(*astuple(form))
         return lambda x: self._add_op(Graph.swiglu, (x.rows, gate.main.rows), native, *project(x))
 
     def load_norm(self, weight: Weight, epsilon: float, readers: Sequence[Weight] = ()) -> Norm[Buffer]:
@@ -96,7 +98,8 @@ class CpuOps(Ops[Buffer]):
 
     def load_attention_merge(self, sinks: Floats) -> Callable[[Sequence[Attended[Buffer]]], Buffer]:
         def merge(parts: Sequence[Attended[Buffer]]) -> Buffer:
-            results, logs = [part.values.array for part in parts], [part.logs.array for part in parts]
+            results = [part.values.array for part in parts]
+            logs = [part.logs.array for part in parts]
             return self._add_op(Graph.merge_attention, results[0].shape, results, logs, sinks)
 
         return merge
@@ -157,14 +160,16 @@ class CpuOps(Ops[Buffer]):
         return x if x.cols == width else self.scale(Buffer(x.array.reshape(-1, width)), 1)
 
     def split(self, x: Buffer, widths: Sequence[int], heads: int = 1) -> list[Buffer]:
-        parts, start = [self._recorder.empty(x.rows, heads * width) for width in widths], 0
+        parts = [self._recorder.empty(x.rows, heads * width) for width in widths]
+        start = 0
         for part, width in zip(parts, widths, strict=True):
             self._recorder.graph.copy_columns(_by_head(x, heads), start, 0, width, _by_head(part, heads))
             start += width
         return parts
 
     def concat(self, parts: Sequence[Buffer], heads: int = 1) -> Buffer:
-        out, start = self._recorder.empty(parts[0].rows, sum(part.cols for part in parts)), 0
+        out = self._recorder.empty(parts[0].rows, sum(part.cols for part in parts))
+        start = 0
         for part in parts:
             width = part.cols // heads
             self._recorder.graph.copy_columns(_by_head(part, heads), 0, start, width, _by_head(out, heads))

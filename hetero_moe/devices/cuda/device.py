@@ -44,7 +44,8 @@ class CudaDevice(CardDevice):
 
     def load_experts(self, gate: Weight, up: Weight, down: Weight, activation: Swiglu) -> Experts[Tensor]:
         """The card reads the CPU's tiles, so the experts pass through host memory."""
-        count, first = gate.main.shape[0], gate.param.first_expert
+        count = gate.main.shape[0]
+        first = gate.param.first_expert
         weights = gate, up, down
         layer = expert_layer([load_matrix(self.context, each) for each in weights], weights, activation)
         bank = self.new_bank(layer, count)

@@ -112,8 +112,11 @@ def _grouped(
     if slot < slots:
         at = tl.load(starts + slot) + (tl.program_id(0) - tl.sum(tl.where(is_before, blocks, 0))) * M + tl.arange(0, M)
         live = (at < tl.load(starts + slot + 1))[:, None]
-        pair, wanted = tl.load(order + at[:, None], live, 0), tl.program_id(1) * N + tl.arange(0, N)[None, :]
-        row, matrix, run = wanted % ROWS, data + slot.to(tl.int64) * SLOT_BYTES, tl.arange(0, 32)
+        pair = tl.load(order + at[:, None], live, 0)
+        wanted = tl.program_id(1) * N + tl.arange(0, N)[None, :]
+        row = wanted % ROWS
+        matrix = data + slot.to(tl.int64) * SLOT_BYTES
+        run = tl.arange(0, 32)
         sums = tl.zeros([M, N], tl.float32)
         for k in range(0, COLS, 32):
             a = tl.load(x + pair // SHARING * COLS + k + run[None, :], live & (k + run[None, :] < COLS), 0)

@@ -46,7 +46,8 @@ def _store(
 class LatentAttention(CardLatentAttention):
     def __init__(self, dtype: torch.dtype, cache: KvCache, weights: LatentWeights, scale: float) -> None:
         super().__init__(dtype, cache, weights, scale)
-        self._gamma, self._epsilon = upload(weights.norm.main.floats()), weights.epsilon
+        self._gamma = upload(weights.norm.main.floats())
+        self._epsilon = weights.epsilon
         self._can_expand = self._nope_dim + self._rope_dim >= self._value_dim  # the kernel takes no narrower keys
 
     def store(self, compressed: Tensor, angles: Tensor, step: Step[Tensor]) -> None:
@@ -93,7 +94,8 @@ class LatentAttention(CardLatentAttention):
         def numbers(start: int, stop: int, step: int = 1) -> Tensor:
             return torch.arange(start, stop, step, dtype=torch.int32, device=runtime().device)
 
-        tokens, length = len(queries), len(keys)
+        tokens = len(queries)
+        length = len(keys)
         tables = numbers(0, tokens + 1, tokens), numbers(length, length + 1), numbers(0, pages_for(length))[None]
         own = Sequences(*tables, 0, tokens)
         return attention(own, queries, keys.flatten(1), values, self._value_dim, self._scale).values

@@ -61,11 +61,15 @@ class CudaLinears(Linears):
     card = CUDA
 
     def _weight_only(self, levels: Tensor, scales: Tensor, bias: Floats) -> Linear:
-        matrix, scales, added = upload(levels), upload(scales), upload_bias(bias, torch.float32)
+        matrix = upload(levels)
+        scales = upload(scales)
+        added = upload_bias(bias, torch.float32)
         return lambda x: self._product(matrix, scales, added, x)
 
     def _static(self, levels: Tensor, int8: Int8Scales) -> Linear:
-        matrix, scales, biases = upload(levels), upload(int8.scales), upload(int8.biases)
+        matrix = upload(levels)
+        scales = upload(int8.scales)
+        biases = upload(int8.biases)
         return lambda x: self._product(matrix, scales, biases, _levels(x, int8))
 
     def _product(self, matrix: Tensor, scales: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:

@@ -52,8 +52,10 @@ def _q3_k(tile: tl.tensor, row: tl.tensor, k: tl.tensor, i: tl.tensor) -> tl.ten
 
 @triton.jit
 def _q4_or_q5_k(tile: tl.tensor, row: tl.tensor, k: tl.tensor, i: tl.tensor, HIGH_BYTES: tl.constexpr) -> tl.tensor:
-    block, group = k // 256 * (144 + HIGH_BYTES), k // 32 % 8
-    scale, least = _bytes(tile, row, block + 4, group % 4), _bytes(tile, row, block + 8, group % 4)
+    block = k // 256 * (144 + HIGH_BYTES)
+    group = k // 32 % 8
+    scale = _bytes(tile, row, block + 4, group % 4)
+    least = _bytes(tile, row, block + 8, group % 4)
     low = _bytes(tile, row, block + 12, group % 4)
     scale = tl.where(group < 4, scale & 63, (low & 15) | (scale >> 6 << 4))
     least = tl.where(group < 4, least & 63, (low >> 4) | (least >> 6 << 4))
@@ -65,7 +67,9 @@ def _q4_or_q5_k(tile: tl.tensor, row: tl.tensor, k: tl.tensor, i: tl.tensor, HIG
 
 @triton.jit
 def _q6_k(tile: tl.tensor, row: tl.tensor, k: tl.tensor, i: tl.tensor) -> tl.tensor:
-    block, half, run = k // 256 * 210, k // 128 % 2, k // 32 % 4
+    block = k // 256 * 210
+    half = k // 128 % 2
+    run = k // 32 % 4
     low = _bytes(tile, row, block, half * 64 + run % 2 * 32 + i) >> (run // 2 * 4) & 15
     high = _bytes(tile, row, block + 128, half * 32 + i) >> (2 * run) & 3
     scale = _signed(_bytes(tile, row, block + 192, (k % 256 + i) // 16))

@@ -39,9 +39,12 @@ def _attend(
     SPAN rows, of which GROUP are heads: with choices it is padded, so that a program has only one token's. A row of
     the cache stands for POOL tokens, and a page has PAGE rows.
     """
-    block, sequence = tl.program_id(0), tl.program_id(1)
-    head, split = tl.program_id(2) // splits, tl.program_id(2) % splits
-    start, length = tl.load(starts + sequence), tl.load(lengths + sequence)
+    block = tl.program_id(0)
+    sequence = tl.program_id(1)
+    head = tl.program_id(2) // splits
+    split = tl.program_id(2) % splits
+    start = tl.load(starts + sequence)
+    length = tl.load(lengths + sequence)
     tokens = tl.load(starts + sequence + 1) - start
     if block * ROWS < tokens * SPAN:
         row = block * ROWS + tl.arange(0, ROWS)
@@ -77,7 +80,8 @@ def _attend(
                 page = tl.load(pages + sequence * table_width + place // PAGE, exists, 0)
             else:
                 page = tl.load(pages + sequence * table_width + first // PAGE)
-            slot, seen = ((page.to(tl.int64) * PAGE + place % PAGE) * KV_HEADS + head)[:, None], exists[:, None]
+            slot = ((page.to(tl.int64) * PAGE + place % PAGE) * KV_HEADS + head)[:, None]
+            seen = exists[:, None]
             key = tl.load(keys + slot * (DIM + EXTRA) + dim, seen & (dim < DIM), 0)
             scores = tl.dot(query, tl.trans(key))
             if EXTRA:
@@ -88,10 +92,12 @@ def _attend(
                 is_visible &= place[None, :] > position[:, None] - WINDOW
             scores = tl.where(is_visible, scores * scale, float("-inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))
-            shares, kept = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+            shares = tl.exp(scores - new_top[:, None])
+            kept = tl.exp(top - new_top)
             value = key if values is None else tl.load(values + slot * DIM + dim, seen & (dim < DIM), 0)
             sums = tl.dot(shares.to(value.dtype), value, sums * kept[:, None])
-            top, weight = new_top, weight * kept + tl.sum(shares, 1)
+            top = new_top
+            weight = weight * kept + tl.sum(shares, 1)
         weight = tl.maximum(weight, 1e-30)  # a split may be empty
         tl.store(out + (at[:, None] * splits + split) * DIM + dim, sums / weight[:, None], live[:, None] & (dim < DIM))
         tl.store(logs + at * splits + split, top + tl.log(weight), live)
@@ -103,17 +109,21 @@ def _merge_splits(
     PADDED: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes ROWS heads of a token. It adds the splits in order, so empty ones at the end change no bit."""
-    head, dim = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
-    at, inside = tl.program_id(0).to(tl.int64) * HEADS + head, (head < HEADS) & (dim < DIM)
+    head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    dim = tl.arange(0, PADDED)[None, :]
+    at = tl.program_id(0).to(tl.int64) * HEADS + head
+    inside = (head < HEADS) & (dim < DIM)
     top = tl.full([ROWS, 1], -1e30, tl.float32)
     weight = tl.zeros([ROWS, 1], tl.float32)
     sums = tl.zeros([ROWS, PADDED], tl.float32)
     for split in range(splits):
         log = tl.load(logs + at * splits + split, head < HEADS, 0)
         new_top = tl.maximum(top, log)
-        share, kept = tl.exp(log - new_top), tl.exp(top - new_top)
+        share = tl.exp(log - new_top)
+        kept = tl.exp(top - new_top)
         sums = sums * kept + share * tl.load(parts + (at * splits + split) * DIM + dim, inside, 0)
-        top, weight = new_top, weight * kept + share
+        top = new_top
+        weight = weight * kept + share
     tl.store(out + at * DIM + dim, sums / weight, inside)
     tl.store(total_logs + at, top + tl.log(weight), head < HEADS)
 
@@ -186,7 +196,8 @@ def attend_step(
     cache: KvCache, queries: Tensor, step: Step[Tensor], chosen: Tensor | None, scale: float
 ) -> Attended[Tensor]:
     """Decoding sequences have a launch of their own, so that a prompt beside them does not stop their splits."""
-    layout, decoding = cache.layout, count_decoding(step)
+    layout = cache.layout
+    decoding = count_decoding(step)
     launches = [(Sequences.decoding(step, decoding), slice(0, decoding))] if decoding else []
     if decoding < len(queries):
         launches.append((Sequences.prompts(step, decoding, len(step.lengths)), slice(decoding, None)))

@@ -13,15 +13,18 @@ from hetero_moe.devices.step import MAX_DRAFTS, Segment
 
 _CHANNELS = 512  # that one program of the convolution takes
 _NPU_STATE_VALUES = 4096  # that the delta rule holds at once. A whole head overflows an Ascend core's buffer.
-_FIELDS, _DRAFTS = tl.constexpr(len(Segment._fields)), tl.constexpr(MAX_DRAFTS)
-_FIRST_SLOT, _FIRST_LOG_ROW = tl.constexpr(FIRST_SLOT), tl.constexpr(FIRST_LOG_ROW)
+_FIELDS = tl.constexpr(len(Segment._fields))
+_DRAFTS = tl.constexpr(MAX_DRAFTS)
+_FIRST_SLOT = tl.constexpr(FIRST_SLOT)
+_FIRST_LOG_ROW = tl.constexpr(FIRST_LOG_ROW)
 
 
 @triton.jit
 def _segment(table: tl.tensor) -> tuple[tl.tensor, ...]:
     """This program's entry: its first row, tokens, drafts, source, target, first log row and replays."""
     at = table + tl.program_id(0) * _FIELDS
-    source, target = tl.load(at + 3).to(tl.int64) + _FIRST_SLOT, tl.load(at + 4).to(tl.int64) + _FIRST_SLOT
+    source = tl.load(at + 3).to(tl.int64) + _FIRST_SLOT
+    target = tl.load(at + 4).to(tl.int64) + _FIRST_SLOT
     log_start = tl.load(at + 5).to(tl.int64) * _DRAFTS + _FIRST_LOG_ROW
     return tl.load(at), tl.load(at + 1), tl.load(at + 2), source, target, log_start, tl.load(at + 6)
 
@@ -34,13 +37,15 @@ def _convolve(
     """A program takes some channels of one sequence: its certain token, and its drafts."""
     first_row, tokens, drafts, source, target, log_start, replays = _segment(table)
     if tokens > 0:
-        tap, channel = tl.arange(0, PADDED_TAPS)[:, None], tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+        tap = tl.arange(0, PADDED_TAPS)[:, None]
+        channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
         inside = (tap < TAPS) & (channel < CHANNELS)
         taps = tl.load(weights + tap * CHANNELS + channel, inside, 0)
         kept = tl.zeros([PADDED_TAPS, BLOCK], tl.float32)
         for depth in range(drafts + 1):
             row = depth - (TAPS - 1) + tap  # of each tap's input, counted from the certain token
-            in_log, in_state = (row < 0) & (row + replays >= 0), row + replays < 0
+            in_log = (row < 0) & (row + replays >= 0)
+            in_state = row + replays < 0
             inputs = tl.load(x + (first_row + row) * stride + channel, inside & (row >= 0), 0).to(tl.float32)
             inputs += tl.load(logs + (log_start + replays + row) * CHANNELS + channel, inside & in_log, 0)
             state_row = source * (TAPS - 1) + (TAPS - 1) + replays + row
@@ -78,11 +83,13 @@ def _delta_rule(
         own_decays = k % DECAYS  # of the state's rows
         for first_column in range(0, VALUE, COLUMNS):
             v = first_column + tl.arange(0, COLUMNS)
-            places, inside = k[:, None] * VALUE + v[None, :], (k[:, None] < KEY) & (v[None, :] < VALUE)
+            places = k[:, None] * VALUE + v[None, :]
+            inside = (k[:, None] < KEY) & (v[None, :] < VALUE)
             state = tl.load(slots + (source * HEADS + head) * KEY * VALUE + places, inside, 0)
             for draft in range(replays):
                 logged = logs + ((log_start + draft) * HEADS + head) * (KEY + VALUE + DECAYS)
-                old_key, old_update = tl.load(logged + k, k < KEY, 0), tl.load(logged + KEY + v, v < VALUE, 0)
+                old_key = tl.load(logged + k, k < KEY, 0)
+                old_update = tl.load(logged + KEY + v, v < VALUE, 0)
                 state *= tl.exp(tl.load(logged + KEY + VALUE + own_decays))[:, None]
                 state += old_key[:, None] * old_update[None, :]
             tl.debug_barrier()  # all threads have read the log, which is now overwritten
@@ -93,7 +100,8 @@ def _delta_rule(
                 key = _to_unit_length(inputs + (KEY_HEADS + key_head) * KEY + k, k < KEY)
                 value = tl.load(inputs + 2 * KEY_HEADS * KEY + head * VALUE + v, v < VALUE, 0).to(tl.float32)
                 beta = tl.sigmoid(tl.load(b + row * b_stride + head).to(tl.float32))
-                at, rate = head * DECAYS + own_decays, tl.load(rates + head)
+                at = head * DECAYS + own_decays
+                rate = tl.load(rates + head)
                 x = tl.load(a + row * a_stride + at).to(tl.float32) + tl.load(biases + at)
                 log_decay = LOWER_BOUND * tl.sigmoid(-rate * x) if LOWER_BOUND != 0 else rate * softplus(x)
                 log_decay = tl.maximum(log_decay, -30, tl.PropagateNan.ALL)
@@ -113,7 +121,8 @@ def _delta_rule(
 
 class FusedCausalConv(CausalConv):
     def _decode(self, x: Tensor, entries: Entries) -> Tensor:
-        out, (taps, channels) = empty(*x.shape, dtype=x.dtype), self._taps.shape
+        out = empty(*x.shape, dtype=x.dtype)
+        (taps, channels) = self._taps.shape
         operands = x, self._taps, entries.table, self._cache.slots, self._cache.logs, out, x.stride(0)
         _convolve[len(x), triton.cdiv(channels, _CHANNELS)](
             *operands, channels, taps, triton.next_power_of_2(taps), _CHANNELS
@@ -123,7 +132,8 @@ class FusedCausalConv(CausalConv):
 
 class FusedDeltaRule(DeltaRule):
     def _decode(self, qkv: Tensor, b: Tensor, a: Tensor, entries: Entries) -> Tensor:
-        heads, cache = self._heads, self._cache
+        heads = self._heads
+        cache = self._cache
         out = empty(len(qkv), heads.value_heads * heads.value_dim, dtype=qkv.dtype)
         operands = qkv.contiguous(), b, a, self._rates, self._biases, entries.table, cache.slots, cache.logs, out
         sizes = heads.key_heads, heads.value_heads, heads.key_dim, heads.value_dim, heads.is_tiled

@@ -26,7 +26,8 @@ def _route(
 ) -> None:  # fmt: skip
     """Scores are [tokens, experts], with each group padded. What may not be chosen is -inf."""
     WIDTH: tl.constexpr = GROUPS_PADDED * SIZE_PADDED
-    token, place = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    place = tl.arange(0, WIDTH)[None, :]
     expert = place // SIZE_PADDED * SIZE + place % SIZE_PADDED
     is_real = (place // SIZE_PADDED < GROUPS) & (place % SIZE_PADDED < SIZE)
     scores = tl.load(logits + token * GROUPS * SIZE + expert, is_real & (token < rows), -1e30).to(tl.float32)
@@ -43,8 +44,10 @@ def _route(
 
     if KEPT < GROUPS:
         grouped = tl.reshape(choice, [ROWS, GROUPS_PADDED, SIZE_PADDED])
-        member, group = tl.arange(0, SIZE_PADDED)[None, None, :], tl.arange(0, GROUPS_PADDED)[None, :]
-        votes, others = tl.zeros([ROWS, GROUPS_PADDED], tl.float32), grouped
+        member = tl.arange(0, SIZE_PADDED)[None, None, :]
+        group = tl.arange(0, GROUPS_PADDED)[None, :]
+        votes = tl.zeros([ROWS, GROUPS_PADDED], tl.float32)
+        others = grouped
         for _ in tl.static_range(VOTES):
             votes += tl.max(others, 2)
             others = tl.where(member == _first_best(others, member, 2), float("-inf"), others)
@@ -54,7 +57,8 @@ def _route(
         choice = tl.reshape(tl.where(is_kept[:, :, None], grouped, float("-inf")), [ROWS, WIDTH])
 
     rank = tl.arange(0, K_PADDED)[None, :]
-    chosen, shares = tl.zeros([ROWS, K_PADDED], tl.int32), tl.zeros([ROWS, K_PADDED], tl.float32)
+    chosen = tl.zeros([ROWS, K_PADDED], tl.int32)
+    shares = tl.zeros([ROWS, K_PADDED], tl.float32)
     for at in range(K):
         is_chosen = place == _first_best(choice, place, 1)
         chosen = tl.where(rank == at, tl.sum(tl.where(is_chosen, expert, 0), 1)[:, None], chosen)
@@ -68,9 +72,11 @@ def _route(
 
 class FusedRouter(Router):
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        rule, (tokens, experts) = self._rule, logits.shape
+        rule = self._rule
+        (tokens, experts) = logits.shape
         ids, weights = (empty(tokens, rule.k, dtype=dtype) for dtype in (torch.int32, torch.float32))
-        size, padded = experts // rule.groups, triton.next_power_of_2
+        size = experts // rule.groups
+        padded = triton.next_power_of_2
         grid, (*_, rows) = by_rows(tokens, padded(rule.groups) * padded(size))
         _route[grid](
             logits.contiguous(), self._bias, ids, weights, float(rule.factor), tokens, rows, rule.k, padded(rule.k),

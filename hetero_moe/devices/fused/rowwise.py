@@ -109,7 +109,8 @@ class RmsNorm(Norm[Tensor]):
     def _launch(
         self, x: Tensor, residual: Tensor | None = None, total: Tensor | None = None, gate: Tensor | None = None
     ) -> Tensor:
-        wanted, width = self._wanted, self._width
+        wanted = self._wanted
+        width = self._width
         by_head = x.view(len(x), -1, width)
         heads = by_head.shape[1]
         out = empty(*x.shape, dtype=torch.int8 if wanted.input_scale else x.dtype)
@@ -129,8 +130,11 @@ def _rotate(
     out_stride: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
     HEADS: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> None:  # fmt: skip
-    number, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
-    token, pair, inside = (number // HEADS).to(tl.int64), column % HALF, (number < rows) & (column < WIDTH)
+    number = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, PADDED)[None, :]
+    token = (number // HEADS).to(tl.int64)
+    pair = column % HALF
+    inside = (number < rows) & (column < WIDTH)
     row = x + token * token_stride + number % HEADS * head_stride
     first = 2 * pair if INTERLEAVED else pair
     a = tl.load(row + tl.where(column < 2 * HALF, first, column), inside, 0).to(tl.float32)

@@ -62,10 +62,13 @@ def _read(
 
 class SinkhornRead:
     def __init__(self, rule: Sinkhorn, factors: Floats, biases: Floats) -> None:
-        self._rule, self._factors, self._biases = rule, upload(factors), upload(biases)
+        self._rule = rule
+        self._factors = upload(factors)
+        self._biases = upload(biases)
 
     def __call__(self, logits: Tensor, streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        rule, tokens = self._rule, len(streams)
+        rule = self._rule
+        tokens = len(streams)
         x = empty(tokens, rule.width, dtype=streams.dtype)
         shares = empty(tokens, rule.streams, dtype=torch.float32)
         mixing = empty(tokens, rule.streams**2, dtype=torch.float32)

@@ -3,9 +3,9 @@
 A token's keys and values for all heads are up-projections of one small latent, and only the latent is cached, with one
 RoPE key that all heads share. So each head's query and key have a no-RoPE part and a RoPE part.
 
-The forward pass here is the absorbed form. It multiplies the query by the keys' up-projection, attends to the latents
-themselves, and applies the values' up-projection to the result. It serves prefill too: expanding the latents would be
-less arithmetic there, but would round otherwise than decode.
+The forward pass, in devices/latent.py, is the absorbed form. It multiplies the query by the keys' up-projection,
+attends to the latents themselves, and applies the values' up-projection to the result. It serves prefill too: expanding
+the latents would be less arithmetic there, but would round otherwise than decode.
 """
 
 import math
@@ -15,9 +15,10 @@ from typing import ClassVar, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from hetero_moe.devices.caches import KvCache, KvLayout
-from hetero_moe.devices.ops import MAX_HEAD_DIM, LatentCore, LatentWeights, Ops
-from hetero_moe.devices.step import Step, T
+from hetero_moe.devices.caches import KvLayout
+from hetero_moe.devices.latent import AbsorbedLatentAttention
+from hetero_moe.devices.ops import MAX_HEAD_DIM, LatentWeights
+from hetero_moe.devices.step import T
 from hetero_moe.models.keys import Count, Factor, Size, Width, WidthOrZero
 from hetero_moe.models.layers.block import Block, BlockForward, Caches, Cost, attention_cost, heads_of_rank
 from hetero_moe.models.loader import Batch, Loader
@@ -153,7 +154,7 @@ class LatentAttention(Block, frozen=True):
         weights = LatentWeights(load["attn_kv_a_norm"], self.inner_norm_eps, key_up, value_up, self.rope_interleave)
         cache, choose = caches.paged[0], self._build_chooser(load, caches)
         fused = load.ops.load_fused_latent_attention(cache, weights, self.scale) if angles_of else None
-        core = fused or _Absorbed(self, load.ops, cache, weights)
+        core = fused or AbsorbedLatentAttention(load.ops, cache, weights, self.scale)
         project_output = load.linear("attn_output")
 
         def forward(x: T, residual: T, batch: Batch[T]) -> T:
@@ -195,31 +196,3 @@ class LatentAttention(Block, frozen=True):
 
     def describe(self) -> str:
         return f"{self.num_attention_heads} heads, latent {self.kv_lora_rank}, rope {self.rope_parameters.rope_type}"
-
-
-class _Absorbed(LatentCore[T]):
-    def __init__(self, block: LatentAttention, ops: Ops[T], cache: KvCache, weights: LatentWeights) -> None:
-        self._block, self._ops = block, ops
-        self._latent_norm = ops.load_norm(weights.norm, weights.epsilon)
-        self._key_up, self._value_up = ops.load_linear(weights.key_up), ops.load_linear(weights.value_up)
-        self._attention = ops.load_attention(cache, block.num_attention_heads, block.scale)
-
-    def store(self, compressed: T, angles: T, step: Step[T]) -> None:
-        block, ops = self._block, self._ops
-        if not block.rotary:
-            latent = self._latent_norm(compressed)
-            self._attention.store(latent, latent, step)
-            return
-        latent, key_rope = ops.split(compressed, [block.kv_lora_rank, block.qk_rope_head_dim])
-        key_rope = ops.rotate(key_rope, angles, block.qk_rope_head_dim, block.rope_interleave)
-        keys = ops.concat([self._latent_norm(latent), key_rope])  # [tokens, latent + RoPE part]
-        self._attention.store(keys, keys, step)
-
-    def attend(self, queries: T, angles: T, step: Step[T], chosen: T | None) -> T:
-        block, ops, heads = self._block, self._ops, self._block.num_attention_heads
-        if not block.rotary:
-            return self._value_up(self._attention.attend(self._key_up(queries), step, chosen))
-        query_nope, query_rope = ops.split(queries, [block.qk_nope_head_dim, block.qk_rope_head_dim], heads)
-        query_rope = ops.rotate(query_rope, angles, block.qk_rope_head_dim, block.rope_interleave)
-        queries = ops.concat([self._key_up(query_nope), query_rope], heads)  # [tokens, heads x (latent + RoPE part)]
-        return self._value_up(self._attention.attend(queries, step, chosen))
