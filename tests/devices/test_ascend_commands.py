@@ -53,7 +53,8 @@ def test_from_a_folder_to_a_streamed_reply(tmp_path, standin_env, small, family,
 def test_a_failed_expert_call_fails_the_request_and_the_server(tmp_path, standin_env, small):
     (fault := tmp_path / "fault").write_text("")
     env = standin_env | {"STANDIN_FAULT": str(fault)}
-    with serving(small("qwen3_moe", "merged", True), tmp_path / "log", "--max-num-seqs", 1, env=env) as server:
+    flags = "--max-num-seqs", 1, "--device-experts", 0  # or the card would meet the bad ids first
+    with serving(small("qwen3_moe", "merged", True), tmp_path / "log", *flags, env=env) as server:
         stream = server.client.completions.create(model="x", prompt="fox", stream=True, extra_body={"ignore_eos": True})
         next(stream)
         assert httpx.get(f"{server.url}/health").status_code == 200
