@@ -23,6 +23,7 @@ from hetero_moe.devices.ops import Routing, Swiglu
 from hetero_moe.devices.step import PAGE_SIZE, HostStep, Step
 from hetero_moe.engine.loading import load_model, new_loader
 from hetero_moe.engine.steps import Run, WindowPages, build_step
+from hetero_moe.errors import DeviceError
 from hetero_moe.experts.store import Capacities, ExpertStore
 from hetero_moe.models.decoder import Decoder, build_block
 from hetero_moe.models.hf_config import parse_config
@@ -176,12 +177,13 @@ class _Parts:
     ) -> Op:
         router = self.router(_SOFTMAX, 16)
         gate, up, down = (self._stack(on_host, has_bias=not is_plain) for _ in range(3))
-        store = ExpertStore(self.device, [gate, up, down], Capacities(card_slots=hot, streams_to_card=streams))
+        on_card = Capacities(card_slots=hot, streams_to_card=streams)
+        store = ExpertStore(self.device, [gate, up, down], on_card if self.device.card else Capacities())
         experts = store.load(gate, up, down, Swiglu() if is_plain else _CLAMPED)
-        store.ranking.set_scores(
-            [1.0] * len(store.ranking.scores())
-        )  # so that the card's slots are filled at the start
+        store.ranking.set_scores([1.0] * len(store.ranking.scores()))  # so that the card's slots fill at the start
         store.start()
+        if hot and store.card and not store.card.hot:
+            raise DeviceError("they have failed their check at the start")
 
         def run(x: Any, _: Step[Any]) -> Any:
             ids, weights = router(x)

@@ -129,4 +129,5 @@ def _check(device: CardDevice, layer: _kernels.ExpertLayer, bank: Bank, k: int) 
     first = bank.slots - len(experts)
     device.ring.send(layer, experts, bank, first)
     on_card = BankedExperts(bank, layer.count, {expert: first + expert for expert in experts})
-    Trial(device, layer, experts, len(experts), min(k, len(experts))).check(lambda *given: on_card.submit(*given)())
+    for tokens in (1, len(experts)):  # decode may have kernels of its own
+        Trial(device, layer, experts, tokens, min(k, len(experts))).check(lambda *given: on_card.submit(*given)())

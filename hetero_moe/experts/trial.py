@@ -48,7 +48,7 @@ class Trial:
         self.run_on_cpu()
         try:
             got = on_card(*self.card_operands()).to(torch.float32).cpu().numpy()
-        except RuntimeError as error:
+        except Exception as error:  # Triton's compiler raises errors of many kinds
             raise DeviceError(f"the card's op has failed: {error}") from None
         errors = np.linalg.norm(got - self._on_cpu, axis=1) / (np.linalg.norm(self._on_cpu, axis=1) + 1e-30)
         if not errors.max() <= _TOLERANCE:
