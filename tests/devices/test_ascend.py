@@ -261,6 +261,14 @@ def test_one_layer_at_full_size_is_within_the_limits_and_the_older_schemas(npu, 
     assert not slow_routes and seen >= FUSED
 
 
+def test_sparse_mla_with_128_heads_fits_the_batched_matmul(npu, tmp_path):
+    """Their latents together are one value too many for the op to transpose."""
+    sizes = {"num_attention_heads": 128, "num_key_value_heads": 128, "num_hidden_layers": 1}
+    path = builders.save_model(tmp_path, "deepseek_v32", calm=True, **sizes)
+    slow_routes, seen = npu(scenarios.within_limits, path)
+    assert not slow_routes and {"npu_transpose_batchmatmul", "npu_sparse_flash_attention"} <= seen
+
+
 def test_one_ranks_share_of_kimi_on_sixteen_cards(npu, tmp_path):
     changes = {"num_hidden_layers": 2, "vocab_size": 65536}  # the dense layer, and one with experts
     slow_routes, seen = npu(scenarios.one_of_sixteen, save_sparse(tmp_path, "Kimi-K2.5", False, True, **changes)[0])

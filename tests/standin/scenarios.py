@@ -252,14 +252,23 @@ def one_replay(path, **options):
     return list(kernels.calls), {name: kernels.counter(name) - count for name, count in before.items()}
 
 
+def within_limits(path):
+    """The slower routes, and the ops of a few short steps."""
+    from tests.standin import kernels
+
+    kernels.calls.clear()
+    engine = on_npu(path, max_num_seqs=1)
+    for span in [(0, 3), (3, 5), (5, 6)]:
+        engine.runner.run([Chunk(Sequence(0, [5] * span[1], pages=[0]), *span)])
+    return engine.worker.device.slow_routes(), set(kernels.calls)
+
+
 def within_limits_and_schemas(path):
     from tests.standin.schemas import OlderSchemas
 
     with OlderSchemas() as schemas:
-        engine = on_npu(path, max_num_seqs=1)
-        for span in [(0, 3), (3, 5), (5, 6)]:
-            engine.runner.run([Chunk(Sequence(0, [5] * span[1], pages=[0]), *span)])
-    return engine.worker.device.slow_routes(), schemas.seen
+        slow_routes, _ = within_limits(path)
+    return slow_routes, schemas.seen
 
 
 def one_of_sixteen(path):
