@@ -348,7 +348,7 @@ def test_the_chunked_recurrence_does_not_drift_over_8000_tokens(npu):
 def test_a_release_that_refuses_heads_of_256_gets_the_unfused_form(npu, small):
     steps, slow_routes, _ = npu(scenarios.refusing_wide_heads, small("qwen3_5", calm=True))
     assert_near(steps, small("qwen3_5", calm=True), 0.004)
-    assert "unfused torch ops for attention (2 heads of 256 on 2 KV heads)" in slow_routes
+    assert slow_routes == [*unfused("recurrence"), "unfused torch ops for attention (2 heads of 256 on 2 KV heads)"]
 
 
 def test_static_w8a8_fits_the_older_schemas(npu, like_r1):

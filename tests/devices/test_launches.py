@@ -48,7 +48,7 @@ def traced(standin_env, tmp_path_factory):
 def test_a_decode_step_is_within_its_budget(traced, release, device):
     (decode, _), slow_routes = traced(device, release)
     assert decode.launches.total() <= BUDGETS[release][device == "npu"]
-    assert not [route for route in slow_routes if "unfused" in route and "MLA's heads" not in route]
+    assert not [route for route in slow_routes if "unfused" in route]
 
 
 @pytest.mark.parametrize("release", SIZES)

@@ -15,8 +15,8 @@ from tests.standin import collectives, op_models
 
 acl = ctypes.CDLL("libascendcl.so")
 calls = []  # the name of each op that has been queued
-has_triton = False
 copies = []  # likewise, between the host and the card
+has_triton = False
 
 # These compute nothing.
 _IDLE = {"empty", "empty_like", "empty_strided", "_unsafe_view", "is_pinned", "get_npu_format", "lift_fresh"}
@@ -140,7 +140,10 @@ def add_triton():
     def launch(kernel, *arguments, grid, warmup, usual=interpreted.run, **options):
         assert all(grid)
         assert all(_on_card(each) for each in arguments if isinstance(each, torch.Tensor))
-        run = lambda *on_host: [usual(kernel, *on_host, grid=grid, warmup=warmup, **options), None][1:]  # noqa: E731
+
+        def run(*on_host):
+            usual(kernel, *on_host, grid=grid, warmup=warmup, **options)
+
         with _disable_current_modes():
             _queue(kernel.fn.__name__, run, arguments, {}, [])
 

@@ -40,7 +40,7 @@ def _int4_of(weight: Weight) -> tuple[Tensor, Tensor, Tensor]:
     """On the host, from I4_256 blocks: two rows to a row of bytes, [experts, rows, blocks] scales, and the bias that
     the op needs because it takes 8 from each activation."""
     tensor = weight.main
-    (count, rows, cols) = weight.main.shape
+    count, rows, cols = weight.main.shape
     pairs = np.empty((tensor.rows // 2, cols // 32, 2, 16), np.uint8)
     scales = np.empty((tensor.rows, cols // 256), np.float32)
     biases = np.empty(tensor.rows, np.float32)

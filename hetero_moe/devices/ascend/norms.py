@@ -8,8 +8,8 @@ from hetero_moe.devices.ascend.linear import static_divisor
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.companions import with_companion
 from hetero_moe.devices.card.linear import Form
-from hetero_moe.devices.card.norms import UnfusedNorm
-from hetero_moe.devices.card.runtime import upload, upload_bias
+from hetero_moe.devices.card.norms import NormWeights, UnfusedNorm
+from hetero_moe.devices.card.runtime import upload
 from hetero_moe.devices.ops import Norm
 from hetero_moe.weights.weight import Weight
 
@@ -30,12 +30,7 @@ def load_norm(choices: OpChoices, weight: Weight, epsilon: float, wanted: Form) 
     return fused if choices.uses_fused("norm-quant", is_taken, f"this CANN refuses {name}") else plain
 
 
-class RmsNorm(Norm[Tensor]):
-    def __init__(self, weight: Weight, epsilon: float, dtype: torch.dtype) -> None:
-        self.gamma = upload(weight.main.floats(), dtype)
-        self.bias = upload_bias(weight.bias(), dtype)
-        self.epsilon = epsilon
-
+class RmsNorm(NormWeights, Norm[Tensor]):
     def __call__(self, x: Tensor) -> Tensor:
         heads = x.contiguous().view(-1, len(self.gamma))
         return self._biased(torch_npu.npu_rms_norm(heads, self.gamma, self.epsilon)[0]).view(x.shape)

@@ -39,7 +39,7 @@ class VendorOps(CardOps):
         self, rule: Routing, experts: int, bias: Weight | None
     ) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
         # The vendor's softmax leaves the weights to be normalized and scaled by further ops.
-        is_whole = rule.scoring == "sigmoid" or not (rule.normalize or rule.factor != 1)
+        is_whole = rule.scoring == "sigmoid" or (not rule.normalize and rule.factor == 1)
         fits = routing.fits(rule, experts, bias) and (is_whole or not self.has_triton)
         if self._uses_vendor("routing", fits, "this model's groups or scores"):
             return routing.VendorRouter(rule, bias)

@@ -72,8 +72,10 @@ def _attend_unpaged(queries: Tensor, keys: Tensor, values: Tensor, scale: float)
     key_positions = count_to(length)
     query_positions = key_positions[length - len(queries) :]
     piece_tokens = max(1, PIECE_BYTES // (4 * length * heads))
+    query_pieces = torch.split(queries, piece_tokens)
+    position_pieces = torch.split(query_positions, piece_tokens)
     pieces = []
-    for piece, positions in zip(*(torch.split(each, piece_tokens) for each in (queries, query_positions)), strict=True):
+    for piece, positions in zip(query_pieces, position_pieces, strict=True):
         rows = piece.float().transpose(0, 1).reshape(kv_heads, -1, width)  # [KV heads, their heads x tokens, width]
         scores = (torch.bmm(rows, keys) * scale).view(heads, len(piece), length)
         scores = scores.masked_fill(key_positions > positions[:, None], -1e30)

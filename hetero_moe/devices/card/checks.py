@@ -100,7 +100,7 @@ def _as_floats(x: Tensor, form: Form) -> Tensor:
     if x.dtype is torch.int8:
         return values - form.input_offset if form.input_scale else values * token_scales_of(x).cpu()[:, None]
     if form.input_scale:
-        return (values / form.input_scale + form.input_offset).round().clamp(-128, 127) - form.input_offset
+        return form.rounded_steps(values)
     return values
 
 

@@ -42,8 +42,11 @@ class OpChoices:
             if self._used_in_trial is not None and op != "matmul":  # it decides the memory, and has its own check
                 self._used_in_trial.add(op)
             return True
-        self.note_slow_route(f"unfused torch ops for {op} ({self.avoided[op] if fits else misfit})")
+        self.note_unfused(op, self.avoided[op] if fits else misfit)
         return False
+
+    def note_unfused(self, op: str, reason: str) -> None:
+        self.note_slow_route(f"unfused torch ops for {op} ({reason})")
 
     def is_available(self, name: str, call: Callable[[], object]) -> bool:
         """For an op that only some releases have, or take at these sizes. The installed one is asked, once a name."""

@@ -38,7 +38,7 @@ def gathered_attention(
 def _attend(cache: KvCache, queries: Tensor, places: Places, rows: Tensor, scale: float) -> Attended[Tensor]:
     """A negative row stands for none. It reads the sequence's own first row, since another's might be NaN."""
     layout = cache.layout
-    (tokens, heads, _) = queries.shape
+    tokens, heads, _ = queries.shape
     slots = places.slots(rows.clamp(min=0), PAGE_SIZE // layout.group)
     copies = [gathered(each.flatten(0, 1), slots).float() for each in cache.memory]
     parts = [each.view(*rows.shape, layout.heads, -1).transpose(1, 2) for each in copies]

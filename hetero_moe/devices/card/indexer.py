@@ -73,7 +73,7 @@ class CardIndexer(Indexer[Tensor]):
         is_taken = is_above | (is_tied & (is_tied.cumsum(1, dtype=torch.int32) <= ties_taken))
         if self._expands:  # the unfinished group too
             is_taken = is_taken | (rows == visible)
-            budget = budget + 1
+            budget += 1
         places = is_taken.cumsum(1, dtype=torch.int32) * is_taken  # from 1, so that the rest can go to column 0
         none = torch.full((len(scores), 1 + budget), -1, dtype=torch.int32, device=scores.device)
         return none.scatter(1, places.long(), rows.expand(places.shape))[:, 1:].contiguous()

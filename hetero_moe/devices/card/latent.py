@@ -75,7 +75,7 @@ class CardLatentAttention(LatentCore[Tensor]):
         query_rope = self._rotate(queries[..., self._nope_dim :], angles)
         head_bytes = 2 * prompt.length * (self._nope_dim + self._rope_dim + self._value_dim)
         fitting_heads = max(1, PIECE_BYTES // head_bytes)
-        count = 1 << fitting_heads.bit_length() - 1  # a power of two, since each count is a kernel to compile
+        count = 1 << (fitting_heads.bit_length() - 1)  # a power of two, since each count is a kernel to compile
         pieces = []
         for first in range(0, self._heads, count):
             some = slice(first, first + count)

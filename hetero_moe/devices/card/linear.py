@@ -79,6 +79,11 @@ class Form(NamedTuple):
             return "dynamic int8" if self.is_dynamic else "int8"
         return str(self.dtype).removeprefix("torch.")
 
+    def rounded_steps(self, x: Tensor) -> Tensor:
+        """x as static W8A8 rounds and clips it, in steps of `input_scale` from zero."""
+        levels = (x.float() / self.input_scale + self.input_offset).round().clamp(-128, 127)
+        return levels - self.input_offset
+
 
 class Linears(ABC):
     card: Card
@@ -144,12 +149,11 @@ class Linears(ABC):
     def _check(self, linear: Linear, first: Weight, form: Form) -> None:
         """Compares its first outputs with floats. Floats would take twice the planned memory, so a fault is fatal."""
         rows = min(_CHECKED_ROWS, first.main.rows)
-        spread = 16 * form.input_scale or 1  # within a static range
+        spread = 16 * form.input_scale if form.input_scale else 1  # within a static range
         inputs = np.random.default_rng(0).uniform(-spread, spread, (2, first.main.cols)).astype(np.float32)
         x = torch.from_numpy(inputs).to(self._dtype)
         if form.input_scale:
-            levels = (x.float() / form.input_scale + form.input_offset).round().clamp(-128, 127)
-            x = ((levels - form.input_offset) * form.input_scale).to(self._dtype)
+            x = (form.rounded_steps(x) * form.input_scale).to(self._dtype)
         wanted = x.float() @ torch.from_numpy(first.dequantized(0, rows)).T
         if (bias := first.float_bias()) is not None:
             wanted += torch.from_numpy(bias[:rows].copy())

@@ -8,12 +8,14 @@ from hetero_moe.devices.ops import Norm, ShardedNorm
 from hetero_moe.weights.weight import Weight
 
 
-class UnfusedShardedNorm(ShardedNorm[Tensor]):
+class NormWeights:
     def __init__(self, weight: Weight, epsilon: float, dtype: torch.dtype) -> None:
         self.gamma = upload(weight.main.floats(), dtype)
         self.bias = upload_bias(weight.bias(), dtype)
         self.epsilon = epsilon
 
+
+class UnfusedShardedNorm(NormWeights, ShardedNorm[Tensor]):
     def mean_square(self, x: Tensor) -> Tensor:
         wide = x.float()
         return (wide * wide).mean(-1, keepdim=True)

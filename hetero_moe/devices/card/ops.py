@@ -55,7 +55,7 @@ class CardOps(Ops[Tensor]):
 
     def _note_unfused(self, op: str) -> None:
         """For the ops whose unfused forms take many launches. Only an NPU can lack Triton."""
-        self._choices.uses_fused(op, False, "triton-ascend is not installed")
+        self._choices.note_unfused(op, "triton-ascend is not installed")
 
     def _load_store(self) -> Store:
         return partial(stores.store, self._write_rows)

@@ -19,7 +19,10 @@ def copy_rows(cache: Tensor, places: Tensor, rows: Tensor) -> None:
 
 def store(write_rows: WriteRows, caches: Sequence[Tensor], parts: Sequence[Tensor], slots: Tensor, group: int) -> None:
     for cache, rows in zip(caches, parts, strict=True):
-        write_rows(cache, *((slots, rows) if group == 1 else _rows_of_groups(group, slots, rows)))
+        if group == 1:
+            write_rows(cache, slots, rows)
+        else:
+            write_rows(cache, *_rows_of_groups(group, slots, rows))
 
 
 def _rows_of_groups(group: int, slots: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,11 +14,10 @@ from hetero_moe.devices.card.attention import CardAttention
 from hetero_moe.devices.card.gathered import AttentionMerge, joined
 from hetero_moe.devices.card.runtime import empty
 from hetero_moe.devices.card.sequences import count_decoding
-from hetero_moe.devices.fused.rowwise import by_rows
+from hetero_moe.devices.fused.rowwise import FILLING_PROGRAMS, by_rows
 from hetero_moe.devices.ops import Attended
 from hetero_moe.devices.step import MAX_DECODE_QUERIES, PAGE_SIZE, Step
 
-_PROGRAMS = 256  # enough to fill a card; each context is split until there are about so many
 _MOST_SPLITS = 32
 _MERGED_HEADS = 4  # by one program
 
@@ -171,7 +170,8 @@ def attention(
     tile_keys = 64 if dim <= 128 else 32
     span = group if chosen is None else triton.cdiv(group, tile_rows) * tile_rows
     programs = kv_heads * max(count, triton.cdiv(tokens * span, tile_rows))
-    splits = min(triton.cdiv(_PROGRAMS, programs), _MOST_SPLITS, table_width)
+    # Each context is split until the card is full.
+    splits = min(triton.cdiv(FILLING_PROGRAMS, programs), _MOST_SPLITS, table_width)
     if 0 < window <= 2 * PAGE_SIZE:  # too short to be worth a second launch
         splits = 1
     out = empty(tokens, heads, dim, dtype=queries.dtype)

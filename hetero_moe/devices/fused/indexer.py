@@ -8,9 +8,9 @@ from torch import Tensor
 from hetero_moe.devices.card.indexer import CardIndexer
 from hetero_moe.devices.card.runtime import empty
 from hetero_moe.devices.card.tokens import Places
+from hetero_moe.devices.fused.rowwise import FILLING_PROGRAMS
 from hetero_moe.devices.step import PAGE_SIZE
 
-_PROGRAMS = 256  # enough to fill a card
 _SCORES = 512  # that the choice looks at together
 
 
@@ -59,9 +59,9 @@ def _choose(
     visible = tokens // GROUP
     run = tl.arange(0, BLOCK)
 
-    # The least score that is taken, found four bits at a time, and how many lie above it.
+    # A radix select, four bits at a time, finds the least score that is taken and how many lie above it.
     least = tl.full([], -(1 << 31), tl.int32)
-    above = visible * 0
+    above = visible * 0  # a zero of its type, since a loop cannot change a variable's type
     if visible > BUDGET:
         digit = tl.arange(0, 16)
         for done in range(8):
@@ -102,7 +102,7 @@ class FusedIndexer(CardIndexer):
         tokens, heads, dim = queries.shape
         rows = self._keys.shape[1]
         out = empty(tokens, pages * rows, dtype=torch.float32)
-        _score[tokens, min(pages, triton.cdiv(_PROGRAMS, tokens))](
+        _score[tokens, min(pages, triton.cdiv(FILLING_PROGRAMS, tokens))](
             queries.contiguous(), weights, self._keys, places.sequences, places.positions, places.pages, out,
             0 if weights is None else weights.stride(0), places.pages.shape[1], pages, heads,
             max(16, triton.next_power_of_2(heads)), dim, triton.next_power_of_2(dim), PAGE_SIZE, rows,

@@ -64,9 +64,9 @@ class FusedOps(CardOps):
         return PagedAttention(self._load_store(), cache, heads, scale)
 
     def load_attention_merge(self, sinks: Floats) -> Callable[[Sequence[Attended[Tensor]]], Tensor]:
-        return (
-            FusedMerge(sinks) if self._choices.uses_fused("sparse-attention") else super().load_attention_merge(sinks)
-        )
+        if not self._choices.uses_fused("sparse-attention"):
+            return super().load_attention_merge(sinks)
+        return FusedMerge(sinks)
 
     def load_indexer(self, cache: KvCache, heads: int, budget: int, expands: bool = False) -> Indexer[Tensor]:
         if not self._choices.uses_fused("indexer"):
@@ -100,11 +100,14 @@ class FusedOps(CardOps):
         return streams.SinkhornRead(rule, factors, biases)
 
     def write_streams(self, output: Tensor, x: Tensor, shares: Tensor, mixing: Tensor | None = None) -> Tensor:
-        write = streams.write_streams if self._choices.uses_fused("streams") else super().write_streams
-        return write(output, x, shares, mixing)
+        if not self._choices.uses_fused("streams"):
+            return super().write_streams(output, x, shares, mixing)
+        return streams.write_streams(output, x, shares, mixing)
 
     def gated_mean(self, x: Tensor, gates: Tensor, width: int) -> Tensor:
-        return (streams.gated_mean if self._choices.uses_fused("streams") else super().gated_mean)(x, gates, width)
+        if not self._choices.uses_fused("streams"):
+            return super().gated_mean(x, gates, width)
+        return streams.gated_mean(x, gates, width)
 
     def rotate(self, x: Tensor, angles: Tensor, head_dim: int, interleaved: bool = False) -> Tensor:
         if not self._choices.uses_fused("rotary"):
@@ -117,11 +120,16 @@ class FusedOps(CardOps):
         return rowwise.rotate_end(x.view(len(x), -1, head_dim), angles, backwards).flatten(1)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
-        return (pointwise.sigmoid_gate if self._choices.uses_fused("gates") else super().sigmoid_gate)(x, gate)
+        if not self._choices.uses_fused("gates"):
+            return super().sigmoid_gate(x, gate)
+        return pointwise.sigmoid_gate(x, gate)
 
     def scaled_sigmoid(self, x: Tensor, gain: float, offset: float = 0, factor: float = 1) -> Tensor:
-        sigmoid = pointwise.scaled_sigmoid if self._choices.uses_fused("gates") else super().scaled_sigmoid
-        return sigmoid(x, gain, offset, factor)
+        if not self._choices.uses_fused("gates"):
+            return super().scaled_sigmoid(x, gain, offset, factor)
+        return pointwise.scaled_sigmoid(x, gain, offset, factor)
 
     def scaled_silu(self, x: Tensor, factor: float) -> Tensor:
-        return (pointwise.scaled_silu if self._choices.uses_fused("gates") else super().scaled_silu)(x, factor)
+        if not self._choices.uses_fused("gates"):
+            return super().scaled_silu(x, factor)
+        return pointwise.scaled_silu(x, factor)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hetero_moe.devices.card.runtime import empty
-from hetero_moe.devices.fused.rowwise import by_blocks, heads_of
+from hetero_moe.devices.fused.rowwise import by_blocks
 from hetero_moe.devices.ops import Swiglu
 
 
@@ -47,8 +47,8 @@ def _gated(
 def _launch_gated(kind: str, x: Tensor, gate: Tensor, form: Swiglu) -> Tensor:
     """Either may be a slice, with or without an axis for its heads."""
     heads = max(each.shape[1] if each.dim() == 3 else 1 for each in (x, gate))
-    x = heads_of(x, heads)
-    gate = heads_of(gate, heads)
+    x = x.view(len(x), heads, -1)
+    gate = gate.view(len(gate), heads, -1)
     out = empty(len(x), heads * x.shape[2], dtype=x.dtype)
     grid, sizes = by_blocks(len(x) * heads, x.shape[2])
     _gated[grid](x, gate, out, *x.stride()[:2], *gate.stride()[:2], *swiglu_numbers(form), *sizes, heads, kind)

@@ -122,7 +122,7 @@ def _delta_rule(
 class FusedCausalConv(CausalConv):
     def _decode(self, x: Tensor, entries: Entries) -> Tensor:
         out = empty(*x.shape, dtype=x.dtype)
-        (taps, channels) = self._taps.shape
+        taps, channels = self._taps.shape
         operands = x, self._taps, entries.table, self._cache.slots, self._cache.logs, out, x.stride(0)
         _convolve[len(x), triton.cdiv(channels, _CHANNELS)](
             *operands, channels, taps, triton.next_power_of_2(taps), _CHANNELS

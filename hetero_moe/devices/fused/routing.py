@@ -73,7 +73,7 @@ def _route(
 class FusedRouter(Router):
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         rule = self._rule
-        (tokens, experts) = logits.shape
+        tokens, experts = logits.shape
         ids, weights = (empty(tokens, rule.k, dtype=dtype) for dtype in (torch.int32, torch.float32))
         size = experts // rule.groups
         padded = triton.next_power_of_2

@@ -11,6 +11,7 @@ from hetero_moe.devices.card.runtime import empty, upload, upload_bias
 from hetero_moe.devices.ops import Norm
 from hetero_moe.weights.weight import Weight
 
+FILLING_PROGRAMS = 256  # enough to keep a whole card busy
 _VALUES = 4096  # that one program takes, in whole rows
 
 
@@ -26,11 +27,6 @@ def by_blocks(rows: int, width: int, values: int = _VALUES) -> tuple[tuple[int, 
     block = min(triton.next_power_of_2(width), values)
     each = values // block
     return (triton.cdiv(rows, each), triton.cdiv(width, block)), (rows, width, block, each)
-
-
-def heads_of(x: Tensor, heads: int) -> Tensor:
-    """A view of [tokens, heads, width]. x may be a slice."""
-    return x.view(len(x), heads, -1)
 
 
 @triton.jit

@@ -217,7 +217,8 @@ class CompressedAttention(Block, frozen=True):
         ops, dim, epsilon, count = load.ops, self.head_dim, self.rms_norm_eps, len(self._compressors)
         project, project_queries = load.projections("attn_q_a", "attn_kv"), load.linear("attn_q_b")
         latent_norm = load.norm("attn_q_a_norm", epsilon, ["attn_q_b", "indexer.attn_q_b"])
-        row_norm, head_norm = load.norm("attn_kv_a_norm", epsilon), ops.load_bare_norm(dim, epsilon)
+        row_norm = load.norm("attn_kv_a_norm", epsilon)
+        head_norm = ops.load_bare_norm(dim, epsilon)
         angles_of, window_layout = load.angles(self.rotary), caches.paged[0].layout
         window, *groups = (
             ops.load_attention(cache, self.num_attention_heads, 1 / math.sqrt(dim)) for cache in caches.paged[:2]
