@@ -94,7 +94,7 @@ build/triton-ascend: | $(BIN)/pip
 
 .venv/installed: $(SOURCES) | .venv/torch
 	@echo "Installing into .venv and building the kernels; the first time takes a few minutes."
-	$(INSTALL) --editable '.$(if $(filter npu,$(DEVICE)),[npu])'
+	$(INSTALL) --editable '.$(if $(filter-out cpu,$(DEVICE)),[$(DEVICE)])'
 	@touch $@
 
 .venv/installed-dev: $(SOURCES) | .venv/torch

@@ -24,7 +24,7 @@ PREFETCH_BYTES = 256 << 20  # of pages on their way from --kv-cache-dir; and as 
 # The groups of a card's fused ops, which --plain-ops can replace with unfused torch ops.
 FUSED_OPS = (
     "matmul", "norm", "norm-quant", "rotary", "swiglu", "gates", "routing", "attention", "sparse-attention",
-    "latent-cache", "store", "indexer", "pooling", "recurrence", "streams",
+    "latent-cache", "store", "indexer", "pooling", "recurrence", "chunked-recurrence", "streams", "widen",
 )  # fmt: skip
 
 Quantization = Literal["auto", "none", "ascend"]

@@ -89,6 +89,9 @@ def randomize(model, calm):
             )
 
 
+TWO_KINDS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}  # for a hybrid
+
+
 def save_model(folder, family="granitemoe", seed=0, dtype=torch.bfloat16, calm=False, **changes):
     """Every weight, bias and norm is random: transformers starts some at 0 or 1, where mistakes do not show.
 

@@ -40,7 +40,7 @@ class RandomWeights:
         tensors = self._tensors(param, form)
         if param.needs_bias:
             tensors["bias"] = self._tensors(replace(param, role=Role.VECTOR, shape=param.bias_shape), form)["weight"]
-        return Weight(param, tensors)
+        return Weight(param, tensors, is_calibrated=True)  # random values have no outliers
 
     def _tensors(self, param: Param, form: LinearForm) -> Parts:
         if param.made_up:

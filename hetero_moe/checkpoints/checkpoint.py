@@ -75,6 +75,11 @@ class Checkpoint:
         has_rotations = any(param.name in self.weights for param in self.spec.rotation_params())
         return has_rotations or (self.path / ROTATION).exists()
 
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether it shows that its exporter has tamed the activations' outliers. `quantize` does not."""
+        return self.kind is Kind.RANDOM or self.is_rotated or any(each.is_static for each in self.weights.values())
+
     def with_own_head(self, main: Tensor | None = None) -> "Checkpoint":
         """Sets the head apart from the embedding, even if they are tied. `main` replaces its values."""
         tensors = {**self.head.tensors, "weight": main or self.head.main}

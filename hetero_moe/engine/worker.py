@@ -183,7 +183,7 @@ class _Startup:
             disk_bytes_per_s = self._measure_disk(plan, part)
             streamed = _streamed_lengths(plan, options, streams_from)
             streams_to_card = bool(streams_from and streamed and streamed.start == streams_from)
-            capacities = Capacities(plan.expert_share, plan.hot_experts, streams_to_card)
+            capacities = Capacities(plan.expert_share, plan.hot_experts, streams_to_card, streams_from or 0)
             images = self._load_vision(part, threads)
             model = self._load(
                 plan, part, ExpertStore(device, part.experts, capacities, shared, ranking_file(part)), progress

@@ -13,11 +13,12 @@ from torch import Tensor
 from hetero_moe import _kernels
 from hetero_moe.devices.card.bank import Bank, BankedExperts, kind_of
 from hetero_moe.devices.card.device import CardDevice
-from hetero_moe.devices.card.runtime import runtime
+from hetero_moe.devices.card.runtime import runtime, upload
 from hetero_moe.devices.device import Device
+from hetero_moe.devices.ops import Experts
 from hetero_moe.errors import DeviceError
 from hetero_moe.experts.moves import MoveBudget, admit_best
-from hetero_moe.experts.streaming import Streamer
+from hetero_moe.experts.streaming import Streamer, rare_experts
 from hetero_moe.experts.trial import Trial
 
 log = logging.getLogger(__name__)
@@ -53,20 +54,23 @@ class CardTier:
         ranking: _kernels.Ranking,
         slots_a_layer: int,
         k: int,
+        crossover_tokens: int,
     ) -> None:
-        """A token chooses k experts of each layer. The slots start with the hottest of the ranking, if it knows any."""
+        """A token chooses k experts of each layer. The slots start with the hottest of the ranking, if it knows any.
+        A step of `crossover_tokens` takes as long streamed as on the CPU; it is 0 if that is not known."""
         assert isinstance(device, CardDevice)
         self._device = device
         self._layers = layers
         self._first_keys = first_keys
         self._ranking = ranking
-        self._streamer = Streamer(device)
+        self._crossover_pairs = crossover_tokens * k
+        self.streamer = Streamer(device)
         self._layer_of_key = np.repeat(list(layers), [layer.count for layer in layers.values()])
         self._pools: list[_Pool] = []
         self._pool_of: dict[int, _Pool] = {}
         self.hot: dict[int, BankedExperts] = {}  # by layer
         for group in _sharing_layers(layers, slots_a_layer, device.card.most_bank_slots) if slots_a_layer else ():
-            bank = device.new_bank(layers[group[0]], len(group) * slots_a_layer)
+            bank = device.new_bank(layers[group[0]], len(group) * slots_a_layer, device.card)
             try:
                 _check(device, layers[group[-1]], bank, k)
             except DeviceError as error:
@@ -91,20 +95,35 @@ class CardTier:
             self._budget.reset()
         self._budget.earn(tokens)
 
-    def stream(self, number: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """All of a layer's experts, on the card. They must cross the bus anyway, so those that the ranking now favours
-        go to slots and stay. Those that are in slots already are not sent again."""
+    def stream(self, number: int, on_cpu: Experts[Tensor], x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """A layer's experts, on the card. They must cross the bus anyway, so those that the ranking now favours go to
+        slots and stay. Those that are in slots already are not sent again, and the rarest are left to the CPU."""
         layer = self._layers[number]
-        chosen = ids.cpu().numpy()
+        landed = self.streamer.send_likeliest(layer, self.slots_of(number))
+        chosen = ids.cpu().numpy()  # it waits for the attention
         counts = np.bincount(chosen.ravel(), minlength=layer.count)
+        rare = self._rare_experts(layer, counts, landed | self.slots_of(number).keys())
+        counts[rare] = 0  # the CPU counts its own
         layer.add_uses(counts.tolist())
-        if not (pool := self._pool_of.get(number)):
-            return self._streamer.run(layer, x, chosen, weights)
-        self._admit(pool, self._first_keys[number] + np.flatnonzero(counts), layer.count)
-        return self._streamer.run(layer, x, chosen, weights, pool.bank, self.slots_of(number))
+        if pool := self._pool_of.get(number):
+            self._admit(pool, self._first_keys[number] + np.flatnonzero(counts), layer.count)
+        hot = pool.bank if pool else None, self.slots_of(number)
+        if not rare:
+            return self.streamer.run(layer, x, chosen, weights, *hot)
+        is_rare = np.isin(chosen, rare)
+        wait_for_cpu = on_cpu.submit(x, upload(np.where(is_rare, chosen, -1)), weights)
+        return self.streamer.run(layer, x, np.where(is_rare, -1, chosen), weights, *hot) + wait_for_cpu()
+
+    def _rare_experts(self, layer: _kernels.ExpertLayer, counts: NDArray[Any], on_card: set[int]) -> list[int]:
+        if not self._crossover_pairs or not self.streamer.leaves_cpu_free(layer):
+            return []
+        unsent = {expert: count for expert, count in enumerate(counts.tolist()) if count and expert not in on_card}
+        return rare_experts(unsent, self._crossover_pairs / layer.count)
 
     def slots_of(self, number: int) -> dict[int, int]:
         """The slot of each of the layer's experts that the card holds."""
+        if number not in self._pool_of:
+            return {}
         experts = np.array(self._pool_of[number].tier.holders(), int) - self._first_keys[number]
         (slots,) = np.nonzero((experts >= 0) & (experts < self._layers[number].count))
         return dict(zip(experts[slots].tolist(), slots.tolist(), strict=True))

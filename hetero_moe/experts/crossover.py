@@ -49,6 +49,7 @@ def measure_crossover(device: Device[Any], part: Checkpoint, usual: int, most: i
         for stacks, activation in kinds.values():
             streamer = Streamer(device)
             layer = _sample(device.context, stacks, activation)
+            streamer.register([layer])
             k = min(layer.count, stacks[0].param.active_experts or 1)
             Trial(device, layer, range(layer.count), -(-layer.count // k), k).check(partial(_stream, streamer, layer))
 
@@ -65,6 +66,7 @@ def measure_crossover(device: Device[Any], part: Checkpoint, usual: int, most: i
 
 
 def _stream(streamer: Streamer, layer: _kernels.ExpertLayer, x: Any, ids: Any, weights: Any) -> Any:
+    streamer.send_likeliest(layer, ())
     return streamer.run(layer, x, ids.cpu().numpy(), weights)
 
 

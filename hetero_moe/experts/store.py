@@ -39,6 +39,7 @@ class Capacities(NamedTuple):
     memory_share: float = 1  # of the CPU's experts
     card_slots: int = 0  # for each layer, on average
     streams_to_card: bool = False
+    crossover_tokens: int = 0  # from which streaming wins, if that has been measured
 
 
 class DiskTotals(NamedTuple):
@@ -86,6 +87,7 @@ class ExpertStore(Generic[T]):
         self._layers: dict[int, _kernels.ExpertLayer] = {}
         self._step = StepState()
         self._upkeep: Upkeep | None = None
+        self._may_register = capacities.memory_share == 1  # or else the experts' places in memory change
 
     @property
     def layers(self) -> dict[int, _kernels.ExpertLayer]:
@@ -107,8 +109,8 @@ class ExpertStore(Generic[T]):
         if self._layers and (self.capacities.card_slots or self.capacities.streams_to_card):
             from hetero_moe.experts.card import CardTier  # which imports torch
 
-            slots = self.capacities.card_slots
-            self.card = CardTier(self.device, self.layers, self._first_keys, self.ranking, slots, self._active_experts)
+            sizes = self.capacities.card_slots, self._active_experts, self.capacities.crossover_tokens
+            self.card = CardTier(self.device, self.layers, self._first_keys, self.ranking, *sizes)
         if self.memory.disk or self._ranking_file:
             self._upkeep = Upkeep(self.device.context, self.memory.filler(), self.ranking, self._ranking_file)
 
@@ -134,6 +136,9 @@ class ExpertStore(Generic[T]):
             self.card.follow_ranking(tokens)
         self.ranking.begin_step(tokens)
         self._step = StepState(is_streamed and self.capacities.streams_to_card, should_give_way)
+        if self.card and self._step.is_streamed and self._may_register and not self.is_filling:
+            self._may_register = False
+            self.card.streamer.register(self._layers.values())
         try:
             yield self._step
         finally:
@@ -160,7 +165,7 @@ class ExpertStore(Generic[T]):
         if step.is_streamed:
             share_done = list(self.layers).index(number) / len(self._layers)
             step.gave_way = step.gave_way or bool(step.should_give_way and step.should_give_way(share_done))
-            total = x * 0 if step.gave_way else card.stream(number, x, ids, weights)
+            total = x * 0 if step.gave_way else card.stream(number, on_cpu, x, ids, weights)
             return lambda: total
         wait_for_cpu = on_cpu.submit(x, ids, weights)
         if not (hot := card.hot.get(number)):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hetero_moe.checkpoints.checkpoint import Checkpoint
-from hetero_moe.devices.card.traits import TRANSFER_BYTES, Card
+from hetero_moe.devices.card.traits import LANDINGS, STREAMING_BYTES, TRANSFER_BYTES, Card
 from hetero_moe.devices.step import MAX_DRAFTS, PAGE_SIZE, pages_for
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.options import EngineOptions
@@ -25,6 +25,9 @@ class Offload(NamedTuple):
 
     experts: int  # in a layer
     hot_bytes: int  # on the card, for one expert of each layer
+    sent_bytes: int  # over the bus in a streamed step, likewise
+    early_bytes: int  # of all layers, that are sent before their routing is known
+    sends_in_place: bool  # or else through the ring
     stream_bytes: int  # on the card, for streamed experts to land in
     ring_bytes: int  # on the host, for both
     token_bytes: int  # on the card, for each token of a step
@@ -168,15 +171,20 @@ def _offload(card: Card, on_host: Iterable[Weight], token_bytes: int) -> Offload
         return None
     experts = max(weights[0].main.shape[0] for weights in layers.values())
     layer_bytes = [sum(map(card.sent_bytes, weights)) for weights in layers.values()]
-    transfer_bytes = min(TRANSFER_BYTES, max(layer_bytes))
+    streamed_bytes = [sum(map(card.for_streaming().sent_bytes, weights)) for weights in layers.values()]
+    landing_bytes = min(STREAMING_BYTES, max(streamed_bytes))
+    is_widened = any(weight.main.type in card.widened_types for weights in layers.values() for weight in weights)
     banks = len({tuple(weight.main.type for weight in weights) for weights in layers.values()})  # one for each mix
     # A bank has the card's most slots, or one layer's if those are more.
     slot_workspace = max(map(card.slot_workspace_bytes, layers.values()))
     return Offload(
         experts=experts,
         hot_bytes=sum(layer_bytes) // experts + slot_workspace,
-        stream_bytes=banks * transfer_bytes,
-        ring_bytes=2 * transfer_bytes,
+        sent_bytes=sum(streamed_bytes) // experts,
+        early_bytes=landing_bytes * len(layers),
+        sends_in_place=card.sends_in_place,
+        stream_bytes=banks * landing_bytes + is_widened * 4 * landing_bytes // LANDINGS,  # one landing in 16 bits
+        ring_bytes=2 * min(TRANSFER_BYTES, max(layer_bytes)),
         token_bytes=token_bytes,
         workspace_bytes=slot_workspace * min(card.most_bank_slots, experts * len(layers)),
     )

@@ -29,7 +29,10 @@ def place(
         placed = split(checkpoint.with_own_head(), options.rules, parallel)  # a tied head may part from its embedding
         if converted := sum(card.converts(weight) for weight in placed.weights.values() if not weight.on_host):
             log.info("converting %d tensors for the card: projections and experts to int8, others to floats", converted)
-        return placed
+        if not checkpoint.is_calibrated:
+            return placed
+        weights = {name: replace(weight, is_calibrated=True) for name, weight in placed.weights.items()}
+        return replace(placed, weights=weights)
     if options.device_experts not in ("auto", 0):
         raise InputError(f"--device-experts {options.device_experts} needs a card, and the device is the CPU")
     if options.device_expert_layers not in ("auto", 0):

@@ -57,15 +57,19 @@ def _card_seconds(plan: Plan, card_bytes_per_s: float, tokens: int) -> float:
 
 
 def streamed_speed(plan: Plan, host: Ceilings, card_bytes_per_s: float) -> float:
-    """In tokens a second, of the longest streamed step. Sending a layer's experts overlaps only their own work."""
+    """In tokens a second, of the longest streamed step. Sending a layer's experts overlaps their own work, and the
+    first of them overlap the attention too. The CPU's help with rare experts is left out."""
     footprint, tokens = plan.critical_path, plan.streamed_tokens
-    assert footprint.offload
-    sent = footprint.offload.hot_bytes * (footprint.offload.experts - plan.hot_experts)
+    offload = footprint.offload
+    assert offload
+    # Through the ring, the host reads each expert and writes it to a pinned buffer, from which the bus reads it.
+    passes = 1 if offload.sends_in_place and not plan.is_paged else 3
+    rate = min(_BUS_BYTES_PER_S, _LIKELY_READING * host.read_bytes_per_s / passes)
+    others = _card_seconds(plan, card_bytes_per_s, tokens)
+    sending = offload.sent_bytes * (offload.experts - plan.hot_experts) / rate - min(others, offload.early_bytes / rate)
     expert_macs = StepCost(footprint, 0).of(tokens, 1, 0).macs
-    # The host reads each expert, and writes it to a pinned buffer, from which the bus reads it.
-    sending = sent / min(_BUS_BYTES_PER_S, _LIKELY_READING * host.read_bytes_per_s / 3)
     experts = max(sending, expert_macs / _CARD_MACS_PER_S, disk_bytes(plan, tokens) / host.disk_bytes_per_s)
-    return tokens / (experts + _card_seconds(plan, card_bytes_per_s, tokens))
+    return tokens / (experts + others)
 
 
 def disk_bytes(plan: Plan, tokens: int) -> float:

@@ -35,7 +35,7 @@ _W8A8_TYPES = {
 class Int8Scales:
     """y = (round(x / input_scale + input_offset) . weight + biases) * scales.
 
-    An input_scale of 0 means dynamic: each token has its own, max |x| / 127, which then multiplies y as well.
+    An input_scale of 0 means dynamic: each device rounds the activations as they come, or not at all.
     """
 
     scales: Floats
@@ -49,6 +49,7 @@ class Weight:
     param: Param
     tensors: Mapping[str, Tensor]  # by suffix
     on_host: bool = False  # beside a card, it stays in host memory and the CPU runs it
+    is_calibrated: bool = False  # its checkpoint's outliers have been tamed, so one scale serves a whole token
     copy_of: str = ""  # in a rehearsal, weights of one name, type and shape are equal, and the host holds them once
 
     def __post_init__(self) -> None:

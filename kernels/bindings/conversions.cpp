@@ -20,6 +20,8 @@ std::vector<int> codebook_from_gguf(const char* type, size_t, const std::vector<
 void bind_conversions(nb::module_& module) {
     fill_codebooks(codebook_from_gguf);
 
+    module.def("codebook", [](const std::string& type) { return codewords_of(format_named(type).type); });
+
     using In = Array2<const uint8_t>;
     const nb::call_guard<nb::gil_scoped_release> without_gil;
     nb::enum_<Packing>(module, "Packing")

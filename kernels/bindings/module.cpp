@@ -151,6 +151,15 @@ NB_MODULE(_kernels, module) {
             },
             nb::arg("context"), nb::arg("index"), nb::arg("is_bfloat"), array("levels"), array("scales"),
             array("offsets"))
+        .def(
+            "shard",
+            [](const Matrix& self, int node) {
+                require(0 <= node && node < self.nodes(), "there is no such node");
+                const Range tiles = self.tiles_on(node);
+                return Array2<uint8_t>(self.tile(node, 0, tiles.begin),
+                                       {size_t{1} * self.count, tiles.size() * self.tile_bytes});
+            },
+            nb::arg("node"), nb::rv_policy::reference_internal)
         .def_ro("count", &Matrix::count)
         .def_ro("rows", &Matrix::rows)
         .def_ro("cols", &Matrix::cols)

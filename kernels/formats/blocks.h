@@ -141,7 +141,7 @@ struct BlockQ6_K {
 // to one output row, no kernel needs a horizontal sum, and a tile is exactly as large as its rows were.
 constexpr int kTileRows = 16;
 
-// Leads each tile of a type with a scale for each row: output = (dot + bias) * scale. Only I8 (W8A8) has biases.
+// Leads each tile of a type with a scale for each row: output = (dot + bias) * scale. Only static W8A8 has biases.
 struct TileHeader {
     float scale[kTileRows];
     int32_t bias[kTileRows];

@@ -38,4 +38,25 @@ void fill_codebooks(const CodebookSource& source) {
     fill(codebooks.iq3_s, source, Type::IQ3_S, 4, {1, 3, 5, 7, 9, 11, 13, 15});
 }
 
+std::vector<uint32_t> codewords_of(Type type) {
+    const auto all = [](const auto& codewords) { return std::vector(std::begin(codewords), std::end(codewords)); };
+    switch (type) {
+        case Type::IQ1_S:
+        case Type::IQ1_M:
+            return all(codebooks.iq1);
+        case Type::IQ2_XXS:
+            return all(codebooks.iq2_xxs);
+        case Type::IQ2_XS:
+            return all(codebooks.iq2_xs);
+        case Type::IQ2_S:
+            return all(codebooks.iq2_s);
+        case Type::IQ3_XXS:
+            return all(codebooks.iq3_xxs);
+        case Type::IQ3_S:
+            return all(codebooks.iq3_s);
+        default:
+            return {};
+    }
+}
+
 }  // namespace hm

@@ -42,6 +42,8 @@ const Format& format_named(std::string_view name);
 // Gives a type's codewords, one value after another. It is told how many values those are, and which can occur.
 using CodebookSource = std::function<std::vector<int>(const char* type, size_t count, const std::vector<int>& levels)>;
 void fill_codebooks(const CodebookSource& source);
+// As codebooks.h has them. It is empty for a type without a codebook.
+std::vector<uint32_t> codewords_of(Type type);
 
 // Copies one row, as files store it, into its place in a tile.
 void put_row(const Format& format, const uint8_t* source, int cols, int row, uint8_t* tile);

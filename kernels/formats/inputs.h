@@ -23,13 +23,13 @@ struct InputRun {
     float scale, sum;  // the sum of q
 };
 
-// For W8A8: this header, then the whole row.
+// For static W8A8: this header, then the whole row.
 struct alignas(32) InputRow {
-    float scale;
+    float scale;  // 1, or NaN to pass one on. The range's scale is already part of the weights' scales.
     int32_t sum;
 };
 
-// Static W8A8 takes q = round(x / scale + offset). A scale of 0 asks for one scale a token, max |x| / 127.
+// Static W8A8 takes q = round(x / scale + offset). Any other matrix has a scale of 0.
 struct InputRange {
     float scale = 0, offset = 0;
 };

@@ -107,6 +107,16 @@ void compare(const Isa& isa, const std::string& kernel, Run run) {
                                      std::to_string(got[i]) + " where its scalar twin gave " + std::to_string(want[i]));
 }
 
+// `range` is for static W8A8.
+void compare_matmuls(const Isa& isa, const Format& format, const std::vector<uint8_t>& tiles, int count,
+                     const Floats& x, int cols, InputRange range) {
+    const int type = static_cast<int>(format.type);
+    compare(isa, format.name, [&](const Isa& each) { return multiply(each.matmuls[type], tiles, count, x, cols, {}); });
+    if (format.type == Type::I8)
+        compare(isa, "static W8A8",
+                [&](const Isa& each) { return multiply(each.static_w8a8, tiles, count, x, cols, range); });
+}
+
 void check_recurrent(const Isa& isa, std::mt19937& random) {
     constexpr int kCount = 48;
     const Floats a = random_floats(random, kCount, 4), b = random_floats(random, kCount, 4);
@@ -169,9 +179,7 @@ void check_extremes(const Isa& isa, int tokens, uint8_t weights, float activatio
         while (row.size() < format.row_bytes(kCols)) row.insert(row.end(), block.begin(), block.end());
         for (int r = 0; r < kTileRows; ++r) put_row(format, row.data(), kCols, r, tile.data());
         if (format.header_bytes) std::fill_n(reinterpret_cast<TileHeader*>(tile.data())->scale, kTileRows, 1.f);
-        for (InputRange range : {InputRange{}, InputRange{1, 0}})  // a static range reaches -128
-            compare(isa, format.name,
-                    [&](const Isa& each) { return multiply(each.matmuls[type], tile, 1, x, kCols, range); });
+        compare_matmuls(isa, format, tile, 1, x, kCols, {1, 0});  // that range reaches -128
     }
 }
 
@@ -182,10 +190,7 @@ void check_against_scalar(const Isa& isa, int cols, int tokens, unsigned seed) {
         const Format& format = format_of(static_cast<Type>(type));
         const int count = tokens <= 2 ? 5 : 2;  // four as streams, and one alone
         const std::vector<uint8_t> tiles = random_tiles(random, format, count, cols);
-        for (InputRange range : {InputRange{}, InputRange{0.04f, -9}})
-            if (range.scale == 0 || format.type == Type::I8)
-                compare(isa, format.name,
-                        [&](const Isa& each) { return multiply(each.matmuls[type], tiles, count, x, cols, range); });
+        compare_matmuls(isa, format, tiles, count, x, cols, {0.04f, -9});
     }
 
     const Floats a = random_floats(random, kPageSize, 4), b = random_floats(random, kPageSize, 4);

@@ -73,6 +73,7 @@ struct ImageQueries {
 struct Isa {
     const char* name;
     Matmul matmuls[kTypeCount];  // in the order of Type
+    Matmul static_w8a8;          // for I8 weights whose activations have a calibrated range
 
     // `count` is a multiple of 16, here and below.
     void (*swiglu)(const Swiglu& form, const float* gate, const float* up, float* out, int count);

@@ -27,16 +27,17 @@ struct Input16 {
     float scale;
 };
 
-// kShared is 0 for W8A8, where it is the whole row.
+// kShared is 0 for static W8A8, where it is the whole row.
 template <int kShared>
 void encode(const float* x, int cols, InputRange fixed, void* out) {
-    const bool is_static = !kShared && fixed.scale != 0;
+    constexpr bool is_static = !kShared;
     InputRange range = is_static ? fixed : InputRange{};
     // A static scale is already part of the weights' scales, so this one only has to pass a NaN on.
     const float static_scale = is_static && std::isnan(scale_for(x, cols)) ? NAN : 1;
     auto* group = static_cast<Input16*>(out);
-    for (int at = 0, shared = kShared ? kShared : cols; at < cols; at += 16, ++group) {
-        if (!is_static && at % shared == 0) range.scale = scale_for(x + at, shared);
+    for (int at = 0; at < cols; at += 16, ++group) {
+        if constexpr (!is_static)
+            if (at % kShared == 0) range.scale = scale_for(x + at, kShared);
         *group = {{}, 0, is_static ? static_scale : range.scale};
         for (int i = 0; i < 16; ++i) group->sum += group->q[i] = to_int8(x[at + i], range);
     }
@@ -51,13 +52,13 @@ int dot_16(const int8_t* weights, const Input16& x) {
     return sum;
 }
 
-template <Type kType>
+template <Type kType, bool IsStatic = false>
 void multiply(const TileJob& job) {
     const Format& format = format_of(kType);
     const int groups = format.block_weights / 16;
     for (int row = 0; row < job.tiles * kTileRows; ++row) {
         const uint8_t* tile = job.tile + row / kTileRows * job.tile_bytes;
-        double sums[kMaxTileTokens] = {};  // exact for W8A8's integers
+        double sums[kMaxTileTokens] = {};  // exact for static W8A8's integers
         for (int b = 0; b < job.cols / format.block_weights; ++b) {
             UnpackedBlock block;
             get_block(format, tile, row % kTileRows, b, block);
@@ -66,16 +67,14 @@ void multiply(const TileJob& job) {
                 for (int g = 0; g < groups; ++g) {
                     const Input16& x = static_cast<const Input16*>(job.inputs[t])[b * groups + g];
                     const float dot = block.scale[g] * dot_16(block.q + 16 * g, x) - block.min[g] * x.sum;
-                    sums[t] += kType == Type::I8 ? dot : dot * x.scale;
+                    sums[t] += dot * x.scale;
                 }
             }
         }
         for (int t = 0; t < job.tokens; ++t) {
-            if (format.header_bytes) {
-                const auto* header = reinterpret_cast<const TileHeader*>(tile);
-                sums[t] = (sums[t] + header->bias[row % kTileRows]) * header->scale[row % kTileRows];
-            }
-            if (kType == Type::I8) sums[t] *= static_cast<const Input16*>(job.inputs[t])->scale;
+            const auto* header = reinterpret_cast<const TileHeader*>(tile);
+            if (IsStatic) sums[t] += header->bias[row % kTileRows];
+            if (format.header_bytes) sums[t] *= header->scale[row % kTileRows];
             job.out[t * job.out_stride + row] = sums[t];
         }
     }
@@ -199,7 +198,7 @@ const Isa kScalar{
         {nullptr, multiply<Type::F32>},
         {nullptr, multiply<Type::F16>},
         {nullptr, multiply<Type::BF16>},
-        {&kEncoder<0>, multiply<Type::I8>},
+        {&kEncoder<32>, multiply<Type::I8>},
         {&kEncoder<32>, multiply<Type::Q4_0>},
         {&kEncoder<32>, multiply<Type::Q4_1>},
         {&kEncoder<32>, multiply<Type::Q5_0>},
@@ -230,6 +229,7 @@ const Isa kScalar{
         {&kEncoder<256>, multiply<Type::IQ3_XXS>},
         {&kEncoder<256>, multiply<Type::IQ3_S>},
     },
+    {&kEncoder<0>, multiply<Type::I8, true>},
     swiglu,
     exp_scores,
     blend,

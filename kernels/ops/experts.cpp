@@ -27,7 +27,7 @@ struct Routing {
         const int pairs = request.ids.rows * request.ids.cols;
         const auto own = [&](int pair) -> size_t { return request.ids.data[pair] - layer.first; };
         for (int pair = 0; pair < pairs; ++pair) {
-            require(0 <= request.ids.data[pair] && request.ids.data[pair] < layer.total,
+            require(kNoExpert <= request.ids.data[pair] && request.ids.data[pair] < layer.total,
                     "an expert id is out of range");
             if (own(pair) < counts.size()) ++counts[own(pair)];
         }

@@ -46,6 +46,8 @@ private:
     int first_key_ = 0;
 };
 
+constexpr int kNoExpert = -1;  // as an id: that choice is computed elsewhere
+
 // out[t] = sum over j of weights[t][j] * expert ids[t][j] applied to hidden[t], added in order of expert id, and never
 // of slot or of arrival from the disk.
 struct ExpertRequest {

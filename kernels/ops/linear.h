@@ -14,6 +14,7 @@ struct Encoded {
 };
 
 inline const Matmul& matmul_for(const Context& context, const Matrix& matrix) {
+    if (matrix.input_range.scale != 0) return context.isa.static_w8a8;
     return context.isa.matmuls[static_cast<int>(matrix.format.type)];
 }
 

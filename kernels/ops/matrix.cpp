@@ -86,6 +86,7 @@ void Matrix::load_rows(Context& context, int64_t first, Rows<const uint8_t> sour
 
 void Matrix::set_scales(const float* scales, const int32_t* biases, InputRange range) {
     require(format.header_bytes, "this type has no separate scales");
+    require(range.scale == 0 || format.type == Type::I8, "only int8 weights take a static range");
     input_range = range;
     for (int index = 0; index < count; ++index)
         for (int row = 0; row < rows; ++row) {

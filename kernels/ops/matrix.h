@@ -26,7 +26,7 @@ public:
 
     // Re-tiles rows as files store them. `first` counts rows through the whole stack.
     void load_rows(Context& context, int64_t first, Rows<const uint8_t> source);
-    // For I8 and NVFP4: a scale for each row of the stack. I8 also has integer biases, and a range for activations.
+    // For I8 and NVFP4: a scale for each row of the stack. Static W8A8 also has integer biases, and a range.
     void set_scales(const float* scales, const int32_t* biases, InputRange range);
 
     void dequantize_row(int index, int row, float* out) const;

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -93,10 +94,11 @@ def test_every_architecture_in_float16(npu, small, family):
 @pytest.mark.parametrize(("family", "form"), [("deepseek_v3", "merged"), ("qwen3_moe", "merged"), ("qwen2", "w8a8")])
 def test_w8a8_agrees_with_the_cpu_eager_and_captured(npu, small, family, form, dtype):
     path = small(family, form, calm=True)
-    captured, slow_routes, ops = npu(scenarios.run, path, dtype=dtype)
+    run = partial(npu, scenarios.as_if_calibrated, scenarios.run, path, dtype=dtype)
+    captured, slow_routes, ops = run()
     assert_near(captured, path, 0.04)
     assert ops >= FUSED and not slow_routes
-    for pair in zip(captured, npu(scenarios.run, path, dtype=dtype, enforce_eager=True)[0], strict=True):
+    for pair in zip(captured, run(enforce_eager=True)[0], strict=True):
         np.testing.assert_array_equal(*pair)
 
 
@@ -145,6 +147,12 @@ def test_a_gguf_on_its_own(npu, small, family):
     steps, _, ops = npu(scenarios.run, path)
     assert_near(steps, path, 0.04)
     assert "npu_weight_quant_batchmatmul" in ops and not {"npu_quant_matmul", "npu_dynamic_quant"} & ops
+
+
+def test_what_quantize_writes_keeps_its_activations_in_16_bits(npu, merged_folder):
+    """Nothing has smoothed their outliers."""
+    _, _, ops = npu(scenarios.run, merged_folder)
+    assert "npu_weight_quant_batchmatmul" in ops and "npu_quant_matmul" not in ops
 
 
 @pytest.mark.parametrize(
@@ -214,7 +222,7 @@ def test_a_nan_request_fails_alone_and_poisons_no_page(npu, small, tmp_path):
 
 @pytest.mark.parametrize("op", ["npu_add_rms_norm_dynamic_quant", "npu_dequant_swiglu_quant"])
 def test_a_fusion_that_the_release_refuses_takes_a_named_route(npu, small, op):
-    steps, slow_routes, _ = npu(scenarios.refusing, op, small("qwen2", "w8a8", True))
+    steps, slow_routes, _ = npu(scenarios.as_if_calibrated, scenarios.refusing, op, small("qwen2", "w8a8", True))
     assert_near(steps, small("qwen2", "w8a8", True), 0.04)
     assert slow_routes and all("this CANN refuses" in route for route in slow_routes)
 
@@ -234,7 +242,7 @@ def test_a_streamed_step_gives_way_to_a_short_request_and_loses_no_state(npu, sm
 
 def test_projections_of_one_input_are_one_matmul(npu, small):
     """A layer has qkv, the output, gate and up, and down."""
-    ops, _ = npu(scenarios.one_replay, small("qwen2", "w8a8", True), enforce_eager=True)
+    ops, _ = npu(scenarios.as_if_calibrated, scenarios.one_replay, small("qwen2", "w8a8", True), enforce_eager=True)
     assert ops.count("npu_quant_matmul") == 3 * 4
 
 
@@ -257,7 +265,7 @@ def test_one_layer_at_full_size_is_within_the_limits_and_the_older_schemas(npu, 
     changes = {"vocab_size": 4096, "num_hidden_layers": 1, "moe_intermediate_size": 32}
     changes |= {} if "Qwen" in release else {"first_k_dense_replace": 0, "n_shared_experts": 64}
     dense, _ = save_sparse(tmp_path, release, with_gguf=False, **changes)
-    slow_routes, seen = npu(scenarios.within_limits_and_schemas, dense)
+    slow_routes, seen = npu(scenarios.as_if_calibrated, scenarios.within_limits_and_schemas, dense)
     assert not slow_routes and seen >= FUSED
 
 

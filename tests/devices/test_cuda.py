@@ -11,18 +11,13 @@ from hetero_moe.devices.ops import Routing
 from hetero_moe.errors import DeviceError
 from hetero_moe.options import FUSED_OPS
 from tests import builders
+from tests.builders import TWO_KINDS
 from tests.gguf_builder import all_f32, save_gguf
 from tests.reference import assert_near, assert_states_hold, row_errors
 from tests.running import assert_one_message, error_line, other_process, run_command
 from tests.standin import cuda, scenarios
 
 only_on_the_stand_in = pytest.mark.skipif(cuda.IS_REAL, reason="it asks the stand-in itself")
-
-
-@pytest.fixture(scope="module")
-def gpu():
-    with other_process(cuda.install) as call:
-        yield call
 
 
 @pytest.fixture
@@ -116,7 +111,17 @@ def test_hot_experts_and_streamed_prefill(gpu, shallow, tmp_path):
     scenarios.assert_helps(gpu, path, 0.04, [(2, 30)], device="cuda")
 
 
-@pytest.mark.parametrize("type", [*CUDA.tile_types, "IQ3_XXS", "I8", "BF16"])
+@only_on_the_stand_in
+@pytest.mark.parametrize(("nodes", "refusal"), [(1, 0), (2, 0), (1, 2)])
+def test_streaming_from_pinned_tiles_starts_early_and_leaves_rare_experts_to_the_cpu(gpu, nodes, refusal):
+    error, sent, early, on_cpu, used_ring, still_pinned = gpu(scenarios.streamed_in_place, nodes, refusal)
+    assert error < 0.04 and not still_pinned
+    assert early == [15, 14, 13, 12] and len(sent) == len(set(sent))
+    assert used_ring == bool(refusal)
+    assert on_cpu == (0 if refusal else 3) and sorted(sent) == list(range(on_cpu, 16))
+
+
+@pytest.mark.parametrize("type", [*CUDA.tile_types, "I8", "BF16"])
 def test_a_bank_computes_each_type_as_its_dequantized_weights_do(gpu, type):
     assert gpu(scenarios.bank_error, type, "cuda") < 0.004
 
@@ -138,7 +143,12 @@ def test_states_through_snapshots_and_drafts(gpu, shallow, tmp_path):
         assert_states_hold(gpu(scenarios.with_drafts_and_snapshots, path, **options), path)
 
 
-TWO_KINDS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+def test_the_chunked_recurrence_does_not_drift(gpu):
+    """Its products are in bfloat16."""
+    outputs, _ = gpu(scenarios.long_recurrence, "cuda", 2100)
+    assert row_errors(outputs, scenarios.long_recurrence("cpu", 2100)[0]).max() < 0.02
+
+
 DENSE = {"mlp_layer_types": ["dense"] * 2}
 
 

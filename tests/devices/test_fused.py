@@ -4,22 +4,15 @@ import numpy as np
 import pytest
 
 from tests import builders
+from tests.builders import TWO_KINDS
 from tests.reference import assert_near, assert_states_hold
 from tests.running import other_process
-from tests.standin import cuda, scenarios
-
-TWO_KINDS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+from tests.standin import scenarios
 
 
 @pytest.fixture(scope="module")
 def npu(standin_env):
     with other_process(scenarios.start, standin_env["PYTHONPATH"], True, env=standin_env) as call:
-        yield call
-
-
-@pytest.fixture(scope="module")
-def gpu():
-    with other_process(cuda.install) as call:
         yield call
 
 
@@ -69,3 +62,13 @@ def test_a_wrong_op_is_dropped_and_the_model_stays_right(request, device, sample
     call = request.getfixturevalue("gpu" if device == "cuda" else "npu")
     dropped, error = call(scenarios.checked, device, [sample], spoiled)
     assert dropped == [op] and error < 0.05
+
+
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_streamed_mxfp4_is_widened_exactly_on_an_npu(npu, is_plain):
+    assert npu(scenarios.bank_error, "MXFP4", "npu", is_plain) < 0.004
+
+
+@pytest.mark.parametrize("device", ["cuda", "npu"])
+def test_a_ggufs_q8_0_keeps_its_blocks(request, device):
+    assert request.getfixturevalue("gpu" if device == "cuda" else "npu")(scenarios.q8_0_error, device) < 0.001

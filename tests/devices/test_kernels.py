@@ -121,7 +121,7 @@ def test_nan_reaches_its_own_token_only(context, type):
 
 
 @pytest.mark.parametrize("static", [False, True])
-def test_w8a8_follows_the_vendors_arithmetic(context, static):
+def test_w8a8_rounds_as_documented(context, static):
     rng = np.random.default_rng(4)
     weights = rng.integers(-128, 128, (21, 96), np.int8)
     x = rng.normal(0, 3, (7, 96)).astype(np.float32)
@@ -130,12 +130,24 @@ def test_w8a8_follows_the_vendors_arithmetic(context, static):
     matrix = tiled(context, "I8", weights.view(np.uint8), 96)
     matrix.set_scales(scales, biases, 0.05 * static, 11 * static)
     if static:
-        levels, factor = np.clip(np.rint(x / np.float32(0.05) + np.float32(11)), -128, 127), 1
+        levels = np.clip(np.rint(x / np.float32(0.05) + np.float32(11)), -128, 127)
     else:
-        factor = np.abs(x).max(axis=1, keepdims=True) / np.float32(127)
-        levels = np.rint(x / factor)
-    want = (levels.astype(np.int64) @ weights.T + biases) * scales * factor
-    np.testing.assert_allclose(linear(context, matrix, x), want, rtol=3e-7)
+        runs = x.reshape(7, 3, 32)
+        steps = np.abs(runs).max(axis=2, keepdims=True) / np.float32(127)
+        levels = (np.rint(runs / steps) * steps.astype(np.float64)).reshape(x.shape)
+    want = (levels.astype(np.float64) @ weights.T + biases) * scales
+    np.testing.assert_allclose(linear(context, matrix, x), want, rtol=3e-7, atol=0 if static else 1e-3)
+
+
+def test_dynamic_w8a8_loses_only_the_run_of_an_outlier(context):
+    rng = np.random.default_rng(4)
+    weights = rng.integers(-127, 128, (16, 1024), np.int8)
+    x = rng.normal(0, 1, (3, 1024)).astype(np.float32)
+    weights[:, 5], x[:, 5] = 0, 100
+    matrix = tiled(context, "I8", weights.view(np.uint8), 1024)
+    matrix.set_scales(np.ones(16, np.float32), np.zeros(16, np.int32), 0, 0)
+    want = x @ weights.T
+    assert np.linalg.norm(linear(context, matrix, x) - want) < 0.06 * np.linalg.norm(want)  # one scale loses 23%
 
 
 @pytest.mark.parametrize("types", [("F32", "BF16", "F16"), ("Q4_K", "Q4_K", "Q6_K"), ("Q6_K", "Q8_0", "Q4_K")])

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 
 from hetero_moe.models.hf_config import parse_config
 from hetero_moe.planning.footprint import launches_of
@@ -63,12 +64,22 @@ def test_a_long_mla_prompt_meets_few_forms_of_the_attention_kernel(traced, tmp_p
     assert len({form for trace in traces for form in trace.kernels if form[0] == "_attend"}) <= 4
 
 
+@pytest.mark.parametrize("release", ["Qwen3.5-35B", "GLM-5.3-Flash"])
+def test_the_delta_rules_prefill_compiles_nothing_new_for_a_new_length(traced, tmp_path, release):
+    path = save_config(tmp_path, release, vocab_size=4096)
+    traces, _ = traced.gpu(tracing.trace, "cuda", path, [(70, 70), (3, 600), (2500, 3000)])
+    forms = [{form for form, entry in trace.kernels.items() if entry[0].startswith("fla")} for trace in traces]
+    assert forms[0] and forms[0] == forms[1] == forms[2]
+
+
 def kernels_of(traced, device):
     """One form of each kernel for each model, and every form of those whose tiles depend on the sizes."""
     forms = {}
     for release in SIZES:
         for trace in traced(device, release)[0]:
             for form, entry in trace.kernels.items():
+                if not entry[0].startswith("hetero_moe"):
+                    continue
                 is_sized = form[0] in ("_attend", "_delta_rule", "_score", "_pool", "_route")
                 forms[form if is_sized else (form[0], release, form[-3:] if form[0] == "_multiply" else ())] = entry
     return list(forms.values())
@@ -84,6 +95,8 @@ def test_the_kernels_compile_for_a_consumer_card(traced, tmp_path):
 def test_the_kernels_lower_for_the_910b(traced, tmp_path):
     """Huawei's compiler lowers each and plans its on-chip memory. It stops at its last stage, which needs CANN."""
     entries = kernels_of(traced, "npu")
+    widening = [torch.uint8, torch.int32, torch.bfloat16, 2048, 4096, 8, 4]  # for V4-Flash's experts
+    entries.append(("hetero_moe.devices.fused.mxfp4", "_widen", widening, {}))
     with other_process(compilers.use_triton_ascend, tmp_path) as call:
         errors = call(compilers.lower_for_npu, entries)
     assert len(entries) > 30 and not [error for error in errors if "Cannot find bisheng" not in error[1]]

@@ -16,6 +16,7 @@ from hetero_moe.devices.select import expected_card, open_device
 from hetero_moe.engine.scheduler import Scheduler, StepLimits
 from hetero_moe.errors import InputError
 from hetero_moe.experts.crossover import crossover
+from hetero_moe.experts.streaming import rare_experts
 from hetero_moe.options import DeviceOptions
 from tests.full_size import RELEASES
 from tests.planning.test_plan import ATLAS, figure
@@ -29,6 +30,14 @@ from tests.running import engine_for
 )
 def test_the_crossover(cpu, streamed, expected):
     assert crossover(cpu, dict(zip((256, 2048), streamed, strict=True)), 8192) == expected
+
+
+@pytest.mark.parametrize(
+    ("counts", "rare"),
+    [([9, 1, 9, 3, 9], [1, 3]), ([8, 8, 8], []), ([1] * 9, [0, 1, 2, 3, 4, 5]), ([7] * 9, [0, 1, 2, 3]), ([1], [])],
+)
+def test_the_cpu_takes_rare_experts_for_no_longer_than_the_bus_needs(counts, rare):
+    assert rare_experts(dict(enumerate(counts)), 8) == rare
 
 
 def test_a_step_is_long_only_for_enough_prompt_and_with_no_reply_under_way():

@@ -15,10 +15,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests.standin.interpreter import allow_casts_of_indices
 from tests.standin.interpreter import start as start_interpreter
 
 IS_REAL = os.environ.get("HETERO_MOE_TEST_GPU") == "1"  # tools/check_on_gpu.sh sets it
 _recording, _wide = [], []
+registered = {}  # ranges of addresses, by their starts
 _SYNCING = {"_local_scalar_dense", "nonzero", "lift_fresh", "masked_select", "_unique2", "bincount"}
 
 
@@ -94,6 +96,20 @@ def _wait_value(address, value, flags):
         time.sleep(1e-4)
 
 
+def _register(address, size, flags):
+    pages = range(address.value, address.value + size.value)
+    assert pages.start % 4096 == pages.stop % 4096 == 0
+    if any(each.start < pages.stop and pages.start < each.stop for each in registered.values()):
+        return 712  # CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED
+    registered[pages.start] = pages
+    return 0
+
+
+def _unregister(address):
+    del registered[address.value]
+    return 0
+
+
 def _empty(*shape, pin_memory=False, _usual=torch.empty, **options):
     """NaN, for whoever reads before writing."""
     assert not (pin_memory and _recording), "pinned memory allocated under capture"
@@ -107,24 +123,30 @@ def install(has_flags=True):
     if IS_REAL:
         return os.getpid()
     interpreter = start_interpreter()
+    from triton.runtime.autotuner import Autotuner
+
     from hetero_moe.devices.card.choices import OpChoices
     from hetero_moe.devices.cuda import diagnosis, experts, runtime
 
     OpChoices.checks_values = False  # they would double each test's time, and have tests of their own
 
     def launch(kernel, *arguments, grid, warmup, usual=interpreter.InterpretedFunction.run, **options):
-        assert all(grid) and max(grid[1:], default=0) < 65536
+        assert callable(grid) or (all(grid) and max(grid[1:], default=0) < 65536)
+        if kernel.fn.__module__.startswith("fla"):
+            allow_casts_of_indices(kernel)
         work = lambda: usual(kernel, *arguments, grid=grid, warmup=warmup, **options)  # noqa: E731
         _recording[0].append(work) if _recording else work()
 
     interpreter.InterpretedFunction.run = launch
+    Autotuner._bench = lambda *_, **__: [0, 0, 0]  # fla's kernels take their first configuration
     # The interpreter's time goes by the number of programs.
     _wide.append(mock.patch.multiple(experts, _ROWS=256, _DECODE_ROWS=256))
     _wide[0].start()
     torch.empty, diagnosis.faults, runtime.CudaRuntime.device = _empty, list, "cpu"
     driver = SimpleNamespace(cuLaunchHostFunc=_host_function, cuStreamWaitValue32_v2=_wait_value)
+    driver.cuMemHostRegister_v2, driver.cuMemHostUnregister = _register, _unregister
     driver.cuStreamWriteValue32_v2 = _write_value if has_flags else lambda *_: 801  # CUDA_ERROR_NOT_SUPPORTED
-    runtime.ctypes = SimpleNamespace(CDLL=lambda _: driver, c_void_p=ctypes.c_void_p)
+    runtime.ctypes = SimpleNamespace(CDLL=lambda _: driver, c_void_p=ctypes.c_void_p, c_size_t=ctypes.c_size_t)
     runtime.cuda = mock.create_autospec(torch.cuda)  # so that a wrong name or argument is an error
     runtime.cuda.configure_mock(CUDAGraph=_Graph, graph=_capture)
     runtime.cuda.Stream = lambda: SimpleNamespace(synchronize=_synchronize, cuda_stream=1)
@@ -162,7 +184,7 @@ def tasks_of(work):
 
     with (
         mock.patch.object(interpreter.InterpretedFunction, "run", launch),
-        mock.patch.object(CudaRuntime, "_call", autospec=True, side_effect=CudaRuntime._call) as calls,
+        mock.patch.object(CudaRuntime, "_queue", autospec=True, side_effect=CudaRuntime._queue) as calls,
         Counter(),
     ):
         work()

@@ -7,6 +7,17 @@ from types import SimpleNamespace
 from hetero_moe.weights.tensor import to_bfloat16
 
 
+class _Index(int):
+    """A loop's variable. The compiler makes it a tensor, which fla's kernels rely on."""
+
+    def to(self, dtype):
+        return self
+
+
+def allow_casts_of_indices(kernel):
+    kernel.fn.__globals__["range"] = lambda *bounds: map(_Index, range(*bounds))
+
+
 def start():
     """Returns its module. Call it in a process that has not yet imported Triton.
 
@@ -32,6 +43,10 @@ def start():
     def dot(self, a, b, *more, usual=builder.create_dot):
         return usual(self, *(cast(self, x, tl.float32) if x.dtype.is_floating() else x for x in (a, b)), *more)
 
+    def load(self, pointers, mask, *more, usual=builder.create_masked_load):
+        return usual(self, pointers, interpreter.TensorHandle(mask.data.astype(bool), tl.int1), *more)
+
+    builder.create_masked_load = load  # a mask that is made with a scalar's comparison comes out as integers
     builder.cast_impl, builder.create_dot = cast, dot
     builder.create_fp_to_fp = lambda self, source, kind, _: cast(self, source, kind)
     builder.create_si_to_fp = cast

@@ -8,6 +8,7 @@ import os
 import torch
 
 RELEASE = os.environ.get("STANDIN_CANN", "8.5.0")  # whose limits hold
+WIDENING_BYTES = 2 << 30  # the most that a plan may count on for one op
 HALF = (torch.float16, torch.bfloat16)
 
 
@@ -139,9 +140,17 @@ def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, bias=None, output_dt
     return product.to(dtype)
 
 
-def npu_weight_quant_batchmatmul(x, weight, antiquant_scale):
+def npu_weight_quant_batchmatmul(
+    x, weight, antiquant_scale, antiquant_offset=None, quant_scale=None, quant_offset=None, bias=None,
+    antiquant_group_size=0,
+):  # fmt: skip
+    assert antiquant_offset is quant_scale is quant_offset is bias is None
     assert x.dtype in HALF and x.dtype == antiquant_scale.dtype and weight.dtype is torch.int8 and x.ndim == 2
-    assert antiquant_scale.shape == weight.shape[1:] and max(weight.shape) <= 65535
+    assert max(weight.shape) <= 65535
+    if group := antiquant_group_size:
+        assert group % 32 == 0 and group < len(weight) and len(antiquant_scale) * group == len(weight)
+        antiquant_scale = antiquant_scale.repeat_interleave(group, 0)
+    assert antiquant_scale.shape == weight.shape[not group :]
     return (x.float() @ (weight.to(x.dtype) * antiquant_scale).float()).to(x.dtype)
 
 
@@ -328,6 +337,8 @@ def _w4a16_products(x, weight, scale, offset, counts):
     assert weight.dtype is torch.int32 and x.dtype in HALF and x.dtype == scale.dtype == offset.dtype
     assert scale.shape == offset.shape and scale.shape[::2] == (experts, 8 * words) and inner % scale.shape[1] == 0
     assert x.shape[1] == inner < 65536 and 8 * words < 65536
+    if min(inner, 8 * words) <= (1800 if x.dtype is torch.float16 else 800):  # or else it may take its fast branch
+        assert 2 * experts * inner * 8 * words <= WIDENING_BYTES, "its workspace holds all slots in 16 bits"
     out = torch.full((len(x), 8 * words), torch.nan, dtype=x.dtype)
     for at, own in _groups(counts):
         levels = _int4_levels(weight[at]).unflatten(0, (scale.shape[1], -1))
@@ -359,6 +370,13 @@ def npu_grouped_matmul(
     if antiquant_scale:
         assert dtype is x.dtype and not (scale or per_token_scale or bias)
         return _w4a16_products(x, weight, *antiquant_scale, *antiquant_offset, group_list)
+    if weight.dtype in HALF:
+        assert dtype is x.dtype is weight.dtype and not (scale or per_token_scale or bias)
+        assert x.shape[1] == weight.shape[1] and max(weight.shape[1:]) < 65536
+        out = torch.full((len(x), weight.shape[2]), torch.nan, dtype=dtype)
+        for at, own in _groups(group_list):
+            out[own] = (x[own].float() @ weight[at].float()).to(dtype)
+        return out
     (scale,), (token_scale,) = scale, per_token_scale
     if is_w4a8 := weight.dtype is torch.int32:
         assert (scale.dtype, scale.ndim, bias[0].dtype) == (torch.int64, 3, torch.float32)

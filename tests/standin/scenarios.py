@@ -84,6 +84,12 @@ def run(path, **options):
     return steps_of(engine), engine.worker.device.slow_routes(), set(kernels.calls)
 
 
+def as_if_calibrated(scenario, *arguments, **options):
+    """So that a purely dynamic W8A8 checkpoint has its activations rounded."""
+    with mock.patch("hetero_moe.checkpoints.checkpoint.Checkpoint.is_calibrated", True):
+        return scenario(*arguments, **options)
+
+
 def refusing_wide_heads(path):
     with mock.patch("torch_npu.npu_fused_infer_attention_score", side_effect=RuntimeError("tiling failed")):
         return run(path, dtype="float16")
@@ -176,7 +182,7 @@ def helped(path, hot, streams_from, piece_bytes=1 << 20, **options):
     with (
         mock.patch.multiple(moves, _LEAD=0, _ROUND_TOKENS=1, _MOVED_SHARE=1),
         mock.patch.object(bank, "TRANSFER_BYTES", piece_bytes),
-        mock.patch.object(streaming, "TRANSFER_BYTES", piece_bytes),
+        mock.patch.object(streaming, "STREAMING_BYTES", 2 * piece_bytes),
         mock.patch("hetero_moe.experts.crossover.crossover", return_value=streams_from),
         mock.patch("hetero_moe.experts.crossover._TIMED_TOKENS", (2, 4)),
         mock.patch("hetero_moe.engine.worker.ranking_file", return_value=None),
@@ -185,6 +191,61 @@ def helped(path, hot, streams_from, piece_bytes=1 << 20, **options):
         before, steps = read_by_cpu(engine), steps_of(engine, streams_from)
     card = engine.runner.model.experts.card
     return steps, sum(len(card.slots_of(layer)) for layer in card.hot) if card else 0, read_by_cpu(engine) - before
+
+
+def streamed_in_place(nodes, refusal):
+    """One streamed layer with biases, of which experts 0 to 2 have a token each and the others many. The driver answers
+    `refusal` when it is asked to pin."""
+    import gc
+
+    from hetero_moe.bench.synthetic import RandomWeights
+    from hetero_moe.devices.card.runtime import runtime
+    from hetero_moe.devices.cuda.device import CudaDevice
+    from hetero_moe.experts import streaming
+    from hetero_moe.experts.store import Capacities
+    from hetero_moe.experts.trial import Trial
+    from tests.standin import cuda
+
+    cpu = min(os.sched_getaffinity(0))
+    context = _kernels.Context([(-1, [cpu])] * nodes, _kernels.supported_isas()[0])
+    device, random = CudaDevice(context, DeviceOptions(device="cuda", dtype="float16"), 0), RandomWeights(context)
+    param = Param("", Role.EXPERTS, (16, 256, 256), Cut.EXPERTS, active_experts=1, needs_bias=True)
+    weights = [replace(random.weight(param), on_host=True) for _ in range(3)]
+    store = ExpertStore(device, weights, Capacities(streams_to_card=True, crossover_tokens=32))
+    experts = store.load(*weights, Swiglu())
+    store.start()
+    (layer,) = store.layers.values()
+    layer.add_uses(list(range(16)))
+    choices = [0, 1, 2, *[*range(3, 16)] * 3]
+    trial = Trial(device, layer, choices, len(choices), 1)
+    trial.run_on_cpu()
+    sent, early, usual_fill, usual_run = [], [], streaming.Streamer._fill, streaming.Streamer.run
+
+    def fill(streamer, landing, *arguments):
+        result = usual_fill(streamer, landing, *arguments)
+        sent.extend(landing.experts)
+        return result
+
+    def run(*arguments):
+        early.extend(sent)
+        return usual_run(*arguments)
+
+    register = (lambda *_: refusal) if refusal else runtime()._driver.cuMemHostRegister_v2
+    with (
+        mock.patch.multiple(streaming.Streamer, _fill=fill, run=run),
+        mock.patch.object(streaming, "STREAMING_BYTES", 1),
+        mock.patch.object(runtime()._driver, "cuMemHostRegister_v2", register),
+        mock.patch.object(device.ring, "send", wraps=device.ring.send) as ring,
+        store.step(len(choices), is_streamed=True),
+    ):
+        got = experts.submit(*trial.card_operands())().float().numpy()
+    assert layer.uses() == [expert + choices.count(expert) for expert in range(16)]
+    on_cpu = device.expert_totals().read_bytes * 16 // sum(matrix.nbytes for matrix in layer.matrices)
+    error = np.linalg.norm(got - trial._on_cpu, axis=1) / np.linalg.norm(trial._on_cpu, axis=1)
+    assert bool(cuda.registered) != bool(refusal)
+    store.card = None
+    gc.collect()
+    return error.max(), sent, early, on_cpu, ring.called, bool(cuda.registered)
 
 
 def warmed_up(path):
@@ -379,6 +440,8 @@ def bank_error(type, name, is_plain=True):
     from hetero_moe.devices.card.runtime import upload
 
     rng, device = np.random.default_rng(0), open_device(DeviceOptions(device=name, dtype="float16"))
+    card = device.streaming_card
+    exact_types = *card.tile_types, *card.int4_types
     values, biases, weights = [], [], []
     for rows, cols in [(256, 512), (256, 512), (512, 256)]:
         shape, tensors = (4, rows, cols), {}
@@ -389,6 +452,8 @@ def bank_error(type, name, is_plain=True):
             scales = rng.normal(0, 1e-2, (len(data), 1)).astype(np.float32).view(np.uint8)
             head = BLOCKS[type][1] - BLOCKS[type][0] // 2 if type != "I8" else 0
             data[:, :head] = scales[:, 4 - head :]
+        if type.startswith("Z4"):  # a real zero point lies among the levels
+            data.reshape(-1, BLOCKS[type][1])[:, 0] &= 15
         if type in ("I8", "NVFP4"):
             tensors["weight_scale"] = from_array(rng.random((4 * rows, 1), np.float32) / 1000, "")
         biases.append(rng.normal(0, 0.3, shape[:2]).astype(np.float32) * (not is_plain))
@@ -397,21 +462,17 @@ def bank_error(type, name, is_plain=True):
         tensors["weight"] = Tensor(type, shape, "", lambda a, b, data=data: data[a:b])
         weights.append(Weight(Param("", Role.EXPERTS, shape, Cut.EXPERTS), tensors))
         floats = weights[-1].dequantized(0, 4 * rows)
-        floats = (
-            floats
-            if type in ("I8", *device.card.tile_types, *device.card.int4_types)
-            else np.multiply(*int8_rows(floats, ""))
-        )
+        floats = floats if type in ("I8", *exact_types) else np.multiply(*int8_rows(floats, ""))
         values.append(floats.reshape(shape))
     matrices = [load_matrix(device.context, weight) for weight in weights]
     layer = expert_layer(matrices, weights, Swiglu() if is_plain else Swiglu(0.4, 1.702, 1))
-    device.ring.send(layer, [2, 0, 3], bank := device.new_bank(layer, 3))
+    device.ring.send(layer, [2, 0, 3], bank := device.new_bank(layer, 3, card))
 
     def as_the_card_rounds(x):
         rows = np.float32(x).reshape(-1, x.shape[-1])
-        return (
-            np.multiply(*int8_rows(rows, "")) if name == "npu" and type not in device.card.int4_types else rows
-        ).reshape(x.shape)
+        return (np.multiply(*int8_rows(rows, "")) if name == "npu" and type not in exact_types else rows).reshape(
+            x.shape
+        )
 
     errors, size = [], 0.2 / np.abs(values[0]).mean() / 512**0.5
     for tokens in (1, 90):
@@ -554,16 +615,38 @@ def routing_errors(name, rule, experts):
     return unequal, np.abs(np.sort(weights) - np.sort(want[1].array))[1:].max()
 
 
+def q8_0_error(name):
+    """Of a linear layer in which one block of each row is a hundred times the others, and meets zeros."""
+    import torch
+
+    from hetero_moe.devices.card.runtime import upload
+    from hetero_moe.weights.quantizers import to_blocks
+
+    rng, device = np.random.default_rng(0), open_device(DeviceOptions(device=name, dtype="float16"))
+    values, x = rng.normal(0, 0.02, (48, 288)).astype(np.float32), rng.normal(0, 1, (3, 288)).astype(np.float16)
+    values[:, :32] *= 100
+    x[:, :32] = 0
+    tensors = {"weight": to_blocks(device.context, from_array(values, ""), "Q8_0")}
+    weight = Weight(Param("", Role.LINEAR, values.shape, Cut.REPLICATED), tensors)
+    got = device.ops.load_linear(weight)(upload(x)).to(torch.float32).cpu().numpy()
+    want = x @ weight.dequantized(0, 48).T
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
 def bank_kernels():
-    """Each form of the kernels of a GPU's experts. The results mean nothing."""
+    """Each form of the kernels of a GPU's experts, and of its GGUF linears. The results mean nothing."""
     import torch
 
     device = open_device(DeviceOptions(device="cuda"))
+    levels = torch.zeros(4096, 4096, dtype=torch.int8)
+    linear = device.ops._linears._weight_only(levels, torch.ones(4096, 128), np.zeros(4096, np.float32))
+    for tokens in (1, 99):
+        linear(torch.zeros(tokens, 4096).bfloat16())
     for type in (*device.card.tile_types, "I8"):
         layer = _kernels.ExpertLayer(*[_kernels.Matrix(device.context, type, 2, 256, 256)] * 3)
         if type == "MXFP4":
             layer.set_biases(2, np.ones(2 * 256, np.float32))
-        bank = device.new_bank(layer, 2)
+        bank = device.new_bank(layer, 2, device.card)
         for tokens in {"Q4_K": [1, 9, 99], "MXFP4": [1, 9], "I8": [1, 9]}.get(type, [1]):
             bank.run(torch.zeros(tokens, 256).bfloat16(), torch.zeros(tokens, 1).int(), torch.zeros(tokens, 1))
 

@@ -51,12 +51,14 @@ class _Counter:
         self.trace.bytes += sum(each.nbytes for each in tensors if each.untyped_storage()._cdata not in self.caches)
 
     def note_kernel(self, kernel, *arguments, grid, warmup, **options):
-        self.note(kernel.fn.__name__, arguments)
+        self.note(kernel.fn.__name__, [arguments, options])
         plain = [each.dtype if torch.is_tensor(each) else each for each in arguments]
         names = kernel.fn.__code__.co_varnames
         constants = [each for name, each in zip(names, plain, strict=False) if name.isupper() or each is None]
+        settings = {name: each for name, each in options.items() if not torch.is_tensor(each)}
+        constants += [each for name, each in settings.items() if name.isupper() and name != "T"]  # fla's; T is a length
         form = kernel.fn.__name__, *map(str, constants)
-        self.trace.kernels[form] = kernel.fn.__module__, kernel.fn.__name__, plain, options
+        self.trace.kernels[form] = kernel.fn.__module__, kernel.fn.__name__, plain, settings
 
     def note_signal(self, *_):
         self.trace.signals += 1
@@ -99,8 +101,8 @@ def _switch_off_arithmetic(name, counter, patches):
     def unread(weight, dtype):
         return torch.empty(weight.main.shape, dtype=dtype, device="meta" if name == "cuda" else "cpu")
 
-    def unread_int8(weight):
-        return unread(weight, torch.int8), torch.ones(weight.main.shape[:-1])
+    def unread_int8(weight, in_blocks):
+        return unread(weight, torch.int8), torch.ones(*weight.main.shape[:-1], *[weight.main.cols // 32] * in_blocks)
 
     patches.enter_context(mock.patch.multiple(linear, floats_of=unread, int8_of=unread_int8))
     if name == "cuda":

@@ -14,6 +14,7 @@ from hetero_moe.devices.caches import KvLayout
 from hetero_moe.devices.card.bank import Bank
 from hetero_moe.devices.card.device import CardDevice
 from hetero_moe.devices.card.runtime import start_runtime
+from hetero_moe.devices.card.traits import Card
 from hetero_moe.devices.ops import Experts, Swiglu
 from hetero_moe.devices.packages import installed
 from hetero_moe.errors import InputError
@@ -46,8 +47,12 @@ class AscendDevice(CardDevice):
     def _cache_widths(self, layout: KvLayout) -> list[int]:
         return cache_widths(layout)
 
-    def new_bank(self, like: _kernels.ExpertLayer, slots: int) -> Bank:
-        return AscendBank(self.choices, like, slots)
+    def new_bank(self, like: _kernels.ExpertLayer, slots: int, card: Card) -> Bank:
+        return AscendBank(card, self.choices, like, slots)
+
+    @property
+    def streaming_card(self) -> Card:
+        return super().streaming_card if self._triton_version and "widen" not in self.choices.avoided else self.card
 
     def load_experts(self, gate: Weight, up: Weight, down: Weight, activation: Swiglu) -> Experts[Tensor]:
         return CardExperts(self.choices, gate, up, down, activation)

@@ -1,6 +1,7 @@
 """Routed experts on the card, on the grouped matmul.
 
-Those that live there are W4A8 as it is stored, or else W8A8. Those from the CPU are W4A16 if they have 4 bits.
+Those that live there are W4A8 as it is stored, or else W8A8. Those from the CPU are W4A16 if they have 4 evenly
+spaced bits. Streamed MXFP4 crosses the bus as it is, and is widened to 16 bits on the card.
 """
 
 from collections.abc import Callable
@@ -99,19 +100,21 @@ class CardExperts(Experts[Tensor]):
 class AscendBank(Bank):
     """In the plain layout: a cast to the cube unit's would be one more pass over all that is streamed."""
 
-    card = ASCEND
-
     @property
     def _int8_scale_type(self) -> torch.dtype:
         return _scale_type(self.choices.dtype)
 
     def run(self, x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
-        stacks = [_for_op(each) for each in self.stacks]
+        stacks = [_for_op(each, x.dtype) for each in self.stacks]
         count = len(self.stacks[0].data)
         return _run(self.choices, stacks, self.activation, range(count), count + 1, x, slots, weights)
 
 
-def _for_op(stack: Stack) -> _Stack:
+def _for_op(stack: Stack, dtype: torch.dtype) -> _Stack:
+    if stack.type == "MXFP4":
+        from hetero_moe.devices.fused.mxfp4 import widened_tiles  # which imports Triton
+
+        return _Stack(widened_tiles(stack.data, stack.rows, stack.cols, dtype), {}, stack.biases)
     if stack.type == "I8":
         return _Stack(stack.data, {"scale": [stack.scales]}, stack.biases)
     arguments = {"antiquant_scale": [stack.scales], "antiquant_offset": [stack.offsets]}

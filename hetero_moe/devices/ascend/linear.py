@@ -9,6 +9,7 @@ from hetero_moe.devices.ascend.traits import ASCEND
 from hetero_moe.devices.card.companions import token_scales_of
 from hetero_moe.devices.card.linear import Linear, Linears
 from hetero_moe.devices.card.runtime import upload, upload_bias
+from hetero_moe.devices.card.traits import DENSE_BLOCK
 from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Int8Scales
 
@@ -23,11 +24,15 @@ class AscendLinears(Linears):
 
     def _weight_only(self, levels: Tensor, scales: Tensor, bias: Floats) -> Linear:
         matrix = upload(levels.T)
-        scales = upload(scales, self._dtype)
+        is_by_row = scales.numel() == len(levels)
+        group = 0 if is_by_row else DENSE_BLOCK
+        scales = upload(scales.flatten() if is_by_row else scales.T, self._dtype)
         added = upload_bias(bias, self._dtype)
 
         def linear(x: Tensor) -> Tensor:
-            y: Tensor = torch_npu.npu_weight_quant_batchmatmul(x.contiguous(), matrix, scales)
+            y: Tensor = torch_npu.npu_weight_quant_batchmatmul(
+                x.contiguous(), matrix, scales, antiquant_group_size=group
+            )
             return y if added is None else y + added
 
         return linear

@@ -9,17 +9,12 @@ from torch import Tensor
 from hetero_moe.devices.caches import KvCache
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.indexer import CardIndexer
-from hetero_moe.devices.card.runtime import upload, zeros
+from hetero_moe.devices.card.runtime import zeros
+from hetero_moe.devices.card.trial_steps import last_tokens
 from hetero_moe.devices.step import Step
 
 _INDEX_DIM, _MOST_INDEX_HEADS, _MOST_CHOICES = 128, 64, 2048
 _ABSORBED = 2  # the only attention_mode that A2 cards take, and not the default
-
-
-def _one_token() -> Step[Tensor]:
-    first = upload(torch.zeros(1, dtype=torch.int32))
-    ends = upload(torch.arange(2, dtype=torch.int32))
-    return Step(first, first, first, ends, upload(torch.ones(1, dtype=torch.int32)), first[None], first)
 
 
 def fits_indexer(cache: KvCache, heads: int, budget: int, expands: bool) -> bool:
@@ -30,7 +25,7 @@ def fits_indexer(cache: KvCache, heads: int, budget: int, expands: bool) -> bool
 class VendorIndexer(CardIndexer):
     def is_available(self, choices: OpChoices) -> bool:
         queries = zeros(1, self._heads * _INDEX_DIM, dtype=choices.dtype)
-        probe = partial(self.choose, queries, zeros(1, self._heads, dtype=choices.dtype), _one_token())
+        probe = partial(self.choose, queries, zeros(1, self._heads, dtype=choices.dtype), last_tokens(1, 1))
         return hasattr(torch_npu, "npu_lightning_indexer") and choices.is_available("indexer", probe)
 
     def choose(self, queries: Tensor, weights: Tensor | None, step: Step[Tensor]) -> Tensor:
@@ -54,7 +49,7 @@ def has_sparse_attention(choices: OpChoices, cache: KvCache, heads: int) -> bool
 
     def trial() -> None:
         parts = [zeros(1, heads, each.shape[-1], dtype=choices.dtype) for each in cache.memory]
-        sparse_attention(cache, parts, _one_token(), zeros(1, 1, dtype=torch.int32), 1)
+        sparse_attention(cache, parts, last_tokens(1, 1), zeros(1, 1, dtype=torch.int32), 1)
 
     is_taken = hasattr(torch_npu, "npu_sparse_flash_attention") and choices.is_available("sparse attention", trial)
     return choices.uses_fused("attention", is_taken, "this release has no sparse form")

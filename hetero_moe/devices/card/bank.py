@@ -35,9 +35,11 @@ class Stack:
     scales: Tensor | None = None
     offsets: Tensor | None = None
     biases: Tensor | None = None  # [slots, rows]
+    codebook: Tensor | None = None  # of its type, if that has one
 
     @property
     def tensors(self) -> list[Tensor]:
+        """Those that have a part for each slot."""
         return [each for each in (self.data, self.scales, self.offsets, self.biases) if each is not None]
 
 
@@ -61,9 +63,8 @@ def expert_bytes(card: Card, layer: _kernels.ExpertLayer) -> int:
 class Bank(ABC):
     """Slots on the card, each for one expert of some layer."""
 
-    card: Card
-
-    def __init__(self, choices: OpChoices, like: _kernels.ExpertLayer, slots: int) -> None:
+    def __init__(self, card: Card, choices: OpChoices, like: _kernels.ExpertLayer, slots: int) -> None:
+        self.card = card
         self.choices = choices
         self.slots = slots
         self.expert_bytes = expert_bytes(self.card, like)
@@ -78,7 +79,9 @@ class Bank(ABC):
         biases = zeros(slots, rows, dtype=torch.float32) if len(like.biases(number)) else None
         if matrix.type in self.card.tile_types:
             tiles = zeros(slots, matrix.nbytes // matrix.count, dtype=torch.uint8)
-            return Stack(matrix.type, rows, cols, tiles, biases=biases)
+            codewords = np.array(_kernels.codebook(matrix.type), np.int32)
+            codebook = upload(codewords) if len(codewords) else None
+            return Stack(matrix.type, rows, cols, tiles, biases=biases, codebook=codebook)
         if matrix.type in self.card.int4_types:
             scales, offsets = (zeros(slots, cols // INT4_GROUP, rows, dtype=self.choices.dtype) for _ in range(2))
             return Stack("I4", rows, cols, zeros(slots, cols, rows // 2, dtype=torch.uint8), scales, offsets, biases)
@@ -115,6 +118,11 @@ class BankedExperts(Experts[Tensor]):
         return lambda: total
 
 
+def places_of(context: _kernels.Context, layer: _kernels.ExpertLayer, experts: list[int]) -> list[int]:
+    """In the layer's stacks. Experts that are not in host memory are read first, and if that fails there are none."""
+    return layer.paging.fetch(context, experts) if layer.paging else experts
+
+
 class Ring:
     """Two buffers: the CPU's threads fill one while the bus empties the other."""
 
@@ -129,7 +137,7 @@ class Ring:
         step = min(step, layer.paging.pool.passing) if layer.paging else step
         for at in range(0, len(experts), step):
             piece = list(experts[at : at + step])
-            if not (places := layer.paging.fetch(self._context, piece) if layer.paging else piece):
+            if not (places := places_of(self._context, layer, piece)):
                 return False
             self._send_piece(layer, list(zip(piece, places, strict=True)), bank, slot + at)
         return True

@@ -19,6 +19,7 @@ from hetero_moe.devices.card.linear import Form
 from hetero_moe.devices.card.ops import CardOps
 from hetero_moe.devices.card.runtime import upload
 from hetero_moe.devices.card.states import FIRST_SLOT, new_state_cache
+from hetero_moe.devices.card.trial_steps import last_tokens
 from hetero_moe.devices.latent import AbsorbedLatentAttention
 from hetero_moe.devices.ops import (
     Attended,
@@ -32,12 +33,13 @@ from hetero_moe.devices.ops import (
     Sinkhorn,
     Swiglu,
 )
-from hetero_moe.devices.step import PAGE_SIZE, HostStep, Segment, Step, pages_for
+from hetero_moe.devices.step import PAGE_SIZE, Step, pages_for
 from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Weight
 
 _ROWS = 3  # of a trial's inputs
 _CONTEXT = 2 * PAGE_SIZE  # whose last token ends a group of any size
+_PROMPT = 70  # more than one of the delta rule's chunks
 _CHOICE_TOLERANCE = 0.15  # rounding may sway about one of a hundred choices
 
 
@@ -72,26 +74,6 @@ def _scratch_state(cache: StateCache) -> StateCache:
     scratch = new_state_cache(cache.layout, slots=1, logs=0)
     scratch.slots[FIRST_SLOT].copy_(_random(cache.layout.values, dtype=torch.float32, seed=100))
     return scratch
-
-
-def _last_tokens(length: int, tokens: int) -> Step[Tensor]:
-    """Of one sequence, whose pages are out of order."""
-    pages = np.arange(pages_for(length))[::-1]
-    positions = np.arange(length - tokens, length)
-    arrays = {
-        "tokens": positions,
-        "positions": positions,
-        "slots": pages[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE,
-        "query_starts": [0, tokens],
-        "lengths": [length],
-        "pages": [pages],
-        "logit_rows": [0],
-        "segments": [Segment(first_row=0, tokens=tokens, drafts=0, source=0, target=0, log=0, replays=0)],
-    }
-    on_host: dict[str, Any] = {name: np.array(array, np.int32) for name, array in arrays.items()}
-    source: HostStep = Step(**on_host)
-    on_card: dict[str, Any] = {name: upload(array) for name, array in on_host.items()}
-    return Step(**on_card, source=source)
 
 
 def _as_floats(x: Tensor, form: Form) -> Tensor:
@@ -225,7 +207,7 @@ class CheckedOps(CardOps):
             attention = load(scratch, heads, layout.key_dim**-0.5)
             results: list[Tensor] = []
             for tokens in (_ROWS, 1):  # the end of a prompt, and decode
-                step = _last_tokens(_CONTEXT, tokens)
+                step = last_tokens(_CONTEXT, tokens)
                 widths = layout.heads * layout.key_dim, layout.heads * layout.value_dim, heads * layout.key_dim
                 keys, values, queries = (self._activations(width, seed, tokens) for seed, width in enumerate(widths))
                 attention.store(keys, values, step)
@@ -253,7 +235,7 @@ class CheckedOps(CardOps):
             core = load(scratch, unbiased, scale) or AbsorbedLatentAttention(self, scratch, unbiased, scale)
             results = []
             for tokens in (_ROWS, 1) if cache.layout.is_sparse else (_CONTEXT, _ROWS, 1):  # a whole prompt is expanded
-                step = _last_tokens(_CONTEXT, tokens)
+                step = last_tokens(_CONTEXT, tokens)
                 angles = _angles(tokens, rope_dim, self._choices.dtype)
                 core.store(self._activations(cache.layout.key_dim, 0, tokens), angles, step)
                 queries = self._activations(heads * (nope_dim + rope_dim), 1, tokens)
@@ -284,7 +266,7 @@ class CheckedOps(CardOps):
 
         def trial() -> list[Tensor]:
             indexer = load(_scratch(cache, length), heads, budget, expands)
-            step = _last_tokens(length, _ROWS)
+            step = last_tokens(length, _ROWS)
             indexer.store(self._activations(layout.key_dim), step)
             chosen = indexer.choose(self._activations(heads * layout.key_dim, 1), self._activations(heads, 2), step)
             return [_by_id(chosen, torch.ones(1), length)]
@@ -299,7 +281,7 @@ class CheckedOps(CardOps):
 
         def trial() -> list[Tensor]:
             pool = load(_scratch(cache, _CONTEXT), group, biases)
-            return [pool(self._activations(cache.memory[0].shape[-1]), _last_tokens(_CONTEXT, _ROWS))[-1]]
+            return [pool(self._activations(cache.memory[0].shape[-1]), last_tokens(_CONTEXT, _ROWS))[-1]]
 
         self._choices.check(("pooling", cache.layout, group), trial)
         return load(cache, group, biases)
@@ -309,7 +291,7 @@ class CheckedOps(CardOps):
 
         def trial() -> list[Tensor]:
             scratch = _scratch_state(cache)
-            outputs = load(scratch, taps)(self._activations(taps.shape[1], rows=1), _last_tokens(_CONTEXT, 1))
+            outputs = load(scratch, taps)(self._activations(taps.shape[1], rows=1), last_tokens(_CONTEXT, 1))
             return [outputs, scratch.slots[FIRST_SLOT]]
 
         self._choices.check(("convolution", taps.shape), trial)
@@ -323,9 +305,12 @@ class CheckedOps(CardOps):
         def trial() -> list[Tensor]:
             scratch = _scratch_state(cache)
             widths = heads.channels, heads.value_heads, heads.value_heads * heads.decays
-            qkv, b, a = (self._activations(width, seed, rows=1) for seed, width in enumerate(widths))
-            outputs = load(scratch, heads, rates, biases)(qkv, b, a, _last_tokens(_CONTEXT, 1))
-            return [outputs, scratch.slots[FIRST_SLOT]]
+            rule = load(scratch, heads, rates, biases)
+            results = []
+            for tokens in (_PROMPT, 1):
+                qkv, b, a = (self._activations(width, seed, tokens) for seed, width in enumerate(widths))
+                results += [rule(qkv, b, a, last_tokens(_CONTEXT, tokens)), scratch.slots[FIRST_SLOT].clone()]
+            return results
 
         self._choices.check(heads, trial)
         return load(cache, heads, rates, biases)

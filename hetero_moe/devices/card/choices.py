@@ -36,6 +36,10 @@ class OpChoices:
         dtype = torch.float16 if options.dtype in ("float16", "half") else torch.bfloat16
         return cls(dtype, dict.fromkeys(options.plain_ops, "--plain-ops"))
 
+    @property
+    def is_in_trial(self) -> bool:
+        return self._used_in_trial is not None
+
     def uses_fused(self, op: str, fits: bool = True, misfit: str = "") -> bool:
         """Whether to use an op's fused form. `misfit` names what lies outside its limits, if it does not fit."""
         if fits and op not in self.avoided:
@@ -61,7 +65,7 @@ class OpChoices:
 
     def is_due(self, key: Hashable) -> bool:
         """Whether the check with this key should be made now. It says so once."""
-        if not self.checks_values or self._used_in_trial is not None or key in self._checked:
+        if not self.checks_values or self.is_in_trial or key in self._checked:
             return False
         self._checked.add(key)
         return True

@@ -50,8 +50,12 @@ class CardDevice(Device[Tensor]):
         """Puts them on the card for good. Given a rank's share of them, the sum leaves out the others."""
 
     @abstractmethod
-    def new_bank(self, like: _kernels.ExpertLayer, slots: int) -> Bank:
-        """Room on the card for some of the CPU's experts."""
+    def new_bank(self, like: _kernels.ExpertLayer, slots: int, card: Card) -> Bank:
+        """Room on the card for some of the CPU's experts, in the forms that `card` gives them."""
+
+    @property
+    def streaming_card(self) -> Card:
+        return self.card.for_streaming()
 
     def describe(self) -> str:
         dtype = str(self.choices.dtype).removeprefix("torch.")

@@ -11,7 +11,7 @@ from torch import Tensor
 from hetero_moe.devices.card.choices import OpChoices, fault_of
 from hetero_moe.devices.card.companions import widened
 from hetero_moe.devices.card.runtime import upload, upload_bias
-from hetero_moe.devices.card.traits import Card
+from hetero_moe.devices.card.traits import DENSE_BLOCK, Card
 from hetero_moe.errors import DeviceError
 from hetero_moe.weights.params import Role
 from hetero_moe.weights.quantizers import int8_rows
@@ -30,26 +30,33 @@ def floats_of(weight: Weight, dtype: torch.dtype) -> Tensor:
     return values.view(weight.main.shape)
 
 
-def int8_of(weight: Weight) -> tuple[Tensor, Tensor]:
-    """On the host: levels, and a scale for each row."""
+def int8_of(weight: Weight, in_blocks: bool = False) -> tuple[Tensor, Tensor]:
+    """On the host: levels, and their scales. Those are [..., rows], or `in_blocks` [..., rows, blocks of 32]."""
     tensor = weight.main
+    if tensor.type == "I8":
+        levels = np.empty((tensor.rows, tensor.cols), np.int8)
+        for start, rows in tensor.chunks():
+            levels[start : start + len(rows)] = rows.view(np.int8)
+        row_scales = torch.tensor(weight.int8_scales().scales)
+        return torch.from_numpy(levels).view(tensor.shape), row_scales.view(tensor.shape[:-1])
+    width = DENSE_BLOCK if in_blocks else tensor.cols
     levels = np.empty((tensor.rows, tensor.cols), np.int8)
-    scales = weight.int8_scales().scales if tensor.type == "I8" else np.empty(tensor.rows, np.float32)
+    scales = np.empty((tensor.rows, tensor.cols // width), np.float32)
     for start, stop in tensor.spans():
-        if tensor.type == "I8":
-            levels[start:stop] = tensor.read(start, stop).view(np.int8)
-        else:
-            levels[start:stop], scales[start:stop, None] = int8_rows(weight.dequantized(start, stop), tensor.origin)
-    return torch.from_numpy(levels).view(tensor.shape), torch.tensor(scales).view(tensor.shape[:-1])
+        own_levels, own_scales = int8_rows(weight.dequantized(start, stop).reshape(-1, width), tensor.origin)
+        levels[start:stop] = own_levels.reshape(stop - start, -1)
+        scales[start:stop] = own_scales.reshape(stop - start, -1)
+    scales_shape = (*tensor.shape[:-1], -1) if in_blocks else tensor.shape[:-1]
+    return torch.from_numpy(levels).view(tensor.shape), torch.from_numpy(scales).view(scales_shape)
 
 
 Linear = Callable[[Tensor], Tensor]
 
 
-def joined_int8(weights: Sequence[Weight]) -> tuple[Tensor, Tensor]:
+def joined_int8(weights: Sequence[Weight], in_blocks: bool = False) -> tuple[Tensor, Tensor]:
     """Like `int8_of`, for matrices set one below another."""
-    levels, scales = zip(*map(int8_of, weights), strict=True)
-    return torch.cat(levels, -2), torch.cat(scales, -1)
+    levels, scales = zip(*(int8_of(weight, in_blocks) for weight in weights), strict=True)
+    return torch.cat(levels, -2), torch.cat(scales, -2 if in_blocks else -1)
 
 
 def joined_bias(weights: Sequence[Weight], bias_of: Callable[[Weight], Floats | None]) -> Floats:
@@ -68,6 +75,7 @@ class Form(NamedTuple):
     input_scale: float = 0  # for static W8A8
     input_offset: float = 0
     is_dynamic: bool = False  # W8A8 with a scale for each token
+    in_blocks: bool = False  # int8 weights with a scale for each 32, as in Q8_0
 
     @property
     def rounds_input(self) -> bool:
@@ -77,7 +85,7 @@ class Form(NamedTuple):
     def kind(self) -> str:
         if self.rounds_input:
             return "dynamic int8" if self.is_dynamic else "int8"
-        return str(self.dtype).removeprefix("torch.")
+        return "blocks" if self.in_blocks else str(self.dtype).removeprefix("torch.")
 
     def rounded_steps(self, x: Tensor) -> Tensor:
         """x as static W8A8 rounds and clips it, in steps of `input_scale` from zero."""
@@ -107,23 +115,27 @@ class Linears(ABC):
 
     def load(self, weights: Sequence[Weight]) -> Linear:
         """One matmul, whose result is the layers' outputs side by side. They must pass `can_join`."""
+        if self._choices.is_in_trial:  # whose weights would otherwise stay on the card
+            return self._new(weights)
         key = tuple(weight.main for weight in weights)  # a tensor that all layers use, as a rotation, is held once
         if key not in self._loaded:
             self._loaded[key] = self._new(weights)
         return self._loaded[key]
 
     def _form(self, weight: Weight) -> Form:
-        """A GGUF's activations are never rounded: nothing has smoothed their outliers, and one scale for a whole token
-        would lose 5 to 18 times what the CPU's blocks do."""
+        """Activations are rounded only in a calibrated checkpoint. In any other, such as a GGUF, nothing has smoothed
+        their outliers, and one scale for a whole token would lose 5 to 18 times what the CPU's blocks do."""
         is_int8 = self.card.holds_as_int8(weight)
         if weight.main.type == "I8" and not is_int8:
             limit = f"the int8 matmul takes sides of up to {self.card.longest_int8_side:,}"
             self._choices.note_slow_route(f"floats for {weight.param.name} ({limit})")
         if not is_int8 or not self._choices.uses_fused("matmul"):
             return Form(torch.float32 if weight.param.role is Role.ROUTER else self._dtype)
+        if weight.main.type != "I8":
+            return Form(torch.int8, in_blocks=True)
         if not weight.is_static:
             is_thin = max(weight.main.shape) >= _THIN * min(weight.main.shape)
-            return Form(torch.int8, is_dynamic=self.card.has_dynamic_w8a8 and weight.main.type == "I8" and not is_thin)
+            return Form(torch.int8, is_dynamic=self.card.has_dynamic_w8a8 and weight.is_calibrated and not is_thin)
         int8 = weight.int8_scales()
         return Form(torch.int8, int8.input_scale, int8.input_offset)
 
@@ -135,7 +147,7 @@ class Linears(ABC):
             matrix = upload(torch.cat([floats_of(weight, form.dtype) for weight in weights]))
             bias = upload_bias(joined_bias(weights, Weight.float_bias), form.dtype)
             return lambda x: torch.nn.functional.linear(widened(x, form.dtype), matrix, bias)
-        levels, scales = joined_int8(weights)
+        levels, scales = joined_int8(weights, form.in_blocks)
         if form.input_scale:
             biases = np.concatenate([weight.int8_scales().biases for weight in weights])
             linear = self._static(levels, Int8Scales(scales.numpy(), biases, form.input_scale, form.input_offset))
@@ -173,7 +185,7 @@ class Linears(ABC):
 
     @abstractmethod
     def _weight_only(self, levels: Tensor, scales: Tensor, bias: Floats) -> Linear:
-        """Int8 rows times activations of 16 bits. The operands are on the host."""
+        """Int8 rows times activations of 16 bits. The operands are on the host, as `int8_of` gives them."""
 
     def _dynamic(self, levels: Tensor, scales: Tensor, bias: Floats) -> Linear:
         """W8A8 with a scale for each token, on a card that has it."""

@@ -64,7 +64,7 @@ class CausalConv:
         return silu(functools.reduce(torch.add, terms))
 
 
-class _Tokens(NamedTuple):
+class Tokens(NamedTuple):
     """The rule's inputs. The last axis is a head's width, or 1."""
 
     queries: Tensor
@@ -133,12 +133,12 @@ class DeltaRule:
             state = self._states(entry)[0]
             for first in range(rows.start, rows.stop, self._piece):
                 some = slice(first, min(first + self._piece, rows.stop))
-                outputs, state = self._chunked(self._tokens(qkv[some], b[some], a[some]), state)
-                pieces.append(outputs.to(qkv.dtype))
+                outputs, state = self._chunked(self._tokens(qkv[some], b[some], a[some]), state, qkv.dtype)
+                pieces.append(outputs)
             self._cache.slots.index_copy_(0, entry.targets, state.view(1, -1))
         return _joined(pieces)
 
-    def _tokens(self, qkv: Tensor, b: Tensor, a: Tensor) -> _Tokens:
+    def _tokens(self, qkv: Tensor, b: Tensor, a: Tensor) -> Tokens:
         """All are [tokens, value heads, width]."""
         heads, wide = self._heads, qkv.float()
         split = 2 * heads.key_heads * heads.key_dim
@@ -151,7 +151,7 @@ class DeltaRule:
             heads.lower_bound * (-self._rates * x).sigmoid() if heads.lower_bound else self._rates * softplus(x)
         )
         betas = b.float().sigmoid()[..., None]
-        return _Tokens(queries * heads.key_dim**-0.5, keys, values, log_decays.clamp(min=_LEAST_LOG_DECAY), betas)
+        return Tokens(queries * heads.key_dim**-0.5, keys, values, log_decays.clamp(min=_LEAST_LOG_DECAY), betas)
 
     def _states(self, entries: Entries) -> Tensor:
         """The state that each row's sequence starts from, with its accepted drafts replayed."""
@@ -191,7 +191,7 @@ class DeltaRule:
         rows, is_padding = entries.windows
         return gathered(x, rows).transpose(1, 2).masked_fill(is_padding[:, None, :, None], 0)
 
-    def _with_drafts(self, tokens: _Tokens, by_key: Tensor, totals: Tensor, entries: Entries) -> Tensor:
+    def _with_drafts(self, tokens: Tokens, by_key: Tensor, totals: Tensor, entries: Entries) -> Tensor:
         """What the step's own updates add to the outputs."""
         keys, errors, betas = (
             self._in_windows(each, entries) for each in (tokens.keys, tokens.values - by_key, tokens.betas)
@@ -202,7 +202,7 @@ class DeltaRule:
         self._cache.logs.index_copy_(0, entries.own_log_rows, logged.flatten(1))
         return (_decayed_products(tokens.queries[:, :, None], keys, between[:, :, -1:]) @ updates)[:, :, 0]
 
-    def _chunked(self, tokens: _Tokens, state: Tensor) -> tuple[Tensor, Tensor]:
+    def _chunked(self, tokens: Tokens, state: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Returns the outputs and the new state. Padding has a beta of 0 and no decay, and so changes nothing."""
         count = len(tokens.keys)
         padded = (pad(each, (0, 0, 0, 0, 0, -count % self._chunk)) for each in tokens)
@@ -221,4 +221,4 @@ class DeltaRule:
             state = state * from_start[chunk, :, -1, :, None] + keys_at_end[chunk] @ updates[-1]
         scores = _decayed_products(queries, keys, between)
         outputs = (queries * from_start) @ torch.stack(states) + scores @ torch.stack(updates)
-        return outputs.transpose(1, 2).flatten(0, 1)[:count].flatten(1), state
+        return outputs.transpose(1, 2).flatten(0, 1)[:count].flatten(1).to(dtype), state

@@ -15,6 +15,7 @@ from hetero_moe.errors import InputError
 class Runtime(ABC):
     device: str  # as torch names it
     has_flags = False  # whether `set_flag` and `wait_for_flag` work
+    can_register = False  # likewise, `register` and `unregister`
 
     def __init__(self, api: Any, card: int) -> None:
         """`api` is torch.cuda or its twin. `card` counts among the visible ones."""
@@ -50,6 +51,13 @@ class Runtime(ABC):
 
     def wait_for_flag(self, address: int) -> None:
         """The stream stops until that word is 1."""
+        raise NotImplementedError
+
+    def register(self, address: int, size: int) -> None:
+        """Pins whole pages of ordinary memory, so that a copy from them needs neither the CPU nor a wait."""
+        raise NotImplementedError
+
+    def unregister(self, address: int) -> None:
         raise NotImplementedError
 
 

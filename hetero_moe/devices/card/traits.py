@@ -1,12 +1,15 @@
 """How a card holds weights. No torch here, so that a box without a card can plan for one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hetero_moe.weights.params import Role
 from hetero_moe.weights.weight import BLOCK_TYPES, Weight
 
 TRANSFER_BYTES = 256 << 20  # the most experts that are sent to a card at once
+STREAMING_BYTES = 512 << 20  # of the card, for one kind of streamed experts to land in,
+LANDINGS = 4  # in so many banks
+DENSE_BLOCK = 32  # a GGUF's dense weights become int8, with a 16-bit scale for so many
 INT4_GROUP = 32  # as in kernels/ops/export.h
 
 
@@ -17,11 +20,16 @@ class Card:
     launch_seconds: float  # assumed, for each launch that the blocks declare
     tile_types: tuple[str, ...]  # of experts, that it reads as the CPU holds them. It takes others as int8,
     int4_types: tuple[str, ...] = ()  # but for these, whose 4-bit levels it takes with a scale and an offset a group
+    widened_types: tuple[str, ...] = ()  # that are streamed as tiles too, and widened to 16 bits for each use
+    sends_in_place: bool = False  # whether its driver can pin the CPU's tiles, so that no buffer comes between
     most_cache_values: int = 1 << 62  # in one layer's keys
     longest_int8_side: int = 1 << 31  # of a matrix
     has_dynamic_w8a8: bool = False  # without it, such a checkpoint's activations keep their 16 bits
     most_bank_slots: int = 1024  # the experts in one call of a grouped matmul
     widest_unpacked_expert: int = 0  # up to this width, that matmul first widens every slot's 4 bits to 16
+
+    def for_streaming(self) -> "Card":
+        return replace(self, tile_types=(*self.tile_types, *self.widened_types))
 
     def converts(self, weight: Weight) -> bool:
         if weight.param.role is Role.EXPERTS:
@@ -44,10 +52,12 @@ class Card:
             return weight.size // 2 + weight.size // 32  # at most, with the scales
         if weight.param.role is Role.EXPERTS:
             return weight.nbytes if weight.main.type in self.tile_types else weight.size + 4 * weight.main.rows
-        return weight.size if self.holds_as_int8(weight) and has_int8_matmul else 2 * weight.size
+        if not (self.holds_as_int8(weight) and has_int8_matmul):
+            return 2 * weight.size
+        return weight.size if weight.main.type == "I8" else weight.size + 2 * weight.size // DENSE_BLOCK
 
     def holds_as_int8(self, weight: Weight) -> bool:
-        """No linear op reads GGML's blocks. They become int8 rows, at half the memory of floats."""
+        """No linear op reads GGML's blocks. They become int8, at about half the memory of floats."""
         tensor = weight.main
         role = weight.param.role
         is_converted = tensor.type in BLOCK_TYPES and role in (Role.LINEAR, Role.HEAD)

@@ -9,6 +9,7 @@ from hetero_moe.devices.caches import KvLayout
 from hetero_moe.devices.card.bank import Bank, BankedExperts
 from hetero_moe.devices.card.device import CardDevice
 from hetero_moe.devices.card.runtime import runtime, start_runtime
+from hetero_moe.devices.card.traits import Card
 from hetero_moe.devices.cpu.tiles import expert_layer, load_matrix
 from hetero_moe.devices.cuda.experts import CudaBank
 from hetero_moe.devices.cuda.linear import CudaLinears
@@ -39,8 +40,8 @@ class CudaDevice(CardDevice):
         keys = layout.heads * layout.key_dim
         return [keys] if layout.is_latent else [keys, layout.heads * layout.value_dim]
 
-    def new_bank(self, like: _kernels.ExpertLayer, slots: int) -> Bank:
-        return CudaBank(self.choices, like, slots)
+    def new_bank(self, like: _kernels.ExpertLayer, slots: int, card: Card) -> Bank:
+        return CudaBank(card, self.choices, like, slots)
 
     def load_experts(self, gate: Weight, up: Weight, down: Weight, activation: Swiglu) -> Experts[Tensor]:
         """The card reads the CPU's tiles, so the experts pass through host memory."""
@@ -48,6 +49,6 @@ class CudaDevice(CardDevice):
         first = gate.param.first_expert
         weights = gate, up, down
         layer = expert_layer([load_matrix(self.context, each) for each in weights], weights, activation)
-        bank = self.new_bank(layer, count)
+        bank = self.new_bank(layer, count, self.card)
         self.ring.send(layer, range(count), bank)
         return BankedExperts(bank, gate.param.expert_count, {first + slot: slot for slot in range(count)})

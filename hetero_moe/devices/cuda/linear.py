@@ -7,10 +7,13 @@ from torch import Tensor
 
 from hetero_moe.devices.card.linear import Linear, Linears
 from hetero_moe.devices.card.runtime import empty, upload, upload_bias
+from hetero_moe.devices.card.traits import DENSE_BLOCK
 from hetero_moe.devices.cuda.traits import CUDA
 from hetero_moe.devices.fused.rowwise import by_blocks, to_levels
 from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Int8Scales
+
+_BLOCK = tl.constexpr(DENSE_BLOCK)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -30,7 +33,9 @@ def _multiply(
     x: tl.tensor, matrix: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor, stride: tl.tensor,
     tokens: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """If x is int8, the bias is an integer, and is added before the scales. Otherwise it is a float, added last."""
+    """If x is int8, the bias is an integer, and is added before the scales. Otherwise it is a float, added last.
+    The scales are float32 for whole rows, or float16 for blocks."""
+    IN_BLOCKS: tl.constexpr = scales.dtype.element_ty == tl.float16
     IS_INT8: tl.constexpr = x.dtype.element_ty == tl.int8
     token = (tl.program_id(0) * M + tl.arange(0, M)).to(tl.int64)[:, None]
     row = (tl.program_id(1) * N + tl.arange(0, N)).to(tl.int64)[None, :]
@@ -39,10 +44,16 @@ def _multiply(
         col = first + tl.arange(0, K)
         a = tl.load(x + token * stride + col[None, :], (token < tokens) & (col[None, :] < COLS), 0)
         b = tl.load(matrix + row * COLS + col[:, None], (row < ROWS) & (col[:, None] < COLS), 0)
+        if IN_BLOCKS:
+            block = first // _BLOCK + tl.arange(0, K // _BLOCK)[:, None]
+            steps = tl.load(scales + row * (COLS // _BLOCK) + block, (row < ROWS) & (block < COLS // _BLOCK), 0)
+            b = (b.to(tl.float32).reshape(K // _BLOCK, _BLOCK, N) * steps[:, None, :].to(tl.float32)).reshape(K, N)
         sums = tl.dot(a, b.to(a.dtype), sums, out_dtype=sums.dtype)
     if IS_INT8:
         sums += tl.load(bias + row, row < ROWS, 0)
-    y = sums.to(tl.float32) * tl.load(scales + row, row < ROWS, 0)
+    y = sums.to(tl.float32)
+    if not IN_BLOCKS:
+        y *= tl.load(scales + row, row < ROWS, 0)
     if bias is not None and not IS_INT8:
         y += tl.load(bias + row, row < ROWS, 0)
     tl.store(out + token * ROWS + row, y, (token < tokens) & (row < ROWS))
@@ -62,7 +73,7 @@ class CudaLinears(Linears):
 
     def _weight_only(self, levels: Tensor, scales: Tensor, bias: Floats) -> Linear:
         matrix = upload(levels)
-        scales = upload(scales)
+        scales = upload(scales, torch.float16 if scales.ndim == 2 else torch.float32)
         added = upload_bias(bias, torch.float32)
         return lambda x: self._product(matrix, scales, added, x)
 

@@ -1,4 +1,4 @@
-"""What torch.cuda lacks, host functions and flags in the stream; and capturing a step as a CUDAGraph."""
+"""The driver's calls that torch.cuda lacks, and capturing a step as a CUDAGraph."""
 
 import ctypes
 from collections.abc import Callable
@@ -19,6 +19,7 @@ _UNTIL_EQUAL = 1  # CU_STREAM_WAIT_VALUE_EQ
 
 class CudaRuntime(Runtime):
     device = "cuda"
+    can_register = True
 
     def __init__(self, card: int) -> None:
         super().__init__(cuda, card)
@@ -28,16 +29,25 @@ class CudaRuntime(Runtime):
         self.has_flags = self._flags_work()
 
     def call_in_stream(self, function: int, argument: int) -> None:
-        self._call("cuLaunchHostFunc", ctypes.c_void_p(function), ctypes.c_void_p(argument))
+        self._queue("cuLaunchHostFunc", ctypes.c_void_p(function), ctypes.c_void_p(argument))
 
     def set_flag(self, address: int) -> None:
-        self._call("cuStreamWriteValue32_v2", ctypes.c_void_p(address), 1, _AFTER_A_BARRIER)
+        self._queue("cuStreamWriteValue32_v2", ctypes.c_void_p(address), 1, _AFTER_A_BARRIER)
 
     def wait_for_flag(self, address: int) -> None:
-        self._call("cuStreamWaitValue32_v2", ctypes.c_void_p(address), 1, _UNTIL_EQUAL)
+        self._queue("cuStreamWaitValue32_v2", ctypes.c_void_p(address), 1, _UNTIL_EQUAL)
+
+    def register(self, address: int, size: int) -> None:
+        self._call("cuMemHostRegister_v2", ctypes.c_void_p(address), ctypes.c_size_t(size), 0)
+
+    def unregister(self, address: int) -> None:
+        self._call("cuMemHostUnregister", ctypes.c_void_p(address))
+
+    def _queue(self, function: str, *arguments: object) -> None:
+        self._call(function, ctypes.c_void_p(self.stream.cuda_stream), *arguments)
 
     def _call(self, function: str, *arguments: object) -> None:
-        if code := getattr(self._driver, function)(ctypes.c_void_p(self.stream.cuda_stream), *arguments):
+        if code := getattr(self._driver, function)(*arguments):
             raise DeviceError(f"{function} failed with code {code}")
 
     def _flags_work(self) -> bool:

@@ -1,4 +1,4 @@
-// Runs of 32 weights: the block types with a float scale for each, and W8A8, which has one for the whole row.
+// Runs of 32 weights: the block types with a float scale for each, and static W8A8, which has one for the whole row.
 #pragma once
 
 #include "isa/simd/layouts_32.h"

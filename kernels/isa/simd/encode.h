@@ -71,10 +71,7 @@ void encode_runs(const float* x, int cols, InputRange, void* out) {
 void encode_row(const float* x, int cols, InputRange range, void* out) {
     auto* header = static_cast<InputRow*>(out);
     const float own_scale = scale_for(x, cols);
-    if (range.scale == 0)
-        header->scale = range.scale = own_scale;
-    else  // a static scale is already part of the weights' scales, so this one only has to pass a NaN on
-        header->scale = __builtin_isnan(own_scale) ? own_scale : 1;
+    header->scale = __builtin_isnan(own_scale) ? own_scale : 1;
     header->sum = total(to_int8(x, cols, range, reinterpret_cast<int8_t*>(header + 1)));
 }
 

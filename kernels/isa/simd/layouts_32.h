@@ -50,6 +50,14 @@ struct SignedBytes : Run<8, kByteCentre, 8> {
     }
 };
 
+// Dynamic W8A8. One scale for a whole token would lose ten times as much to outliers as one for each run does.
+struct I8 : SignedBytes {
+    static constexpr bool kHasHeader = true;
+
+    static HM_INLINE size_t start(size_t run) { return sizeof(TileHeader) + run * kRunBytes; }
+    static HM_INLINE Floats scale(const uint8_t*, size_t, int) { return all(1); }
+};
+
 struct Q8_0 : SignedBytes {
     static HM_INLINE size_t start(size_t run) { return run * kTileRows * sizeof(BlockQ8_0) + kTileRows * sizeof(Half); }
     static HM_INLINE Floats scale(const uint8_t* tile, size_t run, int part) {

@@ -20,7 +20,7 @@ constexpr Isa vector_isa(const char* name) {
             {nullptr, multiply_floats<Type::F32>},
             {nullptr, multiply_floats<Type::F16>},
             {nullptr, multiply_floats<Type::BF16>},
-            {&kEncoderRow, multiply_w8a8},
+            {&kEncoderRuns<32>, multiply_32<I8>},
             {&kEncoderRuns<32>, multiply_32<Nibbles<Type::F16, 4, false>>},  // Q4_0
             {&kEncoderRuns<32>, multiply_32<Nibbles<Type::F16, 4, true>>},   // Q4_1
             {&kEncoderRuns<32>, multiply_32<Nibbles<Type::F16, 5, false>>},  // Q5_0
@@ -51,6 +51,7 @@ constexpr Isa vector_isa(const char* name) {
             {&kEncoder256, multiply_256<Type::IQ3_XXS, Many>},
             {&kEncoder256, multiply_256<Type::IQ3_S, Many>},
         },
+        {&kEncoderRow, multiply_w8a8},
         swiglu,
         exp_scores,
         blend,
