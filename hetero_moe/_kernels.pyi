@@ -201,7 +201,15 @@ class CallbackThread:
 class KvCache:
     page_bytes: int
     def __init__(
-        self, context: Context, pages: int, heads: int, key_dim: int, value_dim: int, is_latent: bool, group: int = 1
+        self,
+        context: Context,
+        pages: int,
+        heads: int,
+        key_dim: int,
+        value_dim: int,
+        is_latent: bool,
+        group: int = 1,
+        bits: int = 16,
     ) -> None: ...
     def read_page(self, page: int, out: _Bytes) -> None: ...
     def write_page(self, page: int, data: _Bytes) -> None: ...

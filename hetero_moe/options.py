@@ -27,6 +27,10 @@ FUSED_OPS = (
     "latent-cache", "store", "indexer", "pooling", "recurrence", "chunked-recurrence", "streams", "widen",
 )  # fmt: skip
 
+# With the names that vLLM, SGLang and llama.cpp have for them.
+_WIDE_CACHE_TYPES = "auto", "bf16", "bfloat16", "f16", "fp16", "float16"
+_INT8_CACHE_TYPES = "int8", "fp8", "fp8_e4m3", "fp8_e5m2", "q8_0"
+
 Quantization = Literal["auto", "none", "ascend"]
 # The first are those that a float checkpoint can be quantized to.
 MadeType = Literal["Q4_K_M", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0"]
@@ -73,6 +77,12 @@ def _op_names(ops: Any) -> Any:
     if unknown := set(names).difference(FUSED_OPS):
         raise InputError(f"--plain-ops {min(unknown)}: the ops are {', '.join(FUSED_OPS)}")
     return names
+
+
+def _cache_type(name: Any) -> Any:
+    if str(name).lower() not in (*_WIDE_CACHE_TYPES, *_INT8_CACHE_TYPES):
+        raise InputError(f"--kv-cache-dtype {name}: the KV cache has 16 bits (auto) or 8 (int8)")
+    return str(name).lower()
 
 
 def _count_or_auto(flag: str, what: str) -> BeforeValidator:
@@ -243,7 +253,10 @@ class _SchedulingOptions(Options, frozen=True):
         default=16, ge=1, le=1024, description="Requests that run at once. A hybrid on a small card gets fewer."
     )
     max_num_batched_tokens: Annotated[int, Cli(("--chunk-size",))] = Field(
-        default=512, ge=1, le=65536, description="Tokens in one step."
+        default=512, ge=1, le=65536, description="Tokens in one step. Many cores without a card get up to 4,096."
+    )
+    kv_cache_dtype: Annotated[str, BeforeValidator(_cache_type)] = Field(
+        default="auto", description="auto has 16 bits. int8 has 8, and fp8 and q8_0 select it too."
     )
     kv_cache_tokens: Annotated[int | None, Cli(("--cache-lens",))] = Field(
         default=None, ge=1, description="The KV pool. Default: from free memory."
@@ -333,6 +346,10 @@ class EngineOptions(_CardOptions, _SchedulingOptions, DeviceOptions, _WeightOpti
         """Random text would give drafts a false rate of success, and must not displace what the lasting caches hold."""
         speculation = "off" if self.speculation == "auto" else self.speculation
         return self.model_copy(update={"speculation": speculation, "kv_cache_dir": None, "expert_cache": None})
+
+    @property
+    def kv_cache_bits(self) -> int:
+        return 8 if self.kv_cache_dtype in _INT8_CACHE_TYPES else 16
 
     def first_rank(self) -> Parallel:
         return Parallel(self.tensor_parallel_size, self.pipeline_parallel_size, self.enable_expert_parallel)

@@ -30,7 +30,9 @@ def own_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session", params=["avx512_vnni", "avx_vnni", "avx2", "neon_i8mm", "neon_dot", "scalar"])
+@pytest.fixture(
+    scope="session", params=["avx512_vbmi", "avx512_vnni", "avx_vnni", "avx2", "neon_i8mm", "neon_dot", "scalar"]
+)
 def isa(request):
     if request.param not in _kernels.supported_isas():
         pytest.skip(f"this CPU cannot run {request.param}")

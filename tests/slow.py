@@ -7,6 +7,7 @@ SLOW = [
     r"test_ascend_commands.py::test_(asking_for_an_npu|doctor)",
     r"test_cuda.py::test_(captured_models_with_two|images|decays_by_channel)",
     r"test_cuda.py::test_(stuck_experts|a_driver_without|the_check_of_the_targets|a_bank_computes_each|the_chunked)",
+    r"test_cuda.py::test_an_int8_cache(_passes|\w+\[(?!qwen))",
     r"test_launches.py::(?!test_a_decode_step\w+\[Qwen)",
     r"test_fused.py::test_(captured_models|the_delta_rule|right_ops|a_wrong_op\w+\[cuda)",
     r"test_(ascend|cuda).py::test_states_through_snapshots",

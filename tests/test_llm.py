@@ -99,7 +99,7 @@ def test_bad_input_raises_the_usual_errors(llm, float_folder):
         (lambda: llm.chat([{"role": "king"}]), "messages.0.role"),
         (lambda: SamplingParams(temprature=1), "temprature"),
         (lambda: SamplingParams(top_p=2), "top_p"),
-        (lambda: LLM(float_folder, kv_cache_dtype="fp8"), "cannot be honoured"),
+        (lambda: LLM(float_folder, block_size=32), "cannot be honoured"),
         (lambda: LLM(float_folder, max_num_seqs=0), "max_num_seqs"),
         (lambda: LLM(float_folder / "missing"), "no such file"),
     ]:

@@ -92,7 +92,6 @@ def run_cases(engine: Engine, meter: CeilingMeter, cases: Cases) -> Iterator[Res
 
     def result(case: str, step: _Stretch, tokens: int, logit_rows: int, context: float) -> Result:
         read, macs = engine.cost.of(tokens, logit_rows, cases.depth + context)
-        meter.note(read / step.seconds, macs / step.seconds, step.disk_bytes / step.seconds)
         return Result(case, tokens, step.seconds, read, macs, step.disk_bytes)
 
     _timed_steps(engine, rng, 1, 0, _DECODE_PROMPT_TOKENS, 1)  # a device's first step may be slow

@@ -49,7 +49,6 @@ def layer_rates(context: _kernels.Context, meter: CeilingMeter, rounds: int) -> 
         for tokens, case in cases.items():
             seconds, pairs = statistics.median(case.times), tokens * _CHOSEN
             read, macs = min(pairs, _GROUP) * 3 * inner * row_bytes("Q4_K", hidden), pairs * 3 * inner * hidden
-            meter.note(read / seconds, macs / seconds)
             yield LayerRate(model, tokens, seconds, read / seconds, macs / seconds)
 
 

@@ -19,13 +19,16 @@ class CacheSizes(NamedTuple):
 
 
 class CacheMemory:
-    def __init__(self, device: Device[Any], sizes: CacheSizes) -> None:
-        self._device, self._sizes = device, sizes
+    def __init__(self, device: Device[Any], sizes: CacheSizes, kv_cache_bits: int = 16) -> None:
+        self._device = device
+        self._sizes = sizes
+        self._kv_cache_bits = kv_cache_bits
         self._paged: dict[Unit, list[KvCache]] = {"page": [], "window page": []}
         self._states: list[StateCache] = []
 
     def allocate_pages(self, layout: KvLayout) -> KvCache:
-        cache = self._device.new_kv_cache(layout, self._sizes.window_pages if layout.frees_pages else self._sizes.pages)
+        pages = self._sizes.window_pages if layout.frees_pages else self._sizes.pages
+        cache = self._device.new_kv_cache(layout.with_bits(self._kv_cache_bits), pages)
         self._paged["window page" if layout.frees_pages else "page"].append(cache)
         return cache
 

@@ -105,4 +105,4 @@ class Checkpoint:
     def cache_key(self) -> list[object]:
         """The key for caches of what this build makes of these weights."""
         files = [file.fingerprint() for file in (*self.files, *self.side_files.export)]
-        return [build_id(), repr(self.spec.model_copy(update={"runs_mtp": False})), files]
+        return [build_id(), repr(self.spec.model_copy(update={"runs_mtp": False, "kv_cache_bits": 16})), files]

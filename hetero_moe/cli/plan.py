@@ -35,7 +35,7 @@ from hetero_moe.planning.machine import USUAL_CARD_GB_S, Hardware, read_hardware
 from hetero_moe.planning.placement import place
 from hetero_moe.planning.plan import Plan
 from hetero_moe.planning.remedies import Planner, Remedy
-from hetero_moe.planning.sizing import with_requests_for_card
+from hetero_moe.planning.sizing import with_requests_for_card, with_step_for_host
 from hetero_moe.planning.spare_room import spare_room
 from hetero_moe.planning.speeds import describe_paging, disk_bytes, likely_hit_rate, speed_of, streamed_speed
 from hetero_moe.weights.params import Role
@@ -64,6 +64,8 @@ def plan(
     checkpoint = for_speculation(estimate.checkpoint, options.speculation)
     planner, ceilings = _other_machine(machine, options) if machine else _this_machine(checkpoint, options)
     options = with_requests_for_card(options, checkpoint.spec, planner.machine.card)
+    if not planner.card:
+        options = with_step_for_host(options, checkpoint, planner.machine.threads, planner.machine.available)
     result = planner.plan(planner.placed(checkpoint, options), options)
     if result.is_paged and not machine:
         ceilings = replace(ceilings, disk_bytes_per_s=read_rate(checkpoint.largest_file_here))
@@ -74,6 +76,7 @@ def plan(
         *_model_rows(checkpoint, options, hardware),
         *_disk_rows(estimate),
         *_memory_rows(result),
+        *_int8_cache_rows(planner, checkpoint, options, result),
         *(_paging_rows(result, ceilings) if result.is_paged and not result.refusal else ()),
         *_speed_rows(result, ceilings, card_gb_s, options.max_num_batched_tokens),
         *(_spare_room_rows(result, planner.card, options) if planner.card else ()),
@@ -205,6 +208,12 @@ def _spare_room_rows(plan: Plan, card: Card, options: EngineOptions) -> Iterator
             "as a rule",
             f"- {{match: {{name: '{name}', class: Experts}}, device: {'cuda' if card is CUDA else 'npu'}}}",
         )
+
+
+def _int8_cache_rows(planner: Planner, checkpoint: Checkpoint, options: EngineOptions, plan: Plan) -> Iterator[Row]:
+    is_cut_short = not options.max_model_len and plan.max_model_len < plan.footprint.max_model_len
+    if not plan.refusal and is_cut_short and (smaller := planner.with_int8_cache(checkpoint, options)):
+        yield "", f"--kv-cache-dtype int8 would make the context {smaller.max_model_len:,}"
 
 
 def _remedy_rows(remedies: list[Remedy]) -> Iterator[Row]:

@@ -1,14 +1,21 @@
 """What a layer keeps between steps. A model declares the layouts, and a device allocates them in its own form."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from hetero_moe.devices.step import Step, T
+
+INT8_BLOCK = 32  # the values that share a scale in a GPU's int8 cache
+
+
+def int8_row_bytes(width: int) -> int:
+    """On a GPU; see card/int8_rows.py."""
+    return -(-(width + 2 * width // INT8_BLOCK) // 16) * 16
 
 
 @dataclass(frozen=True)
 class KvLayout:
-    """A paged cache with 16-bit keys and values for each token."""
+    """A paged cache with keys and values for each token."""
 
     heads: int
     key_dim: int
@@ -19,16 +26,31 @@ class KvLayout:
     window: int = 0  # if set, a token reads only so many positions, its own included
     frees_pages: bool = False  # those that have left the window. They come from a pool of their own.
     group: int = 1  # so many tokens have one row, which `load_pooling` makes and the last of them stores
+    bits: int = 16  # or 8
+
+    def with_bits(self, bits: int) -> Self:
+        """A cache without values keeps its 16: it is small, and it decides which rows are read."""
+        return replace(self, bits=bits) if self.value_dim else self
 
     def step_for(self, step: Step[T]) -> Step[T]:
         """The step with this cache's tables."""
         return step.windowed if self.frees_pages else step
 
-    def token_bytes(self, min_head_dim: int = 0) -> int:
-        """`min_head_dim` is the width to which a device pads narrower heads."""
+    def token_bytes(self) -> int:
+        """On the CPU, where each part of a head's row has a float32 scale; see kernels/ops/kv_cache.h."""
+        rest = self.key_dim - self.value_dim if self.is_latent else self.key_dim
+        parts = self.value_dim, rest
+        head_bytes = sum(width * self.bits // 8 + 4 for width in parts if width)
+        return -(-self.heads * head_bytes // self.group)
+
+    def card_token_bytes(self, min_head_dim: int) -> int:
+        """`min_head_dim` is the width to which the card pads narrower heads."""
         if self.is_latent or not self.value_dim:
-            return -(-2 * self.heads * self.key_dim // self.group)
-        return 2 * self.heads * (max(self.key_dim, min_head_dim) + max(self.value_dim, min_head_dim))
+            widths = [self.heads * self.key_dim]
+        else:
+            widths = [self.heads * max(dim, min_head_dim) for dim in (self.key_dim, self.value_dim)]
+        row_bytes = sum(int8_row_bytes(width) if self.bits == 8 else 2 * width for width in widths)
+        return -(-row_bytes // self.group)
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def load_model(
     progress: Progress | None = None,
 ) -> LoadedModel[T]:
     """Loads it onto the device that `experts` belongs to."""
-    memory = CacheMemory(experts.device, sizes)
+    memory = CacheMemory(experts.device, sizes, checkpoint.spec.kv_cache_bits)
     loader = new_loader(experts, memory, checkpoint.weights, max_model_len, group)
 
     def report(done: int, total: int) -> None:

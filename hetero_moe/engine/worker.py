@@ -44,7 +44,7 @@ from hetero_moe.planning.footprint import host_weights
 from hetero_moe.planning.machine import USUAL_CARD_GB_S, this_machine
 from hetero_moe.planning.plan import Plan, make_plan
 from hetero_moe.planning.remedies import Planner
-from hetero_moe.planning.sizing import count_window_pages, with_requests_for_card
+from hetero_moe.planning.sizing import count_window_pages, with_requests_for_card, with_step_for_host
 from hetero_moe.planning.speeds import describe_paging, speed_of
 from hetero_moe.progress import Progress
 from hetero_moe.weights.files import drop_from_page_cache
@@ -129,7 +129,10 @@ def start_worker(
     checkpoint = for_speculation(with_wanted_vision(config.model.open(), options), options.speculation)
     if parallel.size == 1:
         device = _open_device(config)
-        config = replace(config, options=with_requests_for_card(options, checkpoint.spec, device.card_memory()))
+        options = with_requests_for_card(options, checkpoint.spec, device.card_memory())
+        if not device.card:
+            options = with_step_for_host(options, checkpoint, device.context.threads, host.available_bytes())
+        config = replace(config, options=options)
         return _Startup(config, host, device, None).run(checkpoint, progress)
 
     from hetero_moe.engine.distributed.ranks import Peers, Ranks  # which imports torch
@@ -326,7 +329,7 @@ class _Startup:
         vision = plan.checkpoint.vision and [repr(plan.checkpoint.vision.settings), options.tower_on_cpu]
         key = [weights_key, self.device.cache_key(), on_host, vision, offload, parallel.tensor, parallel.pipeline]
         caps = int(1e9 * options.kv_cache_host_gb), int(1e9 * options.kv_cache_dir_gb)
-        store = PrefixStore(runner, [*key, runner.runs_mtp], options.kv_cache_dir, *caps)
+        store = PrefixStore(runner, [*key, runner.runs_mtp, options.kv_cache_bits], options.kv_cache_dir, *caps)
         log.info("prefix cache: up to %g GB in %s", options.kv_cache_dir_gb, store.files.folder)
         return store
 
@@ -357,6 +360,8 @@ def _log_caches(plan: Plan, options: EngineOptions) -> None:
     footprint = plan.footprint
     if not options.max_model_len and (length := plan.max_model_len) < footprint.max_model_len:
         log.warning("the KV cache holds %d tokens, so the context is that and not %d", length, footprint.max_model_len)
+    if options.kv_cache_bits == 8:
+        log.info("the KV cache is int8, with scales for each token (--kv-cache-dtype %s)", options.kv_cache_dtype)
     gigabytes = plan.pages * footprint.page_bytes / 1e9
     log.info("KV cache: %d tokens (%.1f GB), context %d", plan.pages * PAGE_SIZE, gigabytes, plan.max_model_len)
     if state_bytes := footprint.state_bytes:

@@ -88,6 +88,7 @@ class ModelSpec(ModelKeys, frozen=True):
     has_replicated_pages: bool
     lookback: int
     runs_mtp: bool = False
+    kv_cache_bits: int = 16
     has_embedding: bool = True
     has_head: bool = True
 
@@ -100,7 +101,8 @@ class ModelSpec(ModelKeys, frozen=True):
         return Counter(block for layer in self.running_layers for block in layer.blocks())
 
     def caches(self) -> list[KvLayout]:
-        return [layout for block in self.blocks().elements() for layout in block.caches()]
+        layouts = (layout for block in self.blocks().elements() for layout in block.caches())
+        return [layout.with_bits(self.kv_cache_bits) for layout in layouts]
 
     def states(self) -> list[StateLayout]:
         return [layout for block in self.blocks().elements() for layout in block.states()]

@@ -1,7 +1,7 @@
 """This machine's memory bandwidth and int8 rate, and the least time in which it could do some work."""
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
 
 from hetero_moe import _kernels
 
@@ -22,13 +22,10 @@ class Ceilings:
             (missed / self.disk_bytes_per_s, "disk"),
         )
 
-    def at_least(self, read_bytes_per_s: float, macs_per_s: float, disk_bytes_per_s: float = 0) -> "Ceilings":
-        """A machine can do whatever it has been seen to do, so real work raises a ceiling that it beats."""
-        return Ceilings(*map(max, astuple(self), (read_bytes_per_s, macs_per_s, disk_bytes_per_s)))
-
 
 class CeilingMeter:
-    """The best rates seen so far. One measurement is noisy, so a benchmark measures again between its rounds."""
+    """The best rates that the probes have had. One measurement is noisy, so a benchmark measures again between its
+    rounds. The work that is judged never counts: it would always reach 100% of a ceiling that was measured too low."""
 
     def __init__(
         self, context: _kernels.Context, most_bytes: int = _BUFFER_BYTES, disk_bytes_per_s: float = math.inf
@@ -37,10 +34,11 @@ class CeilingMeter:
         self.best = Ceilings(0, 0, disk_bytes_per_s)
 
     def measure(self) -> None:
-        self.note(self._probe.measure(self._context), self._context.int8_rate())
-
-    def note(self, read_bytes_per_s: float, macs_per_s: float, disk_bytes_per_s: float = 0) -> None:
-        self.best = self.best.at_least(read_bytes_per_s, macs_per_s, disk_bytes_per_s)
+        self.best = replace(
+            self.best,
+            read_bytes_per_s=max(self.best.read_bytes_per_s, self._probe.measure(self._context)),
+            int8_macs_per_s=max(self.best.int8_macs_per_s, self._context.int8_rate()),
+        )
 
 
 def measure_ceilings(context: _kernels.Context, most_bytes: int) -> Ceilings:

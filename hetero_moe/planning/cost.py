@@ -66,7 +66,12 @@ class StepCost:
             times *= on_cpu if use.is_experts else 1
             self._bytes[use] += times * weight.nbytes
             self._values[use] += times * weight.size
-        self._blocks = [] if footprint.card_weights else list(spec.blocks().items())
+        # Each block with its number of layers. One with an 8-bit cache has half the work that it declares.
+        self._blocks = [
+            (block, layers * spec.kv_cache_bits / 16 if block.caches() else layers)
+            for block, layers in spec.blocks().items()
+            if not footprint.card_weights
+        ]
 
     def of(self, tokens: int, sequences: int, context: float, logit_rows: int | None = None) -> Cost:
         """Each token sees `context` positions. Unless `logit_rows` says otherwise, each sequence wants one row."""

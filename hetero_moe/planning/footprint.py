@@ -100,11 +100,11 @@ def footprint_of(checkpoint: Checkpoint, card: Card | None, options: EngineOptio
         host_weights=host_bytes,
         # The card's own experts pass through the host, a layer at a time.
         host_working=host_working + 3 * max((weight.nbytes for weight in card_experts), default=0),
-        page_bytes=page_bytes(spec, card.min_head_dim),
+        page_bytes=page_bytes(spec, card),
         max_model_len=min(spec.max_model_len, card.max_model_len),
         state_bytes=state_bytes,
         log_bytes=log_bytes,
-        window_page_bytes=page_bytes(spec, card.min_head_dim, of_windows=True),
+        window_page_bytes=page_bytes(spec, card, of_windows=True),
         experts=HostExperts.of(on_host),
         host_token_bytes=host_token_bytes,
         card_bytes=card_bytes,
@@ -126,9 +126,10 @@ def host_weights(checkpoint: Checkpoint, card: Card | None) -> list[Weight]:
     return [weight for weight in checkpoint.weights.values() if weight.resident_bytes and (weight.on_host or not card)]
 
 
-def page_bytes(spec: ModelSpec, min_head_dim: int = 0, of_windows: bool = False) -> int:
+def page_bytes(spec: ModelSpec, card: Card | None = None, of_windows: bool = False) -> int:
     """The bytes of one KV page, summed over all layers."""
-    return PAGE_SIZE * sum(each.token_bytes(min_head_dim) for each in spec.caches() if each.frees_pages == of_windows)
+    layouts = [layout for layout in spec.caches() if layout.frees_pages == of_windows]
+    return PAGE_SIZE * sum(each.card_token_bytes(card.min_head_dim) if card else each.token_bytes() for each in layouts)
 
 
 def on_one_host(ranks: list[Footprint]) -> Footprint:

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from hetero_moe import _kernels
 from hetero_moe.checkpoints.checkpoint import Checkpoint
+from hetero_moe.devices.caches import INT8_BLOCK
 from hetero_moe.devices.card.traits import Card
 from hetero_moe.errors import InputError
+from hetero_moe.models.spec import ModelSpec
 from hetero_moe.options import EngineOptions
 from hetero_moe.placement.parallel import Parallel
 from hetero_moe.placement.rules import Node, Rule, Rules
@@ -25,6 +27,11 @@ def place(
     checkpoint: Checkpoint, options: EngineOptions, parallel: Parallel, card: Card | None, context: _kernels.Context
 ) -> Checkpoint:
     """The weights as the device will be given them. It reads nothing, and logs each conversion."""
+    if options.kv_cache_bits == 8 and (refusal := int8_cache_refusal(checkpoint.spec, card)):
+        raise InputError(f"--kv-cache-dtype {options.kv_cache_dtype}: {refusal}")
+    checkpoint = replace(checkpoint, spec=checkpoint.spec.model_copy(update={"kv_cache_bits": options.kv_cache_bits}))
+    if options.quantization != "none":
+        checkpoint = _with_fp8_in_blocks(checkpoint, card, context)
     if card:
         placed = split(checkpoint.with_own_head(), options.rules, parallel)  # a tied head may part from its embedding
         if converted := sum(card.converts(weight) for weight in placed.weights.values() if not weight.on_host):
@@ -42,6 +49,28 @@ def place(
     if parallel.tensor > 1:  # the ranks stand for cards: what would be on those is cut among them
         checkpoint = split(checkpoint, options.rules, parallel)
     return _with_quantized_head(checkpoint, context)
+
+
+def int8_cache_refusal(spec: ModelSpec, card: Card | None) -> str | None:
+    if card and not card.has_int8_cache:
+        return "Ascend's attention ops do not take an 8-bit cache in the layouts that we use"
+    widths = [dim for layout in spec.caches() if layout.value_dim for dim in (layout.key_dim, layout.value_dim)]
+    if card and (odd := [width for width in widths if width % INT8_BLOCK]):
+        return f"on a GPU it needs heads that are a multiple of {INT8_BLOCK} wide, and this model's are {odd[0]}"
+    return None
+
+
+def _with_fp8_in_blocks(checkpoint: Checkpoint, card: Card | None, context: _kernels.Context) -> Checkpoint:
+    """No device multiplies by FP8. Q8_0 is about as small, and rounds several times more finely than FP8 has."""
+    roles = (Role.LINEAR, Role.EXPERTS) if card else (Role.LINEAR, Role.EXPERTS, Role.FLOAT_LINEAR)
+    narrowed = {
+        name: replace(weight, tensors={**weight.tensors, "weight": to_blocks(context, weight.main, "Q8_0")})
+        for name, weight in checkpoint.weights.items()
+        if weight.main.was_fp8 and weight.param.role in roles and weight.main.cols % 32 == 0
+    }
+    if narrowed:
+        log.info("holding %d FP8 tensors as Q8_0", len(narrowed))
+    return replace(checkpoint, weights={**checkpoint.weights, **narrowed})
 
 
 def _with_quantized_head(checkpoint: Checkpoint, context: _kernels.Context) -> Checkpoint:

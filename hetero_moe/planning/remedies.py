@@ -13,7 +13,7 @@ from hetero_moe.options import EngineOptions
 from hetero_moe.placement.parallel import Parallel
 from hetero_moe.planning.card_layers import count_card_layers, fewest_card_layers, with_card_layers
 from hetero_moe.planning.machine import Machine
-from hetero_moe.planning.placement import place
+from hetero_moe.planning.placement import int8_cache_refusal, place
 from hetero_moe.planning.plan import Plan, make_plan
 
 _SMALLER_TYPES = ("Q4_K", "IQ4_XS", "Q3_K", "IQ3_XXS", "Q2_K", "IQ2_XXS", "IQ1_S")  # largest first
@@ -54,7 +54,19 @@ class Planner:
         refused, it is a remedy too if it can then read its experts from the disk."""
         with quietly():
             may_page = bool(self.plan(self.placed(checkpoint, options), options).refusal)
-            return [*self._by_flags(checkpoint, options, may_page), *self._by_fewer_bits(checkpoint, options)]
+            remedies = list(self._by_flags(checkpoint, options, may_page))
+            if may_page and self.with_int8_cache(checkpoint, options):
+                remedies.append(Remedy("an 8-bit KV cache", {"kv_cache_dtype": "int8"}))
+            return [*remedies, *self._by_fewer_bits(checkpoint, options)]
+
+    def with_int8_cache(self, checkpoint: Checkpoint, options: EngineOptions) -> Plan | None:
+        """None if the options have one already, or if it is not to be had or does not fit."""
+        if options.kv_cache_bits == 8 or int8_cache_refusal(checkpoint.spec, self.card):
+            return None
+        options = options.model_copy(update={"kv_cache_dtype": "int8"})
+        with quietly():
+            plan = self.plan(self.placed(checkpoint, options), options)
+        return None if plan.refusal else plan
 
     def _by_fewer_bits(self, checkpoint: Checkpoint, options: EngineOptions) -> Iterator[Remedy]:
         # Experts that are spread over the cards are held as int8, unless the card reads their own type.

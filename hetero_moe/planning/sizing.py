@@ -3,10 +3,12 @@
 import logging
 from typing import TypeVar
 
+from hetero_moe.checkpoints.checkpoint import Checkpoint
 from hetero_moe.devices.step import MAX_DRAFTS, PAGE_SIZE, pages_for
 from hetero_moe.errors import InputError
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.options import EngineOptions
+from hetero_moe.planning.footprint import footprint_of
 
 log = logging.getLogger(__name__)
 
@@ -14,6 +16,10 @@ OptionsT = TypeVar("OptionsT", bound=EngineOptions)
 
 _RUNNING_STATES_SHARE = 0.03  # of a card
 _LEAST_REQUESTS = 2
+_TOKENS_A_THREAD = 4  # for each expert
+_MOST_TOKENS_AN_EXPERT = 64  # as many as one call of a kernel takes
+_LONGEST_STEP = 4096  # since a new request waits for the step under way
+_STEP_MEMORY_SHARE = 0.05
 _SNAPSHOT_SHARE = 0.25  # of the memory for caches
 _LEAST_WINDOW_PAGES = 16  # a card's attention op counts a page for each row of a captured step
 _SNAPSHOTS_A_REQUEST, _USUAL_SNAPSHOTS = 4, 64  # a conversation keeps about five
@@ -31,6 +37,24 @@ def with_requests_for_card(options: OptionsT, spec: ModelSpec, card: tuple[int, 
         return options
     log.info("%d requests run at once, to leave the card's memory to the context; --max-num-seqs changes that", fitting)
     return options.model_copy(update={"max_num_seqs": fitting})
+
+
+def with_step_for_host(options: OptionsT, checkpoint: Checkpoint, threads: int, available_bytes: int) -> OptionsT:
+    """A prompt's step reads every expert, so each must get enough tokens to keep the cores busy while the next is read.
+    The more cores share the memory, the more that takes."""
+    shares = [weight.param.used_share for weight in checkpoint.experts]
+    if not shares or "max_num_batched_tokens" in options.model_fields_set or options.own_rank().size > 1:
+        return options
+    wanted = min(_TOKENS_A_THREAD * threads, _MOST_TOKENS_AN_EXPERT) / min(shares)
+    token_bytes = footprint_of(checkpoint, None, options).host_token_bytes
+    fitting = _STEP_MEMORY_SHARE * min(checkpoint.nbytes, available_bytes) / token_bytes
+    tokens = options.max_num_batched_tokens
+    while tokens < wanted and 2 * tokens <= min(fitting, _LONGEST_STEP):
+        tokens *= 2
+    if tokens == options.max_num_batched_tokens:
+        return options
+    log.info("a step has up to %d tokens, to keep the cores busy; --max-num-batched-tokens changes that", tokens)
+    return options.model_copy(update={"max_num_batched_tokens": tokens})
 
 
 def count_snapshots(options: EngineOptions, state_bytes: int, spare_bytes: int) -> int:

@@ -103,7 +103,6 @@ class Monitor:
         for phase, window in self._windows.items():
             if totals[phase] != window[-1].work:
                 window.append(_Sample(totals[phase], now))
-                self._raise_ceilings(self._lately(phase))
         progress = worker.device.context.tasks + int(sum(each.steps for each in totals.values()))
         progress += worker.images.turns if worker.images else 0
         if worker.ranks:
@@ -161,14 +160,6 @@ class Monitor:
         if (last.is_low != diagnosis.is_low and waited > _CHANGE_S) or (last.is_low and waited > _REPEAT_S):
             log.log(logging.WARNING if diagnosis.is_low else logging.INFO, "%s", diagnosis)
             self._logged = _Logged(diagnosis.is_low, time.monotonic(), steps)
-
-    def _raise_ceilings(self, work: Work) -> None:
-        """They were measured once, at start, perhaps in a bad moment. No share of them may pass 100%."""
-        if work.seconds:
-            rates = (each / work.seconds for each in (work.read_bytes, work.macs, work.disk_bytes))
-            self.ceilings = self.ceilings.at_least(*rates)
-        if work.expert_seconds:
-            self.ceilings = self.ceilings.at_least(work.expert_bytes / work.expert_seconds, 0)
 
     def _usage(self) -> Usage:
         return usage(self._worker.host, self._worker.threads.cpus)

@@ -47,6 +47,7 @@ class Tensor:
     shape: tuple[int, ...]  # in values, row-major; blocks run along the last axis
     origin: str  # file and name, for messages
     read: Callable[[int, int], Bytes]  # (start, stop) -> [stop - start, row_bytes]; rows count through all leading axes
+    was_fp8: bool = False  # it is read as BF16, from a file that has 8 bits
 
     @property
     def rows(self) -> int:
@@ -333,7 +334,7 @@ def stacked(parts: Sequence[Tensor]) -> Tensor:
     for part in parts:
         if (part.type, part.shape) != (first.type, first.shape):
             raise InputError(f"{part.origin} is {part.type} {part.shape}, unlike its peers: {first.type} {first.shape}")
-    return Tensor(first.type, (len(parts), *first.shape), first.origin, _Stacked(parts))
+    return Tensor(first.type, (len(parts), *first.shape), first.origin, _Stacked(parts), first.was_fp8)
 
 
 def mapped(tensor: Tensor, type: str, cols: int, convert: Callable[[Bytes], NDArray[Any]]) -> Tensor:

@@ -196,12 +196,12 @@ NB_MODULE(_kernels, module) {
         .def(
             "__init__",
             [](KvCache* self, Context& context, int pages, int heads, int key_dim, int value_dim, bool is_latent,
-               int group) {
+               int group, int bits) {
                 leased(context,
-                       [&] { new (self) KvCache(context, pages, heads, key_dim, value_dim, is_latent, group); });
+                       [&] { new (self) KvCache(context, pages, heads, key_dim, value_dim, is_latent, group, bits); });
             },
             nb::arg("context"), nb::arg("pages"), nb::arg("heads"), nb::arg("key_dim"), nb::arg("value_dim"),
-            nb::arg("is_latent"), nb::arg("group") = 1)
+            nb::arg("is_latent"), nb::arg("group") = 1, nb::arg("bits") = 16)
         .def_prop_ro("page_bytes", &KvCache::page_bytes)
         .def(
             "read_page",

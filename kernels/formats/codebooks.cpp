@@ -11,35 +11,43 @@ Codebooks codebooks;
 
 namespace {
 
-template <size_t Count>
-void fill(uint32_t (&codewords)[Count], const CodebookSource& source, Type type, size_t width,
-          const std::vector<int>& levels, int divisor = 1) {
+// Our levels are the file format's over `divisor`.
+template <int Count>
+void fill(Codebook<Count>& codebook, const CodebookSource& source, Type type, size_t width, const int8_t* own_levels,
+          int level_count, int divisor = 1) {
+    std::vector<int> levels(own_levels, own_levels + level_count);
+    for (int& level : levels) level *= divisor;
     const std::vector<int> values = source(format_of(type).name, Count * width, levels);
     if (values.size() != Count * width) throw std::invalid_argument("a codebook has the wrong size");
-    std::fill_n(codewords, Count, 0);
+    codebook = {};
     for (size_t at = 0; at < values.size(); ++at) {
-        const auto level = std::find(levels.begin(), levels.end(), values[at]);
+        const uint32_t number = std::find(levels.begin(), levels.end(), values[at]) - levels.begin();
         // The vector kernels' 16-bit sums rely on these levels.
-        if (level == levels.end()) throw std::invalid_argument("a codebook has an unknown value");
-        const uint32_t field = width == 4 ? *level / divisor : level - levels.begin();
-        codewords[at / width] |= field << (at % 4 * 8 + at % width / 4 * 4);
+        if (number == levels.size()) throw std::invalid_argument("a codebook has an unknown value");
+        const size_t codeword = at / width, weight = at % width;
+        if (width == 4) {
+            codebook.words[codeword] |= own_levels[number] << 8 * weight;
+            codebook.planes[weight % 2][codeword] |= number << weight / 2 * 4;
+        } else {
+            codebook.words[codeword] |= number << (weight % 4 * 8 + weight / 4 * 4);
+            codebook.planes[weight / 4][codeword] |= number << weight % 4 * 2;
+        }
     }
 }
 
 }  // namespace
 
 void fill_codebooks(const CodebookSource& source) {
-    const std::vector<int> iq1(kIq1Levels, kIq1Levels + 3), iq2(kIq2Levels, kIq2Levels + 3);
-    fill(codebooks.iq1, source, Type::IQ1_S, 8, iq1);
-    fill(codebooks.iq2_xxs, source, Type::IQ2_XXS, 8, iq2);
-    fill(codebooks.iq2_xs, source, Type::IQ2_XS, 8, iq2);
-    fill(codebooks.iq2_s, source, Type::IQ2_S, 8, iq2);
-    fill(codebooks.iq3_xxs, source, Type::IQ3_XXS, 4, {4, 12, 20, 28, 36, 44, 52, 62}, 2);
-    fill(codebooks.iq3_s, source, Type::IQ3_S, 4, {1, 3, 5, 7, 9, 11, 13, 15});
+    fill(codebooks.iq1, source, Type::IQ1_S, 8, kIq1Levels, 3);
+    fill(codebooks.iq2_xxs, source, Type::IQ2_XXS, 8, kIq2Levels, 3);
+    fill(codebooks.iq2_xs, source, Type::IQ2_XS, 8, kIq2Levels, 3);
+    fill(codebooks.iq2_s, source, Type::IQ2_S, 8, kIq2Levels, 3);
+    fill(codebooks.iq3_xxs, source, Type::IQ3_XXS, 4, kIq3XxsLevels, 8, 2);
+    fill(codebooks.iq3_s, source, Type::IQ3_S, 4, kIq3SLevels, 8);
 }
 
 std::vector<uint32_t> codewords_of(Type type) {
-    const auto all = [](const auto& codewords) { return std::vector(std::begin(codewords), std::end(codewords)); };
+    const auto all = [](const auto& book) { return std::vector(std::begin(book.words), std::end(book.words)); };
     switch (type) {
         case Type::IQ1_S:
         case Type::IQ1_M:

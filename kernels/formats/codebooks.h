@@ -11,11 +11,23 @@ namespace hm {
 
 // The values that codewords are made of.
 constexpr int8_t kIq1Levels[16] = {-1, 0, 1}, kIq2Levels[16] = {8, 25, 43};
+constexpr int8_t kIq3XxsLevels[16] = {2, 6, 10, 14, 18, 22, 26, 31}, kIq3SLevels[16] = {1, 3, 5, 7, 9, 11, 13, 15};
 
-// A codeword is 32 bits. One of four weights has their magnitudes as bytes. One of eight has the numbers of their
-// levels as nibbles, with weights i and i + 4 in byte i.
+template <int Count>
+struct Codebook {
+    // A codeword of four weights has their magnitudes as bytes. One of eight has the numbers of their levels as
+    // nibbles, with weights i and i + 4 in byte i.
+    uint32_t words[Count];
+    // The same as two bytes of level numbers, for byte permutes. Of four weights, plane p has the nibbles of weights p
+    // and p + 2. Of eight, it has the bit pairs of weights 4 p to 4 p + 3.
+    alignas(64) uint8_t planes[2][Count];
+};
+
 struct Codebooks {
-    uint32_t iq1[2048], iq2_xxs[256], iq2_xs[512], iq2_s[1024], iq3_xxs[256], iq3_s[512];
+    Codebook<2048> iq1;
+    Codebook<256> iq2_xxs, iq3_xxs;
+    Codebook<512> iq2_xs, iq3_s;
+    Codebook<1024> iq2_s;
 };
 
 // They are the `gguf` package's. The module fills them when it is imported, through `fill_codebooks` in format.h.

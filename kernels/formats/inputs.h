@@ -21,6 +21,7 @@ template <int Count>
 struct InputRun {
     int8_t q[Count];
     float scale, sum;  // the sum of q
+    int32_t start;     // -128 times that, from which a dot product starts if its weights have 128 added
 };
 
 // For static W8A8: this header, then the whole row.

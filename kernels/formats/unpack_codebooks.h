@@ -40,7 +40,7 @@ void set_iq3(UnpackedBlock& out, int run, const Block& b, int scale, uint32_t fi
 
 template <class Block>
 void set_iq1(UnpackedBlock& out, int run, Half d, int scale, int index, bool shifts_down) {
-    const uint32_t codeword = codebooks.iq1[index];
+    const uint32_t codeword = codebooks.iq1.words[index];
     set_8<Block>(out, run, d, scale,
                  [&](int i) { return 8 * kIq1Levels[level_number(codeword, i)] + (shifts_down ? -1 : 1); });
 }
@@ -49,26 +49,26 @@ inline void unpack_iq2_xxs(const BlockIQ2_XXS& b, UnpackedBlock& out) {
     for (int run = 0; run < 32; ++run) {
         const auto& group = b.groups[run / 4];
         const int signs = with_eighth_sign(bit_field(group.signs, run % 4 * 7, 7));
-        set_iq2(out, run, b, group.signs[3] >> 4, codebooks.iq2_xxs[group.indices[run % 4]], signs);
+        set_iq2(out, run, b, group.signs[3] >> 4, codebooks.iq2_xxs.words[group.indices[run % 4]], signs);
     }
 }
 
 inline void unpack_iq2_xs(const BlockIQ2_XS& b, UnpackedBlock& out) {
     for (int run = 0; run < 32; ++run) {
         const int code = b.codes[run], scale = bit_field(b.scales, run / 2 * 4, 4);
-        set_iq2(out, run, b, scale, codebooks.iq2_xs[code & 511], with_eighth_sign(code >> 9));
+        set_iq2(out, run, b, scale, codebooks.iq2_xs.words[code & 511], with_eighth_sign(code >> 9));
     }
 }
 
 inline void unpack_iq2_s(const BlockIQ2_S& b, UnpackedBlock& out) {
     for (int run = 0; run < 32; ++run) {
         const int index = b.indices[run] | bit_field(b.high, 2 * run, 2) << 8;
-        set_iq2(out, run, b, bit_field(b.scales, run / 2 * 4, 4), codebooks.iq2_s[index], b.signs[run]);
+        set_iq2(out, run, b, bit_field(b.scales, run / 2 * 4, 4), codebooks.iq2_s.words[index], b.signs[run]);
     }
 }
 
 inline void unpack_iq3_xxs(const BlockIQ3_XXS& b, UnpackedBlock& out) {
-    const auto codeword = [&](int i) { return codebooks.iq3_xxs[b.indices[i]]; };
+    const auto codeword = [&](int i) { return codebooks.iq3_xxs.words[b.indices[i]]; };
     for (int run = 0; run < 32; ++run) {
         const int signs = with_eighth_sign(bit_field(b.signs[run / 4], run % 4 * 7, 7));
         set_iq3(out, run, b, b.signs[run / 4][3] >> 4, codeword(2 * run), codeword(2 * run + 1), signs);
@@ -76,7 +76,7 @@ inline void unpack_iq3_xxs(const BlockIQ3_XXS& b, UnpackedBlock& out) {
 }
 
 inline void unpack_iq3_s(const BlockIQ3_S& b, UnpackedBlock& out) {
-    const auto codeword = [&](int i) { return codebooks.iq3_s[b.indices[i] | bit_field(b.high, i, 1) << 8]; };
+    const auto codeword = [&](int i) { return codebooks.iq3_s.words[b.indices[i] | bit_field(b.high, i, 1) << 8]; };
     for (int run = 0; run < 32; ++run)
         set_iq3(out, run, b, bit_field(b.scales, run / 4 * 4, 4), codeword(2 * run), codeword(2 * run + 1),
                 b.signs[run]);

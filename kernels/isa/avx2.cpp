@@ -19,6 +19,13 @@ HM_INLINE Ints mac(Ints sum, Ints weights, const int8_t* x, int step, bool fresh
     return fresh ? products(weights, broadcast(x + 4 * step)) : mac_vectors(sum, weights, broadcast(x + 4 * step));
 }
 
+// The signs move to one operand, and with levels of up to 127 no pair of products overflows.
+HM_INLINE Ints add_quads(Ints total, Ints bytes, const int8_t* four) {
+    const auto x = __m256i(broadcast(four));
+    const Ints pairs = products(Ints(_mm256_abs_epi8(x)), Ints(_mm256_sign_epi8(__m256i(bytes), x)));
+    return total + madd(pairs, Ints{} + 0x10001);
+}
+
 // In both of the lane's 16-bit halves.
 HM_INLINE Ints as_scale(Ints bytes, int index) {
     const Ints lanes{0, 0x04040404, 0x08080808, 0x0c0c0c0c, 0, 0x04040404, 0x08080808, 0x0c0c0c0c};

@@ -19,6 +19,10 @@ HM_INLINE Ints mac(Ints sum, Ints weights, const int8_t* x, int step, bool) {
     return mac_vectors(sum, weights, broadcast(x + 4 * step));
 }
 
+HM_INLINE Ints add_quads(Ints total, Ints bytes, const int8_t* four) {
+    return mac_vectors(total, bytes, broadcast(four));
+}
+
 }  // namespace
 }  // namespace hm
 

@@ -145,6 +145,50 @@ void check_recurrent(const Isa& isa, std::mt19937& random) {
     });
 }
 
+// Twins must round alike. So the inputs are small integers, whose sums are exact, and all scores that are weighed are
+// equal but for a few that count for nothing.
+void check_attention(const Isa& isa, AttentionKernels Isa::* kernels, std::mt19937& random) {
+    constexpr int kWidth = 80, kRows = 14, kRowBytes = 2 * kWidth;
+    Floats x((kPageSize + kRows) * kWidth);
+    for (float& value : x) value = static_cast<int>(random() % 2001) - 1000;
+    const int first = 16 * (random() % 3), stop = 40 + random() % 89;
+    const auto compare_on_page = [&](const char* kernel, auto run) {
+        compare(isa, kernel, [&](const Isa& each) {
+            const AttentionKernels& own = each.*kernels;
+            std::vector<uint8_t> levels(kPageSize * kRowBytes + kCacheLine);
+            CacheRows page{first, stop, kWidth, {}, {}};
+            for (int i = 0; i < kPageSize; ++i) {
+                page.levels[i] = &levels[i * kRowBytes];
+                page.units[i] = own.store_row(&x[i * kWidth], kWidth, &levels[i * kRowBytes]);
+            }
+            std::vector<RoundedRow> rounded(kRows);
+            Ahead nothing{};
+            return run(own, page, rounded, nothing);
+        });
+    };
+    compare_on_page("score", [&](const AttentionKernels& own, const CacheRows& page, auto& queries, Ahead& ahead) {
+        Floats scores(kRows * kPageSize), seen;
+        for (int row = 0; row < kRows; ++row) own.round_query(&x[(kPageSize + row) * kWidth], kWidth, queries[row]);
+        for (const bool adds : {false, true}) own.score(page, queries.data(), kRows, adds, scores.data(), ahead);
+        for (int row = 0; row < kRows; ++row)
+            seen.insert(seen.end(), &scores[row * kPageSize + first], &scores[row * kPageSize + stop - 1] + 1);
+        return seen;
+    });
+    compare_on_page("sum_values", [&](const AttentionKernels& own, const CacheRows& page, auto& weights, Ahead& ahead) {
+        Floats sums(kRows * kWidth), scores(kPageSize), units(kPageSize);
+        for (int i = 0; i < kPageSize; ++i) {
+            scores[i] = i % 7 ? 4 : -400;
+            units[i] = 1 + i % 5;
+        }
+        for (int row = 0; row < kRows; ++row) {
+            const ScoreStats stats = own.weigh(scores.data(), first + row % 3, stop, 0.5f, units.data(), weights[row]);
+            weights[row].unit *= stats.max / stats.sum;
+        }
+        own.sum_values(page, weights.data(), kRows, sums.data(), ahead);
+        return sums;
+    });
+}
+
 // The scores are whole multiples of ln(3), so that no weight is near a tie, which twins could round either way.
 void check_image_attention(const Isa& isa, std::mt19937& random) {
     constexpr int kDim = 3 * kImageDimUnit;
@@ -210,15 +254,16 @@ void check_against_scalar(const Isa& isa, int cols, int tokens, unsigned seed) {
     compare(isa, "blend", [&](const Isa& each) {
         Floats out = a;
         each.blend(out.data(), 0.3f, b.data(), 0.9f, kPageSize);
+        each.add_positive(out.data(), b.data(), -0.4f, kPageSize);
         return out;
     });
-    compare(isa, "to_halves", [&](const Isa& each) {
-        Half halves[kPageSize];
-        each.to_halves(a.data(), kPageSize, halves);
-        Floats out(kPageSize);
-        std::transform(halves, halves + kPageSize, out.begin(), half_to_float);
+    compare(isa, "hadamard", [&](const Isa& each) {
+        Floats out = a;
+        each.hadamard(out.data(), kPageSize, 64);
         return out;
     });
+    check_attention(isa, &Isa::attention_16, random);
+    check_attention(isa, &Isa::attention_8, random);
     check_recurrent(isa, random);
     check_image_attention(isa, random);
 }

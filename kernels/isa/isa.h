@@ -8,11 +8,11 @@
 
 #include "formats/blocks.h"
 #include "formats/inputs.h"
+#include "isa/attention.h"
 
 namespace hm {
 
 constexpr int kMaxTileTokens = 64;
-constexpr int kPageSize = 128;
 constexpr int kStateColumns = 32;  // of a delta rule's state, in one block
 
 // out[t * out_stride + r] = row r . inputs[t], for some tiles in a row and up to kMaxTileTokens tokens.
@@ -42,10 +42,6 @@ struct Matmul {
 // gate * sigmoid(sharpness * gate) * (up + up_offset), with the gate capped at `limit` and up held within ±limit.
 struct Swiglu {
     float limit = __builtin_inff(), sharpness = 1, up_offset = 0;
-};
-
-struct ScoreStats {
-    float max, sum;
 };
 
 // A vision encoder's attention is in integers of up to kImageLargest, with weights of up to kImageWeightOne. A sum of
@@ -81,9 +77,13 @@ struct Isa {
     ScoreStats (*exp_scores)(float* scores, int visible, float scale);
     // sum = sum * keep + x * weight.
     void (*blend)(float* sum, float keep, const float* x, float weight, int count);
-    // For the KV cache. A value that does not fit becomes NaN, which fails its request; clipping would be a silent
-    // error, and an infinite key could give a score that softmax ignores.
-    void (*to_halves)(const float* x, int count, Half* out);
+    // sum += max(x, 0) * weight.
+    void (*add_positive)(float* sum, const float* x, float weight, int count);
+
+    AttentionKernels attention_16, attention_8;  // by the bits of the cache's levels
+    // Multiplies each `block` values by an orthogonal Hadamard matrix, which is its own inverse. `block` is a power of
+    // two, from 16 on.
+    void (*hadamard)(float* x, int count, int block);
 
     // Adds a page to the queries' softmax.
     void (*attend_to_image_page)(const ImageQueries& queries, const ImagePage& page, int dim);
@@ -108,5 +108,6 @@ struct Isa {
 };
 
 extern const Isa kScalar, kAvx2, kAvxVnni, kAvx512Vnni, kNeonDot, kNeonI8mm;
+Isa avx512_vbmi();
 
 }  // namespace hm

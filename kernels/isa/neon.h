@@ -4,6 +4,7 @@
 #include <arm_neon.h>
 
 #define HM_VECTOR_BYTES 16
+#define HM_TABLE_BYTES 64
 #include "isa/simd/wide_sums.h"
 
 namespace hm {
@@ -36,14 +37,20 @@ HM_INLINE Ints add_pairs(Ints total, Ints pairs, const int16_t* two) {
                                1);
 }
 
+HM_INLINE Ints add_quads(Ints total, Ints bytes, const int8_t* four) {
+    return mac_vectors(total, bytes, Ints{} + load<int32_t>(four));
+}
+
 HM_INLINE Ints look_up(Ints table, Ints indices) { return Ints(vqtbl1q_s8(int8x16_t(table), uint8x16_t(indices))); }
+HM_INLINE Bytes look_up_wide(const uint8_t* table, Bytes indices) {
+    return Bytes(vqtbl4q_u8(vld1q_u8_x4(table), uint8x16_t(indices & 63)));
+}
 HM_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 HM_INLINE Ints widen_bytes(const void* at) {
     return Ints(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(at))))));
 }
 HM_INLINE Ints widen_shorts(const void* at) { return Ints(vmovl_u16(load<uint16x4_t>(at))); }
 HM_INLINE Floats from_halves(const void* at) { return vcvt_f32_f16(load<float16x4_t>(at)); }
-HM_INLINE void store_halves(void* at, Floats x) { store(at, vcvt_f16_f32(x)); }
 HM_INLINE void store_bytes(void* at, Ints x) { store(at, look_up(x, Ints{0x0c080400})[0]); }
 
 }  // namespace

@@ -29,7 +29,9 @@ struct ByPairs {
     }
 
     template <int Tokens, int StepsPerSum, class Scales>
-    static __attribute__((noinline)) void add(const Tiles<1>& unpacked, const Scales& scales, int index, int first) {
+    static __attribute__((noinline)) void add(const Tiles<1>& unpacked, const Scales* scales, int index, int first,
+                                              const uint8_t* ahead, size_t) {
+        prefetch(ahead, kGroupPrefetch);
         const auto* weights = reinterpret_cast<const Ints(*)[kParts]>(unpacked.first);
         // Vector 2 p + h holds tokens 2 p and 2 p + 1, each with rows 2 h and 2 h + 1 of a part. An odd token is
         // doubled.
@@ -57,7 +59,7 @@ struct ByPairs {
             HM_UNROLL
             for (int i = 0; i < kEven * kParts; ++i) {
                 const int t = i / kParts, part = i % kParts;
-                const auto* rows = reinterpret_cast<const int32_t*>(&scales.of_group[start / StepsPerSum][part]);
+                const auto* rows = reinterpret_cast<const int32_t*>(&scales->of_group[start / StepsPerSum][part]);
                 totals[t][part] += sums[t][part] * Ints(vdupq_n_s64(load<int64_t>(rows + t % 2 * 2)));
             }
             end_group(totals);
@@ -66,7 +68,8 @@ struct ByPairs {
         for (int i = 0; i < Tokens * kParts; ++i) {
             const int t = i / kParts, part = i % kParts;
             const Ints early = totals[t / 2 * 2][part], late = totals[t / 2 * 2 + 1][part];
-            scales.add(t % 2 ? highs(early, late) : lows(early, late), *x[t], part, unpacked.out_of(first + t, part));
+            scales->add(t % 2 ? highs(early, late) : lows(early, late), *x[t], part, index == 0,
+                        unpacked.out_of(first + t, part));
         }
     }
 };

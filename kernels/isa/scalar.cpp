@@ -4,6 +4,7 @@
 #include "formats/format.h"
 #include "formats/half.h"
 #include "isa/isa.h"
+#include "isa/scalar_attention.h"
 
 namespace hm {
 namespace {
@@ -100,8 +101,8 @@ void blend(float* sum, float keep, const float* x, float weight, int count) {
     for (int i = 0; i < count; ++i) sum[i] = sum[i] * keep + x[i] * weight;
 }
 
-void to_halves(const float* x, int count, Half* out) {
-    for (int i = 0; i < count; ++i) out[i] = float_to_half(std::fabs(x[i]) <= kHalfMax ? x[i] : NAN);
+void add_positive(float* sum, const float* x, float weight, int count) {
+    for (int i = 0; i < count; ++i) sum[i] += x[i] > 0 ? x[i] * weight : 0;
 }
 
 void sigmoid_gate(const float* gate, const float* x, float* out, int count) {
@@ -233,7 +234,10 @@ const Isa kScalar{
     swiglu,
     exp_scores,
     blend,
-    to_halves,
+    add_positive,
+    scalar::kAttention<int16_t>,
+    scalar::kAttention<int8_t>,
+    scalar::hadamard,
     attend_to_image_page,
     sigmoid_gate,
     gated_norm,

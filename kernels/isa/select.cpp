@@ -7,17 +7,26 @@
 
 namespace hm {
 
+#if defined(__x86_64__) && !defined(HM_SCALAR_ONLY)
+// Call it only on a CPU that has the instructions.
+static const Isa* with_vbmi() {
+    static const Isa isa = avx512_vbmi();
+    return &isa;
+}
+#endif
+
 std::vector<const Isa*> supported_isas() {
     std::vector<const Isa*> isas;
 #if defined(HM_SCALAR_ONLY)
 #elif defined(__x86_64__)
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
 #ifdef HM_SIMDE  // the tests' build, in which AVX2 stands in for the others' instructions
-    if (avx2) isas = {&kAvx512Vnni, &kAvxVnni};
+    if (avx2) isas = {with_vbmi(), &kAvx512Vnni, &kAvxVnni};
 #else
-    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-        isas.push_back(&kAvx512Vnni);
+    const bool avx512 = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    if (avx512 && __builtin_cpu_supports("avx512vbmi")) isas.push_back(with_vbmi());
+    if (avx512) isas.push_back(&kAvx512Vnni);
     if (avx2 && __builtin_cpu_supports("avxvnni")) isas.push_back(&kAvxVnni);
 #endif
     if (avx2) isas.push_back(&kAvx2);

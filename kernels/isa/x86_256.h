@@ -28,7 +28,6 @@ HM_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b
 HM_INLINE Ints widen_bytes(const void* at) { return Ints(_mm256_cvtepu8_epi32(__m128i{load<long long>(at)})); }
 HM_INLINE Ints widen_shorts(const void* at) { return Ints(_mm256_cvtepu16_epi32(load<__m128i>(at))); }
 HM_INLINE Floats from_halves(const void* at) { return _mm256_cvtph_ps(load<__m128i>(at)); }
-HM_INLINE void store_halves(void* at, Floats x) { store(at, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
 HM_INLINE void store_bytes(void* at, Ints x) {
     const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));

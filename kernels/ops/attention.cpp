@@ -1,35 +1,14 @@
 #include "ops/attention.h"
 
 #include <cmath>
-#include <cstring>
 
 #include "ops/attention_tasks.h"
 
 namespace hm {
 namespace {
 
-constexpr int kMergedValues = 128;  // of a row, in one task of the final merge
-constexpr float kNoScore = -1e30f;  // the largest of none
-
-// Gathers 16 positions from value tiles into one key tile, eight by eight: three perfect shuffles make a transpose.
-void to_key_tile(const Half* positions, int dims, Half* tile) {
-    using Eight = Half __attribute__((vector_size(16)));
-    for (int dim = 0; dim < dims; dim += 8)
-        for (int at = 0; at < kTileRows; at += 8) {
-            const Half* source = positions + dim / kTileRows * kTileRows * kPageSize + at * kTileRows + dim % kTileRows;
-            Eight rows[8], mixed[8];
-            for (int i = 0; i < 8; ++i) std::memcpy(&rows[i], source + i * kTileRows, sizeof(Eight));
-            for (int round = 0; round < 3; ++round) {
-                for (int i = 0; i < 4; ++i) {
-                    const Eight a = rows[i], b = rows[i + 4];
-                    mixed[2 * i] = Eight{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
-                    mixed[2 * i + 1] = Eight{a[4], b[4], a[5], b[5], a[6], b[6], a[7], b[7]};
-                }
-                for (int i = 0; i < 8; ++i) rows[i] = mixed[i];
-            }
-            for (int i = 0; i < 8; ++i) std::memcpy(tile + (dim + i) * kTileRows + at, &rows[i], sizeof(Eight));
-        }
-}
+constexpr int kMergedValues = kLargestHadamard;  // of a row, in one task of the final merge
+constexpr float kNoScore = -1e30f;               // the largest of none
 
 // Each token that sees other rows than a plain sequence's becomes a sequence of its own, as long as those rows are
 // many.
@@ -95,10 +74,17 @@ public:
             return depth == 0 && block.span ? kept(block, task.first_page / block.span)
                                             : stack.from(depth * block.rows);
         };
+        thread_local Scratch rounded;
+        RoundedRow* queries = rounded.get<RoundedRow>(3 * kBlockRows);  // for each part of the keys, then the weights
+        for (int part = 0; part < cache_.key_parts(); ++part)
+            for (int row = 0; row < block.rows; ++row)
+                cache_.round_query(queries_.data + offset(block, row, cache_.key_dim), part,
+                                   queries[part * block.rows + row]);
+        RoundedRow* weights = queries + cache_.key_parts() * block.rows;
         int first_pages[32], depth = 0;
         for (int done = 1; done <= task.pages; ++done) {
             first_pages[depth] = task.first_page + done - 1;
-            reduce_page(block, first_pages[depth], level(depth));
+            reduce_page(block, first_pages[depth], queries, weights, level(depth));
             ++depth;
             for (int carry = done; depth > 1 && (carry % 2 == 0 || done == task.pages || block.window); carry /= 2) {
                 --depth;
@@ -130,75 +116,41 @@ public:
 private:
     Partial kept(const Block& block, int task) const { return kept_.from(block.partial + int64_t{task} * block.rows); }
 
-    // Copies one page's worth of a sequence's rows to this thread's scratch, laid out as a cache of single tokens is.
-    const Half* gathered(const Block& block, int page) const {
-        const Sequence& sequence = *block.sequence;
-        const int key_dim = cache_.is_latent ? 0 : cache_.key_dim, value_dim = cache_.stored_value_dim();
-        thread_local Scratch scratch;
-        Half* keys = scratch.get<Half>(kPageSize * (key_dim + value_dim));
-        Half* values = keys + kPageSize * key_dim;
-        const int count = visible(block, 0, page), page_rows = cache_.page_rows;
-        const auto row_of = [&](int at) {
-            return sequence.chosen ? sequence.chosen[page * kPageSize + at] : page * kPageSize + at;
-        };
-        for (int at = 0, run = 1; at < count; at += run) {
-            const int row = row_of(at), source = sequence.pages[row / page_rows];
-            // Rows are often chosen in fours, whose keys lie side by side.
-            const bool is_four = key_dim && at % 4 == 0 && row % 4 == 0 && at + 4 <= count && row_of(at + 3) == row + 3;
-            run = is_four ? 4 : 1;
-            const Half* key = cache_.key(source, block.head, row % page_rows);
-            const Half* value = cache_.value(source, block.head, row % page_rows);
-            Half* lane = keys + at / kTileRows * kTileRows * key_dim + at % kTileRows;
-            const auto copy = [&](auto rows) {
-                for (int i = 0; i < key_dim; ++i)
-                    std::memcpy(lane + i * kTileRows, key + i * kTileRows, rows * sizeof(Half));
-                for (int i = 0; i < value_dim; i += kTileRows)
-                    std::memcpy(values + i * kPageSize + at * kTileRows, value + i * page_rows,
-                                rows * kTileRows * sizeof(Half));
-            };
-            is_four ? copy(std::integral_constant<int, 4>{}) : copy(std::integral_constant<int, 1>{});
-        }
-        return keys;
+    // What the products will read next: this page's other part, and then the next page.
+    Ahead ahead_of(const Block& block, int page, int part) const {
+        if (block.sequence->chosen || cache_.group > 1 || page >= block.pages()) return {};
+        const uint8_t* start = cache_.levels(block.sequence->pages[page], block.head, part);
+        const size_t units = part + 1 == cache_.parts() ? cache_.parts() * sizeof(float) : 0;  // which follow
+        return {start, start + kPageSize * (cache_.level_bytes * cache_.widths[part] + units)};
     }
 
-    void reduce_page(const Block& block, int page, Partial out) const {
-        const auto multiply = isa_.matmuls[static_cast<int>(Type::F16)].multiply;
-        const int32_t* table = block.sequence->pages;
-        const bool is_gathered = block.sequence->chosen || cache_.group > 1;
-        const Half* own = is_gathered ? gathered(block, page) : cache_.keys(table[page], block.head);
-        const Half* next = is_gathered ? own : cache_.keys(table[std::min(page + 1, block.pages() - 1)], block.head);
-        const auto* keys = reinterpret_cast<const uint8_t*>(own);
-        const auto* values = keys + (cache_.is_latent ? 0 : sizeof(Half) * kPageSize * cache_.key_dim);
-        const auto* next_keys = reinterpret_cast<const uint8_t*>(next);
-        const int most = visible(block, block.rows - 1, page);
+    void reduce_page(const Block& block, int page, const RoundedRow* queries, RoundedRow* weights, Partial out) const {
+        const AttentionKernels& kernels = cache_.kernels;
+        const int start = page * kPageSize;
+        CacheRows parts[2];
+        for (int part = 0; part < cache_.parts(); ++part) {
+            parts[part].first = std::max(0, block.first_seen(0) - start) / kTileRows * kTileRows;
+            parts[part].stop = visible(block, block.rows - 1, page);
+            cache_.find_rows(block.sequence->pages, block.sequence->chosen, start, block.head, part, parts[part]);
+        }
+        const CacheRows& values = parts[cache_.value_part()];
 
         alignas(64) float scores[kBlockRows][kPageSize];
-        const void* inputs[kBlockRows];
-        for (int row = 0; row < block.rows; ++row) inputs[row] = queries_.data + offset(block, row, cache_.key_dim);
-        const int least = std::max(0, block.first_seen(0) - page * kPageSize);
-        for (int at = least / kTileRows * kTileRows; at < most; at += kTileRows) {
-            const uint8_t* tile = keys + sizeof(Half) * at * cache_.key_dim;
-            alignas(64) Half transposed[kMaxHeadDim * kTileRows];
-            if (cache_.is_latent) {
-                to_key_tile(own + at * kTileRows, cache_.key_dim, transposed);
-                tile = reinterpret_cast<const uint8_t*>(transposed);
-            }
-            multiply({tile, values + sizeof(Half) * at * dim_, cache_.key_dim, inputs, block.rows, scores[0] + at,
-                      kPageSize});
-        }
+        Ahead ahead = cache_.parts() == 2 ? ahead_of(block, page, 1) : Ahead{};
+        for (int part = 0; part < cache_.key_parts(); ++part)
+            kernels.score(parts[part], queries + part * block.rows, block.rows, part > 0, scores[0], ahead);
         for (int row = 0; row < block.rows; ++row) {
-            inputs[row] = scores[row];
-            const int seen = visible(block, row, page), passed = block.first_seen(row) - page * kPageSize;
-            const bool sees_any = seen > std::max(passed, 0);
-            std::fill_n(scores[row], std::min(passed, kPageSize), -INFINITY);
-            out.stats[row] = sees_any ? isa_.exp_scores(scores[row], seen, scale_) : ScoreStats{kNoScore, 0};
-            std::fill_n(scores[row], sees_any ? passed : kPageSize, 0.f);
+            const int first = block.first_seen(row) - start, stop = visible(block, row, page);
+            if (stop > std::max(first, 0)) {
+                out.stats[row] = kernels.weigh(scores[row], first, stop, scale_, values.units, weights[row]);
+            } else {
+                out.stats[row] = {kNoScore, 0};
+                std::fill_n(weights[row].levels, kPageSize * cache_.level_bytes, 0);
+                weights[row].unit = weights[row].sum = 0;
+            }
         }
-        // Positions that a row cannot see weigh exactly 0, which leaves its sums as a shorter loop would.
-        for (int at = 0; at < dim_; at += kTileRows) {
-            const size_t bytes = sizeof(Half) * at * kPageSize;
-            multiply({values + bytes, next_keys + bytes, most, inputs, block.rows, out.values + at, dim_});
-        }
+        ahead = ahead_of(block, page + 1, 0);
+        kernels.sum_values(values, weights, block.rows, out.values, ahead);
     }
 
     // One row. Online softmax: whichever side has the smaller maximum is scaled down.
@@ -213,8 +165,9 @@ private:
 
     void finish(const Block& block, int row, Partial total, int first = 0) const {
         const float share = 1 / total.stats->sum;
-        std::transform(total.values, total.values + total.dim, out_.data + offset(block, row, dim_) + first,
-                       [share](float value) { return value * share; });
+        float* out = out_.data + offset(block, row, dim_) + first;
+        std::transform(total.values, total.values + total.dim, out, [share](float value) { return value * share; });
+        cache_.turn(cache_.value_part(), out, total.dim);
         if (logs_ && first == 0) logs_[offset(block, row, 1)] = total.stats->max + std::log(total.stats->sum);
     }
 

@@ -1,4 +1,4 @@
-// Causal attention over a paged float16 cache: grouped-query, or multi-head latent (MLA) in its absorbed form.
+// Causal attention over a paged cache: grouped-query, or multi-head latent (MLA) in its absorbed form.
 #pragma once
 
 #include "ops/sequences.h"
@@ -15,7 +15,7 @@ struct Reach {
 // and so on. So any aligned run of pages can be a task, and a query's result does not depend on its chunk, its batch or
 // the threads. A sequence that goes on from the one before, as a draft's tokens do, shares its reads.
 //
-// Chosen rows are gathered into pages first. A window's pages are merged one after another, since its table may start
+// Chosen rows count as pages of their own. A window's pages are merged one after another, since its table may start
 // at any page.
 //
 // `logs` may be null. It is [tokens, heads], and gets the logarithm of the sum that each softmax has divided by.

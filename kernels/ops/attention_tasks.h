@@ -5,7 +5,7 @@
 
 namespace hm {
 
-constexpr int kBlockRows = 48;  // whole groups of the kernel's 6 tokens, whose scores still fit in L1
+constexpr int kBlockRows = 96;  // whole groups of the kernels' rows, which share the work of laying a page out
 
 // Query rows that share a KV head: (token, head within the group) pairs of one sequence, numbered token-major.
 struct Block {

@@ -83,12 +83,12 @@ public:
 
     // Multiplies `tiles` tiles of the group's expert, from number `tile` on.
     void run(int node, const Pass::Member& group, const void* const* inputs, int tile, int tiles, const uint8_t* next,
-             JobSums& sums) const {
+             float* sums, int stride) const {
         const uint8_t* own = matrix_.tile(node, group.slot, tile);
-        multiply_({own, next, matrix_.cols, inputs, group.count, sums[0], sums.stride, tiles, matrix_.tile_bytes});
+        multiply_({own, next, matrix_.cols, inputs, group.count, sums, stride, tiles, matrix_.tile_bytes});
         if (biases_.empty()) return;
         const float* bias = &biases_[size_t{1} * group.expert * matrix_.rows + tile * kTileRows];
-        for (int t = 0; t < group.count; ++t) isa_.blend(sums[t], 1, bias, 1, tiles * kTileRows);
+        for (int t = 0; t < group.count; ++t) isa_.blend(sums + t * stride, 1, bias, 1, tiles * kTileRows);
     }
 
 private:
@@ -140,20 +140,21 @@ public:
         const StackJobs gate_jobs(context_, gate, layer_.biases[0]), up_jobs(context_, up, layer_.biases[1]);
         const Rows<float> middle{context_.floats.get<float>(size_t{1} * pass.pairs * gate.rows), pass.pairs, gate.rows};
         context_.pool.label("experts' gate and up", bytes_of(gate, pass.experts) + bytes_of(up, pass.experts));
-        for_each_job(
-            context_, gate, pass, [&](int node, const Pass::Member& group, int tile, int tiles, const uint8_t* next) {
-                const void *gate_inputs[kMaxTileTokens], *up_inputs[kMaxTileTokens];
-                for (int t = 0; t < group.count; ++t) {
-                    gate_inputs[t] = for_gate_[routing_.token[group.first + t]];
-                    up_inputs[t] = for_up_[routing_.token[group.first + t]];
-                }
-                JobSums gate_sums(group.count), up_sums(group.count);
-                gate_jobs.run(node, group, gate_inputs, tile, tiles, up.tile(node, group.slot, tile), gate_sums);
-                up_jobs.run(node, group, up_inputs, tile, tiles, next, up_sums);
-                for (int t = 0; t < group.count; ++t)
-                    context_.isa.swiglu(layer_.activation, gate_sums[t], up_sums[t],
-                                        middle[group.row + t] + tile * kTileRows, tiles * kTileRows);
-            });
+        for_each_job(context_, gate, pass,
+                     [&](int node, const Pass::Member& group, int tile, int tiles, const uint8_t* next) {
+                         const void *gate_inputs[kMaxTileTokens], *up_inputs[kMaxTileTokens];
+                         for (int t = 0; t < group.count; ++t) {
+                             gate_inputs[t] = for_gate_[routing_.token[group.first + t]];
+                             up_inputs[t] = for_up_[routing_.token[group.first + t]];
+                         }
+                         JobSums gate_sums(group.count), up_sums(group.count);
+                         gate_jobs.run(node, group, gate_inputs, tile, tiles, up.tile(node, group.slot, tile),
+                                       gate_sums[0], gate_sums.stride);
+                         up_jobs.run(node, group, up_inputs, tile, tiles, next, up_sums[0], up_sums.stride);
+                         for (int t = 0; t < group.count; ++t)
+                             context_.isa.swiglu(layer_.activation, gate_sums[t], up_sums[t],
+                                                 middle[group.row + t] + tile * kTileRows, tiles * kTileRows);
+                     });
         return encode_for(context_, *layer_.down, middle, context_.encoded[2]);
     }
 
@@ -189,15 +190,12 @@ public:
     void multiply(const Pass& pass, const Encoded& middle) const {
         const StackJobs jobs(context_, down_, request_.layer->biases[2]);
         context_.pool.label("experts' down", bytes_of(down_, pass.experts));
-        for_each_job(context_, down_, pass,
-                     [&](int node, const Pass::Member& group, int tile, int tiles, const uint8_t* next) {
-                         const void* inputs[kMaxTileTokens];
-                         for (int t = 0; t < group.count; ++t) inputs[t] = middle[group.row + t];
-                         JobSums sums(group.count);
-                         jobs.run(node, group, inputs, tile, tiles, next, sums);
-                         for (int t = 0; t < group.count; ++t)
-                             std::copy_n(sums[t], tiles * kTileRows, term(node, group.first + t, tile));
-                     });
+        for_each_job(
+            context_, down_, pass, [&](int node, const Pass::Member& group, int tile, int tiles, const uint8_t* next) {
+                const void* inputs[kMaxTileTokens];
+                for (int t = 0; t < group.count; ++t) inputs[t] = middle[group.row + t];
+                jobs.run(node, group, inputs, tile, tiles, next, term(node, group.first, tile), terms_[node].cols);
+            });
     }
 
     // A task is a piece of one token's output, on the node that has made its terms.

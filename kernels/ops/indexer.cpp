@@ -6,7 +6,8 @@
 namespace hm {
 namespace {
 
-constexpr int kSpanRows = 512;                   // that one task scores
+constexpr int kMostQueries = 192;                // tokens times heads, that share one reading of the keys
+constexpr int kSpanRows = 1024;                  // that one task scores
 constexpr int64_t kScoresPerThread = 256 << 10;  // that are held at once, unless one block has more
 
 // An integer that sorts as the score does. Among those, even NaN has a place.
@@ -46,7 +47,7 @@ void top_k(const int32_t* scores, int count, int k, int32_t* best) {
         if (scores[i] > least || (scores[i] == least && ties-- > 0)) *best++ = i;
 }
 
-// Neighbouring tokens of one sequence, whose heads are one call of the matmul kernel.
+// Neighbouring tokens of one sequence, whose heads are one call of the kernel.
 struct Block {
     const Sequence* sequence;
     int first, tokens;
@@ -68,7 +69,7 @@ public:
 
     void run(const std::vector<Sequence>& sequences) {
         for (const Sequence& each : sequences)
-            for (int first = 0, most = kMaxTileTokens / heads_; first < each.tokens; first += most) {
+            for (int first = 0, most = kMostQueries / heads_; first < each.tokens; first += most) {
                 const int tokens = std::min(most, each.tokens - first);
                 const int rows = rows_of(each, first + tokens - 1);
                 blocks_.push_back({&each, first, tokens, rows > budget_ ? rows : 0, held_});
@@ -88,7 +89,7 @@ private:
             for (int first = 0; first < block.rows; first += kSpanRows) spans.emplace_back(&block, first);
             for (int token = 0; token < block.tokens; ++token) tokens.emplace_back(&block, token);
         }
-        context_.pool.label("indexer's scan", spans.size() * kSpanRows * cache_.key_dim * sizeof(Half));
+        context_.pool.label("indexer's scan", spans.size() * kSpanRows * cache_.key_dim * cache_.level_bytes);
         context_.pool.for_each(spans.size(), [&](int64_t i) { score(*spans[i].first, spans[i].second, scores); });
         context_.pool.label("indexer's choice");
         context_.pool.for_each(tokens.size(), [&](int64_t i) { choose(*tokens[i].first, tokens[i].second, scores); });
@@ -98,30 +99,25 @@ private:
 
     void score(const Block& block, int first_row, int32_t* scores) const {
         const int first_head = (block.sequence->start + block.first) * heads_, count = block.tokens * heads_;
-        const void* inputs[kMaxTileTokens];
-        for (int i = 0; i < count; ++i) inputs[i] = queries_.data + int64_t{first_head + i} * cache_.key_dim;
-        const auto tile = [&](int row) {
-            const int page = block.sequence->pages[row / cache_.page_rows];
-            return reinterpret_cast<const uint8_t*>(cache_.key(page, 0, row % cache_.page_rows));
-        };
-        const auto multiply = context_.isa.matmuls[static_cast<int>(Type::F16)].multiply;
-        for (int row = first_row; row < std::min(block.rows, first_row + kSpanRows); row += kTileRows) {
-            alignas(64) float products[kMaxTileTokens][kTileRows];
-            const int next = row + kTileRows < block.rows ? row + kTileRows : row;
-            multiply({tile(row), tile(next), cache_.key_dim, inputs, count, products[0], kTileRows});
+        thread_local Scratch scratch;
+        RoundedRow* queries = scratch.get<RoundedRow>(kMostQueries);
+        for (int i = 0; i < count; ++i)
+            cache_.round_query(queries_.data + int64_t{first_head + i} * cache_.key_dim, 0, queries[i]);
+        for (int row = first_row; row < std::min(block.rows, first_row + kSpanRows); row += kPageSize) {
+            CacheRows keys;
+            keys.first = 0;
+            keys.stop = std::min(kPageSize, block.rows - row);
+            cache_.find_rows(block.sequence->pages, nullptr, row, 0, 0, keys);
+            alignas(64) float products[kMostQueries][kPageSize];
+            Ahead nothing{};
+            cache_.kernels.score(keys, queries, count, false, products[0], nothing);
             for (int token = 0; token < block.tokens; ++token) {
-                using Four = float __attribute__((vector_size(16)));
-                Four sums[kTileRows / 4] = {};
-                for (int head = token * heads_; head < (token + 1) * heads_; ++head) {
-                    const float weight = weights_ ? weights_[first_head + head] : 1;
-                    for (int i = 0; i < kTileRows / 4; ++i) {
-                        Four product;
-                        std::memcpy(&product, products[head] + 4 * i, sizeof product);
-                        sums[i] += weight * (product > 0 ? product : Four{});
-                    }
-                }
+                alignas(64) float sums[kPageSize] = {};
+                for (int head = token * heads_; head < (token + 1) * heads_; ++head)
+                    context_.isa.add_positive(sums, products[head], weights_ ? weights_[first_head + head] : 1,
+                                              round_up(keys.stop, kTileRows));
                 int32_t* own = scores + block.scores + int64_t{token} * block.rows + row;
-                for (int i = 0; i < std::min(kTileRows, block.rows - row); ++i) own[i] = sortable(sums[i / 4][i % 4]);
+                std::transform(sums, sums + keys.stop, own, sortable);
             }
         }
     }
@@ -158,8 +154,8 @@ private:
 void choose_rows(Context& context, const KvCache& cache, const Sequences& sequences, Rows<const float> queries,
                  const float* weights, int budget, Rows<int32_t> chosen) {
     const int heads = queries.cols / cache.key_dim;
-    require(cache.heads == 1 && !cache.is_latent && heads * cache.key_dim == queries.cols && 0 < heads &&
-                heads <= kMaxTileTokens,
+    require(cache.heads == 1 && cache.value_dim == 0 && heads * cache.key_dim == queries.cols && 0 < heads &&
+                heads <= kMostQueries,
             "the index queries do not fit the cache");
     require(budget > 0 && chosen.rows == queries.rows &&
                 (chosen.cols == budget || chosen.cols == (budget + 1) * cache.group - 1),

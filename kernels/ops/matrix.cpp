@@ -103,6 +103,11 @@ void Matrix::dequantize_row(int index, int row, float* out) const {
 }
 
 void read_row(const Format& format, const uint8_t* tile, int row, int cols, float* out) {
+    if (format.block_weights == 1) {
+        for (int col = 0; col < cols; ++col)
+            widen(format.type, tile + (size_t{1} * col * kTileRows + row) * format.block_bytes, 1, out + col);
+        return;
+    }
     const float scale = format.type == Type::NVFP4 ? reinterpret_cast<const TileHeader*>(tile)->scale[row] : 1;
     for (int b = 0; b < cols / format.block_weights; ++b) {
         UnpackedBlock block;

@@ -1,6 +1,5 @@
 #include "ops/pooling.h"
 
-#include "formats/half.h"
 #include "ops/scalars.h"
 
 namespace hm {
@@ -10,7 +9,7 @@ void pool_groups(Context& context, const KvCache& cache, const Sequences& sequen
     const int span = biases.data ? biases.rows : group, width = out.cols;
     require(0 < group && span <= kPageSize && (span == group || span == 2 * group) && width % kTileRows == 0,
             "the groups' sizes are not supported");
-    require(!cache.is_latent && cache.group == 1 && cache.heads == (biases.data ? 2 : 1) &&
+    require(cache.value_dim == 0 && cache.group == 1 && cache.heads == (biases.data ? 2 : 1) &&
                 cache.key_dim == span / group * width && (!biases.data || biases.cols == width),
             "the pooled rows do not fit the cache");
     const std::vector<Sequence> all = checked(sequences, out.rows, cache);
@@ -25,8 +24,9 @@ void pool_groups(Context& context, const KvCache& cache, const Sequences& sequen
         const int column = task % width, start = sequence->position(token) + 1 - span;
         const int first = start < 0 ? group : 0;
         const auto stored = [&, pages = sequence->pages](int head, int i) {
-            const Half* row = cache.key(pages[(start + i) / kPageSize], head, (start + i) % kPageSize);
-            return half_to_float(row[(i / group * width + column) * kTileRows]);
+            const int page = pages[(start + i) / kPageSize], row = (start + i) % kPageSize;
+            const auto* levels = reinterpret_cast<const int16_t*>(cache.levels(page, head, 0, row));
+            return levels[i / group * width + column] * cache.units(page, head, 0)[row];
         };
         float weights[kPageSize];
         for (int i = first; i < span; ++i) weights[i] = biases.data ? stored(1, i) + biases[i][column] : 1.f / span;

@@ -24,10 +24,8 @@ typedef HM_SIXTEEN(uint16_t) SixteenShorts;
 typedef HM_SIXTEEN(int32_t) SixteenInts;
 typedef HM_SIXTEEN(float) SixteenFloats;
 
-#undef _mm512_maskz_cvtps_ph
 #define _mm512_maskz_cvtepu8_epi32(all, x) __builtin_convertvector(SixteenUnsignedBytes(x), SixteenInts)
 #define _mm512_maskz_cvtepu16_epi32(all, x) __builtin_convertvector(SixteenShorts(x), SixteenInts)
 #define _mm512_maskz_cvtepi32_epi8(all, x) __builtin_convertvector(SixteenInts(x), SixteenBytes)
 #define _mm512_maskz_cvtph_ps(all, x) \
     lane_by_lane<SixteenFloats>(SixteenShorts(x), [](uint16_t h) { return _cvtsh_ss(h); })
-#define _mm512_maskz_cvtps_ph(all, x, mode) lane_by_lane<SixteenShorts>(x, [](float f) { return _cvtss_sh(f, mode); })

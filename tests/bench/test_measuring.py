@@ -39,14 +39,14 @@ def test_expert_reads_are_counted(merged_folder):
     assert sum(engine.runner.model.experts.layers[0].uses()) == 17 * config.num_experts_per_tok
 
 
-def test_no_share_of_a_ceiling_passes_100_percent(merged_folder):
+def test_no_ceiling_is_raised_by_the_work_that_it_judges(merged_folder):
     engine = engine_for(merged_folder)
     monitor = Monitor(engine, Ceilings(1, 1))
     generate(engine, [([5] * 10, Sampling(max_tokens=8))])
     report = monitor.report()
+    assert report.ceilings == Ceilings(1, 1)
     for rate in (report.prefill, report.diagnosis):
-        assert 0 < rate.tokens_per_s <= rate.ceiling_tokens_per_s * (1 + 1e-9)
-    assert report.diagnosis.expert_bytes_per_s <= report.ceilings.read_bytes_per_s
+        assert rate.tokens_per_s > 100 * rate.ceiling_tokens_per_s > 0
 
 
 def test_a_rate_is_judged_against_the_ceiling():

@@ -13,7 +13,7 @@ import pytest
 
 from hetero_moe.bench import expert_rates as bench_experts
 from hetero_moe.cli.bench import bench
-from hetero_moe.planning.ceilings import CeilingMeter
+from hetero_moe.planning.ceilings import CeilingMeter, Ceilings
 from tests.reference import clear_reference
 from tests.running import assert_one_message, run_command, serving, wait_for
 
@@ -40,11 +40,13 @@ def test_quantize_merge_and_bench(tmp_path, float_folder, gguf_file):
 def test_bench_with_no_model_times_the_expert_layer(monkeypatch, capsys):
     monkeypatch.setattr(bench_experts, "SHAPES", {"small": (256, 512)})
     monkeypatch.setattr(bench_experts, "_LEAST_WEIGHTS", 1)
-    monkeypatch.setattr(CeilingMeter, "measure", lambda meter: meter.note(1, 1))  # as if in a very bad moment
+    monkeypatch.setattr(
+        CeilingMeter, "measure", lambda meter: setattr(meter, "best", Ceilings(1e6, 1e6))
+    )  # a bad moment
     bench(rounds=1)
     rows = re.findall(r"^small +(\d+) .* (\d+)% .* (\d+)%$", capsys.readouterr().out, re.MULTILINE)
     tokens, of_bandwidth, of_peak = np.int32(rows).T
-    assert list(tokens) == [1, 2, 4, 512] and max(of_bandwidth) == max(of_peak) == 100
+    assert list(tokens) == [1, 2, 4, 512] and min(of_bandwidth) > 100 and min(of_peak) > 100
 
 
 def test_ktransformers_merge_line_then_inspect_and_verify(tmp_path, small):

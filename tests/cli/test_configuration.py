@@ -160,7 +160,7 @@ def test_a_bad_setting_is_named(tmp_path, text, message):
         settings("--config", saved(tmp_path, text))
 
 
-@pytest.mark.parametrize("flags", [["--data-parallel-size", 2], ["--kv-cache-dtype=fp8"]])
+@pytest.mark.parametrize("flags", [["--data-parallel-size", 2], ["--block-size=32"]])
 def test_a_flag_that_asks_for_what_we_cannot_do_is_refused(flags):
     with pytest.raises(InputError, match="cannot be honoured"):
         settings(*flags)

@@ -37,6 +37,20 @@ def test_float_models(gpu, shallow, family):
     assert_near(gpu(scenarios.on_card, path, device="cuda", dtype="float16"), path, 0.004)
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
+def test_an_int8_cache_fused_and_unfused(gpu, shallow, family):
+    path = shallow(family, first_k_dense_replace=0)
+    options = {"device": "cuda", "dtype": "float16", "kv_cache_dtype": "int8"}
+    for plain_ops in ((), FUSED_OPS):
+        assert_near(gpu(scenarios.on_card, path, plain_ops=plain_ops, **options), path, 0.02)
+
+
+def test_an_int8_cache_passes_its_checks_and_its_pages_have_the_planned_size(gpu, shallow):
+    path = shallow("deepseek_v4", num_hidden_layers=1, compress_ratios=[4], hc_sinkhorn_iters=3)
+    slow_routes, page_bytes, planned = gpu(scenarios.int8_pages, path)
+    assert not slow_routes and page_bytes == pytest.approx(planned, 0.01)
+
+
 def test_images(gpu, seeing):
     """The vision encoder runs in float16 too."""
     got = gpu(scenarios.vision_models, seeing("qwen3_vl"), dtype="float16", device="cuda", enforce_eager=True)

@@ -10,6 +10,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from hetero_moe import _kernels
 from hetero_moe.devices.step import PAGE_SIZE
 from hetero_moe.weights.tensor import BLOCKS
+from tests.attention_reference import assert_attends
 from tests.blocks import QUANTIZED, random_rows
 
 TYPES = ["F32", "F16", "BF16", *QUANTIZED]
@@ -195,11 +196,12 @@ def test_expert_layer(context, types, is_plain):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 64), (7, 1, 48), (2, 2, 128), (64, 1, 16)])
-def test_paged_attention_agrees_with_torch(context, heads, kv_heads, dim):
+@pytest.mark.parametrize("bits", [16, 8])
+def test_paged_attention_agrees_with_torch(context, heads, kv_heads, dim, bits):
     rng = np.random.default_rng(6)
-    cache = _kernels.KvCache(context, 8, kv_heads, dim, dim, False)
-    pages, lengths, news = np.int32([[5, 0, 3], [7, 2, 0], [1, 0, 0]]), np.int32([300, 129, 1]), [181, 1, 1]
-    queries, wanted = [], []
+    cache = _kernels.KvCache(context, 8, kv_heads, dim, dim, False, bits=bits)
+    pages, lengths, news = np.int32([[5, 0, 3], [7, 2, 0], [1, 0, 0]]), np.int32([300, 140, 30]), [181, 20, 30]
+    operands = []
     for table, length, new in zip(pages, lengths, news, strict=True):
         q, k, v = (rng.normal(0, 1.5, (length, n, dim)).astype(np.float32) for n in (heads, kv_heads, kv_heads))
         at = np.arange(length, dtype=np.int32)
@@ -208,13 +210,11 @@ def test_paged_attention_agrees_with_torch(context, heads, kv_heads, dim):
             cache, k.reshape(length, -1), v.reshape(length, -1), table[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE
         )
         graph.replay()
-        operands = (torch.tensor(each).double().transpose(0, 1) for each in (q, k.astype("f2"), v.astype("f2")))
-        out = torch.nn.functional.scaled_dot_product_attention(*operands, is_causal=True, scale=0.2, enable_gqa=True)
-        queries.append(q[-new:].reshape(new, -1))
-        wanted.append(out.transpose(0, 1)[-new:].reshape(new, -1).numpy())
-    q, starts = np.concatenate(queries), np.cumsum([0, *news], dtype=np.int32)
+        operands.append((q[-new:], k, v, at[-new:, None] >= at))
+    q, starts = np.concatenate([each[0] for each in operands]).reshape(sum(news), -1), np.cumsum([0, *news], dtype="i4")
     got = run(context, "attention", q.shape, cache, starts, lengths, pages, q, 0.2)
-    np.testing.assert_allclose(got, np.concatenate(wanted), atol=3e-5)
+    for own, each in zip(np.split(got, starts[1:-1]), operands, strict=True):
+        assert_attends(own, *each, 0.2, bits)
 
     # Alone, a query's pages are shared out among the threads.
     alone = run(
@@ -225,6 +225,45 @@ def test_paged_attention_agrees_with_torch(context, heads, kv_heads, dim):
     pages[0, 2] = 8
     with pytest.raises(ValueError, match="page is out of range"):
         run(context, "attention", q.shape, cache, starts, lengths, pages, q, 0.2)
+
+
+def attend_to_one_page(context, queries, keys, values, bits):
+    cache, graph = (
+        _kernels.KvCache(context, 1, 1, keys.shape[1], keys.shape[1], False, bits=bits),
+        _kernels.Graph(context),
+    )
+    graph.write_kv(cache, keys, values, np.arange(len(keys), dtype=np.int32))
+    graph.replay()
+    tables = np.int32([0, 1]), np.int32([len(keys)]), np.int32([[0]])
+    return run(context, "attention", queries.shape, cache, *tables, queries, 0.03)
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+def test_attentions_integer_sums_hold_the_largest_levels(context, bits):
+    """Half of the keys are the query itself, at the largest width. Float16 could not hold these values."""
+    signs = np.random.default_rng(0).choice(np.float32([-1, 1]), (1, 1024))
+    for keys in (signs * np.float32([[1], [-1]] * 64), np.tile(signs, (128, 1))):
+        got = attend_to_one_page(context, signs, keys, 1e6 * keys, bits)
+        assert np.linalg.norm(got - 1e6 * signs) < (1e-3 if bits == 16 else 0.02) * 1e6 * 32
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("operand", range(3))
+def test_attention_passes_on_what_is_not_finite(context, operand, bad, bits):
+    operands = [np.ones((rows, 64), np.float32) for rows in (1, 40, 40)]
+    operands[operand][-1, 5] = bad
+    assert np.isnan(attend_to_one_page(context, *operands, bits)).all()
+
+
+def test_an_outlier_channel_does_not_drown_an_int8_key(context):
+    """As in Qwen2, whose keys have biases."""
+    rng = np.random.default_rng(0)
+    queries, keys, values = (rng.normal(0, 1, (rows, 128)).astype(np.float32) for rows in (1, 128, 128))
+    keys[:, 7], queries[:, 7] = 100, 0
+    queries *= 3
+    got, want = (attend_to_one_page(context, queries, keys, values, bits) for bits in (8, 16))
+    assert np.linalg.norm(got - want) < 0.06 * np.linalg.norm(want)
 
 
 def test_an_array_of_the_wrong_type_is_refused_not_copied(context):

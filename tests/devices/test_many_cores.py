@@ -6,10 +6,10 @@ import threading
 import numpy as np
 import psutil
 import pytest
-import torch
 
 from hetero_moe import _kernels
 from hetero_moe.devices.step import PAGE_SIZE, pages_for
+from tests.attention_reference import assert_attends
 from tests.blocks import random_rows
 from tests.devices.test_kernels import run, tiled
 
@@ -49,15 +49,15 @@ def attend(context, keys, queries, is_latent, lengths=None):
 @pytest.mark.parametrize("length", [5 * PAGE_SIZE + 3, 37 * PAGE_SIZE + 20, 64 * PAGE_SIZE + 1])
 def test_attention_has_the_same_bits_however_it_is_cut(large, length, is_latent):
     rng = np.random.default_rng(length)
-    keys, queries = rng.normal(0, 1.5, (length, 16)).astype("f2").astype("f4"), rng.normal(0, 1, (40, 160)).astype("f4")
+    keys, queries = rng.normal(0, 1.5, (length, 16)).astype("f4"), rng.normal(0, 1, (40, 160)).astype("f4")
     whole = attend(logical_pool([1]), keys, queries, is_latent)
     for context in (logical_pool([2, 3]), large):
         np.testing.assert_array_equal(attend(context, keys, queries, is_latent), whole)
         np.testing.assert_array_equal(
             attend(context, keys, queries[[39, 0]], is_latent, [length, length - 39]), whole[[39, 0]]
         )
-    last, cached = torch.tensor(queries[-1]).view(10, 16).double(), torch.tensor(keys).double()
-    np.testing.assert_allclose(whole[-1], ((0.3 * last @ cached.T).softmax(1) @ cached).flatten(), atol=2e-5)
+    is_seen = np.arange(length - 40, length)[:, None] >= np.arange(length)
+    assert_attends(whole, queries.reshape(40, 10, 16), keys[:, None], keys[:, None], is_seen, 0.3)
 
 
 def test_wide_heads_merge_in_pieces_to_the_same_bits(large):
@@ -70,7 +70,7 @@ def test_wide_heads_merge_in_pieces_to_the_same_bits(large):
 def test_attentions_scratch_does_not_grow_with_the_context():
     """48 tokens of 16 heads. Keeping each page's result would take 100 MB at 128K."""
     sizes = []
-    for length in (16_384, 131_072):
+    for length in (32_768, 131_072):
         attend(context := logical_pool(TEAMS), np.ones((length, 32), "f4"), np.ones((48, 16 * 32), "f4"), True)
         sizes.append(context.shared_scratch_bytes)
     assert sizes[1] <= sizes[0] < sum(TEAMS) * _kernels.THREAD_SCRATCH_BYTES * 32 / 1024

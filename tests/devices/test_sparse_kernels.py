@@ -2,17 +2,17 @@
 
 import numpy as np
 import pytest
-import torch
 
 from hetero_moe import _kernels
 from hetero_moe.host.threads import start_kernels
+from tests.attention_reference import assert_attends
 
 LENGTH, PAGES, DIM = 700, [4, 0, 5, 2, 1, 3], 32
 SPLITS = [[700], [300, 1, 1, 127, 271], [697, 1, 1, 1]]
 
 
 def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape).astype(np.float16).astype(np.float32)
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 
 
 def ints(values):
@@ -53,11 +53,7 @@ def check_attention(isa, is_seen, is_latent, window=0, chosen=None):
         return out
 
     got = [in_chunks(context, chunks, record) for chunks in SPLITS]
-    operands = (torch.from_numpy(each).view(LENGTH, -1, DIM).transpose(0, 1) for each in (queries, keys, values))
-    want = torch.nn.functional.scaled_dot_product_attention(
-        *operands, torch.from_numpy(is_seen), scale=0.3, enable_gqa=True
-    )
-    np.testing.assert_allclose(got[0], want.transpose(0, 1).flatten(1), atol=2e-5)
+    assert_attends(got[0], *(each.reshape(LENGTH, -1, DIM) for each in (queries, keys, values)), is_seen, 0.3)
     assert all(np.array_equal(each, got[0]) for each in got)
 
 
@@ -82,9 +78,10 @@ def test_attention_over_chosen_rows(isa, is_latent):
 
 @pytest.mark.parametrize(("heads", "budget"), [(1, 150), (5, 9), (64, 40)])
 def test_the_indexer_chooses_the_best_rows_and_the_earlier_of_a_tie(isa, heads, budget):
-    """Small integers make every score exact, and many of them equal."""
-    context, weights = start_kernels(isa=isa), normal(LENGTH, heads, seed=2).round()
-    queries, keys = normal(LENGTH, heads * DIM).round(), normal(LENGTH, DIM, seed=1).round()
+    """There are only 40 distinct keys, so many scores are equal."""
+    context, weights, queries = start_kernels(isa=isa), normal(LENGTH, heads, seed=2), normal(LENGTH, heads * DIM)
+    kinds = np.random.default_rng(0).integers(40, size=LENGTH)
+    keys = normal(40, DIM, seed=1)[kinds]
     cache = filled(context, keys, None)
 
     def record(graph, tables, rows):
@@ -93,9 +90,11 @@ def test_the_indexer_chooses_the_best_rows_and_the_earlier_of_a_tie(isa, heads, 
         return chosen
 
     scores = np.einsum("th,thk->tk", weights, np.maximum(queries.reshape(LENGTH, heads, DIM) @ keys.T, 0))
-    want = np.full((LENGTH, budget), -1)
-    for at, own in enumerate(scores):
-        best = np.sort(np.argsort(-own[: at + 1], kind="stable")[:budget])
-        want[at, : len(best)] = best
-    for chunks in SPLITS:
-        np.testing.assert_array_equal(in_chunks(context, chunks, record), want)
+    got = [in_chunks(context, chunks, record) for chunks in SPLITS]
+    assert all(np.array_equal(each, got[0]) for each in got)
+    for at, (own, chosen) in enumerate(zip(scores, got[0], strict=True)):
+        count = min(budget, at + 1)
+        best, others = chosen[:count], np.setdiff1d(range(at + 1), chosen)
+        assert (chosen[count:] == -1).all() and (np.diff(best) > 0).all() and 0 <= best[0] <= best[-1] <= at
+        assert own[best].min() >= own[others].max(initial=-np.inf) - 1e-3 * heads**0.5 * DIM**0.5
+        assert not ((kinds[others, None] == kinds[best]) & (others[:, None] < best)).any()

@@ -167,6 +167,19 @@ def on_card(path, **options):
     return steps_of(on_npu(path, **options))
 
 
+def int8_pages(path):
+    """On a GPU, with the checks of a start: the slower routes, and a page's bytes as they are and as planned."""
+    from hetero_moe.devices.card.choices import OpChoices
+
+    with mock.patch.object(OpChoices, "checks_values", True):
+        engine = on_npu(path, device="cuda", kv_cache_dtype="int8", enforce_eager=True, device_experts=0)
+    memory = engine.runner.model.memory
+    page = np.random.default_rng(0).integers(100, size=len(memory.read("page", 0)), dtype=np.uint8)
+    memory.write("page", 1, page)
+    np.testing.assert_array_equal(memory.read("page", 1), page)
+    return engine.worker.device.slow_routes(), len(page), engine.worker.plan.footprint.page_bytes
+
+
 def vision_models(path, **options):
     from tests.vision_models import TWO_IMAGES, job_for, logits_of_job
 
@@ -633,11 +646,26 @@ def q8_0_error(name):
     return np.linalg.norm(got - want) / np.linalg.norm(want)
 
 
+def _use_int8_caches(device):
+    import torch
+
+    from hetero_moe.devices.caches import KvLayout
+    from hetero_moe.devices.card.trial_steps import last_tokens
+
+    for layout, heads in [(KvLayout(2, 256, 256, bits=8), 16), (KvLayout(1, 576, 512, True, bits=8), 128)]:
+        attention = device.ops.load_attention(device.new_kv_cache(layout, 2), heads, 1)
+        for tokens in (1, 99):
+            rows = torch.zeros(tokens, layout.heads * layout.key_dim).bfloat16()
+            attention.store(rows, rows, step := last_tokens(200, tokens))
+            attention.attend(torch.zeros(tokens, heads * layout.key_dim).bfloat16(), step)
+
+
 def bank_kernels():
-    """Each form of the kernels of a GPU's experts, and of its GGUF linears. The results mean nothing."""
+    """Each form of the kernels of a GPU's experts, GGUF linears and int8 caches. The results mean nothing."""
     import torch
 
     device = open_device(DeviceOptions(device="cuda"))
+    _use_int8_caches(device)
     levels = torch.zeros(4096, 4096, dtype=torch.int8)
     linear = device.ops._linears._weight_only(levels, torch.ones(4096, 128), np.zeros(4096, np.float32))
     for tokens in (1, 99):

@@ -8,6 +8,7 @@ from torch import Tensor
 from hetero_moe.devices.caches import KvCache, KvLayout
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.gathered import gathered_attention, joined, keys_and_values, log_sum_exp
+from hetero_moe.devices.card.int8_rows import as_values, width_of
 from hetero_moe.devices.card.latent import PIECE_BYTES
 from hetero_moe.devices.card.sequences import prompts
 from hetero_moe.devices.card.states import count_to
@@ -31,7 +32,7 @@ class CardAttention(Attention[Tensor]):
     def store(self, keys: Tensor, values: Tensor, step: Step[Tensor]) -> None:
         tensors = self._cache.memory
         layout = self._cache.layout
-        parts = torch.split(keys, [tensor.shape[-1] for tensor in tensors], -1) if layout.is_latent else (keys, values)
+        parts = torch.split(keys, [width_of(tensor) for tensor in tensors], -1) if layout.is_latent else (keys, values)
         self._store(tensors, parts, step.slots, layout.group)
 
     def attend(self, queries: Tensor, step: Step[Tensor], chosen: Tensor | None = None) -> Tensor:
@@ -57,7 +58,8 @@ class UnfusedAttention(CardAttention):
             return gathered_attention(self._cache, queries, step, chosen, self._scale)
         pieces = []
         for prompt in prompts(step):
-            parts = [rows.view(len(rows), layout.heads, -1) for rows in prompt.context(step, self._cache.memory)]
+            context = (as_values(rows, queries.dtype) for rows in prompt.context(step, self._cache.memory))
+            parts = [rows.view(len(rows), layout.heads, -1) for rows in context]
             keys, values = keys_and_values(layout, parts)
             pieces.append(_attend_unpaged(queries[prompt.rows], keys, values, self._scale))
         return joined(pieces)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from hetero_moe.devices.caches import KvCache, KvLayout, StateCache
 from hetero_moe.devices.card.companions import token_scales_of
+from hetero_moe.devices.card.int8_rows import as_stored, as_values, width_of
 from hetero_moe.devices.card.linear import Form
 from hetero_moe.devices.card.ops import CardOps
 from hetero_moe.devices.card.runtime import upload
@@ -63,10 +64,11 @@ def _some_rows(layout: KvLayout, tokens: int) -> Tensor | None:
 
 
 def _scratch(cache: KvCache, length: int) -> KvCache:
-    tensors = [
-        _random(pages_for(length), *tensor.shape[1:], dtype=tensor.dtype, seed=seed)
-        for seed, tensor in enumerate(cache.memory, 100)
-    ]
+    tensors = []
+    for seed, tensor in enumerate(cache.memory, 100):
+        dtype = torch.float16 if tensor.dtype is torch.int8 else tensor.dtype
+        rows = _random(pages_for(length), tensor.shape[1], width_of(tensor), dtype=dtype, seed=seed)
+        tensors.append(as_stored(rows, tensor.dtype))
     return replace(cache, memory=tensors)
 
 
@@ -216,7 +218,7 @@ class CheckedOps(CardOps):
                     results += attention.attend_in_part(queries, step, chosen)
                 else:
                     results.append(attention.attend(queries, step, chosen))
-            return results + [tensor[0, -_ROWS:] for tensor in scratch.memory]
+            return results + [as_values(tensor[0, -_ROWS:], torch.float32) for tensor in scratch.memory]
 
         self._choices.check((layout, heads), trial)
         return load(cache, heads, scale)

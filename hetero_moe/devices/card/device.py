@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hetero_moe import _kernels
-from hetero_moe.devices.caches import KvCache, KvLayout, StateCache, StateLayout
+from hetero_moe.devices.caches import KvCache, KvLayout, StateCache, StateLayout, int8_row_bytes
 from hetero_moe.devices.card.bank import Bank, Ring
 from hetero_moe.devices.card.choices import OpChoices
 from hetero_moe.devices.card.handoff import Handoff
@@ -94,11 +94,12 @@ class CardDevice(Device[Tensor]):
 
     def new_kv_cache(self, layout: KvLayout, pages: int) -> KvCache:
         # Zeros, since a masked position may still take part as 0 x its value, and must not be NaN.
-        tensors = [
-            zeros(pages, PAGE_SIZE // layout.group, width, dtype=self.choices.dtype)
-            for width in self._cache_widths(layout)
-            if width
-        ]
+        widths = [width for width in self._cache_widths(layout) if width]
+        rows = PAGE_SIZE // layout.group
+        if layout.bits == 8:
+            tensors = [zeros(pages, rows, int8_row_bytes(width), dtype=torch.int8) for width in widths]
+        else:
+            tensors = [zeros(pages, rows, width, dtype=self.choices.dtype) for width in widths]
         return KvCache(layout, tensors)
 
     def read_page(self, caches: Sequence[KvCache], page: int) -> Bytes:
@@ -130,7 +131,10 @@ class CardDevice(Device[Tensor]):
 
 
 def _page_views(caches: Sequence[KvCache], page: int) -> list[Tensor]:
-    return [tensor[page].flatten() for cache in caches for tensor in cache.memory]
+    """Of one type, so that they can be joined."""
+    views = [tensor[page].flatten() for cache in caches for tensor in cache.memory]
+    is_mixed = len({view.dtype for view in views}) > 1
+    return [view.view(torch.int8) for view in views] if is_mixed else views
 
 
 def _download(vectors: list[Tensor]) -> Bytes:

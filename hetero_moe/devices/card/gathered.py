@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hetero_moe.devices.caches import KvCache, KvLayout
+from hetero_moe.devices.card.int8_rows import as_values, width_of
 from hetero_moe.devices.card.latent import PIECE_BYTES
 from hetero_moe.devices.card.runtime import upload
 from hetero_moe.devices.card.states import count_to, gathered
@@ -28,7 +29,7 @@ def gathered_attention(
     if rows is None:
         last = (places.positions + 1) // layout.group - 1
         rows = last - count_to(layout.window or step.pages.shape[1] * PAGE_SIZE // layout.group)
-    token_bytes = 6 * rows.shape[1] * sum(each.shape[-1] for each in cache.memory)  # a copy, and that as floats
+    token_bytes = 6 * rows.shape[1] * sum(map(width_of, cache.memory))  # a copy, and that as floats
     count = max(1, PIECE_BYTES // token_bytes)
     parts = (slice(first, first + count) for first in range(0, len(queries), count))
     pieces = [_attend(cache, queries[some], places.some(some), rows[some], scale) for some in parts]
@@ -40,7 +41,7 @@ def _attend(cache: KvCache, queries: Tensor, places: Places, rows: Tensor, scale
     layout = cache.layout
     tokens, heads, _ = queries.shape
     slots = places.slots(rows.clamp(min=0), PAGE_SIZE // layout.group)
-    copies = [gathered(each.flatten(0, 1), slots).float() for each in cache.memory]
+    copies = [as_values(gathered(each.flatten(0, 1), slots), torch.float32).float() for each in cache.memory]
     parts = [each.view(*rows.shape, layout.heads, -1).transpose(1, 2) for each in copies]
     keys, values = keys_and_values(layout, parts)
     scores = queries.float().view(tokens, layout.heads, heads // layout.heads, -1) @ keys.transpose(2, 3) * scale

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from hetero_moe.devices.caches import KvCache
+from hetero_moe.devices.card.int8_rows import as_values
 from hetero_moe.devices.card.linear import floats_of
 from hetero_moe.devices.card.runtime import upload, upload_bias
 from hetero_moe.devices.card.sequences import Prompt, count_decoding, prompts
@@ -71,7 +72,8 @@ class CardLatentAttention(LatentCore[Tensor]):
 
     def _expanded(self, queries: Tensor, angles: Tensor, step: Step[Tensor], prompt: Prompt) -> Tensor:
         """A few heads at a time: all 128 over a long context would take gigabytes."""
-        latents, key_ropes = self._latents_and_ropes(prompt.context(step, self._caches))
+        context = [as_values(rows, queries.dtype) for rows in prompt.context(step, self._caches)]
+        latents, key_ropes = self._latents_and_ropes(context)
         query_rope = self._rotate(queries[..., self._nope_dim :], angles)
         head_bytes = 2 * prompt.length * (self._nope_dim + self._rope_dim + self._value_dim)
         fitting_heads = max(1, PIECE_BYTES // head_bytes)

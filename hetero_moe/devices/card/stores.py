@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hetero_moe.devices.card.companions import widened
+from hetero_moe.devices.card.int8_rows import as_stored
 from hetero_moe.devices.card.states import count_to
 
 # It takes a cache's tensors, the rows for each, the step's slots, and how many tokens have one row.
@@ -14,7 +15,8 @@ WriteRows = Callable[[Tensor, Tensor, Tensor], None]  # one of a cache's tensors
 
 
 def copy_rows(cache: Tensor, places: Tensor, rows: Tensor) -> None:
-    cache.view(-1, cache.shape[-1]).index_copy_(0, widened(places, torch.int64), rows.reshape(len(rows), -1))
+    stored = as_stored(rows.reshape(len(rows), -1), cache.dtype)
+    cache.view(-1, cache.shape[-1]).index_copy_(0, widened(places, torch.int64), stored)
 
 
 def store(write_rows: WriteRows, caches: Sequence[Tensor], parts: Sequence[Tensor], slots: Tensor, group: int) -> None:

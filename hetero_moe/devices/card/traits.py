@@ -25,6 +25,7 @@ class Card:
     most_cache_values: int = 1 << 62  # in one layer's keys
     longest_int8_side: int = 1 << 31  # of a matrix
     has_dynamic_w8a8: bool = False  # without it, such a checkpoint's activations keep their 16 bits
+    has_int8_cache: bool = False
     most_bank_slots: int = 1024  # the experts in one call of a grouped matmul
     widest_unpacked_expert: int = 0  # up to this width, that matmul first widens every slot's 4 bits to 16
 

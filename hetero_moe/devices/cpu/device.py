@@ -58,7 +58,8 @@ class CpuDevice(Device[Buffer]):
 
     def new_kv_cache(self, layout: KvLayout, pages: int) -> KvCache:
         sizes = layout.heads, layout.key_dim, layout.value_dim
-        return KvCache(layout, _kernels.KvCache(self.context, pages, *sizes, layout.is_latent, layout.group))
+        memory = _kernels.KvCache(self.context, pages, *sizes, layout.is_latent, layout.group, layout.bits)
+        return KvCache(layout, memory)
 
     def read_page(self, caches: Sequence[KvCache], page: int) -> Bytes:
         data = np.empty(sum(cache.memory.page_bytes for cache in caches), np.uint8)

@@ -9,6 +9,7 @@ from hetero_moe.devices.caches import KvCache
 from hetero_moe.devices.card.latent import CardLatentAttention
 from hetero_moe.devices.card.runtime import empty, runtime, upload
 from hetero_moe.devices.card.sequences import Prompt
+from hetero_moe.devices.fused import caches
 from hetero_moe.devices.fused.attention import Sequences, attend_step, attention
 from hetero_moe.devices.fused.rowwise import by_rows, rotate
 from hetero_moe.devices.ops import LatentWeights
@@ -21,10 +22,12 @@ def _store(
     epsilon: tl.tensor, stride: tl.tensor, rows: tl.tensor, LATENT: tl.constexpr, PADDED: tl.constexpr,
     ROWS: tl.constexpr, HALF: tl.constexpr, HALF_PADDED: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Norms each token's latent, rotates its RoPE key as rowwise.py does, and writes both to its slot."""
+    """Norms each token's latent, rotates its RoPE key as rowwise.py does, and writes both to its slot; or without
+    `slots`, to its own row."""
     token = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     source = compressed + token * stride
-    target = cache + tl.load(slots + token, token < rows, 0).to(tl.int64) * (LATENT + 2 * HALF)
+    slot = token if slots is None else tl.load(slots + token, token < rows, 0).to(tl.int64)
+    target = cache + slot * (LATENT + 2 * HALF)
 
     column = tl.arange(0, PADDED)[None, :]
     inside = (token < rows) & (column < LATENT)
@@ -51,9 +54,17 @@ class LatentAttention(CardLatentAttention):
         self._can_expand = self._nope_dim + self._rope_dim >= self._value_dim  # the kernel takes no narrower keys
 
     def store(self, compressed: Tensor, angles: Tensor, step: Step[Tensor]) -> None:
+        if self._cache.layout.bits == 16:
+            self._norm_and_rotate(compressed, angles, step.slots, self._caches[0])
+            return
+        rows = empty(*compressed.shape, dtype=compressed.dtype)
+        self._norm_and_rotate(compressed, angles, None, rows)
+        caches.store(self._caches, [rows], step.slots, group=1)
+
+    def _norm_and_rotate(self, compressed: Tensor, angles: Tensor, slots: Tensor | None, out: Tensor) -> None:
         grid, sizes = by_rows(len(compressed), self._latent_dim)
         half = self._rope_dim // 2
-        operands = compressed, self._gamma, angles[0], angles[1], step.slots, self._caches[0], self._epsilon
+        operands = compressed, self._gamma, angles[0], angles[1], slots, out, self._epsilon
         _store[grid](*operands, compressed.stride(0), *sizes, half, triton.next_power_of_2(half), self._interleaved)
 
     def _rotate(self, x: Tensor, angles: Tensor) -> Tensor:

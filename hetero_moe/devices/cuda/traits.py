@@ -9,4 +9,5 @@ CUDA = Card(
     launch_seconds=2.5e-6,
     tile_types=BLOCK_TYPES,  # tiles.py has a reader for each
     sends_in_place=True,
+    has_int8_cache=True,
 )

@@ -12,8 +12,10 @@ from torch import Tensor
 from hetero_moe.devices.caches import KvCache
 from hetero_moe.devices.card.attention import CardAttention
 from hetero_moe.devices.card.gathered import AttentionMerge, joined
+from hetero_moe.devices.card.int8_rows import width_of
 from hetero_moe.devices.card.runtime import empty
 from hetero_moe.devices.card.sequences import count_decoding
+from hetero_moe.devices.fused.caches import load_rows
 from hetero_moe.devices.fused.rowwise import FILLING_PROGRAMS, by_rows
 from hetero_moe.devices.ops import Attended
 from hetero_moe.devices.step import MAX_DECODE_QUERIES, PAGE_SIZE, Step
@@ -38,6 +40,7 @@ def _attend(
     SPAN rows, of which GROUP are heads: with choices it is padded, so that a program has only one token's. A row of
     the cache stands for POOL tokens, and a page has PAGE rows.
     """
+    KEY: tl.constexpr = DIM + EXTRA
     block = tl.program_id(0)
     sequence = tl.program_id(1)
     head = tl.program_id(2) // splits
@@ -52,7 +55,7 @@ def _attend(
         live = (row < tokens * SPAN) & (row % SPAN < GROUP)
         position = (length - tokens + row // SPAN + 1) // POOL - 1  # the last row that it can see
         at = ((start - first_row + row // SPAN).to(tl.int64) * KV_HEADS + head) * GROUP + row % SPAN
-        query_at = queries + at[:, None] * (DIM + EXTRA)
+        query_at = queries + at[:, None] * KEY
         query = tl.load(query_at + dim, live[:, None] & (dim < DIM), 0)
         if EXTRA:
             query_rope = tl.load(query_at + DIM + extra, live[:, None] & (extra < EXTRA), 0)
@@ -79,12 +82,12 @@ def _attend(
                 page = tl.load(pages + sequence * table_width + place // PAGE, exists, 0)
             else:
                 page = tl.load(pages + sequence * table_width + first // PAGE)
-            slot = ((page.to(tl.int64) * PAGE + place % PAGE) * KV_HEADS + head)[:, None]
+            slot = (page.to(tl.int64) * PAGE + place % PAGE)[:, None]
             seen = exists[:, None]
-            key = tl.load(keys + slot * (DIM + EXTRA) + dim, seen & (dim < DIM), 0)
+            key = load_rows(keys, slot, head * KEY, seen, query.dtype, KV_HEADS * KEY, DIM, PADDED)
             scores = tl.dot(query, tl.trans(key))
             if EXTRA:
-                rest = tl.load(keys + slot * (DIM + EXTRA) + DIM + extra, seen & (extra < EXTRA), 0)
+                rest = load_rows(keys, slot, head * KEY + DIM, seen, query.dtype, KV_HEADS * KEY, EXTRA, EXTRA_PADDED)
                 scores = tl.dot(query_rope, tl.trans(rest), scores)
             is_visible = exists[None, :] & (place[None, :] <= position[:, None])
             if WINDOW:
@@ -93,7 +96,9 @@ def _attend(
             new_top = tl.maximum(top, tl.max(scores, 1))
             shares = tl.exp(scores - new_top[:, None])
             kept = tl.exp(top - new_top)
-            value = key if values is None else tl.load(values + slot * DIM + dim, seen & (dim < DIM), 0)
+            value = key
+            if values is not None:
+                value = load_rows(values, slot, head * DIM, seen, query.dtype, KV_HEADS * DIM, DIM, PADDED)
             sums = tl.dot(shares.to(value.dtype), value, sums * kept[:, None])
             top = new_top
             weight = weight * kept + tl.sum(shares, 1)
@@ -161,7 +166,7 @@ def attention(
     """From those sequences' [tokens, heads, width] to [tokens, heads, dim]."""
     tokens, heads, width = queries.shape
     count, table_width = sequences.pages.shape
-    kv_heads = keys.shape[-1] // width
+    kv_heads = width_of(keys) // width
     group = heads // kv_heads
     shared_rows = group if chosen is not None else sequences.longest_query * group  # that read the same keys
     # A program's tile of scores, sized for the 99 kB of shared memory that consumer cards have. A token and its drafts

@@ -1,4 +1,4 @@
-"""Writing a step's rows to a paged cache, and pooling groups of them, which kernels/ops/pooling.h defines."""
+"""A paged cache's rows: writing and reading them in either type, and pooling them as kernels/ops/pooling.h does."""
 
 from collections.abc import Sequence
 
@@ -6,13 +6,62 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hetero_moe.devices.caches import INT8_BLOCK
 from hetero_moe.devices.card.pooling import Pooling
 from hetero_moe.devices.card.runtime import empty
 from hetero_moe.devices.card.tokens import places_of
-from hetero_moe.devices.fused.rowwise import by_blocks
+from hetero_moe.devices.fused.rowwise import by_blocks, to_levels
 from hetero_moe.devices.step import PAGE_SIZE, Step
 
 _POOLED_VALUES = 2048  # that one program weighs
+_INT8_BLOCK = tl.constexpr(INT8_BLOCK)
+
+
+@triton.jit
+def load_rows(
+    cache: tl.tensor, slot: tl.tensor, first: tl.tensor, exists: tl.tensor, dtype: tl.constexpr, WIDTH: tl.constexpr,
+    COUNT: tl.constexpr, PADDED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """COUNT values from column `first` on, of rows of WIDTH, as [rows, PADDED]. `slot` and `exists` are [rows, 1]."""
+    column = tl.arange(0, PADDED)[None, :]
+    if cache.dtype.element_ty == tl.int8:
+        row = cache + slot * _row_bytes(WIDTH)
+        levels = tl.load(row + first + column, exists & (column < COUNT), 0).to(tl.float32)
+        block = tl.arange(0, PADDED // _INT8_BLOCK)[None, :]
+        scales_at = (row + WIDTH).to(tl.pointer_type(tl.float16)) + first // _INT8_BLOCK + block
+        scales = tl.load(scales_at, exists & (block < COUNT // _INT8_BLOCK), 0).to(tl.float32)
+        by_block = levels.reshape(slot.shape[0], PADDED // _INT8_BLOCK, _INT8_BLOCK) * scales[:, :, None]
+        values = by_block.reshape(slot.shape[0], PADDED).to(dtype)
+    else:
+        values = tl.load(cache + slot * WIDTH + first + column, exists & (column < COUNT), 0)
+    return values
+
+
+@triton.jit
+def _row_bytes(WIDTH: tl.constexpr) -> tl.tensor:
+    """As `int8_row_bytes`."""
+    return (WIDTH + 2 * WIDTH // _INT8_BLOCK + 15) // 16 * 16
+
+
+@triton.jit
+def _store_rows(
+    cache: tl.tensor, slot: tl.tensor, first: tl.tensor, values: tl.tensor, is_written: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    """The reverse of `load_rows`."""
+    ROWS: tl.constexpr = values.shape[0]
+    COUNT: tl.constexpr = values.shape[1]
+    column = first + tl.arange(0, COUNT)[None, :]
+    if cache.dtype.element_ty == tl.int8:
+        row = cache + slot * _row_bytes(WIDTH)
+        blocks = values.to(tl.float32).reshape(ROWS, COUNT // _INT8_BLOCK, _INT8_BLOCK)
+        scales = tl.max(tl.abs(blocks), 2) / 127 + tl.sum(blocks * 0, 2)  # the sum passes a NaN on
+        levels = to_levels(blocks, tl.maximum(scales, 1e-30)[:, :, None], 0.0).reshape(ROWS, COUNT)
+        tl.store(row + column, levels, is_written & (column < WIDTH))
+        block = first // _INT8_BLOCK + tl.arange(0, COUNT // _INT8_BLOCK)[None, :]
+        scales_at = (row + WIDTH).to(tl.pointer_type(tl.float16)) + block
+        tl.store(scales_at, scales, is_written & (block < WIDTH // _INT8_BLOCK))
+    else:
+        tl.store(cache + slot * WIDTH + column, values, is_written & (column < WIDTH))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -23,18 +72,20 @@ def _store(
 ) -> None:  # fmt: skip
     """A group's last token writes its row. A group that the step leaves unfinished gets zeros, as in card/stores.py."""
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    first = tl.program_id(1) * BLOCK
+    column = first + tl.arange(0, BLOCK)[None, :]
     slot = tl.load(slots + token, token < tokens, 0)
     is_read = (token < tokens) & (column < WIDTH)
-    is_written = is_read
+    is_written = token < tokens
     if GROUP > 1:
         ends_group = (slot + 1) % GROUP == 0
         is_written &= ends_group | (tl.load(slots + token + 1, token + 1 < tokens, -1) != slot + 1)
         is_read &= ends_group
-    target = (slot // GROUP).to(tl.int64) * WIDTH + column
-    tl.store(key_cache + target, tl.load(keys + token * key_stride + column, is_read, 0), is_written)
+    row = (slot // GROUP).to(tl.int64)
+    _store_rows(key_cache, row, first, tl.load(keys + token * key_stride + column, is_read, 0), is_written, WIDTH)
     if values is not None:
-        tl.store(value_cache + target, tl.load(values + token * value_stride + column, is_read, 0), is_written)
+        own_values = tl.load(values + token * value_stride + column, is_read, 0)
+        _store_rows(value_cache, row, first, own_values, is_written, WIDTH)
 
 
 def store(caches: Sequence[Tensor], parts: Sequence[Tensor], slots: Tensor, group: int) -> None:

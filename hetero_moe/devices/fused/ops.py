@@ -6,6 +6,7 @@ from torch import Tensor
 
 from hetero_moe.devices.caches import KvCache, StateCache
 from hetero_moe.devices.card.attention import reads_few_rows
+from hetero_moe.devices.card.int8_rows import width_of
 from hetero_moe.devices.card.linear import Form
 from hetero_moe.devices.card.ops import CardOps
 from hetero_moe.devices.card.stores import Store
@@ -57,7 +58,7 @@ class FusedOps(CardOps):
 
     def load_attention(self, cache: KvCache, heads: int, scale: float) -> Attention[Tensor]:
         layout = cache.layout
-        has_whole_keys = cache.memory[0].shape[-1] == layout.heads * layout.key_dim  # neither padded nor cut in two
+        has_whole_keys = width_of(cache.memory[0]) == layout.heads * layout.key_dim  # neither padded nor cut in two
         op = "sparse-attention" if reads_few_rows(layout) else "attention"
         if not self._choices.uses_fused(op, has_whole_keys, f"this card's layout of heads of {layout.key_dim}"):
             return super().load_attention(cache, heads, scale)

@@ -30,7 +30,7 @@ class Caches(NamedTuple):
 
 class Cost(NamedTuple):
     read_bytes: float = 0
-    macs: float = 0  # int8 multiply-adds. A float32 one counts as four, since a vector holds a quarter as many.
+    macs: float = 0  # int8 multiply-adds. A 16-bit one counts as two and a float32 one as four, by their widths.
 
     def plus(self, other: "Cost") -> "Cost":
         return Cost(self.read_bytes + other.read_bytes, self.macs + other.macs)
@@ -159,7 +159,7 @@ def heads_of_rank(heads: int, ranks: int) -> int:
 
 
 def attention_cost(layout: KvLayout, heads: int, tokens: int, sequences: int, context: float) -> Cost:
-    """Each sequence reads its cache once. Each head of each token takes two float32 products with every position."""
+    """Each sequence reads its cache once. Each head of each token takes two 16-bit products with every position."""
     context = min(context, layout.window or context)
     read_bytes = sequences * context * layout.token_bytes()
-    return Cost(read_bytes, 4 * tokens * context / layout.group * heads * (layout.key_dim + layout.value_dim))
+    return Cost(read_bytes, 2 * tokens * context / layout.group * heads * (layout.key_dim + layout.value_dim))

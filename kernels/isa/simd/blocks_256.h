@@ -2,7 +2,8 @@
 // folded in through the activations' sums, and floats appear once a block.
 #pragma once
 
-#include "isa/simd/layouts_codebooks.h"
+#include "isa/simd/codewords.h"
+#include "isa/simd/encode.h"
 
 namespace hm {
 namespace {
@@ -38,15 +39,15 @@ struct Scales {
         }
     }
 
-    // Finishes one token's dot products with one part's rows, and adds them to `out`.
-    HM_INLINE void add(Ints scaled, const Input256& x, int part, float* out) const {
+    // Finishes one token's dot products with one part's rows, and adds them to `out`. The first block sets it.
+    HM_INLINE void add(Ints scaled, const Input256& x, int part, bool is_first, float* out) const {
         Ints offset{};
         HM_UNROLL
         for (int pair = 0; pair < (Wraps ? 0 : Groups / 2); ++pair)
             offset = add_pairs(offset, offsets[pair][part], (Groups == 8 ? x.sums32 : x.sums16) + 2 * pair);
         const Floats dot = HasMins ? fma(to_floats(scaled), d[part], -(to_floats(offset) * dmin[part]))
                                    : to_floats(scaled - offset) * d[part];
-        store(out + part * kLanes, fma(dot, all(x.scale), load<Floats>(out + part * kLanes)));
+        store(out + part * kLanes, fma(dot, all(x.scale), is_first ? Floats{} : load<Floats>(out + part * kLanes)));
     }
 };
 
@@ -66,10 +67,11 @@ HM_INLINE const BlockInput* input_of(const Tiles<Count>& tiles, int token, int i
 }
 
 // Adds block number `index` of the tiles, times Tokens tokens from `first` on, to their output. `Reader` finds its
-// weights at byte `at`. So many bytes from `ahead` on are prefetched, evenly among the steps.
+// weights at byte `at`. So many bytes from `ahead` on are prefetched for each tile, evenly among the steps: all at once
+// would stall the core.
 template <int Tokens, class Reader, int PrefetchBytes = 0, int Count, class Scales>
 HM_INLINE void add_block(const Tiles<Count> tiles, size_t at, const Scales* scales, int index, int first,
-                         const uint8_t* ahead = nullptr) {
+                         const uint8_t* ahead = nullptr, size_t ahead_apart = 0) {
     constexpr int kSpans = kSteps / Reader::kSpanSteps, kSum = Reader::kStepsPerSum, kAllParts = Count * kParts;
     constexpr int kSpanLines = (PrefetchBytes / kSpans + kStepBytes - 1) / kStepBytes;
     const int8_t* x[Tokens];
@@ -85,13 +87,14 @@ HM_INLINE void add_block(const Tiles<Count> tiles, size_t at, const Scales* scal
         for (int start = 0; start < Reader::kSpanSteps; start += kSum) {
             const auto weights = [&](int step, int part) HM_LAMBDA {
                 const int line = (start + step) * kSpanLines / Reader::kSpanSteps;
-                if (part == 0 && line < (start + step + 1) * kSpanLines / Reader::kSpanSteps)
-                    prefetch(ahead + span * (PrefetchBytes / kSpans) + line * kStepBytes);
+                if (part % kParts == 0 && line < (start + step + 1) * kSpanLines / Reader::kSpanSteps)
+                    prefetch(ahead + part / kParts * ahead_apart + span * (PrefetchBytes / kSpans) + line * kStepBytes);
                 return Reader::weights(tiles.of(part) + at, span, start + step, part % kParts);
             };
             const int group = span * (Scales::kGroups / kSpans) + start * Scales::kGroups / kSteps;
             const auto scale = [&](int part) HM_LAMBDA { return scales[part / kParts].of_group[group][part % kParts]; };
-            add_steps<kSum, Scales::kWraps>(weights, x, 4 * (span * Reader::kSpanSteps + start), scale, totals);
+            const size_t step = span * Reader::kSpanSteps + start;
+            add_steps<kSum, Scales::kWraps>(weights, x, 4 * step, sizeof(Input256) + step, scale, totals);
             if ((start + kSum) % 4 == 0) end_group(totals);
         }
     }
@@ -99,7 +102,7 @@ HM_INLINE void add_block(const Tiles<Count> tiles, size_t at, const Scales* scal
     for (int i = 0; i < Tokens * kAllParts; ++i) {
         const int t = i / kAllParts, part = i % kAllParts;
         const Input256& input = *reinterpret_cast<const Input256*>(x[t]);
-        scales[part / kParts].add(totals[t][part], input, part % kParts, tiles.out_of(first + t, part));
+        scales[part / kParts].add(totals[t][part], input, part % kParts, index == 0, tiles.out_of(first + t, part));
     }
 }
 
@@ -108,24 +111,34 @@ using ScalesOf = Scales<Layout::kGroups, Layout::kCentre == 0, Layout::kWraps>;
 
 template <int Tokens, class Layout, int Count>
 __attribute__((noinline)) void multiply_packed(const Tiles<Count>& given, int first) {
-    constexpr int kBytes = Layout::kBytes, kSpreadBytes = Count == 1 && kSpreadsPrefetches ? kBytes : 0;
+    constexpr int kBytes = Layout::kBytes;
+    // The core's own prefetcher follows streams well enough, unless a vector is a whole cache line.
+    constexpr bool kAreStreams = Count == kStreams;
+    constexpr bool kSpreads = kAreStreams ? kParts == 1 : kSpreadsPrefetches || Tokens > 2;
+    constexpr int kSpreadBytes = kSpreads ? kBytes : 0;
     const Tiles<Count> tiles = given;
     for (int index = 0, blocks = tiles.cols / 256; index < blocks; ++index) {
         const size_t at = size_t{1} * index * kBytes;
-        if (Count == 1 && !kSpreadsPrefetches) prefetch(tiles.next + at, kBytes);
+        for (int tile = 0; !kAreStreams && !kSpreads && tile < Count; ++tile)
+            prefetch(tiles.next + tile * tiles.bytes_apart + at, kBytes);
         ScalesOf<Layout> scales[Count];
         HM_UNROLL
         for (int tile = 0; tile < Count; ++tile) scales[tile].template read<Layout>(tiles.of(tile * kParts) + at);
-        const uint8_t* next_block = index + 1 < blocks ? tiles.first + at + kBytes : tiles.next;
+        const uint8_t* ahead = tiles.next + at;
+        if (kAreStreams) ahead = tiles.first + at + (Layout::kIsInOrder ? 1024 : 2 * kBytes);
+        if (!kAreStreams && kSpreadsPrefetches) ahead = index + 1 < blocks ? tiles.first + at + kBytes : tiles.next;
         if constexpr (Layout::kHasCodebook) {
-            const StagedCodewords<Layout> staged(tiles.first + at);
-            add_block<Tokens, StagedCodewords<Layout>, kSpreadBytes>(tiles.reading(&staged), 0, scales, index, first,
-                                                                     next_block);
+            StagedCodewords<Layout> staged[Count];
+            for (int tile = 0; tile < Count; ++tile) staged[tile].read(tiles.of(tile * kParts) + at);
+            add_block<Tokens, StagedCodewords<Layout>, kSpreadBytes>(tiles.reading(staged), 0, scales, index, first,
+                                                                     ahead, tiles.bytes_apart);
         } else {
-            add_block<Tokens, Layout, kSpreadBytes>(tiles, at, scales, index, first, next_block);
+            add_block<Tokens, Layout, kSpreadBytes>(tiles, at, scales, index, first, ahead, tiles.bytes_apart);
         }
     }
 }
+
+constexpr int kGroupPrefetch = 16 * kStepBytes;
 
 // How many tokens are multiplied by an unpacked block. An instruction set may bring its own.
 struct ByLanes {
@@ -136,10 +149,11 @@ struct ByLanes {
 
     static HM_INLINE void arrange(Ints (&)[kSteps][kParts]) {}
 
-    // `unpacked` is a tile of just one block, which was number `index`.
-    template <int Tokens, int StepsPerSum, class Scales>
-    static __attribute__((noinline)) void add(const Tiles<1>& unpacked, const Scales& scales, int index, int first) {
-        add_block<Tokens, Unpacked<StepsPerSum>>(unpacked, 0, &scales, index, first);
+    // `unpacked` are tiles of just one block, which was number `index`. Each prefetches kGroupPrefetch bytes.
+    template <int Tokens, int StepsPerSum, int Count, class Scales>
+    static __attribute__((noinline)) void add(const Tiles<Count>& unpacked, const Scales* scales, int index, int first,
+                                              const uint8_t* ahead, size_t ahead_apart) {
+        add_block<Tokens, Unpacked<StepsPerSum>, kGroupPrefetch>(unpacked, 0, scales, index, first, ahead, ahead_apart);
     }
 };
 
@@ -154,55 +168,82 @@ HM_INLINE void unpack(const uint8_t* block, Ints (&weights)[kSteps][kParts]) {
     }
 }
 
-// It goes through all the tiles' first blocks, then all their second ones, and so on.
-template <class Layout, class Many>
-void multiply_unpacked(const TileJob job) {
-    constexpr int kBytes = Layout::kBytes;
-    // The next block is fetched a part with each group of tokens: all at once would stall the core.
-    const int bytes_per_token = (kBytes + job.tokens - 1) / job.tokens;
-    for (int index = 0, blocks = job.cols / 256; index < blocks; ++index)
-        for (int tile = 0; tile < job.tiles; ++tile) {
-            const uint8_t* block = job.tile + tile * job.tile_bytes + index * kBytes;
-            const uint8_t* next = index + 1 < blocks ? block + kBytes : job.next + tile * job.tile_bytes;
-            alignas(64) Ints weights[kSteps][kParts];
-            if constexpr (Layout::kHasCodebook) {
-                const StagedCodewords<Layout> staged(block);
-                unpack<StagedCodewords<Layout>>(reinterpret_cast<const uint8_t*>(&staged), weights);
-            } else {
-                unpack<Layout>(block, weights);
-            }
-            Many::arrange(weights);
-            ScalesOf<Layout> scales;
-            scales.template read<Layout>(block);
-            const auto* bytes = reinterpret_cast<const uint8_t*>(weights);
-            const Tiles<1> unpacked{bytes, nullptr, 0, 256, job.inputs, job.out + tile * kTileRows, job.out_stride, 0};
-            int fetched = 0;
-            for_token_groups<Many::kTokens>(job.tokens, [&](auto count, int first) HM_LAMBDA {
-                HM_LOOP
-                for (; fetched < (first + count.value) * bytes_per_token; fetched += kStepBytes)
-                    prefetch(next + fetched);
-                Many::template add<count.value, Layout::kStepsPerSum>(unpacked, scales, index, first);
-            });
+// Adds block number `index` of the tiles, for all of so many tokens. Meanwhile it prefetches their blocks at `next`.
+template <class Layout, class Many, int Count>
+void add_unpacked(const Tiles<Count>& tiles, int tokens, int index, const uint8_t* next) {
+    alignas(64) Ints weights[Count][kSteps][kParts];
+    ScalesOf<Layout> scales[Count];
+    for (int tile = 0; tile < Count; ++tile) {
+        const uint8_t* block = tiles.of(tile * kParts) + index * Layout::kBytes;
+        if constexpr (Layout::kHasCodebook) {
+            StagedCodewords<Layout> staged;
+            staged.read(block);
+            unpack<StagedCodewords<Layout>>(reinterpret_cast<const uint8_t*>(&staged), weights[tile]);
+        } else {
+            unpack<Layout>(block, weights[tile]);
         }
+        Many::arrange(weights[tile]);
+        scales[tile].template read<Layout>(block);
+    }
+    const Tiles<Count> unpacked = tiles.reading(weights);
+    // The next blocks are fetched a part with each group of tokens. With few groups, the rest goes now.
+    const int groups = (tokens + Many::kTokens - 1) / Many::kTokens;
+    for (int tile = 0, spread = groups * kGroupPrefetch; tile < Count; ++tile)
+        prefetch(next + tile * tiles.bytes_apart + spread, Layout::kBytes - spread);
+    const uint8_t* last = next + (Layout::kBytes > kGroupPrefetch ? Layout::kBytes - kGroupPrefetch : 0);
+    for_token_groups<Many::kTokens>(tokens, [&](auto count, int first) HM_LAMBDA {
+        Many::template add<count.value, Layout::kStepsPerSum>(unpacked, scales, index, first, next, tiles.bytes_apart);
+        next = next + kGroupPrefetch < last ? next + kGroupPrefetch : last;
+    });
 }
 
 template <Type kType, class Many>
 void multiply_256(const TileJob& job) {
     using Layout = Layout256<kType>;
     constexpr int kPackedGroup = Layout::kPackedTokens < kGroupTokens ? Layout::kPackedTokens : kGroupTokens;
-    for (int t = 0; t < job.tokens; ++t)
-        __builtin_memset(job.out + t * job.out_stride, 0, job.tiles * kTileRows * sizeof(float));
-    if (job.tokens <= Layout::kPackedTokens)
-        return cover<kPackedGroup, Layout::kIsInOrder>(
-            job, [](auto count, const auto& tiles, int first) { multiply_packed<count.value, Layout>(tiles, first); });
+    const int blocks = job.cols / 256;
+    const auto packed = [](auto count, const auto& tiles, int first) {
+        multiply_packed<count.value, Layout>(tiles, first);
+    };
+    // Types of under four bits are bound by their unpacking, and gain nothing from streams.
+    constexpr bool kStreamsPay = Layout::kIsInOrder || (kParts == 1 && Layout::kBytes > kTileRows * 128);
+    if (job.tokens <= 2) return cover<2, 1, kStreamsPay>(job, packed);
+    if (job.tokens <= Layout::kPackedTokens) return cover<kPackedGroup, kPanelTiles, false>(job, packed);
+    const auto add = [&](const auto& tiles, int index, const uint8_t* after_last) {
+        const uint8_t* next = index + 1 < blocks ? tiles.first + (index + 1) * Layout::kBytes : after_last;
+        add_unpacked<Layout, Many>(tiles, job.tokens, index, next);
+    };
     // Activations that crowd L2 are read once for all the tiles. Otherwise memory is better read in order.
     constexpr size_t kCrowdingBytes = 128 << 10;
-    if (job.tokens * (job.cols / 256) * sizeof(BlockInput) > kCrowdingBytes)
-        return multiply_unpacked<Layout, Many>(job);
-    for_each_tile(job, 0, [&](const Tiles<1>& tile) {
-        multiply_unpacked<Layout, Many>(
-            {tile.first, tile.next, job.cols, job.inputs, job.tokens, tile.out, job.out_stride});
-    });
+    if (job.tokens * blocks * sizeof(BlockInput) > kCrowdingBytes) {
+        for (int index = 0; index < blocks; ++index)
+            for_each_panel<kPanelTiles>(
+                job, 0, [&](const auto& tiles) { add(tiles, index, job.next + (tiles.first - job.tile)); });
+    } else {
+        for_each_panel<kPanelTiles>(job, 0, [&](const auto& tiles) {
+            for (int index = 0; index < blocks; ++index) add(tiles, index, tiles.next);
+        });
+    }
+}
+
+template <class Layout>
+constexpr bool is_transposed() {
+    if constexpr (Layout::kHasCodebook) return StagedCodewords<Layout>::kIsTransposed;
+    return false;
+}
+
+template <Type kType, class Many>
+constexpr Matmul kMatmul256{&kEncoder256<is_transposed<Layout256<kType>>()>, multiply_256<kType, Many>};
+
+template <class Many>
+constexpr void set_codebook_matmuls(Isa& isa) {
+    isa.matmuls[static_cast<int>(Type::IQ1_S)] = kMatmul256<Type::IQ1_S, Many>;
+    isa.matmuls[static_cast<int>(Type::IQ1_M)] = kMatmul256<Type::IQ1_M, Many>;
+    isa.matmuls[static_cast<int>(Type::IQ2_XXS)] = kMatmul256<Type::IQ2_XXS, Many>;
+    isa.matmuls[static_cast<int>(Type::IQ2_XS)] = kMatmul256<Type::IQ2_XS, Many>;
+    isa.matmuls[static_cast<int>(Type::IQ2_S)] = kMatmul256<Type::IQ2_S, Many>;
+    isa.matmuls[static_cast<int>(Type::IQ3_XXS)] = kMatmul256<Type::IQ3_XXS, Many>;
+    isa.matmuls[static_cast<int>(Type::IQ3_S)] = kMatmul256<Type::IQ3_S, Many>;
 }
 
 }  // namespace

@@ -15,8 +15,13 @@ struct Sums {
     static constexpr bool kAreSeveral = kPlanes > 1 || 4 * kSteps < Layout::kWeights;
 };
 
-// totals += the integer dot products of the run at byte `start` of the tiles, with its centre still in them.
-template <class Layout, int Tokens, class Tiles>
+// Whether a run's sums can start from InputRun::start, which spares a multiply afterwards.
+template <class Layout>
+constexpr bool kStartsCentred = !kNarrowSums && Layout::kHasFixedCentre && Layout::kCentre == 128;
+
+// totals += the integer dot products of the run at byte `start` of the tiles. Its centre is still in them, unless it
+// HasStarts.
+template <class Layout, bool HasStarts = false, int Tokens, class Tiles>
 HM_INLINE void add_run(const Tiles& tiles, size_t start, const int8_t* const (&x)[Tokens], size_t at,
                        Ints (&totals)[Tokens][Tiles::kAllParts]) {
     constexpr int kPlanes = Sums<Layout>::kPlanes, kRunSteps = Layout::kWeights / 4, kSum = Sums<Layout>::kSteps;
@@ -31,7 +36,8 @@ HM_INLINE void add_run(const Tiles& tiles, size_t start, const int8_t* const (&x
                 return kPlanes == 2 ? nibbles(whole, plane) : whole;
             };
             const auto worth = [&](int) HM_LAMBDA { return as_scale(Ints{} + (1 << 4 * plane), 0); };
-            add_steps<kSum>(weights, x, at + 4 * first, worth, totals);
+            const size_t start_at = at + offsetof(InputRun<Layout::kWeights>, start);
+            add_steps<kSum, HasStarts>(weights, x, at + 4 * first, start_at, worth, totals);
             if (Sums<Layout>::kAreSeveral) end_group(totals);
         }
     }
@@ -58,7 +64,7 @@ __attribute__((noinline)) void rows_32(const Tiles& given, int first) {
         Ints dots[Tokens][kAllParts];
         clear(dots, Sums<Layout>::kAreSeveral);
         tiles.prefetch_next(start - kStepBytes);  // the run's numbers
-        add_run<Layout>(tiles, start, x, at, dots);
+        add_run<Layout, kStartsCentred<Layout>>(tiles, start, x, at, dots);
         HM_UNROLL
         for (int part = 0; part < kAllParts; ++part) {
             const uint8_t* tile = tiles.of(part);
@@ -69,8 +75,10 @@ __attribute__((noinline)) void rows_32(const Tiles& given, int first) {
                 Floats dot = to_floats(dots[t][part]);
                 if constexpr (Layout::kHasMin)
                     dot = fma(dot, d, Layout::min(tile, run, part % kParts) * input.sum);
+                else if constexpr (kStartsCentred<Layout> || (Layout::kHasFixedCentre && Layout::kCentre == 0))
+                    dot *= d;
                 else
-                    dot = (Layout::kIsCentred ? dot : fma(-centre, all(input.sum), dot)) * d;
+                    dot = fma(-centre, all(input.sum), dot) * d;
                 totals[t][part] = fma(dot, all(input.scale), totals[t][part]);
             }
         }

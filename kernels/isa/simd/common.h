@@ -6,6 +6,10 @@
 namespace hm {
 namespace {
 
+// Where `mac` takes only unsigned weights, signed ones get 128 added.
+constexpr int kByteCentre = kSignedWeights ? 0 : 128;
+constexpr int kQuadCentre = kNarrowSums ? 0 : kByteCentre;  // as `add_quads` wants its bytes
+
 HM_INLINE Ints load_step(const uint8_t* data, int step, int part) {
     return load(data + kStepBytes * step + sizeof(Ints) * part);
 }
@@ -119,30 +123,40 @@ HM_INLINE void end_group(Total (&totals)[Tokens][Parts]) {
 }
 
 // totals += scale(part) * the dot products of `Steps` steps of weights(step, part) with each token's bytes from `at`.
-// If it Centres, the bytes are a BlockInput's.
-template <int Steps, bool Centres = false, int Tokens, int Parts, class Weights, class Scale>
-HM_INLINE void add_steps(const Weights& weights, const int8_t* const (&x)[Tokens], size_t at, const Scale& scale,
-                         Ints (&totals)[Tokens][Parts]) {
+// If it HasStarts, each token's sums start from the 32 bits at its byte `start_at`.
+template <int Steps, bool HasStarts, int Tokens, int Parts, class Weights, class Scale>
+HM_INLINE void add_steps(const Weights& weights, const int8_t* const (&x)[Tokens], size_t at, size_t start_at,
+                         const Scale& scale, Ints (&totals)[Tokens][Parts]) {
+    // The parts that share a token's broadcast at once. Where a tile has several, the compiler holds all broadcasts.
+    constexpr int kSharing = kParts == 1 ? Parts : 1;
     Ints sums[Tokens][Parts] = {};
-    if constexpr (Centres) {
+    if constexpr (HasStarts) {
         HM_UNROLL
         for (int i = 0; i < Tokens * Parts; ++i)
-            sums[i / Parts][i % Parts] = Ints{} + load<int32_t>(x[i / Parts] + sizeof(Input256) + at / 4);
+            sums[i / Parts][i % Parts] = Ints{} + load<int32_t>(x[i / Parts] + start_at);
     }
     HM_UNROLL
     for (int step = 0; step < Steps; ++step) {
         HM_UNROLL
-        for (int part = 0; part < Parts; ++part) {
-            const Ints four = weights(step, part);
+        for (int first = 0; first < Parts; first += kSharing) {
+            Ints fours[kSharing];
             HM_UNROLL
-            for (int t = 0; t < Tokens; ++t)
-                sums[t][part] = mac(sums[t][part], four, x[t] + at, step, step == 0 && !Centres);
+            for (int i = 0; i < kSharing; ++i) fours[i] = weights(step, first + i);
+            HM_UNROLL
+            for (int i = 0; i < Tokens * kSharing; ++i) {
+                Ints& sum = sums[i / kSharing][first + i % kSharing];
+                sum = mac(sum, fours[i % kSharing], x[i / kSharing] + at, step, step == 0 && !HasStarts);
+            }
         }
     }
     HM_UNROLL
     for (int part = 0; part < Parts; ++part) {
         HM_UNROLL
-        for (int t = 0; t < Tokens; ++t) totals[t][part] = add_scaled(totals[t][part], sums[t][part], scale(part));
+        for (int t = 0; t < Tokens; ++t) {
+            totals[t][part] = add_scaled(totals[t][part], sums[t][part], scale(part));
+            // Or else the compiler regroups several groups' terms, and spills them.
+            if (kSharing > 1 && !stay_in_memory(Tokens, Parts)) opaque(totals[t][part]);
+        }
     }
 }
 
@@ -174,7 +188,7 @@ struct Tiles {
     static constexpr int kCount = Count, kAllParts = Count * kParts;
 
     const uint8_t* first;
-    const uint8_t* next;  // what to prefetch, if the tile is alone
+    const uint8_t* next;  // what to prefetch, unless they are streams
     size_t bytes_apart;
     int cols;
     const void* const* inputs;
@@ -184,13 +198,15 @@ struct Tiles {
     // The tile of that part, which has the number `part % kParts` there.
     HM_INLINE const uint8_t* of(int part) const { return first + part / kParts * bytes_apart; }
     // The same, with its weights taken from a copy.
-    HM_INLINE Tiles reading(const void* copy) const {
+    template <class Copy>
+    HM_INLINE Tiles reading(const Copy (&copies)[Count]) const {
         Tiles changed = *this;
-        changed.first = static_cast<const uint8_t*>(copy);
+        changed.first = reinterpret_cast<const uint8_t*>(copies);
+        changed.bytes_apart = sizeof(Copy);
         return changed;
     }
     HM_INLINE void prefetch_next(size_t at) const {
-        if (Count == 1) prefetch(next + at);
+        for (int tile = 0; Count <= kPanelTiles && tile < Count; ++tile) prefetch(next + tile * bytes_apart + at);
     }
     // Where the outputs of a part's whole tile go.
     HM_INLINE float* out_of(int token, int part) const { return out + token * out_stride + part / kParts * rows_apart; }
@@ -205,14 +221,16 @@ struct Tiles {
     }
 };
 
-// The job's tiles from number `from` on, one at a time.
-template <class Multiply>
-HM_INLINE void for_each_tile(const TileJob& job, int from, const Multiply& multiply) {
-    for (int tile = from; tile < job.tiles; ++tile) {
-        const uint8_t* own = job.tile + tile * job.tile_bytes;
-        const uint8_t* next = tile + 1 < job.tiles ? own + job.tile_bytes : job.next;
-        multiply(Tiles<1>{own, next, 0, job.cols, job.inputs, job.out + tile * kTileRows, job.out_stride, 0});
+// The job's tiles from number `from` on, `Count` at a time as far as those go, and then one at a time.
+template <int Count, class Multiply>
+HM_INLINE void for_each_panel(const TileJob& job, int from, const Multiply& multiply) {
+    for (; from + Count <= job.tiles; from += Count) {
+        const uint8_t* own = job.tile + from * job.tile_bytes;
+        const uint8_t* next = from + Count < job.tiles ? own + Count * job.tile_bytes : job.next;
+        multiply(Tiles<Count>{own, next, job.tile_bytes, job.cols, job.inputs, job.out + from * kTileRows,
+                              job.out_stride, kTileRows});
     }
+    if constexpr (Count > 1) for_each_panel<1>(job, from, multiply);
 }
 
 // A core reads memory fastest as several long streams, which its own prefetcher follows: on Zen 3, up to a quarter
@@ -244,13 +262,13 @@ HM_INLINE int multiply_as_streams(const TileJob& job, const Multiply& multiply) 
 
 // Calls multiply(Count<tokens>, tiles, first token) so as to cover the job.
 // The core's prefetcher loses track of a kernel that does not read its tile in order.
-template <int MostTokens, bool ReadsInOrder = true, class Multiply>
+template <int MostTokens, int PanelTiles = kPanelTiles, bool ReadsInOrder = true, class Multiply>
 HM_INLINE void cover(const TileJob& job, const Multiply& multiply) {
     int done = 0;
     if constexpr (ReadsInOrder && kStreamTokens > 0)
         done = multiply_as_streams(job, [&](auto count, const auto& tiles) { multiply(count, tiles, 0); });
-    for_each_tile(job, done, [&](const Tiles<1>& tile) {
-        for_token_groups<MostTokens>(job.tokens, [&](auto count, int first) { multiply(count, tile, first); });
+    for_each_panel<PanelTiles>(job, done, [&](const auto& tiles) {
+        for_token_groups<MostTokens>(job.tokens, [&](auto count, int first) { multiply(count, tiles, first); });
     });
 }
 

@@ -1,4 +1,4 @@
-// Float weights times float activations. The F16 kernel is also both products of attention.
+// Float weights times float activations.
 #pragma once
 
 #include "isa/simd/common.h"

@@ -26,7 +26,7 @@ struct Sizes256 {
     static constexpr bool kWraps = kNarrowSums && Centre == kWrappingCentre;
     static constexpr bool kIsInOrder = false, kHasCodebook = false;
     // AVX2's small groups gain less from a trip through L1, and least where unpacking is just a shift and a mask.
-    static constexpr int kPackedTokens = !kNarrowSums ? 2 : NarrowSteps == 8 ? 12 : 4;
+    static constexpr int kPackedTokens = kParts == 1 ? 12 : !kNarrowSums ? 2 : NarrowSteps == 8 ? 12 : 4;
 
     static HM_INLINE Floats unit(const uint8_t* block, int part) {
         return load_numbers<sizeof(Block::d) == 4 ? Type::F32 : Type::F16>(block + kTileRows * offsetof(Block, d),

@@ -9,10 +9,14 @@
 namespace hm {
 namespace {
 
+// Smaller weights keep their own centre only where sums are narrow. Elsewhere, one centre for all lets a sum start with
+// it taken off.
+constexpr int centre_for(int own) { return kNarrowSums ? own : kByteCentre; }
+
 // What most layouts have.
 template <int Bits, int Centre, int RunLines>
 struct Run {
-    static constexpr bool kHasMin = false, kHasHeader = false, kIsCentred = Centre == 0;
+    static constexpr bool kHasMin = false, kHasHeader = false, kHasFixedCentre = true;
     static constexpr int kWeights = 32, kBits = Bits, kCentre = Centre, kRunBytes = RunLines * kStepBytes;
 
     static HM_INLINE Floats centre(const uint8_t*, size_t, int) { return all(kCentre); }
@@ -24,7 +28,8 @@ HM_INLINE Ints nibble_step(const uint8_t* data, int step, int part) {
 
 // Numbers first, then any fifth bits, then the nibbles.
 template <Type kScale, int Bits, bool HasMin>
-struct Nibbles : Run<Bits, 1 << (Bits - 1), Bits> {
+struct Nibbles : Run<Bits, HasMin ? 0 : centre_for(1 << (Bits - 1)), Bits> {
+    static constexpr int8_t kAdded = HasMin ? 0 : Nibbles::kCentre - (1 << (Bits - 1));
     static constexpr bool kHasMin = HasMin;
     static constexpr size_t kNumberBytes = kTileRows * (HasMin || kScale == Type::F32 ? 4 : 2);
 
@@ -37,12 +42,10 @@ struct Nibbles : Run<Bits, 1 << (Bits - 1), Bits> {
     }
     static HM_INLINE Ints weights(const uint8_t* data, int step, int part) {
         const Ints low = nibble_step(data + (Bits - 4) * kStepBytes, step, part);
-        return Bits == 4 ? low : low | mask_bytes(bits_as_masks(load_step(data, 0, part), step), 16);
+        const Ints whole = Bits == 4 ? low : low | mask_bytes(bits_as_masks(load_step(data, 0, part), step), 16);
+        return Ints(Bytes(whole) + kAdded);
     }
 };
-
-// Where `mac` takes only unsigned weights, signed ones get 128 added.
-constexpr int kByteCentre = kSignedWeights ? 0 : 128;
 
 struct SignedBytes : Run<8, kByteCentre, 8> {
     static HM_INLINE Ints weights(const uint8_t* data, int step, int part) {
@@ -92,7 +95,7 @@ struct IQ4_XS : IQ4_NL {
 
 template <int Bits, int Weights>
 struct ZeroPoint : Run<Bits, Bits == 8 ? kByteCentre : 0, Bits> {
-    static constexpr bool kIsCentred = false;
+    static constexpr bool kHasFixedCentre = false;
     static constexpr size_t kRuns = Weights / 32, kBlockBytes = kTileRows * sizeof(BlockZeroPoint<Bits, Weights>);
 
     static HM_INLINE size_t start(size_t run) {
@@ -112,7 +115,7 @@ struct ZeroPoint : Run<Bits, Bits == 8 ? kByteCentre : 0, Bits> {
     }
 };
 
-struct MXFP4 : Run<5, 12, 4> {
+struct MXFP4 : Run<5, centre_for(12), 4> {
     static HM_INLINE size_t start(size_t run) { return run * kTileRows * sizeof(BlockMXFP4) + kTileRows; }
     // The two subnormal scales count as 0. Blocks of zeros have them, and would be slow to multiply.
     static HM_INLINE Floats scale(const uint8_t* tile, size_t run, int part) {
@@ -125,7 +128,7 @@ struct MXFP4 : Run<5, 12, 4> {
 };
 
 // Its runs are of 16 weights, four to a block.
-struct NVFP4 : Run<5, 12, 2> {
+struct NVFP4 : Run<5, centre_for(12), 2> {
     static constexpr bool kHasHeader = true;
     static constexpr int kWeights = 16;
 

@@ -1,8 +1,10 @@
 // The codebook types, as layouts of 256. Once looked up, their weights are multiplied as a K-quant's are.
 // In place of `weights`, a layout gives for each group of 32 weights:
-//   indices(block, group, i, part)  the index of the group's codeword i; or, if kIndexBits is 8, those from 4 i on
-//   signs(block, group, part)     a sign bit for each of the group's weights
-//   step(codeword, half, masks)   four unsigned weights, from a codeword and from their signs as byte masks
+//   indices(block, group, i, part)   the low bytes of the indices of the group's codewords 4 i to 4 i + 3
+//   high(block, group, i, part)      likewise their higher bits, if its codebook has over 256 entries
+//   signs(block, group, part)        a sign bit for each of the group's weights
+//   value(number, sign)              the weight that a level's number and a sign bit stand for
+// codewords.h does the looking up.
 #pragma once
 
 #include "formats/codebooks.h"
@@ -20,10 +22,11 @@ HM_INLINE Ints field(Ints x, int first, int bits) { return shifted_down(x, first
 
 // Four fields, `stride` bits apart, as the four bytes of each lane.
 HM_INLINE Ints fields_as_bytes(Ints x, int first, int stride, int bits) {
-    Ints bytes{};
+    const Words fields = Words(x) >> first;
+    Words bytes{};
     HM_UNROLL
-    for (int i = 0; i < 4; ++i) bytes |= field(x, first + i * stride, bits) << 8 * i;
-    return bytes;
+    for (int i = 0; i < 4; ++i) bytes |= fields << i * (8 - stride) & ((1u << bits) - 1) << 8 * i;
+    return Ints(bytes);
 }
 
 HM_INLINE Ints odd_scales(Ints bytes) { return bytes + bytes + each_byte(1); }
@@ -36,16 +39,15 @@ HM_INLINE Ints with_eighth_signs(Ints bytes) {
 
 template <class Block, int Groups, int CodewordWeights, int NarrowSteps, int Centre>
 struct Codewords : Sizes256<Block, Groups, 8, NarrowSteps, Centre> {
-    static constexpr bool kHasCodebook = true;
-    static constexpr int kPackedTokens = 2, kIndexBits = 16, kCodewords = 32 / CodewordWeights;  // in a group of 32
+    static constexpr bool kHasCodebook = true, kHasSigns = true;
+    static constexpr int kPackedTokens = kParts == 1 ? kGroupTokens : 2,
+                         kCodewords = 32 / CodewordWeights;  // in a group of 32
 
     static HM_INLINE Floats unit(const uint8_t* block, int part) {
         return load_numbers<Type::F16>(block, part) * (1.f / Block::kDivisor);
     }
-    static HM_INLINE Ints step(Ints codeword, bool half, Ints masks) {
-        const Ints magnitudes = kCodewords == 8 ? codeword : look_up(as_table(kIq2Levels, 0), nibbles(codeword, half));
-        return Ints(Bytes(magnitudes ^ masks) + (int8_t{Centre} - Bytes(masks)));
-    }
+    static HM_INLINE Ints high(const uint8_t*, int, int, int) { return Ints{}; }
+    static constexpr int value(int number, bool sign) { return sign ? -kIq2Levels[number] : kIq2Levels[number]; }
 };
 
 // Each group has one word, with 28 sign bits under its scale.
@@ -72,8 +74,7 @@ struct NibbleScales {
 
 template <>
 struct Layout256<Type::IQ2_XXS> : Codewords<BlockIQ2_XXS, 8, 8, 1, 43>, SignsAndScale<1, 2> {
-    static constexpr const uint32_t* kCodebook = codebooks.iq2_xxs;
-    static constexpr int kIndexBits = 8;
+    static constexpr const auto& kCodebook = codebooks.iq2_xxs;
 
     static HM_INLINE Ints indices(const uint8_t* block, int group, int, int part) {
         return word(block, 2 * group, part);
@@ -82,35 +83,43 @@ struct Layout256<Type::IQ2_XXS> : Codewords<BlockIQ2_XXS, 8, 8, 1, 43>, SignsAnd
 
 template <>
 struct Layout256<Type::IQ2_XS> : Codewords<BlockIQ2_XS, 16, 8, 1, 43>, NibbleScales<16> {
-    static constexpr const uint32_t* kCodebook = codebooks.iq2_xs;
+    static constexpr const auto& kCodebook = codebooks.iq2_xs;
 
-    static HM_INLINE Ints indices(const uint8_t* block, int group, int i, int part) {
-        return field(word(block, 2 * group + i / 2, part), i % 2 * 16, 9);
+    // The same field of the group's four codes.
+    static HM_INLINE Ints fields(const uint8_t* block, int group, int first, int bits, int part) {
+        const auto of_two = [&](int i) HM_LAMBDA {
+            const Ints both = shifted_down(word(block, 2 * group + i, part), first) & ((1 << bits) - 1) * 0x10001;
+            return (both | shifted_down(both, 8)) & 0xffff;
+        };
+        return of_two(0) | Ints(Words(of_two(1)) << 16);
+    }
+    static HM_INLINE Ints indices(const uint8_t* block, int group, int, int part) {
+        return fields(block, group, 0, 8, part);
+    }
+    static HM_INLINE Ints high(const uint8_t* block, int group, int, int part) {
+        return fields(block, group, 8, 1, part);
     }
     static HM_INLINE Ints signs(const uint8_t* block, int group, int part) {
-        Ints bytes{};
-        HM_UNROLL
-        for (int i = 0; i < 4; ++i) bytes |= field(word(block, 2 * group + i / 2, part), i % 2 * 16 + 9, 7) << 8 * i;
-        return with_eighth_signs(bytes);
+        return with_eighth_signs(fields(block, group, 9, 7, part));
     }
 };
 
 template <>
 struct Layout256<Type::IQ2_S> : Codewords<BlockIQ2_S, 16, 8, 1, 43>, NibbleScales<18> {
-    static constexpr const uint32_t* kCodebook = codebooks.iq2_s;
+    static constexpr const auto& kCodebook = codebooks.iq2_s;
 
-    static HM_INLINE Ints indices(const uint8_t* block, int group, int i, int part) {
-        return field(word(block, group, part), 8 * i, 8) |
-               field(word(block, 16 + group / 4, part), group % 4 * 8 + 2 * i, 2) << 8;
+    static HM_INLINE Ints indices(const uint8_t* block, int group, int, int part) { return word(block, group, part); }
+    static HM_INLINE Ints high(const uint8_t* block, int group, int, int part) {
+        return fields_as_bytes(word(block, 16 + group / 4, part), group % 4 * 8, 2, 2);
     }
     static HM_INLINE Ints signs(const uint8_t* block, int group, int part) { return word(block, 8 + group, part); }
 };
 
 template <>
 struct Layout256<Type::IQ3_XXS> : Codewords<BlockIQ3_XXS, 8, 4, 4, kWrappingCentre>, SignsAndScale<16, 1> {
-    static constexpr const uint32_t* kCodebook = codebooks.iq3_xxs;
-    static constexpr int kIndexBits = 8;
+    static constexpr const auto& kCodebook = codebooks.iq3_xxs;
 
+    static constexpr int value(int number, bool sign) { return sign ? -kIq3XxsLevels[number] : kIq3XxsLevels[number]; }
     static HM_INLINE Ints indices(const uint8_t* block, int group, int i, int part) {
         return word(block, 2 * group + i, part);
     }
@@ -118,11 +127,14 @@ struct Layout256<Type::IQ3_XXS> : Codewords<BlockIQ3_XXS, 8, 4, 4, kWrappingCent
 
 template <>
 struct Layout256<Type::IQ3_S> : Codewords<BlockIQ3_S, 8, 4, 4, 15>, NibbleScales<26> {
-    static constexpr const uint32_t* kCodebook = codebooks.iq3_s;
+    static constexpr const auto& kCodebook = codebooks.iq3_s;
 
+    static constexpr int value(int number, bool sign) { return sign ? -kIq3SLevels[number] : kIq3SLevels[number]; }
     static HM_INLINE Ints indices(const uint8_t* block, int group, int i, int part) {
-        return field(word(block, 2 * group + i / 4, part), i % 4 * 8, 8) |
-               field(word(block, 16 + group / 4, part), group % 4 * 8 + i, 1) << 8;
+        return word(block, 2 * group + i, part);
+    }
+    static HM_INLINE Ints high(const uint8_t* block, int group, int i, int part) {
+        return fields_as_bytes(word(block, 16 + group / 4, part), group % 4 * 8 + 4 * i, 1, 1);
     }
     static HM_INLINE Ints signs(const uint8_t* block, int group, int part) { return word(block, 18 + group, part); }
 };
@@ -130,27 +142,29 @@ struct Layout256<Type::IQ3_S> : Codewords<BlockIQ3_S, 8, 4, 4, 15>, NibbleScales
 // In IQ1, `signs` gives each weight its shift bit.
 template <class Block, int Groups>
 struct ShiftedLevels : Codewords<Block, Groups, 8, 4, 9> {
-    static constexpr const uint32_t* kCodebook = codebooks.iq1;
+    static constexpr const auto& kCodebook = codebooks.iq1;
+    static constexpr bool kHasSigns = false;
 
-    static HM_INLINE Ints step(Ints codeword, bool half, Ints masks) {
-        static constexpr int8_t kShiftedUp[16] = {-7, 1, 9};
-        return Ints(Bytes(look_up(as_table(kShiftedUp, 9), nibbles(codeword, half))) + Bytes(masks) + Bytes(masks));
-    }
+    static constexpr int value(int number, bool shifts_down) { return 8 * kIq1Levels[number] + (shifts_down ? -1 : 1); }
 };
 
 template <>
 struct Layout256<Type::IQ1_S> : ShiftedLevels<BlockIQ1_S, 8> {
-    static HM_INLINE Ints high(const uint8_t* block, int group, int first, int bits, int part) {
-        return field(word(block, 8 + group / 2, part), group % 2 * 16 + first, bits);
+    // In the low 16 bits.
+    static HM_INLINE Ints header(const uint8_t* block, int group, int part) {
+        return shifted_down(word(block, 8 + group / 2, part), group % 2 * 16);
     }
-    static HM_INLINE Ints indices(const uint8_t* block, int group, int i, int part) {
-        return field(word(block, group, part), 8 * i, 8) | high(block, group, 3 * i, 3, part) << 8;
+    static HM_INLINE Ints indices(const uint8_t* block, int group, int, int part) { return word(block, group, part); }
+    static HM_INLINE Ints high(const uint8_t* block, int group, int, int part) {
+        return fields_as_bytes(header(block, group, part), 0, 3, 3);
     }
-    static HM_INLINE Ints signs(const uint8_t* block, int group, int part) { return -high(block, group, 15, 1, part); }
+    static HM_INLINE Ints signs(const uint8_t* block, int group, int part) {
+        return -field(header(block, group, part), 15, 1);
+    }
     static HM_INLINE Ints scales(const uint8_t* block, int quad, int part) {
         Ints bytes{};
         HM_UNROLL
-        for (int i = 0; i < 4; ++i) bytes |= high(block, 4 * quad + i, 12, 3, part) << 8 * i;
+        for (int i = 0; i < 4; ++i) bytes |= field(header(block, 4 * quad + i, part), 12, 3) << 8 * i;
         return odd_scales(bytes);
     }
 };
@@ -158,9 +172,11 @@ struct Layout256<Type::IQ1_S> : ShiftedLevels<BlockIQ1_S, 8> {
 // No float16 leads this block, so its words are its steps.
 template <>
 struct Layout256<Type::IQ1_M> : ShiftedLevels<BlockIQ1_M, 16> {
-    static HM_INLINE Ints indices(const uint8_t* block, int group, int i, int part) {
-        return field(load_step(block, group, part), 8 * i, 8) |
-               field(load_step(block, 8 + group / 2, part), group % 2 * 16 + 4 * i, 3) << 8;
+    static HM_INLINE Ints indices(const uint8_t* block, int group, int, int part) {
+        return load_step(block, group, part);
+    }
+    static HM_INLINE Ints high(const uint8_t* block, int group, int, int part) {
+        return fields_as_bytes(load_step(block, 8 + group / 2, part), group % 2 * 16, 4, 3);
     }
     static HM_INLINE Ints signs(const uint8_t* block, int group, int part) {
         return Ints(-Bytes(fields_as_bytes(load_step(block, 8 + group / 2, part), group % 2 * 16 + 3, 4, 1)));
@@ -174,49 +190,6 @@ struct Layout256<Type::IQ1_M> : ShiftedLevels<BlockIQ1_M, 16> {
         for (int i = 0; i < 4; ++i) d |= field(load_step(block, 12 + i / 2, part), i % 2 * 16 + 12, 4) << 4 * i;
         const auto halves = __builtin_convertvector(d, VectorOf<Half, sizeof(Ints) / 2>::Type);
         return from_halves(&halves) * (1.f / BlockIQ1_M::kDivisor);
-    }
-};
-
-// A block's indices and signs, taken apart in L1, since the indices must pass through scalar registers.
-template <class Layout>
-struct alignas(64) StagedCodewords {
-    static constexpr int kSpanSteps = 8, kStepsPerSum = Layout::kStepsPerSum, kCodewords = Layout::kCodewords;
-    static constexpr bool kHasByteIndices = Layout::kIndexBits == 8;
-
-    Ints signs[8][kParts];
-    // A 32-bit index for each codeword and row. Byte indices stay four to a word: one codeword's, of four rows.
-    uint32_t indices[8][kHasByteIndices ? kCodewords / 4 : kCodewords][kTileRows];
-
-    HM_INLINE explicit StagedCodewords(const uint8_t* block) {
-        const Ints transposing = 0x0c080400 + (lane_numbers() & 3) * 0x01010101;
-        HM_LOOP
-        for (int group = 0; group < 8; ++group) {
-            HM_UNROLL
-            for (int part = 0; part < kParts; ++part) {
-                signs[group][part] = Layout::signs(block, group, part);
-                HM_UNROLL
-                for (int i = 0; i < (kHasByteIndices ? kCodewords / 4 : kCodewords); ++i) {
-                    const Ints own = Layout::indices(block, group, i, part);
-                    store(indices[group][i] + part * kLanes, kHasByteIndices ? look_up(own, transposing) : own);
-                }
-            }
-        }
-    }
-
-    HM_INLINE size_t index(int group, int i, int row) const {
-        if (!kHasByteIndices) return indices[group][i][row];
-        return indices[group][i / 4][row / 4 * 4 + i % 4] >> (row % 4 * 8) & 255;
-    }
-
-    // A plain load for each lane. On Zen 3 the gather instruction takes twice as long, and on Intel's older cores a fix
-    // in the microcode has made it slower still.
-    static HM_INLINE Ints weights(const uint8_t* bytes, int group, int step, int part) {
-        const auto& staged = *reinterpret_cast<const StagedCodewords*>(bytes);
-        Words codewords{};
-        HM_UNROLL
-        for (int lane = 0; lane < kLanes; ++lane)
-            codewords[lane] = Layout::kCodebook[staged.index(group, step * kCodewords / 8, part * kLanes + lane)];
-        return Layout::step(Ints(codewords), step % 2, bits_as_masks(staged.signs[group][part], step));
     }
 };
 

@@ -26,22 +26,26 @@ void convolve(const float* const* inputs, int taps, const float* weights, int st
     }
 }
 
-// A lane is one column, so nothing is summed across lanes.
+// A lane is one column, so nothing is summed across lanes. `rows` is even.
 void read_state(const float* state, int rows, const float* key, const float* query, float* by_key, float* by_query) {
-    Floats key_sums[kStateParts] = {}, query_sums[kStateParts] = {};
-    for (int row = 0; row < rows; ++row) {
-        const Floats k = all(key[row]), q = all(query[row]);
+    // Eight chains of sums keep the multipliers busy. Where a row has too few vectors, odd rows have their own.
+    constexpr int kWays = kStateParts < 4 ? 2 : 1;
+    Floats key_sums[kWays][kStateParts] = {}, query_sums[kWays][kStateParts] = {};
+    for (int first = 0; first < rows; first += kWays) {
         HM_UNROLL
-        for (int part = 0; part < kStateParts; ++part) {
+        for (int i = 0; i < kWays * kStateParts; ++i) {
+            const int way = i / kStateParts, part = i % kStateParts, row = first + way;
             const Floats values = load<Floats>(state + row * kStateColumns + part * kLanes);
-            key_sums[part] = fma(values, k, key_sums[part]);
-            query_sums[part] = fma(values, q, query_sums[part]);
+            key_sums[way][part] = fma(values, all(key[row]), key_sums[way][part]);
+            query_sums[way][part] = fma(values, all(query[row]), query_sums[way][part]);
         }
     }
     HM_UNROLL
     for (int part = 0; part < kStateParts; ++part) {
-        store(by_key + part * kLanes, key_sums[part]);
-        store(by_query + part * kLanes, query_sums[part]);
+        const auto total = [&](const auto& sums)
+                               HM_LAMBDA { return kWays == 1 ? sums[0][part] : sums[0][part] + sums[kWays - 1][part]; };
+        store(by_key + part * kLanes, total(key_sums));
+        store(by_query + part * kLanes, total(query_sums));
     }
 }
 

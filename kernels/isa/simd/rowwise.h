@@ -66,11 +66,10 @@ void blend(float* sum, float keep, const float* x, float weight, int count) {
         store(sum + i, fma(load<Floats>(x + i), all(weight), load<Floats>(sum + i) * keep));
 }
 
-void to_halves(const float* x, int count, Half* out) {
+void add_positive(float* sum, const float* x, float weight, int count) {
     for (int i = 0; i < count; i += kLanes) {
-        const Floats values = load<Floats>(x + i);
-        const Floats sizes = Floats(Ints(values) & 0x7fffffff);
-        store_halves(out + i, sizes <= all(65504) ? values : all(__builtin_nanf("")));
+        const Floats own = load<Floats>(x + i);
+        store(sum + i, fma(own > 0 ? own : Floats{}, all(weight), load<Floats>(sum + i)));
     }
 }
 

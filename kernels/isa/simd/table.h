@@ -1,6 +1,7 @@
 // Every kernel of one vector instruction set. A new weight type is a layout and a row here.
 #pragma once
 
+#include "isa/simd/attention.h"
 #include "isa/simd/blocks_256.h"
 #include "isa/simd/blocks_32.h"
 #include "isa/simd/encode.h"
@@ -14,7 +15,7 @@ namespace {
 
 template <class Many = ByLanes>
 constexpr Isa vector_isa(const char* name) {
-    return {
+    Isa isa{
         name,
         {
             {nullptr, multiply_floats<Type::F32>},
@@ -28,14 +29,14 @@ constexpr Isa vector_isa(const char* name) {
             {&kEncoderRuns<32>, multiply_32<Q8_0>},
             {&kEncoderRuns<32>, multiply_32<IQ4_NL>},
             {&kEncoderRuns<32>, multiply_32<IQ4_XS>},
-            {&kEncoder256, multiply_256<Type::Q2_K, Many>},
-            {&kEncoder256, multiply_256<Type::Q3_K, Many>},
-            {&kEncoder256, multiply_256<Type::Q4_K, Many>},
-            {&kEncoder256, multiply_256<Type::Q5_K, Many>},
-            {&kEncoder256, multiply_256<Type::Q6_K, Many>},
+            kMatmul256<Type::Q2_K, Many>,
+            kMatmul256<Type::Q3_K, Many>,
+            kMatmul256<Type::Q4_K, Many>,
+            kMatmul256<Type::Q5_K, Many>,
+            kMatmul256<Type::Q6_K, Many>,
             {&kEncoderRuns<32>, multiply_32<Nibbles<Type::BF16, 4, false>>},  // I4_32_BF16
             {&kEncoderRuns<32>, multiply_32<Nibbles<Type::F32, 4, false>>},   // I4_32
-            {&kEncoder256, multiply_256<Type::I4_256, Many>},
+            kMatmul256<Type::I4_256, Many>,
             {&kEncoderRuns<32>, multiply_32<ZeroPoint<4, 32>>},
             {&kEncoderRuns<32>, multiply_32<ZeroPoint<4, 128>>},
             {&kEncoderRuns<32>, multiply_32<ZeroPoint<8, 32>>},
@@ -43,19 +44,15 @@ constexpr Isa vector_isa(const char* name) {
             {&kEncoderRuns<32>, multiply_32<MXFP4>},
             {&kEncoderRuns<16>, multiply_32<NVFP4>},
             {&kEncoderRuns<32>, multiply_32<Q2_0>},
-            {&kEncoder256, multiply_256<Type::IQ1_S, Many>},
-            {&kEncoder256, multiply_256<Type::IQ1_M, Many>},
-            {&kEncoder256, multiply_256<Type::IQ2_XXS, Many>},
-            {&kEncoder256, multiply_256<Type::IQ2_XS, Many>},
-            {&kEncoder256, multiply_256<Type::IQ2_S, Many>},
-            {&kEncoder256, multiply_256<Type::IQ3_XXS, Many>},
-            {&kEncoder256, multiply_256<Type::IQ3_S, Many>},
         },
         {&kEncoderRow, multiply_w8a8},
         swiglu,
         exp_scores,
         blend,
-        to_halves,
+        add_positive,
+        kAttention<int16_t>,
+        kAttention<int8_t>,
+        hadamard,
         attend_to_image_page,
         sigmoid_gate,
         gated_norm,
@@ -65,6 +62,8 @@ constexpr Isa vector_isa(const char* name) {
         read_streams,
         peak_int8_loop<Many>,
     };
+    set_codebook_matmuls<Many>(isa);
+    return isa;
 }
 
 }  // namespace

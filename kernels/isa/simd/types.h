@@ -8,8 +8,10 @@
 //   mac_vectors(sum, weights, x)        the same with a vector of bytes; opaque(x) hides a value from the optimizer
 //   as_scale(bytes, index), add_scaled(total, sum, scale)   total + sum * each lane's signed byte, in 32 bits
 //   as_pairs(shorts), add_pairs(total, pairs, two)      total + each lane's two shorts . two[0], two[1]
+//   add_quads(total, bytes, four)       likewise for four bytes, which have kQuadCentre added
 //   look_up(table, indices)   bytes, within each 16
-//   fma, widen_bytes, widen_shorts, from_halves, store_halves, store_bytes
+//   look_up_wide(table, indices)   bytes, from a table of HM_TABLE_BYTES, if that is defined. Higher bits are ignored.
+//   fma, widen_bytes, widen_shorts, from_halves, store_bytes
 //
 // Everything has internal linkage, and no header with inline code of its own may be included: the linker could keep
 // this file's copy of such a function for callers on any CPU.
@@ -42,6 +44,10 @@ using Floats = VectorOf<float>::Type;
 
 // A lane is one output row, so a tile's 16 rows are kParts vectors. One cache line, a step, holds four bytes of each.
 constexpr int kLanes = HM_VECTOR_BYTES / 4, kParts = kTileRows / kLanes, kStepBytes = 64;
+
+// With many tokens, so many tiles go side by side. A broadcast then serves two products at least, or else the loads
+// would be what limits the rate.
+constexpr int kPanelTiles = kParts == 1 ? 2 : 1;
 
 template <class T = Ints>
 HM_INLINE T load(const void* at) {

@@ -1,4 +1,4 @@
-"""FP8 layers become bfloat16, as in DeepSeek's own conversion."""
+"""FP8 layers are read as bfloat16, as in DeepSeek's own conversion."""
 
 from dataclasses import replace
 
@@ -70,4 +70,4 @@ def _widened(weight: Tensor, scale: Tensor) -> Tensor:
         )
         return out.view(np.uint8)
 
-    return Tensor("BF16", weight.shape, weight.origin, read)
+    return Tensor("BF16", weight.shape, weight.origin, read, was_fp8=True)
