@@ -7,9 +7,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 import transformers
-from transformers.models.deepseek_v4 import modeling_deepseek_v4
-from transformers.models.glm5_next import modeling_glm5_next
-from transformers.models.qwen4_exp import modeling_qwen4_exp
 
 from hetero_moe.cache.memory import CacheSizes
 from hetero_moe.checkpoints.sources import open_checkpoint
@@ -26,26 +23,22 @@ from tests.running import CHUNKS, TOKENS, engine_for, logits_of
 from tests.standin import scenarios
 
 
-class HalfCache(transformers.DynamicCache):
-    """Rounds to 16 bits as ours does, which leaves the comparison several times sharper."""
+def _as_cached(x):
+    """As kernels/isa/attention.h rounds a row."""
+    if not x.numel():
+        return x
+    units = torch.maximum(x.abs().amax(-1, keepdim=True) / 8191, x.norm(dim=-1, keepdim=True) / 46300).clamp(min=1e-30)
+    return (x / units).round() * units
+
+
+class RoundingCache(transformers.DynamicCache):
+    """Rounds to 16 bits as ours does, which leaves the comparison sharper."""
 
     def update(self, keys, values, *arguments, **options):
-        return super().update(keys.half().float(), values.half().float(), *arguments, **options)
+        return super().update(_as_cached(keys), _as_cached(values), *arguments, **options)
 
     def update_compressed_states(self, keys, *arguments, **options):
-        return super().update_compressed_states(keys.half().float(), *arguments, **options)
-
-
-def _pooling_halves(prepare, width):
-    def rounded(states, *arguments, **options):
-        return prepare(torch.cat([states[..., :width].half(), states[..., width:]], -1), *arguments, **options)
-
-    return rounded
-
-
-# What is pooled has been in a cache too. Qwen's index keys are followed by their angles, which have not.
-for _module, _keys in {modeling_deepseek_v4: 1 << 20, modeling_glm5_next: 1 << 20, modeling_qwen4_exp: 128}.items():
-    _module.prepare_compression_groups = _pooling_halves(_module.prepare_compression_groups, _keys)
+        return super().update_compressed_states(_as_cached(keys), *arguments, **options)
 
 
 class NearTies(torch.overrides.TorchFunctionMode):
@@ -83,7 +76,7 @@ def _load(folder):
 def as_function(model):
     """From tokens to logits."""
     model.requires_grad_(False)
-    return lambda tokens: model(torch.tensor([tokens]), cache=HalfCache(config=model.config)).logits[0].numpy()
+    return lambda tokens: model(torch.tensor([tokens]), cache=RoundingCache(config=model.config)).logits[0].numpy()
 
 
 def reference_logits(folder, tokens):
@@ -124,8 +117,8 @@ def assert_states_hold(logits, path):
     assert row_errors(np.concatenate(logits), np.concatenate(want)).max() < 0.004
 
 
-def unrounded_steps(path):
-    """The same steps with a quantized model's weights as floats, so that no activation is rounded to int8."""
+def unrounded_runner(path):
+    """With a quantized model's weights as floats, so that no activation is rounded to int8."""
 
     def widened(weight):
         tensors = {"weight": weight.dequantized(0, weight.main.rows).reshape(weight.main.shape)}
@@ -135,9 +128,13 @@ def unrounded_steps(path):
     device = CpuDevice(start_kernels())
     checkpoint = place(open_checkpoint(path), EngineOptions(), ALONE, None, device.context)
     checkpoint = replace(checkpoint, weights={name: widened(each) for name, each in checkpoint.weights.items()})
-    runner = Runner(
+    return Runner(
         load_model(ExpertStore(device, checkpoint.experts), checkpoint, CacheSizes(6, 3, window_pages=6), 256), graphs=0
     )
+
+
+def unrounded_steps(path):
+    runner = unrounded_runner(path)
     return [runner.run(chunks).logits.copy() for chunks in scenarios.mixed_steps()]
 
 

@@ -8,22 +8,27 @@
 namespace hm {
 
 constexpr int kPageSize = 128;
-constexpr int kMaxHeadDim = 1024;
+// A wider query is cut into pieces of so many bytes of levels, each with a unit of its own. That rounds it more finely,
+// and the keys that it meets stay in L1.
+constexpr int kPieceBytes = 256;
 
-// How large the levels may be. A stored row times a rounded one then always fits 32 bits.
+// How large the levels may be, so that no dot product overflows 32 bits. With 8 bits the largest level sees to that.
+// With 16, a score is at most the product of two rows' lengths, and a value's sum at most kStored times the weights'
+// sum.
 template <class Level>
 struct LevelLimits {
     static constexpr bool kIsWide = sizeof(Level) == 2;
     static constexpr float kStored = kIsWide ? 8191 : 127;
     static constexpr float kRounded = kIsWide ? 32767 : 127;
-    static constexpr float kRoundedSum = kIsWide ? 261000 : __builtin_inff();  // of the magnitudes
+    static constexpr float kLength = kIsWide ? 46300 : __builtin_inff();
+    static constexpr float kWeightsSum = kIsWide ? 262000 : __builtin_inff();
 };
 
 constexpr float kLeastUnit = 1e-30f;  // a row whose levels would be worth less counts as zeros
 
-// A query, or a query's weights for one page.
+// A piece of a query, or a query's weights for one page.
 struct RoundedRow {
-    alignas(64) uint8_t levels[kMaxHeadDim * sizeof(int16_t)];
+    alignas(64) uint8_t levels[kPieceBytes];
     float unit;   // what one level is worth; NaN if any value was not finite
     int32_t sum;  // of the levels
 };
@@ -35,6 +40,11 @@ struct CacheRows {
     // These are valid up to the next multiple of 16 after `stop`.
     const uint8_t* levels[kPageSize];
     alignas(64) float units[kPageSize];
+};
+
+// Some columns of one part of the keys.
+struct KeyPiece {
+    int part, first, width;
 };
 
 // Memory that a kernel prefetches as it goes, for the next one.
@@ -50,8 +60,9 @@ struct AttentionKernels {
     // Rounds a key or a value for the cache, and returns its unit.
     float (*store_row)(const float* x, int count, void* levels);
     void (*round_query)(const float* x, int count, RoundedRow& out);
-    // scores[row * kPageSize + position] is set to each query times each key, or `adds` that to what it holds.
-    void (*score)(const CacheRows& keys, const RoundedRow* queries, int rows, bool adds, float* scores, Ahead& ahead);
+    // scores[row * kPageSize + position] is set to each query times each key's piece, or `adds` that to what it holds.
+    void (*score)(const CacheRows& keys, KeyPiece piece, const RoundedRow* queries, int rows, bool adds, float* scores,
+                  Ahead& ahead);
     // The softmax of one query's scores from `first` to `stop`, before its division. Each weight is multiplied by its
     // value's unit before it is rounded. All of `value_units` must be finite, or else the sums will not be.
     ScoreStats (*weigh)(const float* scores, int first, int stop, float scale, const float* value_units,

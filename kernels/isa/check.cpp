@@ -150,7 +150,7 @@ void check_recurrent(const Isa& isa, std::mt19937& random) {
 void check_attention(const Isa& isa, AttentionKernels Isa::* kernels, std::mt19937& random) {
     constexpr int kWidth = 80, kRows = 14, kRowBytes = 2 * kWidth;
     Floats x((kPageSize + kRows) * kWidth);
-    for (float& value : x) value = static_cast<int>(random() % 2001) - 1000;
+    for (float& value : x) value = static_cast<int>(random() % 601) - 300;
     const int first = 16 * (random() % 3), stop = 40 + random() % 89;
     const auto compare_on_page = [&](const char* kernel, auto run) {
         compare(isa, kernel, [&](const Isa& each) {
@@ -167,9 +167,11 @@ void check_attention(const Isa& isa, AttentionKernels Isa::* kernels, std::mt199
         });
     };
     compare_on_page("score", [&](const AttentionKernels& own, const CacheRows& page, auto& queries, Ahead& ahead) {
+        constexpr KeyPiece piece{0, 32, kWidth - 32};
         Floats scores(kRows * kPageSize), seen;
-        for (int row = 0; row < kRows; ++row) own.round_query(&x[(kPageSize + row) * kWidth], kWidth, queries[row]);
-        for (const bool adds : {false, true}) own.score(page, queries.data(), kRows, adds, scores.data(), ahead);
+        for (int row = 0; row < kRows; ++row)
+            own.round_query(&x[(kPageSize + row) * kWidth], piece.width, queries[row]);
+        for (const bool adds : {false, true}) own.score(page, piece, queries.data(), kRows, adds, scores.data(), ahead);
         for (int row = 0; row < kRows; ++row)
             seen.insert(seen.end(), &scores[row * kPageSize + first], &scores[row * kPageSize + stop - 1] + 1);
         return seen;

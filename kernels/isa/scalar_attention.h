@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "isa/attention.h"
 
@@ -25,18 +26,22 @@ void round_to_levels(const float* x, int count, float unit, void* out) {
 }
 
 template <class Level>
+float unit_for(const float* x, int count, float largest_level) {
+    const float length = std::sqrt(std::inner_product(x, x + count, x, 0.f));
+    const float unit = std::max(largest_magnitude(x, count) / largest_level, length / LevelLimits<Level>::kLength);
+    return std::isfinite(unit) ? unit : NAN;
+}
+
+template <class Level>
 float store_row(const float* x, int count, void* levels) {
-    const float unit = largest_magnitude(x, count) / LevelLimits<Level>::kStored;
+    const float unit = unit_for<Level>(x, count, LevelLimits<Level>::kStored);
     round_to_levels<Level>(x, count, unit, levels);
     return unit;
 }
 
 template <class Level>
 void round_query(const float* x, int count, RoundedRow& out) {
-    using Limits = LevelLimits<Level>;
-    float sum = 0;
-    for (int i = 0; i < count; ++i) sum += std::fabs(x[i]);
-    out.unit = std::max(largest_magnitude(x, count) * (1 / Limits::kRounded), sum * (1 / Limits::kRoundedSum));
+    out.unit = unit_for<Level>(x, count, LevelLimits<Level>::kRounded);
     round_to_levels<Level>(x, count, out.unit, out.levels);
 }
 
@@ -46,12 +51,13 @@ int level(const uint8_t* levels, int at) {
 }
 
 template <class Level>
-void score(const CacheRows& keys, const RoundedRow* queries, int rows, bool adds, float* scores, Ahead&) {
+void score(const CacheRows& keys, KeyPiece piece, const RoundedRow* queries, int rows, bool adds, float* scores,
+           Ahead&) {
     for (int row = 0; row < rows; ++row)
         for (int key = keys.first; key < keys.stop; ++key) {
             int dot = 0;
-            for (int i = 0; i < keys.width; ++i)
-                dot += level<Level>(queries[row].levels, i) * level<Level>(keys.levels[key], i);
+            for (int i = 0; i < piece.width; ++i)
+                dot += level<Level>(queries[row].levels, i) * level<Level>(keys.levels[key], piece.first + i);
             float& score = scores[row * kPageSize + key];
             score = dot * queries[row].unit * keys.units[key] + (adds ? score : 0);
         }
@@ -67,7 +73,10 @@ ScoreStats weigh(const float* scores, int first, int stop, float scale, const fl
         stats.sum += weight;
         scaled[i] = weight * value_units[i];
     }
-    round_query<Level>(scaled, kPageSize, weights);
+    using Limits = LevelLimits<Level>;
+    const float by_sum = std::accumulate(scaled, scaled + kPageSize, 0.f) * (1 / Limits::kWeightsSum);
+    weights.unit = std::max(largest_magnitude(scaled, kPageSize) * (1 / Limits::kRounded), by_sum);
+    round_to_levels<Level>(scaled, kPageSize, weights.unit, weights.levels);
     return stats;
 }
 

@@ -75,12 +75,13 @@ public:
                                             : stack.from(depth * block.rows);
         };
         thread_local Scratch rounded;
-        RoundedRow* queries = rounded.get<RoundedRow>(3 * kBlockRows);  // for each part of the keys, then the weights
-        for (int part = 0; part < cache_.key_parts(); ++part)
-            for (int row = 0; row < block.rows; ++row)
-                cache_.round_query(queries_.data + offset(block, row, cache_.key_dim), part,
-                                   queries[part * block.rows + row]);
-        RoundedRow* weights = queries + cache_.key_parts() * block.rows;
+        const int pieces = cache_.key_pieces.size();
+        RoundedRow* queries = rounded.get<RoundedRow>((pieces + 1) * kBlockRows);  // [pieces, rows]
+        RoundedRow* weights = queries + pieces * block.rows;
+        for (int row = 0; row < block.rows; ++row)
+            for (int piece = 0; piece < pieces; ++piece)
+                cache_.round_query(queries_.data + offset(block, row, cache_.key_dim), cache_.key_pieces[piece],
+                                   queries[piece * block.rows + row]);
         int first_pages[32], depth = 0;
         for (int done = 1; done <= task.pages; ++done) {
             first_pages[depth] = task.first_page + done - 1;
@@ -137,8 +138,10 @@ private:
 
         alignas(64) float scores[kBlockRows][kPageSize];
         Ahead ahead = cache_.parts() == 2 ? ahead_of(block, page, 1) : Ahead{};
-        for (int part = 0; part < cache_.key_parts(); ++part)
-            kernels.score(parts[part], queries + part * block.rows, block.rows, part > 0, scores[0], ahead);
+        for (size_t at = 0; at < cache_.key_pieces.size(); ++at) {
+            const KeyPiece piece = cache_.key_pieces[at];
+            kernels.score(parts[piece.part], piece, queries + at * block.rows, block.rows, at > 0, scores[0], ahead);
+        }
         for (int row = 0; row < block.rows; ++row) {
             const int first = block.first_seen(row) - start, stop = visible(block, row, page);
             if (stop > std::max(first, 0)) {

@@ -102,7 +102,8 @@ private:
         thread_local Scratch scratch;
         RoundedRow* queries = scratch.get<RoundedRow>(kMostQueries);
         for (int i = 0; i < count; ++i)
-            cache_.round_query(queries_.data + int64_t{first_head + i} * cache_.key_dim, 0, queries[i]);
+            cache_.round_query(queries_.data + int64_t{first_head + i} * cache_.key_dim, cache_.key_pieces[0],
+                               queries[i]);
         for (int row = first_row; row < std::min(block.rows, first_row + kSpanRows); row += kPageSize) {
             CacheRows keys;
             keys.first = 0;
@@ -110,7 +111,7 @@ private:
             cache_.find_rows(block.sequence->pages, nullptr, row, 0, 0, keys);
             alignas(64) float products[kMostQueries][kPageSize];
             Ahead nothing{};
-            cache_.kernels.score(keys, queries, count, false, products[0], nothing);
+            cache_.kernels.score(keys, cache_.key_pieces[0], queries, count, false, products[0], nothing);
             for (int token = 0; token < block.tokens; ++token) {
                 alignas(64) float sums[kPageSize] = {};
                 for (int head = token * heads_; head < (token + 1) * heads_; ++head)
@@ -154,8 +155,8 @@ private:
 void choose_rows(Context& context, const KvCache& cache, const Sequences& sequences, Rows<const float> queries,
                  const float* weights, int budget, Rows<int32_t> chosen) {
     const int heads = queries.cols / cache.key_dim;
-    require(cache.heads == 1 && cache.value_dim == 0 && heads * cache.key_dim == queries.cols && 0 < heads &&
-                heads <= kMostQueries,
+    require(cache.heads == 1 && cache.value_dim == 0 && cache.key_pieces.size() == 1 &&
+                heads * cache.key_dim == queries.cols && 0 < heads && heads <= kMostQueries,
             "the index queries do not fit the cache");
     require(budget > 0 && chosen.rows == queries.rows &&
                 (chosen.cols == budget || chosen.cols == (budget + 1) * cache.group - 1),

@@ -25,6 +25,9 @@ KvCache::KvCache(Context& context, int page_count, int head_count, int key_size,
     require(page_rows * group == kPageSize, "the groups do not fit a page");
     require(bits == 16 || bits == 8, "a cache has 16 bits or 8");
     require(value_dim > 0 || (!is_latent && bits == 16), "a cache without values is plain, and has 16 bits");
+    for (int part = 0, widest = kPieceBytes / level_bytes; part < key_parts(); ++part)
+        for (int first = 0; first < widths[part]; first += widest)
+            key_pieces.push_back({part, first, std::min(widest, widths[part] - first)});
     const int64_t stripes = stripe(pages - 1, heads - 1) + 1;
     const size_t shard_bytes = ceil_div(stripes, context.pool.nodes()) * kStripePages * head_bytes() + kCacheLine;
     for (const Arena& arena : context.arenas) shards_.push_back(map_huge_pages(shard_bytes, arena.node()));
@@ -37,13 +40,13 @@ void KvCache::turn(int part, float* x, int count) const {
     if (level_bytes == 1) isa_.hadamard(x, count, std::gcd(widths[part], kLargestHadamard));
 }
 
-void KvCache::round_query(const float* query, int part, RoundedRow& out) const {
-    const float* own = query + part * widths[0];
-    if (level_bytes == 2) return kernels.round_query(own, widths[part], out);
-    alignas(64) float turned[kMaxHeadDim];
-    std::copy_n(own, widths[part], turned);
-    turn(part, turned, widths[part]);
-    kernels.round_query(turned, widths[part], out);
+void KvCache::round_query(const float* query, KeyPiece piece, RoundedRow& out) const {
+    const float* own = query + piece.part * widths[0] + piece.first;
+    if (level_bytes == 2) return kernels.round_query(own, piece.width, out);
+    alignas(64) float turned[kPieceBytes];
+    std::copy_n(own, piece.width, turned);
+    turn(piece.part, turned, piece.width);
+    kernels.round_query(turned, piece.width, out);
 }
 
 void KvCache::find_rows(const int32_t* table, const int32_t* chosen, int first_row, int head, int part,

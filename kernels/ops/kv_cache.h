@@ -19,6 +19,7 @@
 
 namespace hm {
 
+constexpr int kMaxHeadDim = 1024;
 constexpr int kLargestHadamard = 128;
 
 class KvCache {
@@ -42,8 +43,8 @@ public:
 
     // Turns some of a part's values as the cache holds them, or turns them back. `count` is whole Hadamard blocks.
     void turn(int part, float* x, int count) const;
-    // Rounds the part of a query that meets that part of the keys.
-    void round_query(const float* query, int part, RoundedRow& out) const;
+    // Rounds the piece of a query that meets that piece of the keys.
+    void round_query(const float* query, KeyPiece piece, RoundedRow& out) const;
     // Points `out` at one part of some rows of a sequence, up to the position `out.stop`. Position i is the sequence's
     // row `chosen[first_row + i]`, or without `chosen` its row `first_row + i`.
     void find_rows(const int32_t* table, const int32_t* chosen, int first_row, int head, int part,
@@ -60,6 +61,7 @@ public:
     const bool is_latent;
     const std::array<int, 2> widths;  // of the parts
     const AttentionKernels& kernels;
+    std::vector<KeyPiece> key_pieces;
 
 private:
     // A stripe is one head of a few pages in a row, and stripes are dealt to the nodes in turn. A sequence's pages are

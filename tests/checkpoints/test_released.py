@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from hetero_moe.cache.sequence import Sequence
 from hetero_moe.engine.messages import Sampling
-from tests.reference import row_errors
+from hetero_moe.engine.scheduler import Chunk
+from tests.reference import row_errors, unrounded_runner
 from tests.running import TOKENS, drafting, engine_for, generate, logits_of, run_command
 
 RELEASED = Path(__file__).with_name("released")
@@ -20,13 +22,20 @@ def test_its_merged_folder_is_whole():
 
 
 def test_its_merged_folder_gives_its_logits():
-    """Bit for bit where it was written. Another C library may round a cosine or an exponential the other way."""
-    expected = np.load(RELEASED / "logits.npy")
-    logits = logits_of(engine_for(RELEASED / "merged", isa="scalar"), TOKENS[: len(expected)])
-    assert row_errors(logits, expected).max() < 1e-3
+    """That commit rounded each token's activations with one scale, so its logits are about 1% from those of the same
+    weights with no rounding at all. Ours must be no further."""
+    released = np.load(RELEASED / "logits.npy")
+    tokens = TOKENS[: len(released)]
+    logits = logits_of(engine_for(RELEASED / "merged", isa="scalar"), tokens)
+    exact = (
+        unrounded_runner(RELEASED / "merged").run([Chunk(Sequence(0, tokens, True, pages=[0]), 0, len(tokens))]).logits
+    )
+    assert row_errors(released, exact).max() < 0.02
+    assert np.median(row_errors(logits, exact)) < 1.1 * np.median(row_errors(released, exact))
+    assert row_errors(logits, released).max() < 0.02
 
 
 def test_its_mtp_layer_drafts():
     engine = drafting(engine_for(RELEASED / "merged", speculation="mtp"))
-    generate(engine, [(TOKENS[:9], Sampling(max_tokens=60, temperature=0))])
-    assert engine.speculator.accepted["mtp"] > 10
+    generate(engine, [(TOKENS[first:][:9], Sampling(max_tokens=60, temperature=0)) for first in range(4)])
+    assert engine.speculator.accepted["mtp"] > 4 * 10

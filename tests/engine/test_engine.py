@@ -81,18 +81,18 @@ def test_nan_fails_its_own_request_and_leaves_nothing_in_the_cache(tmp_path):
 
 @pytest.mark.parametrize("projection", ["k_proj", "v_proj"])
 @pytest.mark.parametrize("static", [False, True])
-def test_a_value_that_overflows_the_kv_cache_fails_its_request(tmp_path, small, isa, projection, static):
+def test_a_key_or_value_that_overflows_fails_its_request(tmp_path, small, isa, projection, static):
     """A static W8A8 layer behind attention rounds its input to a fixed range, which must not lose the fault."""
 
     def enlarge(tensors):
-        tensors[f"model.layers.2.self_attn.{projection}.weight"] *= 2**17
+        tensors[f"model.layers.2.self_attn.{projection}.weight"] *= 2.0**100
         if static:
             name = "model.layers.2.self_attn.o_proj."
             tensors |= {name + key: each for key, each in builders.static_w8a8(tensors[name + "weight"]).items()}
 
     engine = engine_for(builders.edited_copy(small("llama"), tmp_path / "large", enlarge), isa=isa)
     ((result,),) = generate(engine, [([5, 6, 7], Sampling(max_tokens=5))])
-    assert isinstance(result, Failure) and "16-bit KV cache" in result.message
+    assert isinstance(result, Failure) and "has overflowed" in result.message
 
 
 @pytest.mark.parametrize("at", [130, 255, 290])
@@ -110,7 +110,9 @@ def test_no_nan_reaches_a_cache_or_stays_in_a_page(small, tmp_path, at):
     assert isinstance(result, Failure) and engine.cache.paged.pool.idle == at // 128
     assert len(list(tmp_path.glob("*/*.kv"))) == at // 128
     for page in range(engine.cache.paged.pool.size):
-        assert np.isfinite(engine.runner.read_cache("page", page)[0].view(np.float16)).all()
+        layout = engine.worker.plan.checkpoint.spec.caches()[0]
+        by_head = engine.runner.read_cache("page", page)[0].reshape(-1, 128 * layout.token_bytes() // layout.heads)
+        assert np.isfinite(by_head[:, -2 * 128 * 4 :].view(np.float32)).all()  # the units of its keys and values
 
 
 def test_a_grammar_or_a_sampler_that_fails_fails_its_own_request(merged_folder):

@@ -33,7 +33,7 @@ def test_family_agrees_with_transformers_in_both_formats(tmp_path, small, family
 @pytest.mark.parametrize("family", RELEASED_IN_FP8)
 def test_family_from_fp8_and_merged_with_its_gguf(tmp_path, small, family):
     stored, floats = convert(small(family, calm=True), tmp_path, fp8, layers=r"(_proj(?!_[ab]+\.).*|\.w[123])\.weight$")
-    assert_agrees(stored, floats)
+    assert_agrees(stored, floats, quantization="none")
     merged = run_merge(stored, small(family, "gguf", True), tmp_path / "merged")
     assert typical_error(merged, floats) < 0.1
 

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 
 from hetero_moe.hubs.model import locate
 from tests import builders
-from tests.reference import HalfCache, row_errors
+from tests.reference import RoundingCache, row_errors
 from tests.running import engine_for, run_command, serving
 from tests.vision_models import asking, file_of, job_for, logits_of_job, url_of
 
@@ -44,7 +44,7 @@ def test_its_tokens_and_logits_are_transformers(tmp_path):
     assert job.prompt == inputs["input_ids"][0].tolist()
     with torch.no_grad():
         model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-        want = model(**inputs, cache=HalfCache()).logits[0]
+        want = model(**inputs, cache=RoundingCache()).logits[0]
     assert np.quantile(row_errors(logits_of_job(engine, job), want.numpy()), 0.95) < 1e-3
 
 

@@ -208,7 +208,10 @@ def test_every_fp8_value_is_widened_as_torch_does():
 
 def test_deepseeks_own_fp8_release_quantizes_and_runs(tmp_path, small):
     stored, meant = convert(small("deepseek_v3"), tmp_path, fp8, layers="_proj")
-    assert_agrees(stored, meant)
+    assert_agrees(stored, meant, quantization="none")
+    held = engine_for(stored).worker.plan.checkpoint.weights.values()
+    assert {weight.main.type for weight in held if "_proj" in weight.param.hf_name} == {"Q8_0"}
+    assert typical_error(stored, meant) < typical_error(meant, small("deepseek_v3")) / 2  # what FP8 itself has lost
     quantize_merged(open_checkpoint(stored), start_kernels(), Destination(tmp_path / "merged"))
     assert open_checkpoint(tmp_path / "merged").weights["blk.1.ffn_up_exps"].main.type == "Q4_K"
 

@@ -20,9 +20,7 @@ Draw = tuple[_kernels.Sampler, Floats, Bytes | None, list[int]]  # what `_kernel
 
 class NotFiniteError(Exception):
     def __init__(self) -> None:
-        super().__init__(
-            "the model's output is NaN or infinite: a value has overflowed the 16-bit KV cache, or a weight is damaged"
-        )
+        super().__init__("the model's output is NaN or infinite: a value has overflowed, or a weight is damaged")
 
 
 def logprobs_of(context: _kernels.Context, questions: list[tuple[Floats, int, int]]) -> list[Logprobs]:

@@ -37,34 +37,39 @@ HM_INLINE int round_to_levels(const float* x, int count, float unit, void* out) 
     return sizeof(Level) == 2 ? 0 : reduce(sums, [](Words a, Words b) HM_LAMBDA { return a + b; });
 }
 
-// An infinite key could give a score that the softmax ignores. NaN fails the request.
-HM_INLINE float finite_or_nan(float unit) { return unit + unit * 0; }
+HM_INLINE float sum_of(Floats x) {
+    return reduce(x, [](Floats a, Floats b) HM_LAMBDA { return a + b; });
+}
+
+// The larger of two units. An infinite key could give a score that the softmax ignores, so that becomes NaN, which
+// fails the request.
+HM_INLINE float coarser(float unit, float other) {
+    unit = unit < other ? other : unit;
+    return unit + unit * 0;
+}
+
+// For a key, a value or a query.
+template <class Level>
+HM_INLINE float unit_for(const float* x, int count, float largest_level) {
+    using Limits = LevelLimits<Level>;
+    Floats squares{};
+    for (int i = 0; Limits::kIsWide && i < count; i += kLanes)
+        squares = fma(load<Floats>(x + i), load<Floats>(x + i), squares);
+    const float by_length = Limits::kIsWide ? __builtin_sqrtf(sum_of(squares)) / Limits::kLength : 0;
+    return coarser(largest_magnitude(x, count) / largest_level, by_length);
+}
 
 template <class Level>
 float store_row(const float* x, int count, void* levels) {
-    const float unit = finite_or_nan(largest_magnitude(x, count) / LevelLimits<Level>::kStored);
+    const float unit = unit_for<Level>(x, count, LevelLimits<Level>::kStored);
     round_to_levels<Level>(x, count, unit, levels);
     return unit;
 }
 
 template <class Level>
-HM_INLINE void round_row(const float* x, int count, RoundedRow& out) {
-    using Limits = LevelLimits<Level>;
-    float unit = largest_magnitude(x, count) * (1 / Limits::kRounded);
-    if constexpr (Limits::kIsWide) {
-        Floats sums{};
-        for (int i = 0; i < count; i += kLanes) sums += Floats(load(x + i) & 0x7fffffff);
-        const float least =
-            reduce(sums, [](Floats a, Floats b) HM_LAMBDA { return a + b; }) * (1 / Limits::kRoundedSum);
-        unit = unit < least ? least : unit;
-    }
-    out.unit = finite_or_nan(unit);
-    out.sum = round_to_levels<Level>(x, count, out.unit, out.levels);
-}
-
-template <class Level>
 void round_query(const float* x, int count, RoundedRow& out) {
-    round_row<Level>(x, count, out);
+    out.unit = unit_for<Level>(x, count, LevelLimits<Level>::kRounded);
+    out.sum = round_to_levels<Level>(x, count, out.unit, out.levels);
 }
 
 template <class Level, bool IsWhole>
@@ -83,15 +88,20 @@ HM_INLINE ScoreStats weigh_page(const float* scores, int first, int stop, float 
     const float max = scale * reduce(largest, larger);
 
     alignas(64) float scaled[kPageSize];
-    Floats sum{};
+    Floats sum{}, scaled_sum{};
     HM_UNROLL
     for (int i = 0; i < kPageSize; i += kLanes) {
         const Floats weight = if_seen(i, exp(fma(if_seen(i, load<Floats>(scores + i), 0), all(scale), all(-max))), 0);
         sum += weight;
-        store(scaled + i, weight * load<Floats>(value_units + i));
+        const Floats own = weight * load<Floats>(value_units + i);
+        scaled_sum += own;
+        store(scaled + i, own);
     }
-    round_row<Level>(scaled, kPageSize, weights);
-    return {max, reduce(sum, [](Floats a, Floats b) HM_LAMBDA { return a + b; })};
+    using Limits = LevelLimits<Level>;
+    const float by_sum = Limits::kIsWide ? sum_of(scaled_sum) * (1 / Limits::kWeightsSum) : 0;
+    weights.unit = coarser(largest_magnitude(scaled, kPageSize) * (1 / Limits::kRounded), by_sum);
+    weights.sum = round_to_levels<Level>(scaled, kPageSize, weights.unit, weights.levels);
+    return {max, sum_of(sum)};
 }
 
 template <class Level>
@@ -186,16 +196,19 @@ HM_INLINE void transpose(Ints (&rows)[kLanes]) {
 }
 
 template <class Level>
-void score(const CacheRows& keys, const RoundedRow* queries, int rows, bool adds, float* scores, Ahead& ahead) {
-    const int step_count = keys.width / kStepLevels<Level>;
-    Ints steps[kMaxHeadDim / kStepLevels<Level>][kStripVectors];
+void score(const CacheRows& keys, KeyPiece piece, const RoundedRow* queries, int rows, bool adds, float* scores,
+           Ahead& ahead) {
+    const int step_count = piece.width / kStepLevels<Level>;
+    const size_t start = piece.first * sizeof(Level);
+    Ints steps[kPieceBytes / 4][kStripVectors];
     for (int first = keys.first; first < keys.stop; first += kStripLanes) {
         const int vectors = strip_vectors(keys.stop - first);
         for (int v = 0; v < vectors; ++v)
             for (int step = 0; step < step_count; step += kLanes) {
                 Ints square[kLanes];
                 HM_UNROLL
-                for (int i = 0; i < kLanes; ++i) square[i] = load(keys.levels[first + v * kLanes + i] + 4 * step);
+                for (int i = 0; i < kLanes; ++i)
+                    square[i] = load(keys.levels[first + v * kLanes + i] + start + 4 * step);
                 transpose(square);
                 HM_UNROLL
                 for (int i = 0; i < kLanes; ++i) {

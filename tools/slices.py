@@ -1,0 +1,117 @@
+"""GGUFs for races: a few layers of a large model at its real widths, with random weights.
+
+They are written without ever holding the floats. A quantized matrix draws its rows from a few thousand.
+"""
+
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from numpy.typing import NDArray
+
+from tests.builders import adds_one
+from tests.gguf_builder import add_config, add_vocabulary, architecture_of, blocks_of, renamed
+
+_VOCABULARY = "ibm-granite/granite-3.1-1b-a400m-instruct"
+_DISTINCT_ROWS = 4096
+_SMALL = 1 << 21  # values, up to which a tensor is made as floats
+_TOKENS = {"vocab_size": 49280, "bos_token_id": 0, "eos_token_id": 0, "tie_word_embeddings": False}
+
+
+class Slice(NamedTuple):
+    config: Callable[[], Any]
+    expert_type: str | None = None  # or else Q4_K_M's mix
+
+
+def _hybrid() -> Any:
+    """Eight layers of Qwen3.5-35B, with half of its experts."""
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
+    return transformers.Qwen3_5MoeTextConfig(
+        **_TOKENS, num_hidden_layers=8, num_experts=128, max_position_embeddings=262144, rope_parameters=rope
+    )
+
+
+def _wide() -> Any:
+    """Two layers that are nearly all routed experts, of DeepSeek-V3's size."""
+    return transformers.Qwen3MoeConfig(
+        **_TOKENS | {"vocab_size": 512}, num_hidden_layers=2, hidden_size=7168, num_attention_heads=56, head_dim=128,
+        num_experts=64, moe_intermediate_size=2048, norm_topk_prob=True,
+    )  # fmt: skip
+
+
+def _latent() -> Any:
+    """Two layers of DeepSeek-V3's attention, with a few narrow experts."""
+    return transformers.DeepseekV3Config(
+        **_TOKENS, num_hidden_layers=2, first_k_dense_replace=0, n_routed_experts=8, num_experts_per_tok=2, n_group=1,
+        topk_group=1, moe_intermediate_size=256, max_position_embeddings=163840,
+    )  # fmt: skip
+
+
+SLICES = {"hybrid": Slice(_hybrid), "latent": Slice(_latent), "wide": Slice(_wide)}
+SLICES |= {f"wide-{type}": Slice(_wide, type) for type in ("MXFP4", "IQ3_XXS", "IQ2_XS", "IQ1_S")}
+
+
+def _type_of(name: str, cols: int, expert_type: str | None) -> str:
+    """About llama.cpp's Q4_K_M."""
+    if re.search(r"norm|ffn_gate_inp|conv1d|ssm_a$|\.bias$", name):
+        return "F32"
+    if expert_type and "_exps" in name:
+        return expert_type
+    if cols % 256:
+        return "Q5_0"
+    return "Q6_K" if re.search(r"^output|blk\.\d*[02468]\.(attn_v\.|ffn_down)", name) else "Q4_K"
+
+
+@functools.cache
+def _random_rows(type: str, cols: int, spread: float) -> NDArray[np.uint8]:
+    rng = np.random.default_rng(cols)
+    if not type.startswith("IQ"):
+        return np.asarray(blocks_of(rng.normal(0, spread, (_DISTINCT_ROWS, cols)).astype(np.float32), type))
+    # No Python package can make codebook types. Any bytes are a block, after its float16 scale.
+    _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]]
+    blocks = rng.integers(256, size=(_DISTINCT_ROWS, cols // 256, block_bytes), dtype=np.uint8)
+    blocks[..., :2] = np.array([2**-13], np.float16).view(np.uint8)
+    return blocks.reshape(_DISTINCT_ROWS, -1)
+
+
+def _small_tensor(config: Any, name: str, shape: torch.Size) -> torch.Tensor:
+    if "norm" in name:
+        return torch.zeros(shape) if adds_one(config, name) else torch.ones(shape)
+    return 0.02 * torch.randn(shape)
+
+
+def write_slice(name: str, path: Path) -> None:
+    config = SLICES[name].config()
+    torch.manual_seed(0)
+    rng = np.random.default_rng(0)
+    with torch.device("meta"):
+        shapes = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+    tensors = {
+        key: _small_tensor(config, key, each.shape) if each.numel() <= _SMALL else each for key, each in shapes.items()
+    }
+    writer = gguf.GGUFWriter(partial := path.with_suffix(".partial"), architecture_of(config))
+    add_config(writer, config)
+    if sections := config.rope_parameters.get("mrope_section"):  # llama.cpp needs these keys too
+        writer.add_rope_dimension_sections([*sections, 0])
+        writer.add_value_length(config.head_dim)
+    add_vocabulary(writer, Path(snapshot_download(_VOCABULARY, allow_patterns="*.json")), config.vocab_size)
+    for key, tensor in renamed(tensors, config):
+        type = _type_of(key, tensor.shape[-1], SLICES[name].expert_type)
+        if type == "F32":
+            writer.add_tensor(key, tensor.contiguous().numpy())
+            continue
+        spread = 1 if "token_embd" in key else 0.02  # so that the routing follows the token, as in a trained model
+        rows = _random_rows(type, tensor.shape[-1], spread)[rng.integers(_DISTINCT_ROWS, size=tensor.shape[:-1])]
+        writer.add_tensor(key, rows, raw_dtype=gguf.GGMLQuantizationType[type])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    partial.rename(path)
