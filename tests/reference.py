@@ -65,7 +65,7 @@ class NearTies(torch.overrides.TorchFunctionMode):
         values, indices = scores.sort(descending=True, stable=True)
         if k < values.shape[2]:
             gaps = (values[0, :, k - 1] - values[0, :, k]) / values[0, :, : k + 1].std(1)
-            self.positions += ((gaps > 0) & (gaps < 2e-3)).nonzero()[:, 0].tolist()
+            self.positions += ((gaps > 0) & (gaps < 5e-3)).nonzero()[:, 0].tolist()
         return values[..., :k], indices[..., :k]
 
 

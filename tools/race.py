@@ -28,7 +28,7 @@ from tools.slices import SLICES, write_slice
 # Tokens that are single ASCII letters in the vocabularies used. Random weights would otherwise end a reply early, or
 # write half a character, which a server holds back.
 LETTERS = range(83, 109)
-_SPARE_TOKENS = 1024  # of context
+_SPARE_TOKENS = 256  # of context, for each request
 
 
 class Case(NamedTuple):
@@ -96,7 +96,8 @@ def main() -> None:
     model = model_path(arguments.model, arguments.folder)
     cases = [CASES[name] for name in arguments.cases]
     requests = max(case.requests for case in cases)
-    context = _SPARE_TOKENS + max(case.requests * (case.prompt_tokens + case.output_tokens) for case in cases)
+    # Some servers give each request an equal share of it.
+    context = requests * (_SPARE_TOKENS + max(case.prompt_tokens + case.output_tokens for case in cases))
     fields = {"model": model, "threads": len(os.sched_getaffinity(0)), "context": context, "requests": requests}
     our_flags = "--speculation", "off", "--max-model-len", context, "--max-num-seqs", requests
     with ExitStack() as running:

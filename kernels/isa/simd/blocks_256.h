@@ -112,21 +112,21 @@ using ScalesOf = Scales<Layout::kGroups, Layout::kCentre == 0, Layout::kWraps>;
 template <int Tokens, class Layout, int Count>
 __attribute__((noinline)) void multiply_packed(const Tiles<Count>& given, int first) {
     constexpr int kBytes = Layout::kBytes;
-    // The core's own prefetcher follows streams well enough, unless a vector is a whole cache line.
-    constexpr bool kAreStreams = Count == kStreams;
-    constexpr bool kSpreads = kAreStreams ? kParts == 1 : kSpreadsPrefetches || Tokens > 2;
+    constexpr bool kAreStreams = Count == kStreams;  // which the core's own prefetcher follows
+    constexpr bool kSpreads = !kAreStreams && (kSpreadsPrefetches || Tokens > 2);
     constexpr int kSpreadBytes = kSpreads ? kBytes : 0;
+    // How many blocks ahead to prefetch. One is best where the arithmetic is light.
+    constexpr int kDistance = kSpreadsPrefetches || (Tokens <= 2 && !Layout::kHasCodebook) ? 1 : 4;
     const Tiles<Count> tiles = given;
     for (int index = 0, blocks = tiles.cols / 256; index < blocks; ++index) {
         const size_t at = size_t{1} * index * kBytes;
+        const int later = index + (blocks < kDistance ? blocks : kDistance);
+        const uint8_t* ahead = later < blocks ? tiles.first + later * kBytes : tiles.next + (later - blocks) * kBytes;
         for (int tile = 0; !kAreStreams && !kSpreads && tile < Count; ++tile)
-            prefetch(tiles.next + tile * tiles.bytes_apart + at, kBytes);
+            prefetch(ahead + tile * tiles.bytes_apart, kBytes);
         ScalesOf<Layout> scales[Count];
         HM_UNROLL
         for (int tile = 0; tile < Count; ++tile) scales[tile].template read<Layout>(tiles.of(tile * kParts) + at);
-        const uint8_t* ahead = tiles.next + at;
-        if (kAreStreams) ahead = tiles.first + at + (Layout::kIsInOrder ? 1024 : 2 * kBytes);
-        if (!kAreStreams && kSpreadsPrefetches) ahead = index + 1 < blocks ? tiles.first + at + kBytes : tiles.next;
         if constexpr (Layout::kHasCodebook) {
             StagedCodewords<Layout> staged[Count];
             for (int tile = 0; tile < Count; ++tile) staged[tile].read(tiles.of(tile * kParts) + at);
@@ -205,8 +205,8 @@ void multiply_256(const TileJob& job) {
     const auto packed = [](auto count, const auto& tiles, int first) {
         multiply_packed<count.value, Layout>(tiles, first);
     };
-    // Types of under four bits are bound by their unpacking, and gain nothing from streams.
-    constexpr bool kStreamsPay = Layout::kIsInOrder || (kParts == 1 && Layout::kBytes > kTileRows * 128);
+    // With AVX-512, one tile and our prefetches are faster than streams.
+    constexpr bool kStreamsPay = Layout::kIsInOrder && kParts > 1;
     if (job.tokens <= 2) return cover<2, 1, kStreamsPay>(job, packed);
     if (job.tokens <= Layout::kPackedTokens) return cover<kPackedGroup, kPanelTiles, false>(job, packed);
     const auto add = [&](const auto& tiles, int index, const uint8_t* after_last) {
