@@ -259,6 +259,8 @@ def add_vocabulary(writer, source, size):
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list([texts.get(id, f"[PAD{id}]") for id in range(size)])
     writer.add_token_types([3 if id in control else 1 if id in texts else 5 for id in range(size)])
-    writer.add_token_merges([each if isinstance(each, str) else " ".join(each) for each in spec["model"]["merges"]])
+    merges = [each if isinstance(each, str) else " ".join(each) for each in spec["model"]["merges"]]
+    kept = {texts.get(id) for id in range(size)}
+    writer.add_token_merges([merge for merge in merges if merge.replace(" ", "") in kept])
     writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_chat_template(tokenizer.chat_template)

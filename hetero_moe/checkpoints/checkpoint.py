@@ -80,10 +80,9 @@ class Checkpoint:
         """Whether it shows that its exporter has tamed the activations' outliers. `quantize` does not."""
         return self.kind is Kind.RANDOM or self.is_rotated or any(each.is_static for each in self.weights.values())
 
-    def with_own_head(self, main: Tensor | None = None) -> "Checkpoint":
-        """Sets the head apart from the embedding, even if they are tied. `main` replaces its values."""
-        tensors = {**self.head.tensors, "weight": main or self.head.main}
-        head = replace(self.head, param=self.spec.head_param(), tensors=tensors)
+    def with_own_head(self) -> "Checkpoint":
+        """Sets the head apart from the embedding, even if they are tied."""
+        head = replace(self.head, param=self.spec.head_param())
         return replace(self, spec=self.spec.untied(), weights={**self.weights, head.param.name: head})
 
     @property

@@ -79,7 +79,10 @@ def _with_quantized_head(checkpoint: Checkpoint, context: _kernels.Context) -> C
     if not checkpoint.is_quantized or head.type not in FLOAT_TYPES or head.cols % 32:
         return checkpoint
     log.info("holding the %s output head as Q8_0", head.type)
-    return checkpoint.with_own_head(to_blocks(context, head, "Q8_0"))
+    tensors = {**checkpoint.head.tensors, "weight": to_blocks(context, head, "Q8_0")}
+    # An embedding that is tied to it stays so, and is not held a second time.
+    quantized = replace(checkpoint.head, tensors=tensors)
+    return replace(checkpoint, weights={**checkpoint.weights, quantized.param.name: quantized})
 
 
 def split(checkpoint: Checkpoint, rules: Rules | None, parallel: Parallel) -> Checkpoint:
