@@ -1,6 +1,6 @@
 """hetero-moe against the best of other servers, on one GGUF.
 
-python -m tools.race MODEL --peer 'llama-server -m {model} --port {port} -t {threads} -c {context} --cache-ram 0' ...
+python -m tools.race MODEL --peer 'llama-server -m {model} --port {port} -t {threads} -c {context} -np {requests}' ...
 
 MODEL is a GGUF, or the name of a slice, which is then written to --folder. A peer is any command that serves OpenAI's
 completions and /health. Give one --peer for each set of flags that may be its best: in each case, the fastest counts.
@@ -10,13 +10,14 @@ The servers take turns, so that all meet the same noise. Prompts are fresh rando
 """
 
 import argparse
+import itertools
 import os
 import random
 import shlex
 import statistics
-import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,6 +44,7 @@ CASES = {
     **{f"decode-{requests}": Case(requests, 16, 128, ("decode",)) for requests in (1, 4, 16, 64)},
     **{f"long-{tokens}": Case(1, tokens, 64, ("prefill", "decode")) for tokens in (4096, 8192, 16384)},
 }
+_WARM_UP = Case(1, 512, 16, ())
 
 
 def complete(server: Remote, case: Case) -> TimedReply:
@@ -75,6 +77,25 @@ def race(ours: Remote, peers: list[Remote], name: str, rounds: int) -> None:
         print(f"{name:12} {rate:8}{statistics.median(own):7.1f} against {against} tokens/s: {summary}", flush=True)
 
 
+@contextmanager
+def servers_for(cases: list[Case], model: Path, our_flags: str, commands: list[str]) -> Iterator[list[Remote]]:
+    """Ours, and then the peers, all warmed up."""
+    requests = cases[0].requests
+    # Some servers give each request an equal share of it.
+    context = requests * (_SPARE_TOKENS + max(case.prompt_tokens + case.output_tokens for case in cases))
+    fields = {"model": model, "threads": len(os.sched_getaffinity(0)), "context": context, "requests": requests}
+    flags = "--speculation", "off", "--max-model-len", context, "--max-num-seqs", requests, *shlex.split(our_flags)
+    with ExitStack() as running:
+        urls = [running.enter_context(serving(model, model.with_suffix(".log"), *flags)).url]
+        for number, command in enumerate(commands):
+            peer = peer_server(shlex.split(command), model.with_suffix(f".{number}.log"), **fields)
+            urls.append(running.enter_context(peer))
+        servers = [Remote(url, None) for url in urls]
+        for server in servers:
+            complete(server, _WARM_UP._replace(prompt_tokens=min(_WARM_UP.prompt_tokens, cases[0].prompt_tokens)))
+        yield servers
+
+
 def model_path(model: str, folder: Path) -> Path:
     if model not in SLICES:
         return Path(model)
@@ -94,24 +115,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     model = model_path(arguments.model, arguments.folder)
-    cases = [CASES[name] for name in arguments.cases]
-    requests = max(case.requests for case in cases)
-    # Some servers give each request an equal share of it.
-    context = requests * (_SPARE_TOKENS + max(case.prompt_tokens + case.output_tokens for case in cases))
-    fields = {"model": model, "threads": len(os.sched_getaffinity(0)), "context": context, "requests": requests}
-    our_flags = "--speculation", "off", "--max-model-len", context, "--max-num-seqs", requests
-    with ExitStack() as running:
-        logs = Path(running.enter_context(tempfile.TemporaryDirectory()))
-        server = running.enter_context(serving(model, logs / "ours", *our_flags, *shlex.split(arguments.ours)))
-        ours = Remote(server.url, None)
-        peers = []
-        for number, command in enumerate(arguments.peer):
-            peer = peer_server(shlex.split(command), model.with_suffix(f".{number}.log"), **fields)
-            peers.append(Remote(running.enter_context(peer), None))
-        for each in (ours, *peers):  # to warm it up
-            tokens_per_second(each, CASES["decode-1"])
-        for name in arguments.cases:
-            race(ours, peers, name, arguments.rounds)
+    # Servers get only as many slots as a case needs, since spare ones nearly halve ik_llama.cpp's prefill of MLA.
+    for _, group in itertools.groupby(arguments.cases, lambda name: CASES[name].requests):
+        names = list(group)
+        with servers_for([CASES[name] for name in names], model, arguments.ours, arguments.peer) as (ours, *peers):
+            for name in names:
+                race(ours, peers, name, arguments.rounds)
 
 
 if __name__ == "__main__":
