@@ -43,7 +43,7 @@ struct Nibbles : Run<Bits, HasMin ? 0 : centre_for(1 << (Bits - 1)), Bits> {
     static HM_INLINE Ints weights(const uint8_t* data, int step, int part) {
         const Ints low = nibble_step(data + (Bits - 4) * kStepBytes, step, part);
         const Ints whole = Bits == 4 ? low : low | mask_bytes(bits_as_masks(load_step(data, 0, part), step), 16);
-        return Ints(Bytes(whole) + kAdded);
+        return Ints(VectorOf<uint8_t>::Type(whole) + static_cast<uint8_t>(kAdded));
     }
 };
 
