@@ -252,7 +252,7 @@ class _SchedulingOptions(Options, frozen=True):
     max_num_seqs: Annotated[int, Cli(("--max-batch-size",), typed_as=int)] = Field(
         default=16, ge=1, le=1024, description="Requests that run at once. A hybrid on a small card gets fewer."
     )
-    max_num_batched_tokens: Annotated[int, Cli(("--chunk-size",))] = Field(
+    max_num_batched_tokens: Annotated[int, Cli(("--chunk-size",), typed_as=int)] = Field(
         default=512, ge=1, le=65536, description="Tokens in one step. Many cores without a card get up to 4,096."
     )
     kv_cache_dtype: Annotated[str, BeforeValidator(_cache_type)] = Field(

@@ -212,8 +212,10 @@ def _spare_room_rows(plan: Plan, card: Card, options: EngineOptions) -> Iterator
 
 def _int8_cache_rows(planner: Planner, checkpoint: Checkpoint, options: EngineOptions, plan: Plan) -> Iterator[Row]:
     is_cut_short = not options.max_model_len and plan.max_model_len < plan.footprint.max_model_len
-    if not plan.refusal and is_cut_short and (smaller := planner.with_int8_cache(checkpoint, options)):
-        yield "", f"--kv-cache-dtype int8 would make the context {smaller.max_model_len:,}"
+    smaller = planner.with_int8_cache(checkpoint, options) if is_cut_short and not plan.refusal else None
+    # Where hot experts take what the cache gives up, the context hardly grows.
+    if smaller and smaller.max_model_len >= min(1.5 * plan.max_model_len, plan.footprint.max_model_len):
+        yield "8-bit cache", f"--kv-cache-dtype int8 would make the context {smaller.max_model_len:,}"
 
 
 def _remedy_rows(remedies: list[Remedy]) -> Iterator[Row]:

@@ -19,6 +19,7 @@ from hetero_moe.host.threads import start_kernels
 from hetero_moe.host.topology import Host
 from hetero_moe.options import EngineOptions
 from hetero_moe.planning.machine import read_hardware
+from hetero_moe.planning.sizing import with_step_for_host
 from tests.full_size import RELEASES
 from tests.host.test_host import V2, host_with, machine
 from tests.running import engine_for, run_command
@@ -233,3 +234,33 @@ def test_a_bad_description_is_named(tmp_path, text, message):
     (tmp_path / "box.yaml").write_text(text)
     with pytest.raises(InputError, match=f"box.yaml.*{message}"):
         read_hardware(tmp_path / "box.yaml")
+
+
+def test_an_int8_cache_is_offered_where_the_context_does_not_fit(r1, capsys):
+    desktop = {"hardware": Path("desktop-24gb-gpu"), "speculation": "ngram"}
+    plan(str(r1), **desktop)
+    text = capsys.readouterr().out
+    context = int(re.search(r"; context ([\d,]+)", text)[1].replace(",", ""))
+    assert int(re.search(r"int8 would make the context ([\d,]+)", text)[1].replace(",", "")) > 1.8 * context
+    with pytest.raises(InputError, match="does not fit"):
+        plan(str(r1), max_model_len=3 * context // 2, **desktop)
+    assert "with an 8-bit KV cache" in capsys.readouterr().out
+    with pytest.raises(InputError, match="--kv-cache-dtype fp8: Ascend"):
+        plan(str(r1), hardware=ATLAS, kv_cache_dtype="fp8")
+
+
+@pytest.mark.parametrize(
+    ("threads", "gigabytes", "given", "tokens"),
+    [(2, 800, {}, 512), (8, 800, {}, 1024), (128, 800, {}, 2048), (128, 16, {}, 512),
+     (128, 800, {"max_num_batched_tokens": 512}, 512)],
+)  # fmt: skip
+def test_a_steps_length_follows_the_cores_and_the_memory(r1, threads, gigabytes, given, tokens):
+    options = EngineOptions(**given)
+    checkpoint = open_or_estimate(r1, options).checkpoint
+    assert with_step_for_host(options, checkpoint, threads, gigabytes * 10**9).max_num_batched_tokens == tokens
+
+
+def test_the_command_line_leaves_a_steps_length_to_the_plan(r1):
+    for flags, is_chosen in [((), True), (("--chunk-size", 512), False)]:
+        result = run_command("plan", r1, "--hardware", "epyc-9004-cpu-only", *flags)
+        assert ("a step has up to 2048 tokens" in result.stderr) == is_chosen
