@@ -13,7 +13,7 @@ from hetero_moe.options import FUSED_OPS
 from tests import builders
 from tests.builders import TWO_KINDS
 from tests.gguf_builder import all_f32, save_gguf
-from tests.reference import assert_near, assert_states_hold, row_errors
+from tests.reference import assert_near, assert_rounds_no_worse, assert_states_hold, row_errors
 from tests.running import assert_one_message, error_line, other_process, run_command
 from tests.standin import cuda, scenarios
 
@@ -68,7 +68,7 @@ def test_heads_of_odd_sizes(gpu, tmp_path):
 def test_static_and_dynamic_w8a8_in_bfloat16_eager_and_captured(gpu, shallow, tmp_path):
     path = builders.edited_copy(shallow("qwen2"), tmp_path / "w8a8", builders.as_kimi_is_exported)
     captured, eager = (gpu(scenarios.on_card, path, device="cuda", enforce_eager=each) for each in (False, True))
-    assert_near(captured, path, 0.04)
+    assert_rounds_no_worse(captured, path)
     for pair in zip(captured, eager, strict=True):
         np.testing.assert_array_equal(*pair)
 
