@@ -279,7 +279,8 @@ def test_sparse_mla_with_128_heads_fits_the_batched_matmul(npu, tmp_path):
 
 def test_one_ranks_share_of_kimi_on_sixteen_cards(npu, tmp_path):
     changes = {"num_hidden_layers": 2, "vocab_size": 65536}  # the dense layer, and one with experts
-    slow_routes, seen = npu(scenarios.one_of_sixteen, save_sparse(tmp_path, "Kimi-K2.5", False, True, **changes)[0])
+    path, _ = save_sparse(tmp_path, "Kimi-K2.5", False, True, **changes)
+    slow_routes, seen = npu(scenarios.as_if_calibrated, scenarios.one_of_sixteen, path)
     assert not slow_routes and seen >= FUSED | {"npu_grouped_matmul", "npu_moe_init_routing_v2"}
 
 
