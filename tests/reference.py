@@ -140,9 +140,16 @@ def unrounded_steps(path):
 
 def assert_rounds_no_worse(steps, path):
     """Two ways of rounding differ by more than either errs, so each is held against no rounding at all."""
-    exact = np.concatenate(unrounded_steps(path))
-    own, plain = (row_errors(np.concatenate(each), exact) for each in (steps, scenarios.steps_of(engine_for(path))))
-    assert np.median(own) < 1.1 * np.median(plain), (np.median(own), np.median(plain))
+    exact = unrounded_steps(path)
+
+    def figures(rounded):
+        """The median error, and the upper quartiles of all rows and of decode's, which are too few to move the others."""
+        errors = [row_errors(*pair) for pair in zip(rounded, exact, strict=True)]
+        decode = np.concatenate([each for each in errors if len(each) <= 3])
+        return np.array([*np.quantile(np.concatenate(errors), [0.5, 0.75]), np.quantile(decode, 0.75)])
+
+    own, plain = figures(steps), figures(scenarios.steps_of(engine_for(path)))
+    assert (own < 1.1 * plain).all(), (own, plain)
 
 
 def assert_agrees(path, source=None, **options):
