@@ -143,7 +143,7 @@ def assert_rounds_no_worse(steps, path):
     exact = unrounded_steps(path)
 
     def figures(rounded):
-        """The median error, and the upper quartiles of all rows and of decode's, which are too few to move the others."""
+        """The median error, and the upper quartiles of all rows and of the few that decode makes."""
         errors = [row_errors(*pair) for pair in zip(rounded, exact, strict=True)]
         decode = np.concatenate([each for each in errors if len(each) <= 3])
         return np.array([*np.quantile(np.concatenate(errors), [0.5, 0.75]), np.quantile(decode, 0.75)])
