@@ -103,11 +103,16 @@ def row_errors(got, want):
     return np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)
 
 
+def error_quantiles(steps, wanted):
+    """The median error of all rows, their upper quartile, and that of the few rows that decode makes."""
+    errors = [row_errors(*pair) for pair in zip(steps, wanted, strict=True)]
+    decode = np.concatenate([each for each in errors if len(each) <= 3])
+    return np.array([*np.quantile(np.concatenate(errors), [0.5, 0.75]), np.quantile(decode, 0.75)])
+
+
 def assert_near(steps, path, bound):
     """In each step, most rows: rounding sends the odd token to another expert."""
-    errors = [row_errors(*pair) for pair in zip(steps, scenarios.steps_of(engine_for(path)), strict=True)]
-    decode = np.concatenate([each for each in errors if len(each) <= 3])
-    quantiles = np.quantile(np.concatenate(errors), 0.75), np.quantile(decode, 0.75)
+    _, *quantiles = error_quantiles(steps, scenarios.steps_of(engine_for(path)))
     assert max(quantiles) < bound, f"the errors' upper quantiles are {quantiles}"
 
 
@@ -141,14 +146,8 @@ def unrounded_steps(path):
 def assert_rounds_no_worse(steps, path):
     """Two ways of rounding differ by more than either errs, so each is held against no rounding at all."""
     exact = unrounded_steps(path)
-
-    def figures(rounded):
-        """The median error, and the upper quartiles of all rows and of the few that decode makes."""
-        errors = [row_errors(*pair) for pair in zip(rounded, exact, strict=True)]
-        decode = np.concatenate([each for each in errors if len(each) <= 3])
-        return np.array([*np.quantile(np.concatenate(errors), [0.5, 0.75]), np.quantile(decode, 0.75)])
-
-    own, plain = figures(steps), figures(scenarios.steps_of(engine_for(path)))
+    own = error_quantiles(steps, exact)
+    plain = error_quantiles(scenarios.steps_of(engine_for(path)), exact)
     assert (own < 1.1 * plain).all(), (own, plain)
 
 
