@@ -99,20 +99,23 @@ class CardTier:
         """A layer's experts, on the card. They must cross the bus anyway, so those that the ranking now favours go to
         slots and stay. Those that are in slots already are not sent again, and the rarest are left to the CPU."""
         layer = self._layers[number]
-        landed = self.streamer.send_likeliest(layer, self.slots_of(number))
+        held = self.slots_of(number)
+        landed = self.streamer.send_likeliest(layer, held)
         chosen = ids.cpu().numpy()  # it waits for the attention
         counts = np.bincount(chosen.ravel(), minlength=layer.count)
-        rare = self._rare_experts(layer, counts, landed | self.slots_of(number).keys())
+        rare = self._rare_experts(layer, counts, landed | held.keys())
         counts[rare] = 0  # the CPU counts its own
         layer.add_uses(counts.tolist())
         if pool := self._pool_of.get(number):
             self._admit(pool, self._first_keys[number] + np.flatnonzero(counts), layer.count)
-        hot = pool.bank if pool else None, self.slots_of(number)
+            held = self.slots_of(number)
+        hot_bank = pool.bank if pool else None
         if not rare:
-            return self.streamer.run(layer, x, chosen, weights, *hot)
+            return self.streamer.run(layer, x, chosen, weights, hot_bank, held)
         is_rare = np.isin(chosen, rare)
         wait_for_cpu = on_cpu.submit(x, upload(np.where(is_rare, chosen, -1)), weights)
-        return self.streamer.run(layer, x, np.where(is_rare, -1, chosen), weights, *hot) + wait_for_cpu()
+        on_card = self.streamer.run(layer, x, np.where(is_rare, -1, chosen), weights, hot_bank, held)
+        return on_card + wait_for_cpu()
 
     def _rare_experts(self, layer: _kernels.ExpertLayer, counts: NDArray[Any], on_card: set[int]) -> list[int]:
         if not self._crossover_pairs or not self.streamer.leaves_cpu_free(layer):
