@@ -21,7 +21,7 @@ SLOW = [
     r"test_cuda.py::test_v4s_grouped_projection",
     r"test_a_real_dense_model",
     r"test_a_short_soak_that_swaps",
-    r"test_a_stuck_engine_is_restarted",
+    r"test_a_stuck_(engine_is_restarted|load_fails)",
     # `make test` has each of these for a few families, routes or sizes.
     r"test_a_report_on_the_cpu",
     r"test_page.py::(?!test_(markdown|every_text|another_sites))",

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import multiprocessing
 import os
 import queue
@@ -14,7 +15,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from hetero_moe.engine.messages import (
@@ -32,6 +32,7 @@ from hetero_moe.engine.messages import (
     Vocabulary,
 )
 from hetero_moe.errors import InputError
+from hetero_moe.host import process_group
 from hetero_moe.progress import Progress
 from hetero_moe.serving.monitor import Report
 
@@ -39,6 +40,7 @@ _EXIT_TIMEOUT_S = 5
 _RANKS_EXIT_TIMEOUT_S = 60
 # A stuck engine is ended after so many more --watchdog-timeouts. Compiling a card's kernel can outlast the first.
 _STUCK_TIMEOUTS = 4
+_IDLE_CORE_SHARE = 0.005  # reading from even a slow network disk takes more of a core than this
 _CLOSED = object()
 # NumPy would start a second pool of threads, and torch's would spin on the kernels' cores within a vision encoder.
 _ONE_POOL = {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
@@ -75,16 +77,6 @@ class Batch:
         self._cancel(self.ids[index])
 
 
-def _is_group_running(group: int) -> bool:
-    """A zombie does not count: it holds no memory, and in a container nobody may ever reap it."""
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError, ValueError):  # it has just ended
-            state, _, its_group = path.read_bytes().rpartition(b")")[2].split()[:3]
-            if int(its_group) == group and state != b"Z":
-                return True
-    return False
-
-
 class EngineProcess:
     """Starts the process and returns at once, so that the caller can load the tokenizer meanwhile."""
 
@@ -118,13 +110,29 @@ class EngineProcess:
                 return Failure(None, "the engine's process was killed (SIGKILL); the host may have run out of memory")
             return Failure(None, f"the engine's process ended with status {status}")
 
-    def receive_or_raise(self) -> Any:
+    def receive_while_loading(self) -> Any:
+        """Raises if the load has failed or is stuck."""
+        if not self.config.parallel.launched:  # such a rank may be waiting for another host, whose work we cannot see
+            self._wait_for_message()
         if isinstance(message := self.receive(), Failure):
             raise InputError(message.message)
         return message
 
+    def _wait_for_message(self) -> None:
+        """Checksums and compiling can be silent for an hour, so a load is stuck only if it uses no CPU either."""
+        period_s = self.config.options.stall_timeout_s
+        used_s = -math.inf
+        idle_periods = 0
+        while not self.pipe.poll(period_s):
+            used_before_s = used_s
+            used_s = process_group.cpu_seconds(self._process.pid)
+            is_idle = abs(used_s - used_before_s) < _IDLE_CORE_SHARE * period_s
+            idle_periods = idle_periods + 1 if is_idle else 0
+            if idle_periods == _STUCK_TIMEOUTS:
+                raise InputError(f"the engine is stuck: its load has done no work for {idle_periods * period_s:.0f} s")
+
     def wait_until_loaded(self, progress: Progress) -> Limits:
-        while isinstance(message := self.receive_or_raise(), Loading):
+        while isinstance(message := self.receive_while_loading(), Loading):
             progress(message.done, message.total)
         assert isinstance(message, Limits)
         return message
@@ -144,7 +152,8 @@ class EngineProcess:
     def _wait_for_ranks(self) -> None:
         """The next engine plans with the memory that is free, so theirs must have been given back."""
         deadline = time.monotonic() + _RANKS_EXIT_TIMEOUT_S
-        while self.config.parallel.size > 1 and _is_group_running(self._process.pid) and time.monotonic() < deadline:
+        has_ranks = self.config.parallel.size > 1
+        while has_ranks and process_group.is_running(self._process.pid) and time.monotonic() < deadline:
             time.sleep(0.05)
 
     def _send_all(self) -> None:
@@ -160,7 +169,7 @@ class EngineClient:
     def __init__(self, process: EngineProcess, vocabulary: Vocabulary) -> None:
         self._process = process
         process.send(vocabulary)
-        self.report: Report = process.receive_or_raise()  # the latest
+        self.report: Report = process.receive_while_loading()  # the latest
         self._ids = itertools.count()
         self._batches: dict[int, Batch] = {}  # by request
         self._stall_timeout_s = process.config.options.stall_timeout_s

@@ -213,6 +213,23 @@ def test_a_stuck_engine_is_restarted_and_then_the_server_gives_up(gguf_file, tmp
         assert server.process.wait(60) == 1
 
 
+def test_a_stuck_load_fails_its_own_requests_and_a_slow_one_is_waited_for(gguf_file, tmp_path):
+    """Each engine's interpreter first runs what the test has put in a hook."""
+    hook = tmp_path / "sitecustomize.py"
+    in_engine = "import sys, time\nif 'hetero_moe.serving.engine_process' in sys.orig_argv:\n    "
+    env = {**os.environ, "PYTHONPATH": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
+    models = {"first": str(gguf_file), "second": str(gguf_file)}
+    (tmp_path / "models.yaml").write_text(json.dumps({"models": models, "watchdog_timeout": 2}))
+    with serving(None, tmp_path / "log", "--config", tmp_path / "models.yaml", env=env) as server:
+        hook.write_text(in_engine + "time.sleep(1000)")
+        reply = complete(server, "second")
+        assert reply.status_code == 503 and "its load has done no work for 8 s" in reply.text
+        assert not psutil.Process(server.process.pid).children()
+
+        hook.write_text(in_engine + "while time.process_time() < 11: pass")
+        assert complete(server, "first").is_success
+
+
 def test_sigterm_during_a_load_answers_those_who_wait(gguf_file, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     models = {"first": str(gguf_file), "slow": {"model": str(gguf_file), "chat_template": str(tmp_path / "pipe")}}
