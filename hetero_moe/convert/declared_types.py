@@ -12,6 +12,7 @@ from hetero_moe.errors import InputError, UnsupportedError, first_problem, read_
 from hetero_moe.models.family import Family
 from hetero_moe.models.hf_config import language_model
 from hetero_moe.weights.params import Param, Role
+from hetero_moe.weights.quantizers import FP8_HELD_AS
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class DeclaredTypes:
         if self.left_float and self.left_float.match(param.hf_name.format(0)):
             return "BF16"
         if self.is_fp8 and (param.role is Role.LINEAR or param.fp8_in_releases):
-            return "Q8_0"
+            return FP8_HELD_AS
         return self.type if self.type and param.role in (Role.LINEAR, Role.EXPERTS) else "BF16"
 
 

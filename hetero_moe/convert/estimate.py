@@ -16,7 +16,7 @@ from hetero_moe.models.hf_config import parse_config, read_config
 from hetero_moe.models.spec import ModelSpec
 from hetero_moe.options import EngineOptions
 from hetero_moe.weights.params import Param, Role
-from hetero_moe.weights.quantizers import to_w8a8
+from hetero_moe.weights.quantizers import FP8_HELD_AS, to_w8a8
 from hetero_moe.weights.tensor import BLOCKS, Tensor
 from hetero_moe.weights.weight import Weight, named_tensors
 
@@ -54,7 +54,7 @@ def _types(spec: ModelSpec, options: EngineOptions, declared: DeclaredTypes) -> 
 
     def quantized_type(param: Param) -> str:
         if declared.is_fp8 and param.fp8_in_releases:
-            return "Q8_0"
+            return FP8_HELD_AS
         return experts.get(param.name, {Role.LINEAR: "I8", Role.TABLE: "Q8_0"}.get(param.role, "BF16"))
 
     return quantized_type

@@ -18,7 +18,7 @@ from hetero_moe.models.spec import ModelSpec
 from hetero_moe.options import MadeType
 from hetero_moe.weights.formats import safetensors_file
 from hetero_moe.weights.params import Role
-from hetero_moe.weights.quantizers import to_blocks, to_w8a8
+from hetero_moe.weights.quantizers import FP8_HELD_AS, to_blocks, to_w8a8
 from hetero_moe.weights.tensor import BLOCKS, FLOAT_TYPES, Bytes, Tensor
 from hetero_moe.weights.weight import Weight, named_tensors
 
@@ -69,13 +69,19 @@ def _fits_blocks(tensor: Tensor) -> bool:
     return tensor.type in FLOAT_TYPES and tensor.cols % 32 == 0
 
 
+def _block_type(weight: Weight, expert_types: Mapping[str, str]) -> str | None:
+    role = weight.param.role
+    if role is Role.EXPERTS:
+        return expert_types[weight.param.name]
+    if role is Role.FLOAT_LINEAR and weight.main.was_fp8:
+        return FP8_HELD_AS
+    return "Q8_0" if role is Role.TABLE else None
+
+
 def _quantized(weight: Weight, expert_types: Mapping[str, str], context: _kernels.Context) -> Weight:
     param = weight.param
-    if param.role is Role.EXPERTS and _fits_blocks(weight.main):
-        return Weight(param, {**weight.tensors, "weight": to_blocks(context, weight.main, expert_types[param.name])})
-    has_8_bits_already = param.role is Role.FLOAT_LINEAR and weight.main.was_fp8
-    if (param.role is Role.TABLE or has_8_bits_already) and _fits_blocks(weight.main):
-        return Weight(param, {**weight.tensors, "weight": to_blocks(context, weight.main, "Q8_0")})
+    if (type := _block_type(weight, expert_types)) and _fits_blocks(weight.main):
+        return Weight(param, {**weight.tensors, "weight": to_blocks(context, weight.main, type)})
     if param.role is Role.LINEAR and _fits_blocks(weight.main):
         return Weight(param, {**weight.tensors, **to_w8a8(weight.main)})
     return weight

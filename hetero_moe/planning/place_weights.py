@@ -14,7 +14,7 @@ from hetero_moe.options import EngineOptions
 from hetero_moe.placement.parallel import Parallel
 from hetero_moe.placement.rules import Node, Rule, Rules
 from hetero_moe.weights.params import Param, Role
-from hetero_moe.weights.quantizers import narrowed_fp8, to_blocks
+from hetero_moe.weights.quantizers import FP8_HELD_AS, narrowed_fp8, to_blocks
 from hetero_moe.weights.tensor import FLOAT_TYPES
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def int8_cache_refusal(spec: ModelSpec, card: Card | None) -> str | None:
 def _with_fp8_in_blocks(checkpoint: Checkpoint, card: Card | None, context: _kernels.Context) -> Checkpoint:
     roles = (Role.EXPERTS, *card.int8_roles) if card else (Role.EXPERTS, Role.LINEAR, Role.FLOAT_LINEAR)
     if narrowed := narrowed_fp8(context, checkpoint.weights, roles):
-        log.info("holding %d FP8 tensors as Q8_0", len(narrowed))
+        log.info("holding %d FP8 tensors as %s", len(narrowed), FP8_HELD_AS)
     return replace(checkpoint, weights={**checkpoint.weights, **narrowed})
 
 

@@ -13,6 +13,9 @@ from hetero_moe.weights.params import Role
 from hetero_moe.weights.tensor import Bytes, Floats, Tensor, decode, mapped, row_bytes
 from hetero_moe.weights.weight import Weight
 
+# No device multiplies by FP8. Q8_0 is about as small, and rounds several times more finely.
+FP8_HELD_AS = "Q8_0"
+
 
 def _floats(tensor: Tensor, rows: Bytes) -> Floats:
     return decode(tensor.type, rows).astype(np.float32, copy=False)
@@ -39,10 +42,9 @@ def to_q8_0(tensor: Tensor) -> Tensor:
 def narrowed_fp8(
     context: _kernels.Context, weights: Mapping[str, Weight], roles: Collection[Role]
 ) -> dict[str, Weight]:
-    """The FP8 weights of these roles, as Q8_0. No device multiplies by FP8, and Q8_0 is about as small, and rounds
-    several times more finely."""
+    """The FP8 weights of these roles, in the type in which they are held."""
     return {
-        name: replace(weight, tensors={**weight.tensors, "weight": to_blocks(context, weight.main, "Q8_0")})
+        name: replace(weight, tensors={**weight.tensors, "weight": to_blocks(context, weight.main, FP8_HELD_AS)})
         for name, weight in weights.items()
         if weight.main.was_fp8 and weight.param.role in roles and weight.main.cols % 32 == 0
     }
