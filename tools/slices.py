@@ -26,10 +26,16 @@ _DISTINCT_ROWS = 4096
 _SMALL = 1 << 21  # values, up to which a tensor is made as floats
 _TOKENS = {"vocab_size": 49280, "bos_token_id": 0, "eos_token_id": 0, "tie_word_embeddings": False}
 
+Tensors = dict[str, torch.Tensor]
+
 
 class Slice(NamedTuple):
     config: Callable[[], Any]
     expert_type: str | None = None  # or else Q4_K_M's mix
+    # The converter's own steps for this architecture. The first returns any tensors that it makes from the config,
+    # and the second changes the checkpoint's.
+    add_metadata: Callable[[gguf.GGUFWriter, Any], Tensors | None] | None = None
+    rearrange: Callable[[gguf.GGUFWriter, Tensors, Any], object] | None = None
 
 
 def _hybrid() -> Any:
@@ -38,6 +44,21 @@ def _hybrid() -> Any:
     return transformers.Qwen3_5MoeTextConfig(
         **_TOKENS, num_hidden_layers=8, num_experts=128, max_position_embeddings=262144, rope_parameters=rope
     )
+
+
+def _add_hybrid_metadata(writer: gguf.GGUFWriter, config: Any) -> None:
+    writer.add_rope_dimension_sections([*config.rope_parameters["mrope_section"], 0])
+    _add_value_length(writer, config)
+
+
+def _add_value_length(writer: gguf.GGUFWriter, config: Any) -> None:
+    """llama.cpp needs this key where the heads do not add up to the hidden size."""
+    writer.add_value_length(config.head_dim)
+
+
+def _deep() -> Any:
+    """Half of the layers of Qwen3-30B."""
+    return transformers.Qwen3MoeConfig(**_TOKENS, num_hidden_layers=24, head_dim=128, norm_topk_prob=True)
 
 
 def _wide() -> Any:
@@ -87,6 +108,10 @@ def _deepseek_v41() -> Any:
     return deepseek_v41.DeepseekV41TextConfig(**sizes | changes)
 
 
+def _add_deepseek_v41_metadata(writer: gguf.GGUFWriter, config: Any) -> None:
+    deepseek_v41_gguf.add_metadata(writer, config, token_map=list(range(config.vocab_size)))
+
+
 def _kimi_k3() -> Any:
     """Two layers of Kimi-K3, one of each kind, with 24 of its experts."""
     return transformers.AutoConfig.for_model(
@@ -101,6 +126,12 @@ def _kimi_k3() -> Any:
 def _hy3() -> Any:
     """Two layers of Hy3, with a third of its experts."""
     return transformers.HYV3Config(**_TOKENS, num_hidden_layers=2, mlp_layer_types=["sparse"] * 2, num_experts=64)
+
+
+def _rename_hy3_biases(writer: gguf.GGUFWriter, tensors: Tensors, config: Any) -> None:
+    """To the checkpoint's name, which llama.cpp keeps without a suffix."""
+    for name in list(tensors):
+        tensors[name.replace("e_score_correction_bias", "expert_bias")] = tensors.pop(name)
 
 
 def _mimo() -> Any:
@@ -121,12 +152,25 @@ def _step() -> Any:
     )  # fmt: skip
 
 
-SLICES = {"gemma4": Slice(_gemma), "hybrid": Slice(_hybrid), "latent": Slice(_latent), "wide": Slice(_wide)}
-SLICES["kimi-k3"] = Slice(_kimi_k3, "MXFP4")
-SLICES["minimax-m3"] = Slice(_minimax)
-SLICES["deepseek-v41"] = Slice(_deepseek_v41, "MXFP4")
-SLICES |= {"hy3": Slice(_hy3), "mimo": Slice(_mimo), "step": Slice(_step)}
-SLICES |= {f"wide-{type}": Slice(_wide, type) for type in ("MXFP4", "IQ3_XXS", "IQ2_XS", "IQ1_S")}
+def _add_step_metadata(writer: gguf.GGUFWriter, config: Any) -> Tensors:
+    _add_value_length(writer, config)
+    return dict(step_and_mimo.add_gguf_metadata(writer, config))
+
+
+SLICES = {
+    "deep": Slice(_deep, "Q4_K", _add_value_length),
+    "deepseek-v41": Slice(_deepseek_v41, "MXFP4", _add_deepseek_v41_metadata),
+    "gemma4": Slice(_gemma, add_metadata=gemma.add_gguf_metadata),
+    "hy3": Slice(_hy3, add_metadata=_add_value_length, rearrange=_rename_hy3_biases),
+    "hybrid": Slice(_hybrid, add_metadata=_add_hybrid_metadata),
+    "kimi-k3": Slice(_kimi_k3, "MXFP4", rearrange=gguf_newer.rearrange),
+    "latent": Slice(_latent),
+    "mimo": Slice(_mimo, add_metadata=step_and_mimo.add_gguf_metadata),
+    "minimax-m3": Slice(_minimax, add_metadata=minimax.add_gguf_metadata),
+    "step": Slice(_step, add_metadata=_add_step_metadata),
+    "wide": Slice(_wide),
+    **{f"wide-{type}": Slice(_wide, type) for type in ("MXFP4", "IQ3_XXS", "IQ2_XS", "IQ1_S")},
+}
 
 
 def _type_of(name: str, cols: int, expert_type: str | None) -> str:
@@ -135,7 +179,7 @@ def _type_of(name: str, cols: int, expert_type: str | None) -> str:
         return "F32"
     if re.search(r"indexer\.[qk]_proj", name):  # as the converter leaves them
         return "F32"
-    if re.search(r"sinks|hc_|engram_gate", name):
+    if re.search(r"hc_|engram_gate", name):
         return "F32"
     if expert_type and "_exps" in name:
         return expert_type
@@ -165,7 +209,8 @@ def _small_tensor(config: Any, name: str, shape: torch.Size) -> torch.Tensor:
 
 
 def write_slice(name: str, path: Path) -> None:
-    config = SLICES[name].config()
+    slice = SLICES[name]
+    config = slice.config()
     torch.manual_seed(0)
     rng = np.random.default_rng(0)
     with torch.device("meta"):
@@ -177,24 +222,12 @@ def write_slice(name: str, path: Path) -> None:
     }
     writer = gguf.GGUFWriter(partial := path.with_suffix(".partial"), architecture_of(config))
     add_config(writer, config)
-    if sections := getattr(config, "rope_parameters", {}).get("mrope_section"):  # llama.cpp needs these keys too
-        writer.add_rope_dimension_sections([*sections, 0])
-    if sections or writer.arch in ("hy_v3", "step35"):
-        writer.add_value_length(config.head_dim)
     add_vocabulary(writer, Path(snapshot_download(_VOCABULARY, allow_patterns="*.json")), config.vocab_size)
-    if writer.arch == "kimi-k3":
-        gguf_newer.rearrange(writer, tensors, config)
-    if writer.arch == "hy_v3":  # under the checkpoint's name, which llama.cpp keeps without a suffix
-        tensors = {key.replace("e_score_correction_bias", "expert_bias"): each for key, each in tensors.items()}
-    if writer.arch == "minimax-m3":
-        minimax.add_gguf_metadata(writer, config)
-    if writer.arch == "deepseek41":
-        deepseek_v41_gguf.add_metadata(writer, config, token_map=list(range(config.vocab_size)))
-    from_config = gemma.add_gguf_metadata(writer, config) if writer.arch == "gemma4" else {}
-    if writer.arch in ("mimo2", "step35"):
-        from_config = step_and_mimo.add_gguf_metadata(writer, config)
-    for key, tensor in (dict(renamed(tensors, config)) | from_config).items():
-        type = _type_of(key, tensor.shape[-1], SLICES[name].expert_type)
+    if slice.rearrange:
+        slice.rearrange(writer, tensors, config)
+    from_config = slice.add_metadata(writer, config) if slice.add_metadata else None
+    for key, tensor in (dict(renamed(tensors, config)) | (from_config or {})).items():
+        type = _type_of(key, tensor.shape[-1], slice.expert_type)
         if type == "F32":
             values = _small_tensor(config, key, tensor.shape) if tensor.is_meta else tensor
             writer.add_tensor(key, values.contiguous().numpy())
