@@ -64,8 +64,13 @@ def disk_causes(decode: Work, is_filling: bool) -> Iterator[str]:
 
 
 def passing_causes(before: Usage, after: Usage, steps: float) -> Iterator[str]:
-    if (faults := after.major_faults - before.major_faults) > steps or after.swapped_bytes > after.resident_bytes / 50:
-        yield f"swap: {after.swapped_bytes / 1e9:.1f} GB is swapped out, with {faults} major faults (use --mlock)"
+    faults = after.major_faults - before.major_faults
+    is_faulting = faults > steps
+    is_much_swapped = after.swapped_bytes > after.resident_bytes / 50
+    if is_much_swapped or (is_faulting and after.swapped_bytes):
+        yield f"swap: {after.swapped_bytes / 1e6:,.0f} MB is swapped out, with {faults} major faults (use --mlock)"
+    elif is_faulting:  # a library's first use reads its pages too
+        yield f"page faults: {faults} waited for the disk (if they go on, memory is short)"
     fewer_threads = "lower --threads, or " if after.cpus > 1 else ""
     if after.throttled_periods > before.throttled_periods:
         yield f"CPU throttling: the container's quota ran out ({fewer_threads}raise the quota)"

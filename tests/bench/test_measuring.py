@@ -93,8 +93,15 @@ def test_passing_causes(tmp_path, files, cause):
     after = usage(host_with(tmp_path, {"proc/self/task/1/schedstat": "10000000000 0 9", **files}), [0, 1])
     found = passing_causes(Usage(major_faults=after.major_faults), after, steps=10)
     assert [each[: len(cause or "")] for each in found] == ([cause] if cause else [])
-    assert next(passing_causes(after, replace(after, major_faults=after.major_faults + 11), 10)).startswith("swap")
     assert "--threads" not in str(list(passing_causes(Usage(), replace(after, cpus=1), steps=10)))
+
+
+@pytest.mark.parametrize(("swapped_bytes", "cause"), [(0, "page faults: 11 "), (3_000_000, "swap: 3 MB ")])
+def test_faults_are_blamed_on_swap_only_if_something_is_swapped_out(swapped_bytes, cause):
+    before = Usage(resident_bytes=10**9, swapped_bytes=swapped_bytes)
+    (found,) = passing_causes(before, replace(before, major_faults=11), steps=10)
+    assert found.startswith(cause)
+    assert not list(passing_causes(before, replace(before, major_faults=10), steps=10))
 
 
 def figures(capsys):
