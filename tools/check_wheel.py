@@ -8,14 +8,14 @@ from pathlib import Path
 import openai
 
 from hetero_moe import _kernels
-from hetero_moe.placement.rules import SHIPPED
+from hetero_moe.shipped import SHIPPED
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def main() -> None:
     assert Path(_kernels.__file__).is_relative_to(Path(__file__).parent)
-    assert list(SHIPPED.glob("npu/*.yaml"))
+    assert list(SHIPPED.glob("optimize_rules/npu/*.yaml"))
     flags = ["--port", "0", "--quantization", "none", "--max-model-len", "256", "--max-num-seqs", "1"]
     command = [sys.executable, "-m", "hetero_moe", "serve", MODEL, *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:

@@ -12,7 +12,7 @@ import typer
 from hetero_moe.compat import ktransformers_config, launch_flags
 from hetero_moe.errors import InputError, read_yaml
 from hetero_moe.options import HttpOptions
-from hetero_moe.placement.rules import SHIPPED
+from hetero_moe.shipped import given_or_shipped
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,6 @@ _OBJECTS = (
     "override-generation-config",
     "mm-processor-kwargs",
 )
-_SHIPPED = SHIPPED.with_name("configs")
 _OF_THE_SERVER = set(HttpOptions.model_fields) - {"served_model_name", "served_model_aliases"}
 _LISTED = f"{__name__}.models"  # a key in the context's `meta`
 
@@ -37,17 +36,6 @@ def _typed(value: Any) -> Any:
         return [_typed(each) for each in value]
     is_plain = isinstance(value, str) and re.fullmatch(r"(?i)true|false|-?(0|[1-9]\d*)(\.\d+)?(e[+-]?\d+)?", value)
     return json.loads(value.lower()) if is_plain else value
-
-
-def _find(path: Path) -> Path:
-    """The file, or else the one of that name that we ship. A path into another folder is never taken for ours."""
-    if path.exists() or path.parent not in (Path(), Path(_SHIPPED.name)):
-        return path
-    shipped = {each.stem: each for each in sorted(_SHIPPED.glob("*.yaml"))}
-    if not (found := shipped.get(path.name.removesuffix(".yaml"))):
-        raise InputError(f"{path}: no such file, nor one of ours ({', '.join(shipped)})")
-    log.info("using the config that we ship, %s", found)
-    return found
 
 
 def _mapping(settings: Any, place: str) -> Mapping[str, Any]:
@@ -73,7 +61,7 @@ def _entries(settings: Mapping[str, Any], place: str) -> Iterator[tuple[str, Any
 
 def defaults_from(path: Path, context: Any, given: set[launch_flags.Flag]) -> dict[str, Any]:
     """The defaults of the command's flags. The settings of the file's `models` are left for `listed_models`."""
-    settings = dict(_mapping(read_yaml(_find(path)) or {}, str(path)))
+    settings = dict(_mapping(read_yaml(given_or_shipped(path, "configs")) or {}, str(path)))
     has_list = "models" in settings
     models = settings.pop("models", None)
     defaults = _defaults(settings, str(path), context, given)

@@ -9,12 +9,12 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
-from hetero_moe import _kernels
 from hetero_moe.errors import InputError, first_problem, read_yaml
+from hetero_moe.shipped import SHIPPED
 
 log = logging.getLogger(__name__)
 
-SHIPPED = Path(_kernels.__file__).with_name("optimize_rules")  # installed beside it, in an editable install too
+_OUR_RULES = SHIPPED / "optimize_rules"
 # The endings of class names, as in DeepseekV3MoE or torch.nn.Linear, and the kinds of module that they mean.
 _KINDS = {kind: kind for kind in ("Linear", "RMSNorm", "Attention", "MLP", "MoEGate", "MoE", "Experts", "Embedding")}
 _KINDS = {"RotaryEmbedding": "Rotary", "SparseMoeBlock": "MoE", **_KINDS}
@@ -111,7 +111,7 @@ def _rule(number: int, raw: Any) -> Rule:
 
 
 def read_rules(path: Path) -> Rules:
-    if not path.exists() and (ours := next((each for each in SHIPPED.rglob("*") if each.name == path.name), None)):
+    if not path.exists() and (ours := next((each for each in _OUR_RULES.rglob("*") if each.name == path.name), None)):
         if len(path.parts) > 1:  # a bare name is the way to ask for ours
             log.info("%s does not exist; using our own rules of that name", path)
         path = ours

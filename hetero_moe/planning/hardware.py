@@ -9,12 +9,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from hetero_moe.errors import InputError, ListedError, read_yaml
-from hetero_moe.placement.rules import SHIPPED
 from hetero_moe.planning.machine import USUAL_CARD_GB_S, USUAL_DISK_GB_S, Machine, Node
+from hetero_moe.shipped import given_or_shipped
 
 log = logging.getLogger(__name__)
-
-_DESCRIPTIONS = SHIPPED.with_name("configs") / "hardware"
 
 
 class Hardware(BaseModel, extra="forbid", allow_inf_nan=False):
@@ -49,11 +47,7 @@ class Hardware(BaseModel, extra="forbid", allow_inf_nan=False):
 
 def read_hardware(path: Path) -> Hardware:
     """A file, or the name of one that we ship."""
-    if not path.exists():
-        shipped = {each.stem: each for each in sorted(_DESCRIPTIONS.glob("*.yaml"))}
-        if path.stem not in shipped:
-            raise InputError(f"{path}: no such file, nor one of ours ({', '.join(shipped)})")
-        path = shipped[path.stem]
+    path = given_or_shipped(path, "configs/hardware")
     if not isinstance(typed := read_yaml(path) or {}, dict):
         raise InputError(f"{path}: expected lines of the form `name: value`")
     fields = {str(key).replace("-", "_"): value for key, value in typed.items()}

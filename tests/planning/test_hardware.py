@@ -1,5 +1,7 @@
 """Hardware files."""
 
+from pathlib import Path
+
 import pytest
 
 from hetero_moe.errors import InputError, ListedError
@@ -30,6 +32,14 @@ def read(tmp_path, text):
 def test_a_bad_description_is_named(tmp_path, text, message):
     with pytest.raises(InputError, match=f"box.yaml.*{message}"):
         read(tmp_path, text)
+
+
+def test_a_shipped_file_is_found_by_name_but_never_in_place_of_ones_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("desktop-24gb-gpu", "configs/hardware/desktop-24gb-gpu.yaml"):
+        assert read_hardware(Path(name)).card == "cuda"
+    with pytest.raises(FileNotFoundError):
+        read_hardware(Path("mine/desktop-24gb-gpu.yaml"))
 
 
 def test_all_faults_come_at_once_with_what_each_key_means(tmp_path):
