@@ -29,4 +29,8 @@ def run_batch(
         raise InputError("run-batch reads and writes files, and no URLs")
     from hetero_moe.api.batch import run  # this takes seconds to import
 
-    run.run_batch(served, input_file, output_file)
+    run.run_batch(served, _or_stream(input_file, "/dev/stdin"), _or_stream(output_file, "/dev/stdout"))
+
+
+def _or_stream(path: Path, stream: str) -> Path:
+    return Path(stream) if str(path) == "-" else path

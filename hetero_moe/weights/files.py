@@ -101,12 +101,16 @@ class SourceFile:
     def fingerprint(self) -> list[int | str]:
         """Differs for other contents, and costs almost no reading. The samples are for file systems with fixed
         times, such as read-only images."""
+        return [self.stamp.size, self.stamp.modified_ns, self.stamp.changed_ns, self.sampled_hash()]
+
+    def sampled_hash(self) -> str:
+        """Of a few kilobytes from all over the file."""
         samples = xxhash.xxh3_64()
         with self.open() as file:
             for number in range(1, _SAMPLES + 1):
                 file.seek(max(0, self.stamp.size * number // _SAMPLES - _SAMPLE_BYTES))
                 samples.update(file.read(_SAMPLE_BYTES))
-        return [self.stamp.size, self.stamp.modified_ns, self.stamp.changed_ns, samples.hexdigest()]
+        return samples.hexdigest()
 
     def _compare(self, status: os.stat_result) -> None:
         if Stamp.of(status) != self.stamp:

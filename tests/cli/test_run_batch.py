@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import shutil
 import subprocess
 
 import pytest
@@ -16,7 +17,7 @@ from hetero_moe.cli.main import app
 from hetero_moe.engine.engine import Engine
 from hetero_moe.engine.messages import Failure
 from hetero_moe.errors import InputError
-from tests.running import COMMAND, wait_for
+from tests.running import COMMAND, run_command, wait_for
 
 GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True}
 HI = [{"role": "user", "content": "the fox"}]
@@ -139,6 +140,30 @@ def test_an_output_that_is_not_this_batchs_is_left_alone(batch, monkeypatch):
         with pytest.raises(InputError, match=reason):
             batch.run()
         assert batch.output.read_text() == text
+
+
+def test_a_model_is_known_by_its_weights_and_not_by_its_folder(small, tmp_path):
+    def batch_of(family, parent):
+        return Batch(shutil.copytree(small(family, "merged"), tmp_path / parent / "merged"), tmp_path)
+
+    first = batch_of("qwen3_moe", "first")
+    first.write(row("a", prompt="the"))
+    first.run()
+    first.write(row("a", prompt="the"), row("b", prompt="a"))
+    with pytest.raises(InputError, match="other weights that were called merged"):
+        batch_of("granitemoe", "other").run()
+    batch_of("qwen3_moe", "copy").run()
+    assert [each["custom_id"] for each in first.results()] == ["a", "b"]
+
+    first.output.write_text(first.output.read_text()[:-30] + "\n")  # as an editor saves a cut line
+    with pytest.raises(InputError, match=r"line 2: .* remove the line"):
+        first.run()
+
+
+def test_a_dash_is_the_standard_input_or_output(small, tmp_path):
+    words = "run-batch", small("qwen3_moe", "merged"), "-i", "-", "-o", "-", "--max-model-len", 256
+    result = run_command(*words, input=row("a", prompt="the"), cwd=tmp_path)
+    assert json.loads(result.stdout)["custom_id"] == "a" and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(("encoding", "reason"), [("utf-8", "line 1: custom_id"), ("utf-16", "UTF-16")])

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from hetero_moe.api.batch.rows import ID_PREFIX, Row
 from hetero_moe.api.error_replies import Refusal, openai_error
@@ -17,11 +17,20 @@ from hetero_moe.errors import InputError
 from hetero_moe.text.conversation import Json
 
 _OPENING = f'{{"id":"{ID_PREFIX}'.encode()  # of each of our lines
+_VERSION = 1  # of what we add to OpenAI's format
+
+
+class Author(NamedTuple):
+    """The model that writes the replies."""
+
+    name: str
+    weights: str  # a digest, since many models' folders are called `merged`
 
 
 class Results:
-    def __init__(self, file: IO[bytes], done: set[str]) -> None:
+    def __init__(self, file: IO[bytes], author: Author, done: set[str]) -> None:
         self._file = file
+        self._author = author
         self.done = done  # the ids of the rows that earlier runs have answered
 
     def add_reply(self, row: Row, body: Json) -> None:
@@ -35,25 +44,26 @@ class Results:
     def _add(self, row: Row, status: int, body: Json, error: Json | None) -> None:
         response = {"status_code": status, "request_id": row.id, "body": body}
         result = {"id": row.id, "custom_id": row.custom_id, "response": response, "error": error}
+        result["hetero_moe"] = {"version": _VERSION, "weights": self._author.weights}
         self._file.write(f"{to_json(result)}\n".encode())
         self._file.flush()
 
 
 @contextmanager
-def open_results(path: Path, ids: Container[str], model: str) -> Iterator[Results]:
+def open_results(path: Path, ids: Container[str], author: Author) -> Iterator[Results]:
     """Keeps the replies that the file has. Its failures and a torn last line are dropped, since those rows run again.
     A file with anything but this model's results for these ids is refused, and left as it is."""
     with ExitStack() as stack:
         if path.exists() and not path.is_file():  # a pipe or a terminal
-            yield Results(stack.enter_context(path.open("wb")), set())
+            yield Results(stack.enter_context(path.open("wb")), author, set())
             return
         file: IO[bytes] = stack.enter_context(path.open("a+b"))
         _lock(file, path)
         file.seek(0)
-        kept = [_reply_id(line, f"{path}, line {number}", ids, model) for number, line in enumerate(file, 1)]
+        kept = [_reply_id(line, f"{path}, line {number}", ids, author) for number, line in enumerate(file, 1)]
         if not all(kept) or not _ends_a_line(file):
             file = stack.enter_context(_replaced(path.resolve(), file, kept))
-        yield Results(file, set(filter(None, kept)))
+        yield Results(file, author, set(filter(None, kept)))
         os.fsync(file.fileno())
 
 
@@ -69,7 +79,7 @@ def _ends_a_line(file: IO[bytes]) -> bool:
     return not size or os.pread(file.fileno(), 1, size - 1) == b"\n"
 
 
-def _reply_id(line: bytes, place: str, ids: Container[str], model: str) -> str | None:
+def _reply_id(line: bytes, place: str, ids: Container[str], author: Author) -> str | None:
     """None for a line that is to be dropped."""
     start = line.rstrip(b"\0")[: len(_OPENING)]  # a power cut can leave zeros at a file's end
     if not line.strip() or (not line.endswith(b"\n") and _OPENING.startswith(start)):
@@ -80,9 +90,12 @@ def _reply_id(line: bytes, place: str, ids: Container[str], model: str) -> str |
         is_ours = id.startswith(ID_PREFIX)
         if is_ours and result["error"]:
             return None
-        answered_by = result["response"]["body"]["model"]
+        is_ours = is_ours and result["hetero_moe"]["version"] == _VERSION
+        found = Author(result["response"]["body"]["model"], result["hetero_moe"]["weights"])
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         is_ours = False
+    if not is_ours and start == _OPENING:
+        raise InputError(f"{place}: this result is damaged, or another program's; remove the line to run its row again")
     if not is_ours:
         raise InputError(f"{place}: this is no result of run-batch; name another output file")
     if id not in ids:
@@ -90,8 +103,10 @@ def _reply_id(line: bytes, place: str, ids: Container[str], model: str) -> str |
             f"{place}: the input has lost or changed the request that this answers, {result.get('custom_id')!r}; "
             "remove the line, or name another output file"
         )
-    if answered_by != model:
-        raise InputError(f"{place}: this reply is from {answered_by}, and not from {model}; name another output file")
+    if found.name != author.name:
+        raise InputError(f"{place}: this is from {found.name}, and not from {author.name}; name another output file")
+    if found.weights != author.weights:
+        raise InputError(f"{place}: this is from other weights that were called {found.name}; name another output file")
     return str(id)
 
 

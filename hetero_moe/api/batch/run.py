@@ -1,5 +1,6 @@
 """Running a batch's rows on an engine in this process. Each gets the reply that its route would give."""
 
+import json
 import logging
 import sys
 import time
@@ -9,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from pydantic import ValidationError
 from tqdm import tqdm
 
-from hetero_moe.api.batch.results import Results, open_results
+from hetero_moe.api.batch.results import Author, Results, open_results
 from hetero_moe.api.batch.rows import Row, open_rereadable, read_rows
 from hetero_moe.api.error_replies import REFUSALS, refusal_for
 from hetero_moe.api.generation_request import Streamable
@@ -21,7 +23,10 @@ from hetero_moe.api.openai.requests import Chat, Completion
 from hetero_moe.api.responses import routes as responses
 from hetero_moe.api.responses.requests import ResponsesRequest
 from hetero_moe.api.service import Writer
+from hetero_moe.checkpoints.sources import open_checkpoint
 from hetero_moe.errors import InputError, first_problem, printable
+from hetero_moe.hubs.names import hub_name
+from hetero_moe.logs import quietly
 from hetero_moe.serving.jobs import Frontend, Job
 from hetero_moe.serving.local import Failed, Local
 from hetero_moe.serving.replies import Reply
@@ -53,7 +58,7 @@ def run_batch(model: ServedModel, input_path: Path, output_path: Path) -> None:
         if ids and not any(row.request for row in read_rows(file)):
             first = next(read_rows(file))
             raise InputError(f"{input_path}: no line is a batch's request; line {first.line}: {first.problem}")
-        with open_results(output_path, ids, model.name) as results:
+        with open_results(output_path, ids, Author(model.name, _weights_digest(model))) as results:
             if results.done:
                 log.info("%s already has %d of the %d replies", output_path, len(results.done), len(ids))
             if len(results.done) == len(ids):
@@ -67,6 +72,17 @@ def run_batch(model: ServedModel, input_path: Path, output_path: Path) -> None:
             f"{progress.failed} of {len(ids)} rows have failed, and {output_path} says why; "
             "the same command tries only those again"
         )
+
+
+def _weights_digest(model: ServedModel) -> str:
+    """It stays the same when a model's files are moved or copied. A hub's model is known by its id and revision."""
+    options = model.options
+    identity: object = [model.source, options.revision]
+    if not hub_name(model.source) and options.load_format != "dummy":
+        with quietly():  # its notes will come when it is loaded
+            checkpoint = open_checkpoint(Path(model.source).expanduser(), overrides=options.config_overrides)
+        identity = [[file.stamp.size, file.sampled_hash()] for file in checkpoint.files]
+    return xxhash.xxh3_64_hexdigest(json.dumps(identity).encode())
 
 
 class _Progress:
