@@ -65,10 +65,14 @@ class _Reading:
                 self.problems.append(str(error))
         self._add_entries()
         self.words += self._ending
-        # vLLM takes several names after one flag. If the model has not been named, the last is that.
-        if self._more_names and not self._given & _MODEL_OPTIONS:
-            self.words.insert(0, self._more_names.pop())
-        self.words[:0] = ["--served-model-aliases", ",".join(self._more_names)] if self._more_names else []
+
+    def place_more_names(self, has_config_a_model: bool) -> None:
+        """vLLM takes several names after one flag. If the model has not been named, the last is that."""
+        names = self._more_names
+        if names and not has_config_a_model and not self._given & _MODEL_OPTIONS:
+            self.words.insert(0, names.pop())
+        if names:
+            self.words[:0] = ["--served-model-aliases", ",".join(names)]
 
     def _take(self, word: str) -> None:
         typed, equals, attached = word.partition("=")
@@ -204,6 +208,7 @@ class LaunchCommand(TyperCommand):
             raise InputError(reading.problems[0])
         if path := self.make_parser(ctx).parse_args(list(reading.words))[0].get("config"):
             ctx.default_map = defaults_from(Path(path).expanduser(), ctx, reading.other_flags)
+        reading.place_more_names("model_path" in (ctx.default_map or {}))
         return super().parse_args(ctx, reading.words)
 
     def help_sections(self, ctx: Any) -> dict[str, list[tuple[str, str]]]:

@@ -56,6 +56,8 @@ def serve(
     api_key = options.api_key or _other_servers_key()
     access = Access(api_key, options.allowed_origins, [*options.allowed_hosts, options.host])
     log.info("listening at %s, and answering 503 until the model is ready", url_of(listener))
+    if api_key and "," in api_key:
+        log.warning("the whole API key must be sent, with its commas: unlike llama.cpp's, it is no list of keys")
     if not api_key and not is_loopback(listener):
         log.warning("anyone who can reach %s can use this server; set --api-key", url_of(listener))
 

@@ -167,6 +167,12 @@ def test_no_other_programs_flag_hides_behind_one_of_ours():
     assert not {flag.lstrip("-") for each in SERVE.params for flag in (*each.opts, *each.secondary_opts)} & FLAGS.keys()
 
 
+def test_a_second_name_does_not_replace_a_config_files_model(tmp_path):
+    (tmp_path / "c.yaml").write_text("model: m")
+    names = {"served_model_name": "a", "served_model_aliases": ("b",)}
+    assert read(f"--config {tmp_path / 'c.yaml'} --served-model-name a b") == ("m", names)
+
+
 def test_config_files_and_python_take_the_same_flags(tmp_path):
     text = "hf-overrides: {rope_scaling: {factor: 4.0}}\nserved_model_name: [a, b]\nspeculative_config: {method: ngram}"
     (tmp_path / "c.yaml").write_text(f"{text}\ndefault-chat-template-kwargs: {{enable_thinking: false}}")
