@@ -95,6 +95,8 @@ def _count_or_auto(flag: str, what: str) -> BeforeValidator:
 
 
 def _expert_type(name: Any) -> Any:
+    if name == "auto":  # so that a flag can undo a config file's type
+        return None
     if name is not None and str(name).upper() not in EXPERT_TYPES:
         raise InputError(f"--expert-type {name}: the types are {', '.join(EXPERT_TYPES)}")
     return name and name.upper()
@@ -211,7 +213,8 @@ class _WeightOptions(HubOptions, frozen=True):
     )
     expert_type: Annotated[str | None, BeforeValidator(_expert_type), Cli(typed_as=str)] = Field(
         default=None,
-        description="What float experts are quantized to. A plan or a rehearsal takes any, such as IQ2_S or W4A8.",
+        description="What float experts are quantized to. A plan or a rehearsal takes any, such as IQ2_S or W4A8. "
+        "auto is the default.",
     )
     load_format: Literal["auto", "dummy", "real"] = Field(
         default="auto", description="dummy rehearses the model with random weights, and needs only its config.json."
@@ -353,6 +356,11 @@ class EngineOptions(_CardOptions, _SchedulingOptions, DeviceOptions, _WeightOpti
     def own_rank(self) -> Parallel:
         """This process's place: the first, unless a launcher such as torchrun has started it."""
         return under_launcher(self.first_rank(), self.distributed_executor_backend)
+
+    @property
+    def wants_drafter(self) -> bool:
+        """Whether the model's own drafter is loaded, if it has one."""
+        return self.speculation not in ("off", "ngram")
 
     def check(self) -> None:
         """Refuses options that contradict each other."""

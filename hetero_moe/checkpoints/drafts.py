@@ -66,9 +66,18 @@ def _with_drafter(checkpoint: Checkpoint, speculation: Speculation) -> Checkpoin
     return replace(checkpoint, spec=checkpoint.spec.with_draft_model(), weights={**checkpoint.weights, **added})
 
 
+def without_drafter(checkpoint: Checkpoint) -> Checkpoint:
+    """Undoes `for_speculation`."""
+    if not checkpoint.spec.runs_draft_model:
+        return checkpoint
+    added = {weight.param.name for weight in draft_weights(checkpoint)}
+    weights = {name: weight for name, weight in checkpoint.weights.items() if name not in added}
+    return replace(checkpoint, spec=checkpoint.spec.model_copy(update={"runs_draft_model": False}), weights=weights)
+
+
 def for_speculation(checkpoint: Checkpoint, options: EngineOptions) -> Checkpoint:
     speculation = options.speculation
-    if checkpoint.spec.runs_draft_model or speculation in ("off", "ngram"):
+    if checkpoint.spec.runs_draft_model or not options.wants_drafter:
         return checkpoint
     if options.draft_model:
         return _with_drafter(with_draft_file(checkpoint, options.draft_model), speculation)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, get_args
@@ -25,6 +24,7 @@ from hetero_moe.host.disk_speed import read_rate
 from hetero_moe.host.threads import plan_threads, start_kernels
 from hetero_moe.host.topology import Host
 from hetero_moe.hubs.model import described
+from hetero_moe.hubs.servable import Servable
 from hetero_moe.options import EngineOptions, MadeType, ServeOptions
 from hetero_moe.planning.catalog import Suggestion, suggestions
 from hetero_moe.planning.ceilings import Ceilings, measure_ceilings
@@ -38,6 +38,7 @@ from hetero_moe.planning.remedies import Remedy, for_agent, remedies
 from hetero_moe.planning.speeds import (
     describe_paging,
 )
+from hetero_moe.serving.served_model import load_text
 
 _MOST_SUGGESTIONS = 5
 _ESTIMATES = "Working memory and speeds are estimates. `hetero-moe bench` measures speeds, from a config alone."
@@ -108,6 +109,8 @@ def _plan_model(name: str, options: ServeOptions, hardware: Hardware | None, har
     with described(name, options, options.looks_for_mmproj) as path:
         estimate = Estimate(open_rehearsal(path, options)) if is_rehearsal else open_or_estimate(path, options)
         lacks_weights = not is_rehearsal and bare_config(path) is not None
+        if options.chat_template or options.tokenizer:  # only to refuse what `serve` would
+            load_text(options, Servable(path, rehearsal=options if is_rehearsal or lacks_weights else None))
     checkpoint = for_speculation(estimate.checkpoint, options)
     if options.quantization == "none" and checkpoint.files and not checkpoint.kind.is_float:
         raise InputError(f"--quantization none needs a float checkpoint, but {name} is {checkpoint.kind}")
@@ -121,9 +124,12 @@ def _plan_model(name: str, options: ServeOptions, hardware: Hardware | None, har
     if result.is_paged and not hardware:
         ceilings = replace(ceilings, disk_bytes_per_s=read_rate(checkpoint.largest_file_here))
     card_gb_s = hardware.card_read_gb_s if hardware else USUAL_CARD_GB_S
-    line = partial(serve_line, OTHER_FILE if lacks_weights or needs_other_file else name)
-    if needs_other_file:
-        line = partial(line, without=["expert_type"])
+
+    def line(remedy: Remedy) -> str:
+        # A remedy's own type replaces the one that was asked for, and is made from the weights that were named.
+        if remedy.file_type or (needs_other_file and "expert_type" not in remedy.changes):
+            return serve_line(OTHER_FILE, remedy.changes, has_own_types=True)
+        return serve_line(OTHER_FILE if lacks_weights else name, remedy.changes)
 
     rows = [
         *plan_rows.model_rows(checkpoint, options, hardware_path),
@@ -135,11 +141,8 @@ def _plan_model(name: str, options: ServeOptions, hardware: Hardware | None, har
         *(plan_rows.spare_room_rows(result, planner.card, options) if planner.card else ()),
     ]
     for label, remedy in _advice(planner, checkpoint, options, result, can_quantize):
-        # A remedy's own type replaces the one that was asked for, and is made from the weights that were named.
-        named = partial(serve_line, OTHER_FILE if lacks_weights else name) if "expert_type" in remedy.changes else line
-        command = serve_line(OTHER_FILE, remedy.changes, ["expert_type"]) if remedy.file_type else named(remedy.changes)
         context = "" if "max_model_len" in remedy.changes else f", at a context of {remedy.plan.max_model_len:,}"
-        rows += [(label, f"with {remedy.what}{context}:"), ("", command)]
+        rows += [(label, f"with {remedy.what}{context}:"), ("", line(remedy))]
     for label, text in rows:
         print(f"{label + ':' if label else '':16}{text}")
     print(f"\n{_ESTIMATES}")
@@ -149,7 +152,7 @@ def _plan_model(name: str, options: ServeOptions, hardware: Hardware | None, har
         print(f"This is only a config. {OTHER_FILE} is the model's folder or its hub id.")
     if result.refusal:
         raise InputError(f"it does not fit: {result.refusal}")
-    print(f"\n{line()}")
+    print(f"\n{line(Remedy({}, result))}")
 
 
 def _advice(

@@ -1,7 +1,7 @@
 """The `serve` command that goes with a `plan` command."""
 
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from typer.main import get_current_context  # type: ignore[attr-defined]
@@ -15,9 +15,13 @@ OTHER_FILE = "FILE"  # stands for weights that the user has yet to find
 _KEY = '--api-key "${HETERO_MOE_API_KEY:?}"'
 
 
-def serve_line(model: str, changes: Changes | None = None, without: Collection[str] = ()) -> str:
-    """With the flags that were typed, each once and under its own name. `changes` replace or join them."""
-    flags = {name: value for name, value in _typed_flags().items() if name not in without} | (changes or {})
+def serve_line(model: str, changes: Changes | None = None, has_own_types: bool = False) -> str:
+    """With the flags that were typed, each once and under its own name. `changes` replace or join them.
+    `has_own_types` says that the model is quantized already, and so would refuse an --expert-type."""
+    flags = _typed_flags() | (changes or {})
+    if has_own_types:
+        flags.pop("expert_type", None)
+        flags |= {"expert_type": "auto"} if _is_in_config_file("expert_type") else {}
     key = [_KEY] if flags.pop("api_key", None) else []
     words = [word for name, value in flags.items() for word in _words(name, value)]
     return printable(" ".join([shlex.join(["hetero-moe", "serve", model, *words]), *key]))
@@ -29,6 +33,11 @@ def _typed_flags() -> dict[str, Any]:
         return {}
     sources = {name: context.get_parameter_source(name) for name in context.params if name in ServeOptions.model_fields}
     return {name: context.params[name] for name, source in sources.items() if source and source.name == "COMMANDLINE"}
+
+
+def _is_in_config_file(name: str) -> bool:
+    context = get_current_context(silent=True)
+    return bool(context and name in (context.default_map or {}))
 
 
 def _words(name: str, value: Any) -> Iterator[str]:

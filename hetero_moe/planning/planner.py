@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from hetero_moe import _kernels
 from hetero_moe.checkpoints.checkpoint import Checkpoint
+from hetero_moe.checkpoints.drafts import without_drafter
 from hetero_moe.devices.card.traits import Card
 from hetero_moe.options import EngineOptions
 from hetero_moe.placement.parallel import Parallel
@@ -30,6 +31,7 @@ class Planner:
         return with_step_for_host(options, checkpoint, self.machine.threads, self.machine.available)
 
     def placed(self, checkpoint: Checkpoint, options: EngineOptions) -> Checkpoint:
+        checkpoint = checkpoint if options.wants_drafter else without_drafter(checkpoint)
         return place(checkpoint, options, self.parallel, self.card, self.context)
 
     def plan(self, placed: Checkpoint, options: EngineOptions) -> Plan:

@@ -47,6 +47,7 @@ _WORDS = {
     "max_model_len": "a context of {:,}",
     "max_num_seqs": "{} requests at once",
     "kv_cache_dtype": "an 8-bit KV cache",
+    "speculation": "no drafter",
 }
 
 
@@ -124,7 +125,9 @@ def _sacrifices(planner: Planner, checkpoint: Checkpoint, options: EngineOptions
     if has_states and options.max_num_seqs > _FEW_SEQUENCES:
         yield (changes := changes | {"max_num_seqs": _FEW_SEQUENCES})
     if _may_have_int8_cache(planner, checkpoint, options):
-        yield changes | {"kv_cache_dtype": "int8"}
+        yield (changes := changes | {"kv_cache_dtype": "int8"})
+    if spec.runs_draft_model and options.speculation == "auto":
+        yield changes | {"speculation": "ngram"}
 
 
 def _with_fitting_layers(planner: Planner, checkpoint: Checkpoint, options: EngineOptions, changes: Changes) -> Remedy:
@@ -177,9 +180,13 @@ def _exceeds_all_memory(planner: Planner, checkpoint: Checkpoint) -> bool:
 
 
 def _by_context(planner: Planner, checkpoint: Checkpoint, options: EngineOptions) -> Remedy | None:
-    """The last resort: whatever context is left."""
+    """The last resort: as much of the context as can be had."""
     free = options.model_copy(update={"max_model_len": None, "kv_cache_tokens": None})
-    remedy = _by_flags(planner, checkpoint, free, min(_LEAST_CONTEXT, checkpoint.spec.max_model_len), may_page=True)
+    *_, all_sacrifices = _sacrifices(planner, checkpoint, free)
+    roomiest = _with_fitting_layers(planner, checkpoint, free, all_sacrifices).plan
+    longest = min(roomiest.max_model_len, _wanted_context(roomiest, options))
+    least = min(_LEAST_CONTEXT, checkpoint.spec.max_model_len)
+    remedy = _by_flags(planner, checkpoint, free, max(least, longest), may_page=True)
     if not remedy:
         return None
     length = min(remedy.plan.max_model_len, options.max_model_len or remedy.plan.max_model_len)

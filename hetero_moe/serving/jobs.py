@@ -61,6 +61,14 @@ def _beside_config(path: Path) -> Path:
     return path.parent if path.name == "config.json" or (path.is_file() and bare_config(path)) else path
 
 
+def _read_template(path: Path) -> str:
+    if not path.exists():  # llama.cpp's flag also takes a name such as chatml, or the template itself
+        raise InputError(
+            f"--chat-template {path}: no such file. It takes a Jinja file; without it, the model's is used"
+        )
+    return read_text(path)
+
+
 def _shown(name: str, value: object) -> str:
     return f"{name} {value:g}" if isinstance(value, float) else f"{name} {str(value)[:80]}"
 
@@ -70,7 +78,7 @@ class TextSetup:
 
     def __init__(self, served: Servable, options: TextOptions, download_dir: Path | None = None) -> None:
         self.options = options
-        template = read_text(options.chat_template) if options.chat_template else None
+        template = _read_template(options.chat_template) if options.chat_template else None
         parsers = Parsers(options.tool_call_parser, options.reasoning_parser)
         model = source = _beside_config(served.path)
         if options.tokenizer:

@@ -121,6 +121,29 @@ def test_a_type_that_serve_would_refuse_needs_another_file(small, gguf_file, is_
             obtain(str(path), EngineOptions(expert_type=type))
 
 
+def test_the_line_undoes_a_config_files_type_that_serve_would_refuse(gguf_file, tmp_path):
+    (config := tmp_path / "c.yaml").write_text("expert_type: IQ2_S")
+    text, _ = planned(gguf_file, "--hardware", "epyc-9004-cpu-only", "--config", config)
+    ((_, *advised),) = commands_in(text)
+    assert obtain(str(gguf_file), serves_options(advised)).path == gguf_file
+
+
+@pytest.mark.parametrize(("flag", "value"), [("--chat-template", "chatml"), ("--tokenizer", "/missing")])
+def test_a_template_or_a_tokenizer_that_serve_would_refuse_gets_no_line(gguf_file, flag, value):
+    text, refusal = planned(gguf_file, "--hardware", "epyc-9004-cpu-only", flag, value)
+    assert value in str(refusal) and not commands_in(text)
+
+
+@pytest.mark.parametrize(("asked", "is_kept"), [(32768, True), (131072, False)])
+def test_the_drafter_is_given_up_before_any_of_the_context(tmp_path, asked, is_kept):
+    config = config_of(tmp_path, "DeepSeek-V3", num_nextn_predict_layers=1, max_position_embeddings=163840)
+    text, refusal = planned(config, "--hardware", "desktop-24gb-gpu", "-c", asked)
+    ((_, *advised),) = commands_in(text)
+    assert refusal and serves_options(advised).speculation == "ngram"
+    again, refusal = planned(config, "--hardware", "desktop-24gb-gpu", *advised)
+    assert not refusal and (context_in(again) == asked) == is_kept and context_in(again) >= 32768
+
+
 def test_what_serve_refuses_of_a_quantized_file_plan_does_too(gguf_file):
     _, refusal = planned(gguf_file, "--hardware", "epyc-9004-cpu-only", "--quantization", "none")
     assert "needs a float checkpoint" in str(refusal)
