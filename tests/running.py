@@ -99,13 +99,13 @@ def generate(engine, jobs):
 
 
 @contextmanager
-def other_process(start, *arguments, env=None):
+def other_process(start, *arguments, env=None, timeout_s=300):
     """Yields call(function, ...), which runs it in one new process. `start` runs there first, and returns its pid."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with mock.patch.dict(os.environ, env or {}):
             pid = pool.submit(start, *arguments).result(300)
         try:
-            yield lambda function, *arguments, **options: pool.submit(function, *arguments, **options).result(300)
+            yield lambda function, *arguments, **options: pool.submit(function, *arguments, **options).result(timeout_s)
         finally:
             os.kill(pid, 9)
 

@@ -14,6 +14,9 @@ from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Int8Scales
 
 _BLOCK = tl.constexpr(DENSE_BLOCK)
+# One program of a prefill makes so many outputs of each token, and reads so many bytes of its input at a time.
+_PREFILL_ROWS = 128
+_PREFILL_BYTES = 128
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -91,7 +94,7 @@ class CudaLinears(Linears):
 
     def _product(self, matrix: Tensor, scales: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
         # Decode is bound by reading the matrix, so it takes narrow blocks, which give every multiprocessor some.
-        m, n, k = (16, 32, 256) if len(x) <= 64 else (128, 128, 128 // x.itemsize)
+        m, n, k = (16, 32, 256) if len(x) <= 64 else (128, _PREFILL_ROWS, _PREFILL_BYTES // x.itemsize)
         rows, cols = matrix.shape[-2:]
         heads = len(matrix) if matrix.ndim == 3 else 1
         out = empty(len(x), heads * rows, dtype=self._dtype)
