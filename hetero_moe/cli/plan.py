@@ -110,7 +110,8 @@ def _plan_model(name: str, options: ServeOptions, hardware: Hardware | None, har
         estimate = Estimate(open_rehearsal(path, options)) if is_rehearsal else open_or_estimate(path, options)
         lacks_weights = not is_rehearsal and bare_config(path) is not None
         if options.chat_template or options.tokenizer:  # only to refuse what `serve` would
-            load_text(options, Servable(path, rehearsal=options if is_rehearsal or lacks_weights else None))
+            rehearsal = options if is_rehearsal or lacks_weights else None
+            load_text(options, Servable(estimate.checkpoint.path, rehearsal=rehearsal))
     checkpoint = for_speculation(estimate.checkpoint, options)
     if options.quantization == "none" and checkpoint.files and not checkpoint.kind.is_float:
         raise InputError(f"--quantization none needs a float checkpoint, but {name} is {checkpoint.kind}")

@@ -134,6 +134,13 @@ def test_a_template_or_a_tokenizer_that_serve_would_refuse_gets_no_line(gguf_fil
     assert value in str(refusal) and not commands_in(text)
 
 
+def test_a_good_template_gets_a_line_however_the_model_is_named(merged_folder, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text("{% for each in messages %}{{ each.content }}{% endfor %}")
+    for model in (merged_folder, merged_folder / "hetero_moe.json", config_of(tmp_path, "Qwen3-235B")):
+        text, refusal = planned(model, "--hardware", "epyc-9004-cpu-only", "--chat-template", template)
+        assert not refusal and commands_in(text)[-1][1:] == ["--chat-template", str(template)]
+
+
 @pytest.mark.parametrize(("asked", "is_kept"), [(32768, True), (131072, False)])
 def test_the_drafter_is_given_up_before_any_of_the_context(tmp_path, asked, is_kept):
     config = config_of(tmp_path, "DeepSeek-V3", num_nextn_predict_layers=1, max_position_embeddings=163840)
