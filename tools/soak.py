@@ -85,6 +85,11 @@ def gist(text: str) -> object:
     return sorted(events, key=lambda each: each["choices"][0]["index"] if "choices" in each else 0)
 
 
+async def ask_large(http: httpx.AsyncClient, body: dict, seen: Counter) -> None:
+    reply = await http.post("/v1/completions" if "prompt" in body else "/v1/messages", json=body)
+    seen["large, refused" if reply.is_client_error else "FAULT: a large request"] += 1
+
+
 async def client(
     url: str, rng: random.Random, cases: list[Case], solo: list[object], end: float, seen: Counter
 ) -> None:
@@ -93,9 +98,7 @@ async def client(
             route, body = cases[number := rng.randrange(len(cases))]
             chance = rng.random()
             if chance < 0.002:
-                large = rng.choice(_LARGE)
-                reply = await http.post("/v1/completions" if "prompt" in large else "/v1/messages", json=large)
-                seen["large, refused" if reply.is_client_error else "FAULT: a large request"] += 1
+                await ask_large(http, rng.choice(_LARGE), seen)
             elif chance < 0.15:
                 data = json.dumps(fuzzing.mutated(rng, body))[: rng.choice([None, None, 30])]
                 reply = await http.post(
@@ -184,9 +187,16 @@ def soak_swapping(folder: Path, seconds: float, clients: int, burst_s: float = 1
         is_refused = reply.status_code == 503 and "could not be loaded" in reply.text
         seen["broken, refused" if is_refused else f"FAULT: {reply.text}"] += 1
 
+    async def ask_all_large(url: str) -> None:
+        """Python keeps some of the memory that they needed, so only bursts that all have them can be compared."""
+        async with httpx.AsyncClient(base_url=url, timeout=600, verify=False) as http:
+            for body in _LARGE:
+                await ask_large(http, body, seen)
+
     async def burst(url: str) -> None:
         end = time.monotonic() + burst_s
-        await asyncio.gather(ask_broken(url), *(client(url, rng, cases, solo, end, seen) for rng in rngs))
+        usual = (client(url, rng, cases, solo, end, seen) for rng in rngs)
+        await asyncio.gather(ask_broken(url), ask_all_large(url), *usual)
 
     more_flags = [*flags, "--sleep-idle-seconds", 0.5]
     with serving(None, folder / "log", *models, broken, *more_flags) as server, ThreadPoolExecutor(1) as pool:
