@@ -66,10 +66,10 @@ class _Reading:
         self._add_entries()
         self.words += self._ending
 
-    def place_more_names(self, has_config_a_model: bool) -> None:
+    def place_more_names(self, is_model_in_config: bool) -> None:
         """vLLM takes several names after one flag. If the model has not been named, the last is that."""
         names = self._more_names
-        if names and not has_config_a_model and not self._given & _MODEL_OPTIONS:
+        if names and not is_model_in_config and not self._given & _MODEL_OPTIONS:
             self.words.insert(0, names.pop())
         if names:
             self.words[:0] = ["--served-model-aliases", ",".join(names)]

@@ -21,7 +21,8 @@ def serve_line(model: str, changes: Changes | None = None, has_own_types: bool =
     flags = _typed_flags() | (changes or {})
     if has_own_types:
         flags.pop("expert_type", None)
-        flags |= {"expert_type": "auto"} if _is_in_config_file("expert_type") else {}
+        if _is_in_config_file("expert_type"):
+            flags["expert_type"] = "auto"  # a flag beats the file
     key = [_KEY] if flags.pop("api_key", None) else []
     words = [word for name, value in flags.items() for word in _words(name, value)]
     return printable(" ".join([shlex.join(["hetero-moe", "serve", model, *words]), *key]))

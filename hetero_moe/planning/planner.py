@@ -31,7 +31,8 @@ class Planner:
         return with_step_for_host(options, checkpoint, self.machine.threads, self.machine.available)
 
     def placed(self, checkpoint: Checkpoint, options: EngineOptions) -> Checkpoint:
-        checkpoint = checkpoint if options.wants_drafter else without_drafter(checkpoint)
+        if not options.wants_drafter:  # a remedy may have turned it off since it was added
+            checkpoint = without_drafter(checkpoint)
         return place(checkpoint, options, self.parallel, self.card, self.context)
 
     def plan(self, placed: Checkpoint, options: EngineOptions) -> Plan:

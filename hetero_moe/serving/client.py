@@ -121,11 +121,12 @@ class EngineProcess:
     def _wait_for_message(self) -> None:
         """Checksums and compiling can be silent for an hour, so a load is stuck only if it uses no CPU either."""
         period_s = self.config.options.stall_timeout_s
-        used_s = -math.inf
+        used_s = -math.inf  # the first period only takes a reading, so a short wait never scans /proc
         idle_periods = 0
         while not self.pipe.poll(period_s):
             used_before_s = used_s
             used_s = process_group.cpu_seconds(self._process.pid)
+            # The total falls if a process leaves the group, which is a sign of work too.
             is_idle = abs(used_s - used_before_s) < _IDLE_CORE_SHARE * period_s
             idle_periods = idle_periods + 1 if is_idle else 0
             if idle_periods == _STUCK_TIMEOUTS:

@@ -20,17 +20,17 @@ _OPENING = f'{{"id":"{ID_PREFIX}'.encode()  # of each of our lines
 _VERSION = 1  # of what we add to OpenAI's format
 
 
-class Author(NamedTuple):
-    """The model that writes the replies."""
+class ModelIdentity(NamedTuple):
+    """What tells one model's replies from another's."""
 
     name: str
     weights: str  # a digest, since many models' folders are called `merged`
 
 
 class Results:
-    def __init__(self, file: IO[bytes], author: Author, done: set[str]) -> None:
+    def __init__(self, file: IO[bytes], model: ModelIdentity, done: set[str]) -> None:
         self._file = file
-        self._author = author
+        self._model = model
         self.done = done  # the ids of the rows that earlier runs have answered
 
     def add_reply(self, row: Row, body: Json) -> None:
@@ -44,26 +44,26 @@ class Results:
     def _add(self, row: Row, status: int, body: Json, error: Json | None) -> None:
         response = {"status_code": status, "request_id": row.id, "body": body}
         result = {"id": row.id, "custom_id": row.custom_id, "response": response, "error": error}
-        result["hetero_moe"] = {"version": _VERSION, "weights": self._author.weights}
+        result["hetero_moe"] = {"version": _VERSION, "weights": self._model.weights}
         self._file.write(f"{to_json(result)}\n".encode())
         self._file.flush()
 
 
 @contextmanager
-def open_results(path: Path, ids: Container[str], author: Author) -> Iterator[Results]:
+def open_results(path: Path, ids: Container[str], model: ModelIdentity) -> Iterator[Results]:
     """Keeps the replies that the file has. Its failures and a torn last line are dropped, since those rows run again.
     A file with anything but this model's results for these ids is refused, and left as it is."""
     with ExitStack() as stack:
         if path.exists() and not path.is_file():  # a pipe or a terminal
-            yield Results(stack.enter_context(path.open("wb")), author, set())
+            yield Results(stack.enter_context(path.open("wb")), model, set())
             return
         file: IO[bytes] = stack.enter_context(path.open("a+b"))
         _lock(file, path)
         file.seek(0)
-        kept = [_reply_id(line, f"{path}, line {number}", ids, author) for number, line in enumerate(file, 1)]
+        kept = [_reply_id(line, f"{path}, line {number}", ids, model) for number, line in enumerate(file, 1)]
         if not all(kept) or not _ends_a_line(file):
             file = stack.enter_context(_replaced(path.resolve(), file, kept))
-        yield Results(file, author, set(filter(None, kept)))
+        yield Results(file, model, set(filter(None, kept)))
         os.fsync(file.fileno())
 
 
@@ -79,7 +79,7 @@ def _ends_a_line(file: IO[bytes]) -> bool:
     return not size or os.pread(file.fileno(), 1, size - 1) == b"\n"
 
 
-def _reply_id(line: bytes, place: str, ids: Container[str], author: Author) -> str | None:
+def _reply_id(line: bytes, place: str, ids: Container[str], model: ModelIdentity) -> str | None:
     """None for a line that is to be dropped."""
     start = line.rstrip(b"\0")[: len(_OPENING)]  # a power cut can leave zeros at a file's end
     if not line.strip() or (not line.endswith(b"\n") and _OPENING.startswith(start)):
@@ -87,11 +87,12 @@ def _reply_id(line: bytes, place: str, ids: Container[str], author: Author) -> s
     try:
         result = json.loads(line)
         id = result["id"]
-        is_ours = id.startswith(ID_PREFIX)
-        if is_ours and result["error"]:
+        has_our_id = id.startswith(ID_PREFIX)
+        if has_our_id and result["error"]:
             return None
-        is_ours = is_ours and result["hetero_moe"]["version"] == _VERSION
-        found = Author(result["response"]["body"]["model"], result["hetero_moe"]["weights"])
+        added = result["hetero_moe"]
+        is_ours = has_our_id and added["version"] == _VERSION
+        answered_by = ModelIdentity(result["response"]["body"]["model"], added["weights"])
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         is_ours = False
     if not is_ours and start == _OPENING:
@@ -103,10 +104,11 @@ def _reply_id(line: bytes, place: str, ids: Container[str], author: Author) -> s
             f"{place}: the input has lost or changed the request that this answers, {result.get('custom_id')!r}; "
             "remove the line, or name another output file"
         )
-    if found.name != author.name:
-        raise InputError(f"{place}: this is from {found.name}, and not from {author.name}; name another output file")
-    if found.weights != author.weights:
-        raise InputError(f"{place}: this is from other weights that were called {found.name}; name another output file")
+    name = answered_by.name
+    if name != model.name:
+        raise InputError(f"{place}: this is from {name}, and not from {model.name}; name another output file")
+    if answered_by.weights != model.weights:
+        raise InputError(f"{place}: this is from other weights that were called {name}; name another output file")
     return str(id)
 
 

@@ -14,7 +14,7 @@ import xxhash
 from pydantic import ValidationError
 from tqdm import tqdm
 
-from hetero_moe.api.batch.results import Author, Results, open_results
+from hetero_moe.api.batch.results import ModelIdentity, Results, open_results
 from hetero_moe.api.batch.rows import Row, open_rereadable, read_rows
 from hetero_moe.api.error_replies import REFUSALS, refusal_for
 from hetero_moe.api.generation_request import Streamable
@@ -58,7 +58,8 @@ def run_batch(model: ServedModel, input_path: Path, output_path: Path) -> None:
         if ids and not any(row.request for row in read_rows(file)):
             first = next(read_rows(file))
             raise InputError(f"{input_path}: no line is a batch's request; line {first.line}: {first.problem}")
-        with open_results(output_path, ids, Author(model.name, _weights_digest(model))) as results:
+        identity = ModelIdentity(model.name, _weights_digest(model))
+        with open_results(output_path, ids, identity) as results:
             if results.done:
                 log.info("%s already has %d of the %d replies", output_path, len(results.done), len(ids))
             if len(results.done) == len(ids):

@@ -14,9 +14,9 @@ from hetero_moe.weights.tensor import Floats
 from hetero_moe.weights.weight import Int8Scales
 
 _BLOCK = tl.constexpr(DENSE_BLOCK)
-# One program of a prefill makes so many outputs of each token, and reads so many bytes of its input at a time.
-_PREFILL_ROWS = 128
-_PREFILL_BYTES = 128
+# The block sizes of a prefill's matmul.
+_PREFILL_ROWS = 128  # N: rows of the matrix
+_PREFILL_BYTES = 128  # K, in bytes of a token's input
 
 
 @triton.jit(do_not_specialize=["rows"])
